@@ -1,0 +1,26 @@
+"""Gradient, dead-neuron and throughput monitoring for long PyTorch jobs.
+
+The names exported here are the public API. They load on first use, so the command line starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradlens_otel.monitor import Monitor, watch
+    from gradlens_otel.records import Incident, StopTraining
+
+__version__ = "0.1.0"
+__all__ = ["Incident", "Monitor", "StopTraining", "watch"]
+
+_HOMES = {"Incident": "records", "Monitor": "monitor", "StopTraining": "records", "watch": "monitor"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from gradlens_otel.cli import main
+
+main()

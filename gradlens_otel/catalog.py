@@ -1,0 +1,213 @@
+"""Every metric, declared once. Instruments, rules, dashboards and docs/metrics.md come from here.
+
+A name must come out the same by scraping and through OTLP. So the unit `1` goes only on names that end in
+`.ratio`, and no name holds a unit word.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Kind = Literal[
+    "exploding_gradients",
+    "vanishing_gradients",
+    "oscillating_gradients",
+    "nonfinite",
+    "loss_divergence",
+    "loss_collapse",
+    "loss_plateau",
+    "spike",
+    "dead_units",
+    "not_learning",
+    "slowdown",
+    "stall",
+    "memory_growth",
+    "bad_resume",
+]
+Severity = Literal["info", "warning", "critical"]
+State = Literal["running", "finished", "stopped", "failed"]
+
+KINDS: tuple[Kind, ...] = get_args(Kind)
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # mildest first
+STATES: tuple[State, ...] = get_args(State)
+
+_UNIT_SUFFIXES = {"s": "_seconds", "By": "_bytes", "W": "_watts", "Cel": "_celsius"}
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    """One instrument. Each of its series also carries `run` and `rank`."""
+
+    name: str
+    description: str
+    unit: str = ""
+    labels: tuple[str, ...] = ()
+
+    @property
+    def prometheus_name(self) -> str:
+        return self.name.replace(".", "_") + _UNIT_SUFFIXES.get(self.unit, "")
+
+    def __str__(self) -> str:
+        return self.prometheus_name
+
+
+class Gauge(Metric):
+    """A current value."""
+
+
+class Counter(Metric):
+    """A total that starts at 0 and only grows."""
+
+    @property
+    def prometheus_name(self) -> str:
+        return super().prometheus_name + "_total"
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram(Metric):
+    """A distribution over fixed buckets."""
+
+    buckets: tuple[float, ...] = ()
+
+
+_LAYER = ("layer",)
+
+RUN_INFO = Gauge(
+    "gradlens.run.info",
+    "Always 1. The labels describe this process.",
+    labels=("version", "torch_version", "host", "local_rank", "attempt", "world_size"),
+)
+RUN_STATE = Gauge(
+    "gradlens.run.state",
+    "1 for the run's state and 0 for the others: running, finished, stopped or failed.",
+    labels=("state",),
+)
+RUN_START = Gauge("gradlens.run.start.timestamp", "When this process began to be monitored.", "s")
+HEARTBEAT = Gauge(
+    "gradlens.heartbeat.timestamp",
+    "When the monitor's worker last looked at the run. It stands still if the whole process is frozen.",
+    "s",
+)
+
+STEP = Gauge("gradlens.step", "Number of the last logged step.")
+STEPS = Counter("gradlens.steps", "Steps logged by this process.")
+LAST_STEP = Gauge("gradlens.last_step.timestamp", "When the last step was logged.", "s")
+STEP_DURATION = Histogram(
+    "gradlens.step.duration",
+    "Time from one logged step to the next, without declared phases and pauses.",
+    "s",
+    buckets=(0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120),
+)
+SAMPLES = Counter("gradlens.samples", "Samples passed to log(). Absent until it is given some.")
+TOKENS = Counter("gradlens.tokens", "Tokens passed to log(). Absent until it is given some.")
+PHASE = Gauge(
+    "gradlens.phase",
+    "1 for where the loop is: startup, train, data, paused or a name given to phase().",
+    labels=("phase",),
+)
+PHASE_TIME = Counter(
+    "gradlens.phase",
+    "Time spent in each phase. The phase data is the wait for a loader wrapped in track().",
+    "s",
+    ("phase",),
+)
+
+LOSS = Gauge("gradlens.loss", "Loss of the last step. Absent while not finite.")
+LEARNING_RATE = Gauge("gradlens.learning_rate", "Learning rate of each parameter group.", labels=("group",))
+CUSTOM = Gauge("gradlens.custom", "Metrics passed to log(). Absent while not finite.", labels=("name",))
+LOSS_SCALE = Gauge("gradlens.loss_scale", "The GradScaler's factor in the last step.")
+GRADIENT_NORM = Gauge(
+    "gradlens.gradient.norm",
+    "L2 norm of the whole gradient: accumulated, reduced over ranks, unscaled and before clipping.",
+)
+GRADIENT_NORM_MAX = Gauge(
+    "gradlens.gradient.norm.max", "Largest finite whole-gradient norm of any step in the last two minutes."
+)
+NONFINITE_STEPS = Counter(
+    "gradlens.nonfinite_steps",
+    "Steps with NaN or infinity in the loss, a gradient or a weight. A scaler's skips are not counted.",
+    labels=("source",),
+)
+SKIPPED_STEPS = Counter("gradlens.skipped_steps", "Steps that a GradScaler skipped for overflow.")
+
+LAYER_GRADIENT_NORM = Gauge(
+    "gradlens.layer.gradient.norm", "L2 norm of the layer's gradient in the last step.", labels=_LAYER
+)
+LAYER_DEAD_UNITS = Gauge(
+    "gradlens.layer.dead_units.ratio",
+    "Share of the units feeding the layer that never fired over a window of at least 256 rows.",
+    "1",
+    _LAYER,
+)
+LAYER_SPARSITY = Gauge(
+    "gradlens.layer.sparsity.ratio",
+    "Share of exact zeros in the layer's input, sampled. About half is healthy after a ReLU.",
+    "1",
+    _LAYER,
+)
+LAYER_ACTIVATION_RMS = Gauge(
+    "gradlens.layer.activation.rms", "Root mean square of the layer's output, sampled.", labels=_LAYER
+)
+LAYER_ACTIVATION_MAX = Gauge(
+    "gradlens.layer.activation.max", "Largest magnitude in the layer's output, sampled.", labels=_LAYER
+)
+LAYER_SATURATION = Gauge(
+    "gradlens.layer.saturation.ratio",
+    "Share of a Tanh or Sigmoid module's outputs in the outer 1% of its range, sampled.",
+    "1",
+    _LAYER,
+)
+LAYER_WEIGHT_NORM = Gauge(
+    "gradlens.layer.weight.norm", "L2 norm of the layer's parameters, sampled.", labels=_LAYER
+)
+LAYER_UPDATE_RATIO = Gauge(
+    "gradlens.layer.update.ratio",
+    "Norm of one step's change to the layer's parameters over their norm, estimated on fixed coordinates.",
+    "1",
+    _LAYER,
+)
+
+HOST_MEMORY = Gauge("gradlens.host.memory", "Resident memory of the training process.", "By")
+GPU_MEMORY_ALLOCATED = Gauge(
+    "gradlens.gpu.memory.allocated", "GPU memory that tensors occupy.", "By", ("device",)
+)
+GPU_MEMORY_RESERVED = Gauge(
+    "gradlens.gpu.memory.reserved", "GPU memory that torch's allocator holds.", "By", ("device",)
+)
+GPU_MEMORY_PEAK = Gauge(
+    "gradlens.gpu.memory.peak",
+    "Most GPU memory that tensors occupied since the trainer last reset the figure.",
+    "By",
+    ("device",),
+)
+GPU_ALLOCATOR_RETRIES = Counter(
+    "gradlens.gpu.allocator.retries",
+    "Allocations that worked only after the allocator emptied its cache.",
+    labels=("device",),
+)
+GPU_OUT_OF_MEMORY = Counter("gradlens.gpu.out_of_memory", "Out-of-memory errors.", labels=("device",))
+
+INCIDENTS = Counter("gradlens.incidents", "Incidents opened so far.", labels=("kind", "severity"))
+INCIDENT_ACTIVE = Gauge(
+    "gradlens.incident.active",
+    "1 while an incident is open. A brief one is held for two minutes, so that a slow scrape sees it.",
+    labels=("kind", "severity"),
+)
+INCIDENT_INFO = Gauge(
+    "gradlens.incident.info",
+    "Always 1, for each active incident: the layer where it began, and its message. For annotations only.",
+    labels=("kind", "layer", "message"),
+)
+INCIDENT_ONSET = Gauge(
+    "gradlens.incident.onset_step", "Step at which each active incident began.", labels=("kind",)
+)
+
+OVERHEAD = Counter("gradlens.overhead", "Time that the monitor itself took, on all threads.", "s")
+ERRORS = Counter("gradlens.errors", "Errors contained inside the monitor.", labels=("component",))
+DROPPED = Counter("gradlens.dropped_steps", "Steps whose detail was dropped because the worker fell behind.")
+COLLECTOR_UP = Gauge(
+    "gradlens.collector.up",
+    "1 while a part of the monitor works. At 0, reason says why: errors, or what it cannot read.",
+    labels=("collector", "reason"),
+)
+
+METRICS: tuple[Metric, ...] = tuple(value for value in list(globals().values()) if isinstance(value, Metric))

@@ -1,0 +1,11 @@
+"""The command line. Each command is a file here, and imports what is heavy only when it runs."""
+
+import click
+
+from gradlens_otel import __version__
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gradlens-otel")
+def main() -> None:
+    """Monitor PyTorch training, and look into runs."""

@@ -1,0 +1,1 @@
+"""What is measured on the training thread, one subject a file."""

@@ -1,0 +1,156 @@
+"""Settings: from an argument, else GRADLENS_<NAME>, else the file in GRADLENS_CONFIG, else the default."""
+
+import difflib
+import math
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import yaml
+
+from gradlens_otel.guard import logger
+
+PREFIX = "GRADLENS_"
+_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a table"}
+
+
+class SettingError(ValueError, TypeError):
+    """A setting is unknown or has a wrong value. It is both kinds of error, as it covers both causes."""
+
+
+def _setting(default: Any, *, secret: bool = False, **limits: Any) -> Any:
+    return field(default=default, repr=not secret, metadata=limits)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Every setting. docs/settings.md says what each means; None is "automatic" or "none"."""
+
+    enabled: bool = True
+    run: str | None = None
+    serve: bool = True
+    host: str = "127.0.0.1"
+    port: int = _setting(19640, least=0, most=65535)
+    token: str | None = _setting(None, secret=True)
+    linger: float | None = _setting(None, least=0)
+    store: bool = True
+    directory: str = "gradlens-runs"
+    activations_every: int | None = _setting(None, least=1)
+    stall_after: float | None = _setting(None, above=0)
+    handle_sigterm: bool = False
+    detectors: dict[str, Any] = field(default_factory=dict)
+    webhook: str | None = _setting(None, secret=True, schemes=("http://", "https://"))
+
+
+_FIELDS = {setting.name: setting for setting in fields(Settings)}
+
+
+def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
+    """Merge the three sources. An argument that is None counts as not given."""
+    values: dict[str, Any] = {}
+    if path := environ.get(PREFIX + "CONFIG"):
+        values |= _checked(_read_file(Path(path)), path)
+    values |= _from_environment(environ)
+    values |= _checked(arguments, "watch()")
+    return Settings(**values)
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """A sentence that points from an unknown name to the nearest valid one."""
+    names = list(valid)
+    if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.5):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"The valid names are {', '.join(names)}."
+
+
+def _read_file(path: Path) -> Mapping[str, object]:
+    if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
+        raise SettingError(f"{path}: {PREFIX}CONFIG must name a .toml, .yaml or .yml file.")
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        content = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise SettingError(f"{path}: cannot read the settings: {error}") from None
+    if not isinstance(content, dict | None):
+        raise SettingError(f"{path}: expected settings as names with values, not a {type(content).__name__}.")
+    return content or {}
+
+
+def _checked(given: Mapping[str, object], source: str) -> dict[str, object]:
+    values = {}
+    for name, value in given.items():
+        if name not in _FIELDS:
+            raise SettingError(f"{source}: there is no setting {name!r}. {suggestion(str(name), _FIELDS)}")
+        if value is not None:
+            values[name] = _validate(_FIELDS[name], value, source)
+    return values
+
+
+def _from_environment(environ: Mapping[str, str]) -> dict[str, object]:
+    values = {}
+    for variable, text in environ.items():
+        if not variable.startswith(PREFIX) or variable == PREFIX + "CONFIG" or not text:
+            continue
+        if _from_kubernetes(variable, text):
+            continue
+        name = variable.removeprefix(PREFIX).lower()
+        if name in _FIELDS:
+            values[name] = _validate(_FIELDS[name], _parse(_type_of(_FIELDS[name]), text), variable)
+        else:
+            hint = suggestion(variable, (PREFIX + known.upper() for known in _FIELDS))
+            logger.warning("gradlens-otel: %s is not a setting, and is ignored. %s", variable, hint)
+    return values
+
+
+def _from_kubernetes(variable: str, text: str) -> bool:
+    """Kubernetes gives each pod such variables for every Service, and one may be called gradlens."""
+    return "_SERVICE_" in variable or "_PORT_" in variable or text.startswith(("tcp://", "udp://", "sctp://"))
+
+
+def _type_of(setting: Field[Any]) -> type:
+    kind: type = dict if get_origin(setting.type) is dict else (*get_args(setting.type), setting.type)[0]
+    return kind
+
+
+def _parse(kind: type, text: str) -> object:
+    """The value that a variable's text stands for; else the text, for `_validate` to refuse."""
+    try:
+        if kind is bool:
+            return _BOOLEANS[text.strip().lower()]
+        return yaml.safe_load(text) if kind is dict else kind(text)
+    except (KeyError, ValueError, yaml.YAMLError):
+        return text
+
+
+def _validate(setting: Field[Any], value: Any, source: str) -> object:
+    kind, limits = _type_of(setting), setting.metadata
+
+    def refusal(need: str) -> SettingError:
+        shown = f", not {value!r}" if setting.repr else ""
+        return SettingError(f"{source}: {setting.name} must be {need}{shown}.")
+
+    if kind is str and isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    accepted = {float: (int, float), dict: Mapping}.get(kind, kind)
+    if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):  # type: ignore[arg-type]
+        raise refusal(_TYPE_NAMES[kind])
+    if kind is float and not math.isfinite(value):
+        raise refusal("finite")
+    if kind is str and not value.strip():
+        raise refusal("some text")
+    if "least" in limits and value < limits["least"]:
+        raise refusal(f"at least {limits['least']}")
+    if "above" in limits and value <= limits["above"]:
+        raise refusal(f"above {limits['above']}")
+    if "most" in limits and value > limits["most"]:
+        raise refusal(f"at most {limits['most']}")
+    if "schemes" in limits and not value.startswith(limits["schemes"]):
+        raise refusal(f"an address that starts with {' or '.join(limits['schemes'])}")
+    return kind(value)

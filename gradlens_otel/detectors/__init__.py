@@ -1,0 +1,1 @@
+"""Judgement, one kind of incident a file. Floats only."""

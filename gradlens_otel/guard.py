@@ -1,0 +1,89 @@
+"""Error containment: each part of the monitor runs behind a guard, so none can raise into training."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Warnings go through logging, since `warnings.warn` raises under `-W error`.
+logger = logging.getLogger("gradlens_otel")
+
+MAX_ERRORS_IN_A_ROW = 5
+
+
+class Guard:
+    """Times one component, counts its errors, switches it off after repeats, and says so."""
+
+    def __init__(self, name: str, clock: Callable[[], float]) -> None:
+        self.name = name
+        self.enabled = True
+        self.errors = 0
+        self.seconds = 0.0
+        self.reason = ""  # why the component gives no figures; empty while it does
+        self._clock = clock
+        self._streaks: dict[object, int] = {}  # by function, or one that works would excuse one that fails
+        self._said: set[str] = set()
+
+    def __call__(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+        """Call `function`. Gives None if it raised, or if the component is switched off."""
+        if not self.enabled:
+            return None
+        start = self._clock()
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            self._failed(getattr(function, "__code__", None), error)
+            return None
+        finally:
+            self.seconds += self._clock() - start
+        if self._streaks:
+            self._streaks.pop(getattr(function, "__code__", None), None)
+        return result
+
+    def count(self, error: BaseException) -> None:
+        """Count an error that is no reason to give up, such as a dead collector."""
+        self.errors += 1
+        self.say_once("error", f"{self.name} failed, and training goes on: {type(error).__name__}: {error}")
+        logger.debug("%s failed", self.name, exc_info=error)
+
+    def unavailable(self, reason: str, message: str, level: int = logging.WARNING) -> None:
+        """Say that this set-up cannot be read truly. `reason` is a short label value."""
+        if self.enabled:
+            self.reason = reason
+            self.say_once(reason, message, level)
+
+    def available(self) -> None:
+        if self.enabled:
+            self.reason = ""
+
+    def say_once(self, topic: str, message: str, level: int = logging.WARNING) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            logger.log(level, "gradlens-otel: %s", message)
+
+    def _failed(self, key: object, error: Exception) -> None:
+        self.count(error)
+        self._streaks[key] = self._streaks.get(key, 0) + 1
+        if self._streaks[key] >= MAX_ERRORS_IN_A_ROW:
+            self.unavailable("errors", f"{self.name} is switched off after repeated errors.")
+            self.enabled = False
+
+
+class Health:
+    """The guards of one monitor."""
+
+    def __init__(self) -> None:
+        self._guards: dict[str, Guard] = {}
+
+    def guard(self, name: str, *, background: bool = False) -> Guard:
+        """The guard of a component. A background one is charged its CPU time, not its waiting."""
+        if name not in self._guards:
+            self._guards[name] = Guard(name, time.thread_time if background else time.perf_counter)
+        return self._guards[name]
+
+    @property
+    def guards(self) -> list[Guard]:
+        return list(self._guards.values())

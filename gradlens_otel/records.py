@@ -1,0 +1,120 @@
+"""What the parts of the monitor hand each other. Floats and names only, never tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradlens_otel.catalog import Kind, Metric, Severity, State
+
+Floats: TypeAlias = NDArray[np.float64]
+
+# A metric's series: label values, in the catalogue's order, to the value. An empty label is left out.
+Series: TypeAlias = Mapping[tuple[str, ...], float]
+
+
+class StopTraining(Exception):
+    """Raise this from an `on_incident` callback, and it comes out of `log()`."""
+
+
+class Layers(NamedTuple):
+    """A figure for each of some layers, in model order.
+
+    While the set of layers stays the same, `names` is usually the same object from step to step.
+    """
+
+    names: tuple[str, ...]
+    values: Floats
+
+    def as_dict(self) -> dict[str, float]:
+        return dict(zip(self.names, self.values.tolist(), strict=True))
+
+
+class Origin(NamedTuple):
+    """Where NaN or infinity first appeared in a step."""
+
+    # weight: it was in that layer's parameters before this step's update. input: in what that layer was fed
+    # from outside. forward: in its output. backward: the loss was finite, and its gradient went bad first.
+    source: Literal["weight", "input", "forward", "backward"]
+    layer: str
+
+
+@dataclass(slots=True)
+class Sample:
+    """One step of a live run, or one row of a log. None is "not measured"; NaN and infinity are values.
+
+    A loop that logs less often than it steps gives further samples with the same `step` and no loss.
+    """
+
+    step: int
+    loss: float | None = None
+    gradient_norm: float | None = None
+    learning_rate: float | None = None  # the largest of the groups
+    step_seconds: float | None = None
+    time: float | None = None  # on the monotonic clock; a log has none
+
+    gradients: Layers | None = None  # norms of the layers that have a gradient
+    without_gradient: tuple[str, ...] = ()  # trainable layers that have none
+    gradient_cosine: float | None = None  # with the previous gradient, on a fixed sample of coordinates
+    loss_scale: float | None = None
+    skipped: bool = False  # by a scaler; such a sample has no gradient figures
+    updated: bool = False  # an optimizer was seen to apply this gradient
+
+    nonfinite_weights: bool = False
+    origin: Origin | None = None  # None when all is finite, or the evidence is gone
+
+    # Measured on some steps only, at least once in 200 unless the user asks for less.
+    dead_units: Layers | None = None  # only the layers whose window closed in this step
+    update_ratios: Layers | None = None  # trainable layers only
+    weight_norms: Layers | None = None
+    activation_rms: Layers | None = None
+    host_memory_bytes: float | None = None  # about once a second
+    device_memory_bytes: float | None = None
+
+
+class Activity(NamedTuple):
+    """What the training thread is doing now, for the stall detector. Times are on the monotonic clock."""
+
+    phase: str  # startup (until the first step), train, data, paused, or a name given to phase()
+    declared: bool  # start-up, compilation or a user's phase: these may take longer
+    progress: float  # the last sign of life: a step, a declared phase's start or end, a forward pass
+    location: str | None = None  # "train.py:41 in main", looked up once progress is overdue
+
+
+@dataclass(frozen=True)
+class Incident:
+    """Something that went wrong in a run."""
+
+    kind: Kind
+    severity: Severity
+    step: int  # the onset
+    detected_step: int
+    message: str
+    layer: str | None = None
+    resolved_step: int | None = None
+    peak: float | None = None  # the worst value of the figure that was judged
+    peak_step: int | None = None
+    number: int = 0  # counts a run's incidents from 1, and stays the same as one changes
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Which process of which run this is."""
+
+    run: str
+    host: str
+    rank: int = 0
+    local_rank: int = 0
+    world_size: int = 1
+    attempt: int = 0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that readers see, at one moment. A metric with no series is absent; values may be non-finite."""
+
+    state: State
+    series: Mapping[Metric, Series]
+    incidents: tuple[Incident, ...] = ()
