@@ -1,0 +1,140 @@
+"""The read-only routes. They all run on the server's one thread, so none is a plain `def`."""
+
+import hmac
+import html
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gradlens_otel import __version__, catalog
+from gradlens_otel.guard import Guard
+from gradlens_otel.records import Identity, Snapshot
+from gradlens_otel_exporters.cache import BodyCache
+from gradlens_otel_exporters.encoding import encodable, to_json
+from gradlens_otel_exporters.instruments import supported
+from gradlens_otel_exporters.prometheus import CONTENT_TYPE, Exposition
+from gradlens_otel_exporters.scrapers import Scrapers
+
+_PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>{run} - gradlens-otel</title>
+<h1>{run}</h1><p>gradlens-otel {version}, rank {rank}</p>
+<ul>
+<li><a href="metrics">metrics</a> for Prometheus
+<li><a href="api/v1/status">status</a> and <a href="api/v1/incidents">incidents</a> as JSON
+</ul></html>
+"""
+
+
+@dataclass(frozen=True)
+class Source:
+    """What the routes answer from."""
+
+    identity: Identity
+    snapshot: Callable[[], Snapshot]
+    exposition: Exposition
+    cache: BodyCache
+    scrapers: Scrapers
+    guard: Guard
+
+
+def create_app(source: Source, token: str | None) -> ASGIApp:
+    # Newer FastAPI reports on itself to the user's global OpenTelemetry providers unless told not to.
+    silent = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
+    app = FastAPI(openapi_url=None, **supported(FastAPI, telemetry=silent))
+    app.state.source = source
+    for path, route in _ROUTES.items():
+        app.add_route(path, route, methods=["GET"])
+    return _Gate(app, token, source.guard)
+
+
+class _Gate:
+    """Checks the token, contains errors, and charges the server's time."""
+
+    def __init__(self, app: ASGIApp, token: str | None, guard: Guard) -> None:
+        self._app = app
+        self._token = token.strip().encode(errors="surrogateescape") if token else None
+        self._guard = guard
+        self._charged = 0.0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if not self._admits(scope):
+            app = PlainTextResponse("This needs the bearer token.\n", 401, {"WWW-Authenticate": "Bearer"})
+        try:
+            await app(scope, receive, send)
+        except Exception as error:
+            # The app has answered 500. The endpoint is never switched off, or a live run would look dead.
+            self._guard.count(error)
+        spent = time.thread_time()
+        self._guard.seconds += spent - self._charged
+        self._charged = spent
+
+    def _admits(self, scope: Scope) -> bool:
+        if self._token is None or scope["path"] == "/healthz":
+            return True
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return hmac.compare_digest(given.strip(), self._token) and scheme.lower() == b"bearer"
+
+
+async def _metrics(request: Request) -> Response:
+    source: Source = request.app.state.source
+    body, state_at = await source.cache.get("metrics", lambda: source.exposition.render(source.snapshot()))
+    if request.method == "GET":
+        source.scrapers.served(
+            (request.client and request.client.host, request.headers.get("user-agent")),
+            declared="x-prometheus-scrape-timeout-seconds" in request.headers,
+            state_at=state_at,
+        )
+    return Response(body, media_type=CONTENT_TYPE)
+
+
+async def _healthz(_request: Request) -> Response:
+    return PlainTextResponse("ok\n")
+
+
+async def _page(request: Request) -> Response:
+    identity: Identity = request.app.state.source.identity
+    run = html.escape(encodable(identity.run))
+    return HTMLResponse(_PAGE.format(run=run, rank=identity.rank, version=__version__))
+
+
+async def _status(request: Request) -> Response:
+    def describe(snapshot: Snapshot) -> dict[str, object]:
+        def value(metric: catalog.Metric) -> float | None:
+            return snapshot.series.get(metric, {}).get(())
+
+        step = value(catalog.STEP)
+        phases = snapshot.series.get(catalog.PHASE, {})
+        return asdict(request.app.state.source.identity) | {
+            "state": snapshot.state,
+            "phase": next((phase for (phase,), current in phases.items() if current), None),
+            "step": None if step is None else int(step),
+            "loss": value(catalog.LOSS),
+            "gradient_norm": value(catalog.GRADIENT_NORM),
+            "open_incidents": sum(incident.resolved_step is None for incident in snapshot.incidents),
+        }
+
+    return await _json(request, "status", describe)
+
+
+async def _incidents(request: Request) -> Response:
+    return await _json(request, "incidents", lambda snapshot: [asdict(one) for one in snapshot.incidents])
+
+
+async def _json(request: Request, key: str, describe: Callable[[Snapshot], object]) -> Response:
+    source: Source = request.app.state.source
+    body, _ = await source.cache.get(key, lambda: to_json(describe(source.snapshot())))
+    return Response(body, media_type="application/json")
+
+
+_ROUTES = {
+    "/": _page,
+    "/metrics": _metrics,
+    "/healthz": _healthz,
+    "/api/v1/status": _status,
+    "/api/v1/incidents": _incidents,
+}

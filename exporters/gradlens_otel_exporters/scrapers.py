@@ -1,0 +1,64 @@
+"""Who scrapes the endpoint, and how often. A run that exits before its last scrape looks killed."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+MAX_CLIENTS = 32
+MAX_AUTOMATIC_LINGER_SECONDS = 75.0
+ASSUMED_INTERVAL_SECONDS = 60.0  # Prometheus's default, until a second scrape tells the real one
+
+
+@dataclass
+class _Client:
+    declared: bool  # it says that it is a scraper
+    times: deque[float] = field(default_factory=lambda: deque(maxlen=4))
+    seen: float = -math.inf  # when the newest state that it was given was true
+
+    def expected_by(self) -> float:
+        """The time after which it is no longer worth waiting for."""
+        gaps = [later - earlier for earlier, later in pairwise(self.times)]
+        if self.declared:
+            return self.times[-1] + 2 * max(gaps, default=ASSUMED_INTERVAL_SECONDS) + 1
+        if len(gaps) >= 2 and max(gaps) < 2 * min(gaps) + 0.1:  # a steady poll, not a person with curl
+            return self.times[-1] + 1.5 * max(gaps) + 0.2
+        return -math.inf
+
+
+class Scrapers:
+    """The recent clients of /metrics."""
+
+    def __init__(self) -> None:
+        self._clients: dict[Hashable, _Client] = {}
+        self._changed = threading.Condition()
+
+    def served(self, who: Hashable, *, declared: bool, state_at: float) -> None:
+        with self._changed:
+            client = self._clients.pop(who, None) or _Client(declared)
+            client.times.append(time.monotonic())
+            client.seen = state_at
+            self._clients[who] = client
+            if len(self._clients) > MAX_CLIENTS:
+                del self._clients[next(iter(self._clients))]
+            self._changed.notify_all()
+
+    def wait_for_last_scrape(self, linger: float | None, ended: float) -> None:
+        """Wait until each regular scraper has seen the state after `ended`; both of a redundant pair must."""
+        deadline = ended + (MAX_AUTOMATIC_LINGER_SECONDS if linger is None else linger)
+        with self._changed:
+            clients = self._clients.values()
+            regular = [(client, client.expected_by()) for client in clients if client.expected_by() > ended]
+            for client, expected in regular:
+                until = min(deadline, expected) if linger is None else deadline
+                while client.seen < ended and (left := until - time.monotonic()) > 0:
+                    self._changed.wait(min(left, threading.TIMEOUT_MAX))
+            recent = any(ended - client.times[-1] < 2 * ASSUMED_INTERVAL_SECONDS for client in clients)
+            if linger and recent and not regular:  # the user asked for a wait, so any scrape counts
+                self._changed.wait_for(
+                    lambda: any(client.seen >= ended for client in clients),
+                    min(linger, threading.TIMEOUT_MAX),
+                )

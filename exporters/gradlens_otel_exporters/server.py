@@ -1,0 +1,102 @@
+"""uvicorn on a background thread, leaving the user's logging, signals and event loop alone."""
+
+import asyncio
+import contextlib
+import logging
+import selectors
+import socket
+import threading
+import time
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from gradlens_otel.guard import Guard
+from gradlens_otel_exporters.sockets import keep_from_children
+
+DRAIN_SECONDS = 1.0
+MAX_CONNECTIONS = 128  # the trainer needs the process's file descriptors more
+
+_LOGGERS = ("uvicorn.error", "uvicorn.access", "asyncio")
+
+
+class _Config(uvicorn.Config):
+    def configure_logging(self) -> None:
+        """uvicorn's version closes the user's log handlers and changes global loggers."""
+
+
+class _Server(uvicorn.Server):
+    """Sleeps until it is told to stop, where uvicorn's polls ten times a second, and then stops at once."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stopping = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        await self.stopping.wait()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for server in self.servers:
+            server.close()
+        connections = self.server_state.connections
+        for connection in list(connections):
+            connection.shutdown()  # lets a response in progress finish
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while connections and time.monotonic() < deadline:
+            await asyncio.sleep(0.002)
+        for connection in list(connections):
+            connection.transport.abort()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, asyncio.sleep(0), return_exceptions=True)
+
+
+class BackgroundServer:
+    """Serves `app` on a socket that already listens, and takes that socket over."""
+
+    def __init__(self, app: ASGIApp, listener: socket.socket, guard: Guard) -> None:
+        self._listener = listener
+        self._guard = guard
+        config = _Config(
+            app,
+            http="h11",
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            workers=1,  # or it reads WEB_CONCURRENCY
+            proxy_headers=False,
+            limit_concurrency=MAX_CONNECTIONS,
+        )
+        config.load()  # imports here, since a fork during an import on another thread can hang the child
+        self._server = _Server(config)
+        # An epoll object would be shared with forked children, which could change it under us.
+        selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self._loop = asyncio.SelectorEventLoop(selector)
+        for name in ("_ssock", "_csock"):  # the pair by which other threads wake the loop
+            if waker := getattr(self._loop, name, None):
+                keep_from_children(waker)
+        self._thread = threading.Thread(target=self._run, name="gradlens-server", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed already
+            self._loop.call_soon_threadsafe(self._server.stopping.set)
+        self._thread.join(DRAIN_SECONDS + 1)
+
+    def _run(self) -> None:
+        def from_another_thread(_record: logging.LogRecord) -> bool:
+            return threading.current_thread() is not self._thread
+
+        for name in _LOGGERS:
+            logging.getLogger(name).addFilter(from_another_thread)
+        try:
+            self._loop.run_until_complete(self._server.serve([self._listener]))
+        except (Exception, SystemExit) as error:
+            self._guard.count(error)
+            self._guard.unavailable("errors", "the endpoint has stopped, and training goes on.")
+        finally:
+            self._listener.close()
+            self._loop.close()
+            for name in _LOGGERS:
+                logging.getLogger(name).removeFilter(from_another_thread)

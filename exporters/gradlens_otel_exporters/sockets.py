@@ -1,0 +1,106 @@
+"""The listening socket, and keeping it and its connections out of forked children.
+
+A DataLoader worker that inherits the listener keeps the port taken after the run ends. One that inherits a
+scraper's connection leaves that scraper hanging.
+"""
+
+import ipaddress
+import os
+import socket
+import threading
+import weakref
+from typing import Any
+
+from gradlens_otel.guard import Guard
+
+_private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_lock = threading.RLock()  # held over a fork, so that no socket is open and yet unlisted in the child
+
+
+def keep_from_children(sock: socket.socket) -> None:
+    with _lock:
+        _private.add(sock)
+
+
+def _drop_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    descriptors = [sock.fileno() for sock in _private if sock.fileno() >= 0]
+    _private.clear()
+    if descriptors:
+        # Closing would free numbers that the inherited socket objects close again when they are collected.
+        null = os.open(os.devnull, os.O_RDWR)
+        for descriptor in descriptors:
+            os.dup2(null, descriptor, inheritable=False)
+        os.close(null)
+
+
+# Once for the process, as a fork handler cannot be removed.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_drop_in_child
+    )
+
+
+class _PrivateSocket(socket.socket):
+    def accept(self) -> tuple[socket.socket, Any]:
+        with _lock:  # brief, since the listener does not block
+            accepted, address = super().accept()
+            connection = _PrivateSocket(self.family, self.type, self.proto, accepted.detach())
+            keep_from_children(connection)
+        return connection, address
+
+    def close(self) -> None:
+        with _lock:
+            super().close()
+
+
+def listen(host: str, port: int, local_rank: int, guard: Guard) -> socket.socket:
+    """Bind in the caller's thread, so that trouble is known at once. A busy port gives way to a free one."""
+    wanted = port + local_rank if port else 0
+    try:
+        listener = _bind(host, wanted)
+    except (OSError, OverflowError) as error:
+        try:
+            listener = _bind(host, 0)
+        except OSError as cause:
+            raise OSError(f"cannot listen on host {host!r}: {cause.strerror or cause}") from None
+        guard.say_once(
+            "port",
+            f"port {wanted} cannot be used ({getattr(error, 'strerror', error)}), so the endpoint is on port "
+            f"{listener.getsockname()[1]}. Point Prometheus there, or set another port.",
+        )
+    cluster = {"KUBERNETES_SERVICE_HOST": "Kubernetes", "SLURM_JOB_ID": "Slurm"}
+    for variable, name in cluster.items():
+        if os.environ.get(variable) and ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            guard.say_once(
+                "loopback",
+                f"this job runs under {name}, but its endpoint is on loopback, which Prometheus cannot reach "
+                "from elsewhere. Set GRADLENS_HOST=0.0.0.0.",
+            )
+    return listener
+
+
+def address_of(listener: socket.socket) -> str:
+    """An address that works from this machine."""
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    found = socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    with _lock:
+        listener = _PrivateSocket(family, kind, protocol)
+        keep_from_children(listener)
+    try:
+        if os.name == "posix":  # on Windows this option lets two processes share a port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((address[0], port, *address[2:]))
+        listener.listen()
+        listener.setblocking(False)
+    except BaseException:
+        listener.close()
+        raise
+    return listener
