@@ -1,0 +1,41 @@
+"""The course of a figure that leaves its usual range: a streak, an incident, and its end."""
+
+import math
+
+from gradlens_otel.detectors.finding import Finding
+
+
+class Excursion:
+    """Follows values above a limit. One value is noise, so both ends need several in a row."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self.onset = 0
+        self.lowest = math.inf
+        self.peak = -math.inf
+        self.peak_step = 0
+        self.finding: Finding | None = None
+        self._limit = math.inf
+        self._calm = 0
+
+    def extend(self, value: float, step: int) -> None:
+        if not self.length:
+            self.onset, self.lowest, self.peak = step, math.inf, -math.inf
+        self.length += 1
+        self.lowest = min(self.lowest, value)
+        if value > self.peak:
+            self.peak, self.peak_step = value, step
+
+    def open(self, message: str, limit: float, layer: str | None = None) -> Finding:
+        self.finding = Finding("critical", self.onset, message, layer, self.peak, self.peak_step)
+        self._limit, self._calm, self.length = limit, 0, 0
+        return self.finding
+
+    def follow(self, value: float, step: int, recovery: int) -> Finding | None:
+        """The open finding, until `recovery` values were under its limit. A relapse takes five back."""
+        if self.finding is not None:
+            self.finding.worsen(value, step)
+            self._calm = self._calm + 1 if value <= self._limit else max(0, self._calm - 5)
+            if self._calm >= recovery:
+                self.finding = None
+        return self.finding

@@ -1,0 +1,177 @@
+"""exploding_gradients: the whole gradient, or one layer's, became far larger and stayed so."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradlens_otel.detectors.accumulation import Accumulation
+from gradlens_otel.detectors.baseline import Baselines
+from gradlens_otel.detectors.culprit import WeightJumps, culprit
+from gradlens_otel.detectors.excursion import Excursion
+from gradlens_otel.detectors.finding import Finding, times
+from gradlens_otel.detectors.series import RECENT, WINDOW
+from gradlens_otel.records import Floats, Sample
+
+_ABRUPT = 4.0  # over the step before. Healthy gradients that grow take many steps to do it
+_GROSS = 50.0
+
+
+@dataclass
+class Exploding:
+    """Compares gradient norms with their medians, and with the sizes that the run has trained at before."""
+
+    factor: float = 10.0  # healthy runs drift by 2-4x
+    layer_factor: float = 30.0  # one layer is noisier than the whole
+    creep_factor: float = 20.0  # over the lowest level held, or the starting one if that is higher
+    layer_share: float = 1e-3  # of the usual whole norm; a smaller gradient is left alone
+    patience: int = 5
+    recovery: int = 30
+
+    def __post_init__(self) -> None:
+        self._high = Excursion()
+        self._accumulation = Accumulation()
+        self._weights = WeightJumps()
+        self._version = self._layers_version = 0
+        self._limit = math.inf
+        self._layer_limits: Floats = np.empty(0)
+        self._streaks: Floats | None = None
+        self._column: int | None = None  # of the layer that is followed, when the whole norm hides it
+        self._samples: deque[Sample] = deque(maxlen=self.patience + 1)
+        self._calm_step = 0
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        if sample.weight_norms is not None:
+            self._weights.observe(sample.weight_norms, sample.step)
+        norm, high = past.gradient, self._high
+        if norm is None:
+            return high.finding
+        self._samples.append(sample)
+        if high.finding is not None:
+            if self._column is not None:
+                if past.row is None or math.isnan(norm := past.row.item(self._column)):
+                    return high.finding
+            return high.follow(norm, sample.step, self.recovery)
+        self._column = None
+
+        if past.gradients.version != self._version:
+            self._version = past.gradients.version
+            self._limit = self._whole_limit(past)
+            if crept := self._crept(sample, past):
+                return crept
+        if sample.gradient_cosine is not None and self._accumulation.observe(sample, past):
+            return self._piled_up(sample, norm)
+        if norm > self._limit and not self._follows_loss(past):
+            high.extend(norm, sample.step)
+            if high.length >= self.patience and (jumped := self._jumped(past)):
+                return jumped
+        else:
+            high.length = 0
+        return None if past.row is None else self._one_layer(past.row, past)
+
+    def _whole_limit(self, past: Baselines) -> float:
+        norms, highest = past.gradients, past.gradient_highest
+        if norms.median <= 0:
+            return self.factor * max(highest, norms.top) or math.inf
+        # A gradient that faded may come back to the size at which the run trained before.
+        returned = min(max(_GROSS * norms.median, highest / 2), highest * 2)
+        return max(self.factor * norms.median, norms.top, returned)
+
+    def _follows_loss(self, past: Baselines) -> bool:
+        """A small loss bounced, and its gradient with it. Whether that matters is judged on the loss."""
+        if past.loss is None or past.gradient is None or past.negative:
+            return False
+        bounced = 3 * past.losses.median < past.loss < past.losses.start
+        return bounced and past.gradient < self.factor * past.gradient_highest
+
+    def _jumped(self, past: Baselines) -> Finding | None:
+        high, before = self._high, self._samples[0].gradient_norm or 0.0
+        if high.lowest < _ABRUPT * before and past.falling:
+            return None
+        first = self._samples[-min(high.length, len(self._samples))]
+        layer = None
+        if first.gradients is not None:
+            jumped = first.loss is not None and first.loss > past.losses.top + past.loss_size
+            usual = dict(zip(past.layers.names, past.layers.median.tolist(), strict=True))
+            medians = np.array([usual[name] for name in first.gradients.names])
+            if found := culprit(first.gradients, medians, loss_jumped=jumped):
+                layer = found[0]
+        if self._weights.layer is not None and self._weights.step >= high.onset:
+            layer = self._weights.layer
+        where = f", starting in {layer}," if layer else ""
+        message = (
+            f"Gradients exploded at step {high.onset:,}{where} and reached "
+            f"{times(high.peak, past.gradients.median or past.gradient_highest)} their usual size"
+        )
+        return high.open(message + self._accumulation.hint(), self._limit, layer)
+
+    def _crept(self, sample: Sample, past: Baselines) -> Finding | None:
+        norms, high = past.gradients, self._high
+        usual = max(norms.lowest_high, past.gradient_early)
+        if norms.recent_median <= 2 * usual or not self._calm_step:
+            self._calm_step = sample.step
+        if usual <= 0 or norms.recent_low <= self.creep_factor * usual:
+            return None
+        layer = None
+        if past.row is not None and not np.isnan(growth := past.row - past.layers.lowest).all():
+            layer = past.layers.names[int(np.nanargmax(growth))]
+        high.onset, high.peak, high.peak_step = self._calm_step, max(norms.values[-RECENT:]), sample.step
+        message = (
+            f"Gradients crept to {times(norms.recent_median, usual)} their usual size between steps "
+            f"{high.onset:,} and {sample.step:,}{f', most of all in {layer}' if layer else ''}"
+        )
+        return high.open(message + self._accumulation.hint(), self.creep_factor * usual / 2, layer)
+
+    def _piled_up(self, sample: Sample, norm: float) -> Finding:
+        high, pile = self._high, self._accumulation
+        high.onset, high.peak, high.peak_step = pile.onset, norm, sample.step
+        message = f"Gradients grew to {times(norm, pile.before)} their size since step {pile.onset:,}"
+        finding = high.open(message + pile.hint(), 2 * pile.before)
+        self._accumulation = Accumulation()
+        return finding
+
+    def _one_layer(self, row: Floats, past: Baselines) -> Finding | None:
+        layers = past.layers
+        if layers.version != self._layers_version or len(row) != len(self._layer_limits):
+            self._layers_version = layers.version
+            if len(row) != len(self._layer_limits):
+                self._streaks = None
+            limits = np.maximum(self.layer_factor * layers.median, _ABRUPT * layers.top)
+            limits = np.maximum(limits, layers.highest)
+            limits = np.maximum(limits, self.layer_share * past.gradients.median)
+            self._layer_limits = np.where(layers.median > 0, limits, np.inf)
+        hot = row > self._layer_limits
+        if not np.count_nonzero(hot) or self._follows_loss(past):
+            self._streaks = None
+            return None
+        self._streaks = hot * (1.0 if self._streaks is None else self._streaks + 1.0)
+        lasting = np.flatnonzero(self._streaks == self.patience)
+        return self._layer_jumped(lasting.tolist(), past) if len(lasting) else None
+
+    def _layer_jumped(self, columns: list[int], past: Baselines) -> Finding | None:
+        layers, high = past.layers, self._high
+        steps = [
+            (sample.step, sample.gradients.as_dict())
+            for sample in self._samples
+            if sample.gradients is not None
+        ]
+        if len(steps) <= self.patience:
+            return None
+        # A gradual rise is how a layer that starts near zero wakes up, and how a faded gradient returns.
+        gradual = layers.count > WINDOW and not past.falling
+        for column in reversed(columns):  # backward infects the earlier layers
+            name = layers.names[column]
+            before, *after = (norms.get(name, 0.0) for _, norms in steps)
+            large = min(after) > max(past.gradient_highest, self.layer_factor * layers.highest[column])
+            if name not in past.idle and (after[0] > _ABRUPT * before or (gradual and large)):
+                high.length = 0
+                for (step, _), norm in zip(steps[1:], after, strict=True):
+                    high.extend(norm, step)
+                self._column, self._streaks = column, None
+                message = (
+                    f"Gradients in {name} exploded at step {high.onset:,} and reached "
+                    f"{times(high.peak, layers.median[column])} their usual size."
+                )
+                return high.open(message, self._layer_limits.item(column) / 2, name)
+        return None

@@ -1,0 +1,107 @@
+"""Turns findings into numbered incidents, so that one fault makes one page."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from gradlens_otel.catalog import SEVERITIES, Kind, Severity
+from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.records import Incident
+
+KEPT = 1000
+
+# One fault often shows as all three in turn. The first pages, and stays open until the last has ended.
+_BLOW_UP: tuple[Kind, ...] = ("exploding_gradients", "loss_divergence", "nonfinite")
+
+# A finding waits, unreported, while a blow-up or one of these more telling incidents is open.
+_EXPLAINED_BY: dict[Kind, tuple[Kind, ...]] = {
+    "dead_units": (),
+    "vanishing_gradients": ("dead_units",),
+    "not_learning": ("dead_units", "vanishing_gradients"),
+    "oscillating_gradients": (),
+    "loss_collapse": (),
+    "loss_plateau": ("dead_units", "vanishing_gradients", "not_learning", "oscillating_gradients"),
+    "spike": (),
+}
+
+
+class Ledger:
+    """The incidents of one run."""
+
+    def __init__(self) -> None:
+        self.open: dict[Kind, tuple[Finding, int]] = {}  # with the incident's number
+        self.leader: Kind | None = None  # the blow-up that paged
+        self._incidents: dict[int, Incident] = {}
+        self._count = 0
+
+    def update(self, findings: dict[Kind, Finding], step: int) -> list[Incident]:
+        """Bring the incidents in line with all that the detectors now see, and give those that changed."""
+        changed = []
+        blown_up = any(kind in findings and findings[kind].severity == "critical" for kind in _BLOW_UP)
+        for kind, (finding, _) in list(self.open.items()):
+            if kind == self.leader and blown_up:
+                continue
+            if findings.get(kind) is not finding:
+                changed.append(self._resolve(kind, step))
+        for kind, finding in findings.items():
+            if kind in self.open:
+                incident = self._incidents[self.open[kind][1]]
+                if SEVERITIES.index(self._severity(kind, finding)) > SEVERITIES.index(incident.severity):
+                    changed.append(self._record(kind, finding, incident.number, step))
+            elif kind not in _EXPLAINED_BY or not (
+                self.leader or any(cause in self.open for cause in _EXPLAINED_BY[kind])
+            ):
+                self._count += 1
+                changed.append(self._record(kind, finding, self._count, step))
+                if kind == "spike":
+                    changed[-1] = self._resolve(kind, step)
+        return changed
+
+    def incidents(self) -> list[Incident]:
+        for kind in self.open:
+            self._refresh(kind)
+        return list(self._incidents.values())
+
+    def state(self) -> dict[str, Any]:
+        return {"count": self._count, "incidents": [asdict(incident) for incident in self.incidents()]}
+
+    def restore(self, state: dict[str, Any], step: int) -> None:
+        """What was open ends with the process that saw it. If the trouble lasts, it is found again."""
+        self._count = state["count"]
+        for fields in state["incidents"]:
+            ended = {"resolved_step": step} if fields["resolved_step"] is None else {}
+            self._incidents[fields["number"]] = Incident(**fields | ended)
+
+    def _severity(self, kind: Kind, finding: Finding) -> Severity:
+        follows = kind in _BLOW_UP and self.leader not in (None, kind) and not finding.fatal
+        return "info" if follows else finding.severity
+
+    def _record(self, kind: Kind, finding: Finding, number: int, step: int) -> Incident:
+        severity = self._severity(kind, finding)
+        if severity == "critical" and kind in _BLOW_UP:
+            self.leader = self.leader or kind
+        self.open[kind] = (finding, number)
+        self._incidents[number] = Incident(kind, severity, finding.step, step, finding.message, number=number)
+        if len(self._incidents) > KEPT:
+            ended = [old for old in self._incidents.values() if old.resolved_step is not None]
+            oldest = next((old for old in ended if old.severity == "info"), ended[0])
+            del self._incidents[oldest.number]
+        return self._refresh(kind)
+
+    def _refresh(self, kind: Kind, resolved_step: int | None = None) -> Incident:
+        finding, number = self.open[kind]
+        self._incidents[number] = replace(
+            self._incidents[number],
+            message=finding.message,
+            layer=finding.layer,
+            peak=finding.peak,
+            peak_step=finding.peak_step,
+            resolved_step=resolved_step,
+        )
+        return self._incidents[number]
+
+    def _resolve(self, kind: Kind, step: int) -> Incident:
+        incident = self._refresh(kind, step)
+        del self.open[kind]
+        if kind == self.leader:
+            self.leader = None
+        return incident

@@ -1,0 +1,77 @@
+"""The detectors by kind, and the checking of the `detectors` setting."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from gradlens_otel.catalog import Kind
+from gradlens_otel.config import SettingError, suggestion
+from gradlens_otel.detectors.collapse import Collapse
+from gradlens_otel.detectors.dead_units import DeadUnits
+from gradlens_otel.detectors.divergence import Divergence
+from gradlens_otel.detectors.exploding import Exploding
+from gradlens_otel.detectors.memory_growth import MemoryGrowth
+from gradlens_otel.detectors.nonfinite import NonFinite
+from gradlens_otel.detectors.not_learning import NotLearning
+from gradlens_otel.detectors.oscillating import Oscillating
+from gradlens_otel.detectors.plateau import Plateau
+from gradlens_otel.detectors.slowdown import Slowdown
+from gradlens_otel.detectors.spike import Spike
+from gradlens_otel.detectors.stall import Stall
+from gradlens_otel.detectors.vanishing import Vanishing
+
+# Causes come before their effects: of two that open in one step, the first is the one reported.
+DETECTORS: dict[Kind, type[Any]] = {
+    "exploding_gradients": Exploding,
+    "loss_divergence": Divergence,
+    "nonfinite": NonFinite,
+    "dead_units": DeadUnits,
+    "vanishing_gradients": Vanishing,
+    "not_learning": NotLearning,
+    "oscillating_gradients": Oscillating,
+    "loss_collapse": Collapse,
+    "loss_plateau": Plateau,
+    "spike": Spike,
+    "slowdown": Slowdown,
+    "memory_growth": MemoryGrowth,
+    "stall": Stall,
+}
+
+
+def thresholds(overrides: Mapping[str, Any]) -> dict[Kind, dict[str, float]]:
+    """The detectors that are on, each with the thresholds that the user changed."""
+    for kind in overrides:
+        if kind not in DETECTORS:
+            raise SettingError(
+                f"detectors: there is no detector {kind!r}. {suggestion(str(kind), DETECTORS)}"
+            )
+    return {
+        kind: _checked(kind, given) for kind in DETECTORS if (given := overrides.get(kind, True)) is not False
+    }
+
+
+def _checked(kind: Kind, given: object) -> dict[str, float]:
+    if given is True:
+        return {}
+    if not isinstance(given, Mapping):
+        raise SettingError(f"detectors: {kind} must be true, false or a table of thresholds, not {given!r}.")
+    types = {field.name: field.type for field in fields(DETECTORS[kind])}
+    checked = {}
+    for name, value in given.items():
+        if name not in types:
+            raise SettingError(f"detectors: {kind} has no threshold {name!r}. {suggestion(str(name), types)}")
+        checked[name] = _number(f"{kind}.{name}", value, whole=types[name] is int)
+    return checked
+
+
+def _number(name: str, value: object, *, whole: bool) -> float:
+    least, most = int(name.endswith("factor")), 1 if name.endswith(("share", "opposition")) else math.inf
+    try:
+        number = float(str(value))  # YAML reads 1e-3 as text
+    except ValueError:
+        number = math.nan
+    if math.isfinite(number) and least < number <= most and (number.is_integer() or not whole):
+        return int(number) if whole else number
+    need = f"a {'whole ' * whole}number above {least}" + (" and at most 1" if most == 1 else "")
+    raise SettingError(f"detectors: {name} must be {need}, not {value!r}.")

@@ -1,0 +1,48 @@
+"""stall: the training thread shows no sign of life. The only detector that runs on the clock."""
+
+from dataclasses import dataclass
+
+from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.records import Activity
+
+
+@dataclass
+class Stall:
+    """The limit follows the longest gap seen, unless the setting `stall_after` fixes it."""
+
+    least_seconds: float = 600.0
+    gap_factor: float = 5.0
+    declared_factor: float = 6.0  # start-up, compilation and declared phases get this many limits
+
+    def __post_init__(self) -> None:
+        self.fixed: float | None = None
+        self.longest_gap = 0.0
+        self._last: Activity | None = None
+        self._resumed = float("-inf")
+        self._finding: Finding | None = None
+
+    @property
+    def limit(self) -> float:
+        return self.fixed or max(self.least_seconds, self.gap_factor * self.longest_gap)
+
+    def tick(self, now: float, activity: Activity, step: int) -> Finding | None:
+        last, self._last = self._last, activity
+        if activity.phase == "paused":
+            self._resumed, self._finding = now, None
+            return None
+        if last is not None and activity.progress != last.progress:
+            if not last.declared and last.phase != "paused":
+                self.longest_gap = max(
+                    self.longest_gap, activity.progress - max(last.progress, self._resumed)
+                )
+            self._finding = None
+        waited = now - max(activity.progress, self._resumed)
+        if self._finding is None and waited > self.limit * (self.declared_factor if activity.declared else 1):
+            span = f"{waited / 60:.0f} minutes" if waited >= 120 else f"{waited:.3g} seconds"
+            when = f"after step {step:,}" if step else "before the first step"
+            where = f", at {activity.location}" if activity.location else ""
+            message = f"No progress for {span} {when}, in phase {activity.phase}{where}."
+            self._finding = Finding("critical", step, message)
+        if self._finding is not None:
+            self._finding.worsen(waited, step)
+        return self._finding
