@@ -1,0 +1,197 @@
+"""The training thread's side of the monitor: hooks in, one `Step` out for each `log()`."""
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gradlens_otel.collectors.backward import BackwardHooks
+from gradlens_otel.collectors.courier import Courier
+from gradlens_otel.collectors.gradients import Gradients, Part
+from gradlens_otel.collectors.internals import can_follow_backward
+from gradlens_otel.collectors.layout import Layout
+from gradlens_otel.collectors.liveness import Liveness
+from gradlens_otel.collectors.optimizers import Optimizers
+from gradlens_otel.collectors.phases import Phases
+from gradlens_otel.collectors.sampling import Sampled, Sampler
+from gradlens_otel.collectors.scaler import ScalerFinder
+from gradlens_otel.collectors.weights import WeightNorms
+from gradlens_otel.guard import Health
+from gradlens_otel.records import Floats
+
+Number = float | Floats  # an array stands for a number that is still on its way from a device
+
+
+@dataclass(slots=True)
+class Step:
+    """What the worker gets. Its arrays are valid once the courier has landed `ticket` copies."""
+
+    number: int
+    time: float
+    gradient: list[Part]
+    logged: bool = False  # False for a gradient that was applied between two calls of log()
+    ticket: int = 0
+    wall_time: float = 0.0
+    seconds: float | None = None
+    loss: Number | None = None
+    samples: Number | None = None
+    tokens: Number | None = None
+    custom: dict[str, Number] = field(default_factory=dict)
+    learning_rates: list[Number] = field(default_factory=list)
+    sampled: Sampled | None = None
+    # Taken only when something is not finite: at the end of backward, and at log().
+    weights_before: WeightNorms | None = None
+    weights_after: WeightNorms | None = None
+
+
+class Collection:
+    """Owns the hooks and the collectors. Only `Step`s and the immutable `phases.position` leave it."""
+
+    def __init__(
+        self, roots: Mapping[str, nn.Module], every: int | None, scaler: object, health: Health
+    ) -> None:
+        self.hand_over: Callable[[Step], None] = lambda step: None
+        self.courier = Courier()
+        self.phases = Phases()
+        self.layout = Layout(roots)
+        self.thread = threading.get_ident()
+        self.step = 0
+        self.active = False
+        self.suspect = False  # set by the worker, which is the first to know of NaN on a device
+        self.devices: frozenset[int] = frozenset()
+        self._guard = health.guard("gradients")
+        self._values_guard = health.guard("throughput")
+        self._weights_guard = health.guard("weights")
+        self._sampling_guard = health.guard("sampling")
+        self._backward = BackwardHooks(self._after_backward, self._guard)
+        self._optimizers = Optimizers(self.courier)
+        self._gradients = Gradients(
+            self.courier, ScalerFinder(scaler, self.courier, self.thread), self._guard, self._spill
+        )
+        self._sampler = Sampler(self.layout, every, self.courier, self._optimizers, health)
+        self.liveness = Liveness(self.phases, self._sampler.hook, lambda: self.thread)
+        self._weights_before: WeightNorms | None = None
+        self._steps_unread = 0  # optimizer steps since the last reading
+
+    def attach(self) -> None:
+        self.active = True
+        self._guard(self._follow_model)
+        self._optimizers.attach(self._after_optimizer)
+        self._sampling_guard(self._sampler.begin, full=True)
+
+    def detach(self) -> None:
+        self.active = False
+        self._backward.detach()
+        self._optimizers.detach()
+        self._sampler.stop()
+        self._guard(self._gradients.finish)
+
+    def read_gradients(self) -> None:
+        self._after_backward([])
+
+    def log(self, loss: object, metrics: object, samples: object, tokens: object) -> None:
+        self.thread = threading.get_ident()
+        seconds = self.phases.step()
+        gradient = self._guard(self._finish_gradient) or []
+        step = Step(self.step, self.phases.position.since, gradient, True, 0, time.time(), seconds)
+        self._values_guard(self._note_values, step, loss, metrics, samples, tokens)
+        step.weights_before, self._weights_before = self._weights_before, None
+        urgent = self.suspect or step.weights_before is not None
+        if urgent or (isinstance(step.loss, float) and not math.isfinite(step.loss)):
+            self.suspect, urgent = False, True
+            step.weights_after = self._weights_guard(self._sampler.weights.norms, self.layout)
+        rows = step.samples if isinstance(step.samples, float) else None
+        step.sampled = self._sampling_guard(self._sampler.finish, self.layout, seconds, rows, urgent)
+        step.ticket = self.courier.sent
+        self.hand_over(step)
+
+    def _note_values(self, step: Step, loss: object, metrics: object, samples: object, tokens: object) -> None:
+        step.loss = self._number("loss", loss)
+        step.samples = self._number("samples", samples)
+        step.tokens = self._number("tokens", tokens)
+        step.learning_rates = self._optimizers.learning_rates()
+        if isinstance(metrics, Mapping):
+            numbers = ((str(name), self._number(f"metric {name!r}", value)) for name, value in metrics.items())
+            step.custom = {name: number for name, number in numbers if number is not None}
+        elif metrics is not None:
+            self._values_guard.count(TypeError(f"log(): metrics must be a dict, not {type(metrics).__name__}"))
+
+    def _number(self, name: str, value: object) -> Number | None:
+        try:
+            return None if value is None else self.courier.number(value)
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            self._values_guard.count(ValueError(f"log() ignores {name}: {error}"))
+            return None
+
+    def _follow_model(self) -> None:
+        """Scan the model and hook its parameters: at the start, and whenever they have been replaced."""
+        self.layout = Layout(self.layout.roots)
+        self._sampler.hook.follow(self.layout)
+        if not can_follow_backward():
+            self._cannot_hook("torch_version", "this version of torch does not show the end of backward()")
+        elif _uses_compiled_autograd():
+            self._cannot_hook("compiled_autograd", "compiled autograd runs no callbacks")
+        else:
+            self._backward.attach(self.layout.parameters)
+
+    def _cannot_hook(self, reason: str, why: str) -> None:
+        self._backward.detach()
+        self._guard.unavailable(reason, f"gradient figures are absent: {why}. Call read_gradients() after it.")
+
+    def _after_backward(self, fired: list[int]) -> None:
+        if self.active and self._guard(self._read, fired):
+            self._sampling_guard(self._sampler.after_backward, self.layout)
+
+    def _read(self, fired: list[int]) -> bool:
+        if not self.layout.is_current():
+            self._follow_model()
+            fired = []
+        self._steps_unread = 0
+        reading = self._gradients.read(self.layout, fired or list(range(len(self.layout.parameters)))[::-1])
+        if reading is None:
+            return False
+        if self.courier.sent:
+            self.devices = self.devices or frozenset(p.device.index for p in self.layout.parameters if p.is_cuda)
+        elif not math.isfinite(reading.norms.values().sum()):
+            # The update is about to spread NaN to every weight, and with it the evidence.
+            self._weights_before = self._weights_guard(self._sampler.weights.norms, self.layout)
+        return True
+
+    def _after_optimizer(self, optimizer: Optimizer) -> None:
+        if self.active:
+            self._guard(self._note_optimizer, optimizer)
+
+    def _note_optimizer(self, optimizer: Optimizer) -> None:
+        if (share := self._optimizers.stepped(optimizer, self.layout)) is not None:
+            self._steps_unread += 1
+            self._gradients.stepped(optimizer, share)
+            self._sampler.after_optimizer(share)
+
+    def _finish_gradient(self) -> list[Part]:
+        parts = self._gradients.finish()
+        if not parts and not self._guard.reason:
+            if not self.layout.is_current() or _uses_compiled_autograd():
+                self._follow_model()
+            elif self._steps_unread > 16:
+                self._follow_model()  # swap_tensors, for one, drops hooks and keeps the objects
+                self._guard.unavailable(
+                    "no_backward",
+                    "gradient figures are absent: the optimizer steps, but no backward() reaches the model's "
+                    "parameters. If you set .grad yourself, call read_gradients() after that.",
+                )
+        return parts
+
+    def _spill(self, parts: list[Part]) -> None:
+        step = Step(self.step + 1, time.monotonic(), parts, ticket=self.courier.sent)
+        step.weights_before, self._weights_before = self._weights_before, None
+        self.hand_over(step)
+
+
+def _uses_compiled_autograd() -> bool:
+    config, module = sys.modules.get("torch._dynamo.config"), sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(config, "compiled_autograd", False) or getattr(module, "compiled_autograd_enabled", False))

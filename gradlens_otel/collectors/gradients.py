@@ -1,0 +1,193 @@
+"""Every parameter's gradient norm, on every step.
+
+A reading is taken at the end of each backward pass and kept as pending. An optimizer's step commits it for
+that optimizer's parameters, so a later backward (a GAN's generator, say) cannot pollute it. With no such
+step, `log()` commits it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradlens_otel.collectors.courier import Courier, Gathered, is_readable, settle
+from gradlens_otel.collectors.internals import current_backward, is_capturing, unobserved
+from gradlens_otel.collectors.layout import Layout, Names
+from gradlens_otel.collectors.norms import Norms
+from gradlens_otel.collectors.optimizers import Share
+from gradlens_otel.collectors.scaler import Scale, ScalerFinder
+from gradlens_otel.guard import Guard
+from gradlens_otel.records import Floats
+
+_PROBED_TENSORS = 3
+_PROBED_COORDINATES = 128  # in each
+
+
+class Selection(NamedTuple):
+    """Which parameters had a gradient. The same object serves for as long as that stays the same."""
+
+    names: Names
+    present: NDArray[np.bool_]
+    trainable: NDArray[np.bool_]
+
+
+@dataclass(slots=True)
+class Reading:
+    """The gradients at the end of one backward pass."""
+
+    selection: Selection
+    norms: Gathered  # of the parameters that have a gradient, still scaled
+    direction: Floats | None  # a fixed sample of coordinates
+    fired: list[int]  # positions, in the order that backward reached them
+    scale: Scale | None
+    unknown_scale: bool
+
+
+class Part(NamedTuple):
+    """A reading, committed for some of the parameters."""
+
+    reading: Reading
+    mask: NDArray[np.bool_] | None  # None for all
+    optimizer: int | None  # the id of the one that applied it
+
+    def divisor(self) -> float:
+        scale = self.reading.scale
+        if scale is None:
+            return 1.0
+        unscaled = bool(scale.unscaled) if self.optimizer is None else self.optimizer in scale.unscaled
+        return 1.0 if unscaled else settle(scale.factor)
+
+
+class Gradients:
+    """`spill` takes a gradient that the next one would otherwise overwrite before `log()` is called."""
+
+    def __init__(
+        self, courier: Courier, scaler: ScalerFinder, guard: Guard, spill: Callable[[list[Part]], None]
+    ) -> None:
+        self._courier = courier
+        self._scaler = scaler
+        self._guard = guard
+        self._spill = spill
+        self._norms = Norms(courier)
+        self._pending: Reading | None = None
+        self._parts: list[Part] = []
+        self._key: object = None
+        self._selection: Selection | None = None
+        self._probes: list[tuple[int, Tensor]] = []
+        self._inside_backward = -1  # the backward pass during which an optimizer stepped
+
+    def read(self, layout: Layout, fired: list[int]) -> Reading | None:
+        before, self._pending = self._pending, None
+        if self._inside_backward == current_backward() != -1:
+            return self._unreadable("optimizer_in_backward", "the optimizer steps inside backward()")
+        if is_capturing():
+            return self._unreadable("cuda_graph", "backward() is in a CUDA graph; call read_gradients()")
+        gradients = [parameter.grad for parameter in layout.parameters]
+        present = [gradient for gradient in gradients if gradient is not None]
+        if not present:
+            return self._unreadable("no_gradients", "no parameter has a .grad at the end of backward()")
+        if not is_readable(present[0]):
+            return self._unreadable("device", f"tensors on {present[0].device} cannot be read")
+        self._scaler.search()
+        with unobserved():
+            selection = self._select(layout, gradients, present)
+            norms, direction, scale = self._norms(present), self._direction(present), self._scaler.scale()
+        if before is not None and _was_skipped(before, scale, self._parts):
+            self._spill([Part(before, None, None)])
+        self._pending = Reading(selection, norms, direction, fired, scale, self._scaler.ambiguous)
+        self._guard.available()
+        return self._pending
+
+    def stepped(self, optimizer: object, share: Share) -> None:
+        if (task := current_backward()) != -1:
+            self._inside_backward, self._pending = task, None
+            return
+        reading = self._pending
+        if self._scaler.confirm(optimizer) and reading is not None:
+            scale = self._scaler.scale()
+            reading.scale = scale and scale._replace(unscaled=frozenset())
+            reading.unknown_scale = False
+        if reading is None or len(share.mask) != len(reading.selection.present):
+            return
+        for part in self._parts:
+            if part.mask is None or len(part.mask) != len(share.mask) or (part.mask & share.mask).any():
+                if part.reading is reading:
+                    return  # a wrapper or subclass, reporting the same step again
+                self._spill(self._parts)
+                self._parts = []
+                break
+        self._parts.append(Part(reading, None if share.whole else share.mask, id(optimizer)))
+
+    def finish(self) -> list[Part]:
+        """End the step, and give its gradient."""
+        parts, pending = self._parts, self._pending
+        self._parts, self._pending = [], None
+        if pending is None:
+            return parts
+        if not parts:
+            return [Part(pending, None, None)]
+        if parts[0].mask is not None and parts[0].reading.selection.names is pending.selection.names:
+            # What no optimizer applied still belongs to the model's gradient, unless it is left from earlier.
+            rest = np.zeros(len(parts[0].mask), bool)
+            rest[pending.fired] = True
+            for part in parts:
+                rest &= False if part.mask is None else ~part.mask
+            if rest.any():
+                parts.append(Part(pending, rest, None))
+        elif parts[0].reading is not pending and _was_skipped(pending, self._scaler.scale(), parts):
+            self._spill(parts)
+            return [Part(pending, None, None)]
+        return parts
+
+    def _unreadable(self, reason: str, why: str) -> None:
+        self._guard.unavailable(reason, f"gradient figures are absent: {why}.")
+
+    def _select(self, layout: Layout, gradients: list[Tensor | None], present: list[Tensor]) -> Selection:
+        key: object = (layout.names, present[0].device)
+        if len(present) < len(gradients):
+            key = (key, [p.requires_grad if g is None else None for p, g in zip(layout.parameters, gradients)])  # noqa: B905
+        if key != self._key or self._selection is None:
+            has_gradient = np.array([gradient is not None for gradient in gradients])
+            trainable = np.array([parameter.requires_grad for parameter in layout.parameters])
+            self._key, self._selection = key, Selection(layout.names, has_gradient, trainable)
+            self._probes = _choose_probes(present)
+            self._norms = Norms(self._courier)
+        return self._selection
+
+    def _direction(self, present: list[Tensor]) -> Floats | None:
+        if not self._probes:
+            return None
+        try:
+            return self._courier.fetch(torch.cat([present[i].take(where) for i, where in self._probes]))
+        except (RuntimeError, IndexError):  # a gradient has become sparse, or smaller
+            self._key = None
+            return None
+
+
+def _was_skipped(reading: Reading, now: Scale | None, parts: list[Part]) -> bool:
+    """Whether the scaler has moved on from a reading that no optimizer applied."""
+    if reading.scale is None or now is None or reading.scale.updates == now.updates:
+        return False
+    return not any(part.reading is reading for part in parts)
+
+
+def _choose_probes(gradients: list[Tensor]) -> list[tuple[int, Tensor]]:
+    """Evenly spread coordinates of the largest gradient in each third of the model."""
+    device = gradients[0].device
+    usable = [
+        i
+        for i, gradient in enumerate(gradients)
+        if gradient.layout is torch.strided and gradient.is_floating_point() and gradient.device == device
+    ]
+    probes = []
+    for section in np.array_split(np.array(usable, int), _PROBED_TENSORS):
+        if len(section):
+            position = max(section.tolist(), key=lambda i: gradients[i].numel())
+            size = gradients[position].numel()
+            stride = size // _PROBED_COORDINATES | 1  # odd, so that it does not follow one column
+            probes.append((position, torch.arange(0, size, stride, device=device)))
+    return probes

@@ -1,0 +1,81 @@
+"""The private corners of torch that the collectors rely on, kept in one place."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C: Any = torch._C
+
+# -1 outside a backward pass.
+current_backward: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -1)
+
+
+def current_node() -> Any:
+    """The autograd node that is running, if any."""
+    return _C._current_autograd_node()
+
+
+def queue_callback(callback: Callable[[], None]) -> None:
+    """Run `callback` at the end of the backward pass in progress."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def can_follow_backward() -> bool:
+    """Whether this torch has the calls above. Runs no backward, which would start the engine's threads."""
+    try:
+        return (
+            _C._current_graph_task_id() == -1
+            and current_node() is None
+            and callable(torch.autograd.Variable._execution_engine.queue_callback)
+        )
+    except Exception:
+        return False
+
+
+def untraced(function: F) -> F:
+    """Keep torch.compile out of a function and all that it calls.
+
+    `torch.compiler.disable` does the same, but imports the compiler and costs a microsecond a call.
+    """
+    frames = _C._dynamo.eval_frame
+    try:
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return cast(F, torch._disable_dynamo(function))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_transformed() -> bool:
+    """Whether tensors are being traced or mapped over, so that they hold no values to measure."""
+    return _C._get_tracing_state() is not None or bool(_C._are_functorch_transforms_active())
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured: a copy to the host would become part of it."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+class unobserved:
+    """A context in which our own operations reach neither autograd nor the user's dispatch modes.
+
+    Selective checkpointing replays operations by their order, so an extra one would change the gradients.
+    """
+
+    __slots__ = ("_grad", "_modes")
+
+    def __enter__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        _C._set_grad_enabled(False)
+        self._modes = _C._DisableTorchDispatch() if _C._len_torch_dispatch_stack() else None
+        if self._modes is not None:
+            self._modes.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        if self._modes is not None:
+            self._modes.__exit__(None, None, None)
+        _C._set_grad_enabled(self._grad)

@@ -1,0 +1,105 @@
+"""The watched model's modules and parameters, under the names that the user wrote."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from gradlens_otel.records import Floats
+
+ROOT = "(root)"
+_WRAPPER_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPER_CLASSES = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")  # these say `module`
+
+
+@dataclass(frozen=True, eq=False)
+class Names:
+    """Which parameter belongs to which layer. It holds no tensors, so the worker may keep it."""
+
+    parameters: tuple[str, ...]
+    layers: tuple[str, ...]  # the modules that own parameters, in model order
+    owners: NDArray[np.intp]  # for each parameter, its place in `layers`
+    measured: tuple[str, ...]  # `layers`, and the other modules that get figures, in model order
+
+    def by_layer(self, values: Floats) -> Floats:
+        """Sum a value for each parameter into one for each layer."""
+        return np.bincount(self.owners, values, len(self.layers))  # type: ignore[return-value]
+
+
+def is_a(module: object, *class_names: str) -> bool:
+    """`isinstance` by name, for classes that are optional or slow to import."""
+    return any(kind.__name__ in class_names for kind in type(module).__mro__)
+
+
+def roots_of(model: object) -> dict[str, nn.Module]:
+    """The argument of `watch`, as modules by prefix."""
+    if isinstance(model, nn.Module):
+        return {"": model}
+    if not isinstance(model, Mapping) or not model:
+        raise TypeError(f"watch() needs a torch.nn.Module or a dict of them, not {_describe(model)}.")
+    for key, module in model.items():
+        if not isinstance(key, str) or not isinstance(module, nn.Module):
+            raise TypeError(f"watch() needs names with torch.nn.Modules, but {key!r} has {_describe(module)}.")
+    return dict(model)
+
+
+def _describe(value: object) -> str:
+    hint = " (pass the module, not a function that calls it)" if callable(value) else ""
+    return "an empty dict" if isinstance(value, dict) and not value else f"a {type(value).__name__}{hint}"
+
+
+class Layout:
+    """One scan of the model. A tied parameter or shared module appears once, under its first name."""
+
+    def __init__(self, roots: Mapping[str, nn.Module]) -> None:
+        self.roots = roots
+        self.modules: dict[int, tuple[str, nn.Module]] = {}
+        self.parameters: list[Tensor] = []
+        self.positions: dict[int, int] = {}  # by id of the parameter
+        parameter_names, owners = [], []
+        layers: dict[str, int] = {}
+        measured: dict[str, None] = {}
+        for prefix, root in roots.items():
+            for path, module in self._walk(root, prefix):
+                layer = f".{path}.".partition(".parametrizations.")[0].strip(".") or ROOT
+                for name, parameter in module.named_parameters(recurse=False):
+                    measured[layer] = None
+                    if id(parameter) not in self.positions:
+                        self.positions[id(parameter)] = len(self.parameters)
+                        self.parameters.append(parameter)
+                        parameter_names.append(_join(path, name))
+                        owners.append(layers.setdefault(layer, len(layers)))
+                if isinstance(module, nn.Tanh | nn.Sigmoid):
+                    measured[layer] = None
+        self.names = Names(tuple(parameter_names), tuple(layers), np.array(owners, np.intp), tuple(measured))
+        tables = (table for _, module in self.modules.values() for table in _tables(module))
+        self._views = [table.values() for table in tables]
+        self._members = list(chain.from_iterable(self._views))
+
+    def is_current(self) -> bool:
+        """False once a module or parameter has come, gone or been replaced."""
+        members = list(chain.from_iterable(self._views))
+        return len(members) == len(self._members) and all(map(is_, members, self._members))
+
+    def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+        if id(module) in self.modules:
+            return
+        self.modules[id(module)] = (path or ROOT, module)
+        yield path, module
+        for name, child in module.named_children():
+            wraps = name in _WRAPPER_ATTRIBUTES or (name == "module" and is_a(module, *_WRAPPER_CLASSES))
+            yield from self._walk(child, path if wraps else _join(path, name))
+
+
+def _tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The tables in which a change would show. A scripted module's are not dicts, and cannot change."""
+    return [table for table in (module._parameters, module._modules) if isinstance(table, dict) and table]
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name

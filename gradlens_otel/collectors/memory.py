@@ -1,0 +1,35 @@
+"""Memory of the process and of torch's GPU allocator. It reads counters, and resets or initialises nothing."""
+
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from gradlens_otel import catalog
+from gradlens_otel.catalog import Metric
+from gradlens_otel.records import Series
+
+_ALLOCATOR = {
+    catalog.GPU_MEMORY_ALLOCATED: "allocated_bytes.all.current",
+    catalog.GPU_MEMORY_RESERVED: "reserved_bytes.all.current",
+    catalog.GPU_MEMORY_PEAK: "allocated_bytes.all.peak",
+    catalog.GPU_ALLOCATOR_RETRIES: "num_alloc_retries",
+    catalog.GPU_OUT_OF_MEMORY: "num_ooms",
+}
+
+
+class Memory(NamedTuple):
+    host: float
+    device: float | None  # allocated, over all devices
+    series: dict[Metric, Series]
+
+
+def read_memory(devices: frozenset[int]) -> Memory:
+    """`devices` are the CUDA devices that hold the model, which proves that CUDA is initialised."""
+    host = float(psutil.Process().memory_info().rss)
+    series: dict[Metric, Series] = {catalog.HOST_MEMORY: {(): host}}
+    stats = {(str(device),): torch.cuda.memory_stats(device) for device in sorted(devices)}
+    for metric, key in _ALLOCATOR.items():
+        series[metric] = {device: figures[key] for device, figures in stats.items() if key in figures}
+    allocated = series[catalog.GPU_MEMORY_ALLOCATED]
+    return Memory(host, sum(allocated.values()) if allocated else None, series)

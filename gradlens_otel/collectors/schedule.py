@@ -1,0 +1,35 @@
+"""Decides on which steps the costlier figures are taken."""
+
+import math
+
+FIRST_STEPS = 10  # each of these is sampled
+BUDGET = 0.002  # share of the training time
+LONGEST_GAP = 200  # steps; it outranks the budget, so that a fault is seen within 500
+SHORTEST_DEVICE_GAP = 100  # the host's clock does not see what a sample costs on a device
+
+
+class Schedule:
+    """Counts steps to the next round of sampling, from what the last one cost."""
+
+    def __init__(self, every: int | None) -> None:
+        self.every = every
+        self._steps = 0
+        self._round_began = 0
+        self._cost_before = 0.0
+        self._seconds = 0.0  # of training, since the round began
+
+    def is_due(self, step_seconds: float | None, cost: float, on_device: bool) -> bool:
+        """Call once after each step. `cost` is all the time that sampling has taken so far."""
+        self._steps += 1
+        self._seconds += step_seconds or 0.0
+        gap = self._steps - self._round_began
+        if self.every is not None:
+            due = gap >= self.every
+        else:
+            paid_for = cost - self._cost_before <= BUDGET * self._seconds
+            # The gaps double at first, when figures change fastest.
+            longest = 1 if self._steps < FIRST_STEPS else min(LONGEST_GAP, math.ceil(self._steps / 2))
+            due = gap >= longest or (paid_for and (gap >= SHORTEST_DEVICE_GAP or not on_device))
+        if due:
+            self._round_began, self._cost_before, self._seconds = self._steps, cost, 0.0
+        return due
