@@ -64,10 +64,12 @@ class Instruments:
                     metric.description,
                     explicit_bucket_boundaries_advisory=metric.buckets,
                 )
+                continue
+            callbacks = [partial(self._observe, metric)]
+            if isinstance(metric, Counter):
+                meter.create_observable_counter(metric.name, callbacks, metric.unit, metric.description)
             else:
-                is_counter = isinstance(metric, Counter)
-                create = meter.create_observable_counter if is_counter else meter.create_observable_gauge
-                create(metric.name, [partial(self._observe, metric)], metric.unit, metric.description)
+                meter.create_observable_gauge(metric.name, callbacks, metric.unit, metric.description)
 
     def record(self, metric: Histogram, values: Sequence[float]) -> None:
         histogram = self._histograms[metric]

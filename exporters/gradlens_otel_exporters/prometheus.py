@@ -17,7 +17,7 @@ from gradlens_otel_exporters.instruments import Instruments, describe, private_p
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_VANISHED_SERIES = 1000
 
-_GAUGES = tuple(metric for metric in METRICS if isinstance(metric, Gauge))
+_GAUGES: tuple[Metric, ...] = tuple(metric for metric in METRICS if isinstance(metric, Gauge))
 _TOTALS = tuple(metric for metric in METRICS if not isinstance(metric, Gauge))
 
 
@@ -69,8 +69,8 @@ class Exposition:
         )
         reader = PrometheusMetricReader(disable_target_info=not target_info, **newer)
         if "registry" not in newer:  # an older reader puts itself among the user's own metrics
-            REGISTRY.unregister(reader._collector)  # type: ignore[arg-type]
-            registry.register(reader._collector)  # type: ignore[arg-type]
+            REGISTRY.unregister(reader._collector)
+            registry.register(reader._collector)
         # The provider has no thread and no exit handler, so it needs no shutdown.
         provider = private_provider(reader, self._resource)
         return registry, Instruments(provider, metrics, self._identity, self._read, self._guard)

@@ -1,0 +1,51 @@
+# Each target does its own set-up, inside this folder, and needs no root.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST_ARGS ?=
+DEMO_ARGS ?=
+
+.PHONY: demo test test-slow lint docs bench setup tools
+
+demo: $(VENV)/.package
+	$(BIN)/gradlens-otel demo $(DEMO_ARGS)
+
+test: setup tools
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+
+test-slow: setup tools
+	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.package
+	$(BIN)/python -m scripts.generate
+
+bench: setup
+	$(BIN)/python -m benchmarks.overhead
+
+setup: $(VENV)/.dev
+
+tools: $(BIN)/python
+	$(BIN)/python scripts/fetch_tools.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
+
+# torch goes first and alone, so that no other package's range chooses a different build.
+$(VENV)/.package: pyproject.toml requirements-dev.txt | $(BIN)/python
+	@echo "Installing gradlens-otel into $(VENV)"
+	$(PIP) $$(grep '^torch==' requirements-dev.txt)
+	$(PIP) --constraint requirements-dev.txt --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.package
+	@echo "Installing the development tools into $(VENV)"
+	$(PIP) --requirement requirements-dev.txt
+	@touch $@

@@ -1,0 +1,51 @@
+# Critical alerts go to PagerDuty and Slack, warnings to Slack, and all of them to a webhook.
+# Put your secrets in the files named below, and delete the routes that you do not use.
+route:
+  receiver: webhook
+  group_by: [run, namespace] # a fault that trips several alerts is one message
+  group_wait: 10s
+  group_interval: 1m
+  repeat_interval: 4h
+  routes:
+    - matchers: ['severity="critical"']
+      receiver: pagerduty
+      continue: true
+    - matchers: ['severity=~"critical|warning"']
+      receiver: slack
+      continue: true
+    - receiver: webhook
+
+inhibit_rules:
+  # While a run has a critical fault, its warnings are only symptoms.
+  - source_matchers: ['alertname=~"Gradlens.+"', 'severity="critical"']
+    target_matchers: ['alertname=~"Gradlens.+"', 'severity="warning"']
+    equal: [run, namespace]
+  # The loss follows the gradients, and the alert on the gradients names the layer.
+  - source_matchers: ['alertname=~"GradlensNonFinite|GradlensExplodingGradients"', 'severity="critical"']
+    target_matchers: ['alertname="GradlensLossDivergence"']
+    equal: [run, namespace]
+  # When one rank dies, the others wait for it.
+  - source_matchers: ['alertname="GradlensRunDied"']
+    target_matchers: ['alertname="GradlensRunStalled"']
+    equal: [run, namespace]
+
+receivers:
+  - name: webhook
+    webhook_configs:
+      - url: http://127.0.0.1:5001/
+
+  - name: slack
+    slack_configs:
+      - api_url_file: /etc/alertmanager/secrets/slack-url
+        send_resolved: true
+        title: "[{{ .Status }}] {{ or .GroupLabels.run .CommonLabels.alertname }}"
+        text: |-
+          {{ range .Alerts }}*{{ .Labels.alertname }}* ({{ .Status }}): {{ .Annotations.description }}
+          Runbook: {{ .Annotations.runbook_url }}
+          {{ end }}
+
+  - name: pagerduty
+    pagerduty_configs:
+      - routing_key_file: /etc/alertmanager/secrets/pagerduty-key
+        severity: critical
+        description: "{{ range .Alerts.Firing }}{{ .Annotations.description }} {{ end }}"

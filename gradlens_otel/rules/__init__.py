@@ -1,0 +1,1 @@
+"""Prometheus alerting rules, generated from the catalogue."""

@@ -1,0 +1,127 @@
+"""Put Prometheus 2.42, a Prometheus 3 and Alertmanager into .tools/, for the tests. Needs no root.
+
+On Debian they come from the system's own mirror, with signatures checked and the system untouched. Elsewhere
+they come from the makers' releases, checked against the published sums. What cannot be had is named, and with
+CI=true that is a failure.
+"""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parent.parent / ".tools"
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+RELEASES = "https://github.com/prometheus/{project}/releases/download/v{release}"
+
+
+@dataclass(frozen=True)
+class Tool:
+    folder: str
+    programs: tuple[str, str]
+    release: str
+    suite: str
+    packages: tuple[str, ...]
+
+
+WANTED = (
+    Tool("prometheus-2", ("prometheus", "promtool"), "2.42.0", "bookworm", ("prometheus",)),
+    Tool("prometheus-3", ("prometheus", "promtool"), "3.5.0", "forky", ("prometheus", "promtool")),
+    Tool("alertmanager", ("alertmanager", "amtool"), "0.28.1", "trixie", ("prometheus-alertmanager",)),
+)
+
+
+def debian_mirror() -> str | None:
+    sources = [Path("/etc/apt/sources.list"), *sorted(Path("/etc/apt/sources.list.d").glob("debian.*"))]
+    for source in filter(Path.is_file, sources):
+        if found := re.search(r"^(?:URIs:|deb)\s.*?(https?://\S+/debian)/?\s", source.read_text(), re.M):
+            return found[1]
+    return None
+
+
+def from_debian(tool: Tool, work: Path) -> None:
+    (work / "sources.list").write_text(f"deb [signed-by={KEYRING}] {debian_mirror()} {tool.suite} main\n")
+    for folder in ("lists/partial", "cache/archives/partial", "none"):
+        (work / folder).mkdir(parents=True)
+    (work / "status").touch()
+    private = {
+        "Dir::Etc::sourcelist": work / "sources.list",
+        "Dir::Etc::sourceparts": work / "none",
+        "Dir::State::lists": work / "lists",
+        "Dir::State::status": work / "status",
+        "Dir::Cache": work / "cache",
+        "Acquire::Languages": "none",
+    }
+    apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in private.items())]
+    run([*apt, "update"], work)
+    run([*apt, "download", *tool.packages], work)
+    for package in work.glob("*.deb"):
+        run(["dpkg", "-x", package.name, "unpacked"], work)
+    for program in (work / "unpacked/usr/bin").iterdir():
+        program.rename(work / program.name.removeprefix("prometheus-"))
+
+
+def from_release(tool: Tool, work: Path, releases: str = RELEASES) -> None:
+    machine = platform.machine().lower()
+    machine = {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine)
+    name = f"{tool.programs[0]}-{tool.release}.{platform.system().lower()}-{machine}"
+    base = releases.format(project=tool.programs[0], release=tool.release)
+    archive = work / f"{name}.tar.gz"
+    with urllib.request.urlopen(f"{base}/{archive.name}", timeout=30) as response:
+        archive.write_bytes(response.read())
+    with urllib.request.urlopen(f"{base}/sha256sums.txt", timeout=30) as response:
+        sums = response.read().decode()
+    if f"{hashlib.sha256(archive.read_bytes()).hexdigest()}  {archive.name}" not in sums:
+        raise OSError(f"{archive.name} does not match its published checksum")
+    with tarfile.open(archive) as tar:
+        for program in tool.programs:
+            (work / program).write_bytes(tar.extractfile(f"{name}/{program}").read())
+            (work / program).chmod(0o755)
+
+
+def run(command: list[str], directory: Path) -> None:
+    done = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=300)
+    if done.returncode:
+        raise OSError(f"{Path(command[0]).name} failed: {done.stderr.strip()[-300:]}")
+
+
+def fetch(tool: Tool) -> None:
+    source = from_debian if KEYRING.exists() and debian_mirror() else from_release
+    with tempfile.TemporaryDirectory(dir=TOOLS) as temporary:
+        work = Path(temporary)
+        source(tool, work)
+        (work / "ready").mkdir()
+        for program in tool.programs:
+            run([str(work / program), "--version"], work)
+            shutil.move(work / program, work / "ready")
+        (work / "ready").rename(TOOLS / tool.folder)
+
+
+def main() -> int:
+    TOOLS.mkdir(exist_ok=True)
+    missing = False
+    for tool in WANTED:
+        if (TOOLS / tool.folder).exists():
+            continue
+        print(f"Fetching {tool.folder} into .tools/", flush=True)
+        try:
+            fetch(tool)
+        except (OSError, KeyError, subprocess.SubprocessError, tarfile.TarError) as error:
+            missing = True
+            print(
+                f"LEFT OUT: {tool.folder} ({error}). The tests that need it are skipped. "
+                f"To run them, put {' and '.join(tool.programs)} in .tools/{tool.folder}/."
+            )
+    return int(missing and os.environ.get("CI") == "true")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

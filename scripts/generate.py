@@ -1,0 +1,41 @@
+"""Rewrite the generated files: `make docs`. A test fails when one is stale."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from gradlens_otel.catalog import METRICS
+from gradlens_otel.rules.alerts import render
+from gradlens_otel.rules.options import RuleOptions
+
+ROOT = Path(__file__).resolve().parent.parent
+
+_METRICS_PAGE = """<!-- Generated from gradlens_otel/catalog.py by `make docs`. -->
+# Metrics
+
+Every series also carries `run` and `rank`. Units are base units, and ratios run from 0 to 1. A figure that is
+unknown or not finite is absent, never zero or its last good value.
+
+| Prometheus name | Type | Labels | Meaning | OpenTelemetry name and unit |
+|---|---|---|---|---|
+"""
+
+
+def metrics_page() -> str:
+    rows = []
+    for metric in METRICS:
+        labels = ", ".join(f"`{label}`" for label in metric.labels)
+        otel = ", ".join(f"`{part}`" for part in (metric.name, metric.unit) if part)
+        kind = type(metric).__name__.lower()
+        rows.append(f"| `{metric}` | {kind} | {labels} | {metric.description} | {otel} |\n")
+    return _METRICS_PAGE + "".join(rows)
+
+
+GENERATED: dict[str, Callable[[], str]] = {
+    "docs/metrics.md": metrics_page,
+    "deploy/prometheus/alerts.yml": lambda: render(RuleOptions()),
+}
+
+if __name__ == "__main__":
+    for name, generate in GENERATED.items():
+        (ROOT / name).write_text(generate(), encoding="utf-8")
+        print(f"Wrote {name}")

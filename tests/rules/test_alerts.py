@@ -1,0 +1,238 @@
+"""The rules, under promtool's own test runner. Series have one sample a minute."""
+
+import subprocess
+
+import pytest
+import yaml
+
+from gradlens_otel.rules.alerts import render
+from gradlens_otel.rules.kinds import INCIDENT_ALERTS
+from gradlens_otel.rules.options import RuleOptions
+from tests.support.stack import SHIPPED_RULES
+
+SUMMARIES = {
+    rule["alert"]: rule["annotations"]["summary"]
+    for rule in yaml.safe_load(SHIPPED_RULES.read_text())["groups"][0]["rules"]
+}
+EXPLODING = "exploding_gradients"
+
+
+def series(name, values, **labels):
+    quoted = (f"{key}={yaml.dump(value, default_style=chr(34)).strip()}" for key, value in labels.items())
+    return {"series": f"{name}{{{','.join(quoted)}}}", "values": values}
+
+
+def incident(kind, severity, first, last, *, step=1234567, layer="blocks.7", end="0x20", **labels):
+    """An incident that is active from minute `first` to minute `last`."""
+    labels = {"run": "a", "rank": "0", "kind": kind} | labels
+    before, span, where = "_ " * first, last - first, {"layer": layer} if layer else {}
+    return [
+        series("gradlens_incident_active", f"{'0 ' * first}1x{span} {end}", severity=severity, **labels),
+        series("gradlens_incident_onset_step", f"{before}{step}x{span} stale", **labels),
+        series("gradlens_incident_info", f"{before}1x{span} stale", message="It hurts.", **where, **labels),
+    ]
+
+
+def process(first, last, final="running", *, pushed=False, frozen=False, **labels):
+    """A process that is seen from minute `first` to minute `last`, when its state is `final`."""
+    labels = {"run": "a", "rank": "0", "instance": "one"} | labels
+    before, span, end = "_ " * first, last - first, "" if pushed else " stale"
+    beats = f"{first * 60 + 1}+{0 if frozen else 60}x{span}"
+    return [
+        *(
+            series(
+                "gradlens_run_state",
+                f"{before}{int(state == 'running')}x{span - 1} {int(state == final)}{end}",
+                state=state,
+                **labels,
+            )
+            for state in ("running", "finished", "stopped", "failed")
+        ),
+        series("gradlens_run_start_timestamp_seconds", f"{before}{first * 60}x{span}{end}", **labels),
+        series("gradlens_heartbeat_timestamp_seconds", f"{before}{beats}{end}", **labels),
+        series("gradlens_step", f"{before}0+100x{span}{end}", **labels),
+    ]
+
+
+def firing(minute, name, description, **labels):
+    runbook = f"docs/runbook.md#{name.lower()}"
+    annotations = {"summary": SUMMARIES[name], "description": description, "runbook_url": runbook}
+    alerts = [{"exp_labels": labels, "exp_annotations": annotations}]
+    return {"eval_time": f"{minute}m", "alertname": name, "exp_alerts": alerts}
+
+
+def count(minute, number):
+    """That many alerts are firing, of whatever name."""
+    expression = 'count(ALERTS{alertstate="firing"}) or vector(0)'
+    return {"eval_time": f"{minute}m", "expr": expression, "exp_samples": [{"labels": "{}", "value": number}]}
+
+
+def silent(*minutes):
+    return [count(minute, 0) for minute in minutes]
+
+
+def died(minute, step=1000):
+    text = f"Run a crashed, was killed or cannot be reached, last seen at step {step}, and has not come back."
+    return firing(minute, "GradlensRunDied", text, run="a", severity="critical")
+
+
+def exploding(minute, text="Run a, from step 1234567, in layer blocks.7. It hurts.", **labels):
+    labels = {"run": "a", "kind": EXPLODING, "severity": "critical"} | labels
+    return firing(minute, "GradlensExplodingGradients", text, **labels)
+
+
+@pytest.fixture
+def check(promtool, tmp_path):
+    def run(inputs, expectations, rules=SHIPPED_RULES):
+        case = {
+            "interval": "1m",
+            "input_series": inputs,
+            "alert_rule_test": [one for one in expectations if "alertname" in one],
+            "promql_expr_test": [one for one in expectations if "expr" in one],
+        }
+        file = tmp_path / "test.yml"
+        file.write_text(yaml.safe_dump({"rule_files": [str(rules)], "tests": [case]}))
+        done = subprocess.run([promtool, "test", "rules", file], capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    return run
+
+
+def test_a_wrong_expectation_fails(check):
+    with pytest.raises(AssertionError, match="FAILED"):
+        check(incident(EXPLODING, "critical", 2, 4), silent(3))
+
+
+@pytest.mark.parametrize("kind", INCIDENT_ALERTS)
+def test_an_incident_fires_its_alert_alone_and_only_while_it_is_active(check, kind):
+    alert, inputs, expectations = INCIDENT_ALERTS[kind], process(0, 20), silent(1, 5, 9, 11)
+    for severity, first in zip(alert.severities, (2, 6), strict=False):
+        inputs += incident(kind, severity, first, first + 2, rank="0", instance=severity)
+        text = "Run a, from step 1234567, in layer blocks.7. It hurts."
+        expectations += [
+            firing(first, alert.name, text, run="a", kind=kind, severity=severity),
+            count(first, 1),
+        ]
+    check(inputs + incident(kind, "info", 10, 12, instance="info"), expectations)
+
+
+def test_an_escalated_incident_is_one_critical_alert(check):
+    inputs = incident(EXPLODING, "warning", 1, 5)[:1] + incident(EXPLODING, "critical", 3, 5)
+    check(inputs, [exploding(4), count(4, 1)])
+
+
+def test_ranks_share_one_alert_that_names_the_first_onset(check):
+    inputs = incident(EXPLODING, "critical", 1, 5, step=90) + incident(
+        EXPLODING, "critical", 2, 5, step=80, layer="head", rank="3"
+    )
+    check(inputs, [exploding(3, "Run a, from step 80, in layer head, on rank 3. It hurts."), count(3, 1)])
+
+
+def test_namespaces_with_the_same_run_name_are_kept_apart(check):
+    inputs = incident(EXPLODING, "critical", 1, 5, step=90, layer="", namespace="x")
+    inputs += incident(EXPLODING, "critical", 1, 5, step=80, namespace="y")
+    both = exploding(3, "Run a, from step 90. It hurts.", namespace="x")
+    other = exploding(3, "Run a, from step 80, in layer blocks.7. It hurts.", namespace="y")
+    both["exp_alerts"] += other["exp_alerts"]
+    check(inputs, [both])
+
+
+def test_a_run_may_have_any_name(check):
+    name = 'it\'s "50%s" of C:\\runs {{é}} `x`'
+    text = f"Run {name}, from step 1234567, in layer blocks.7. It hurts."
+    check(incident(EXPLODING, "critical", 1, 5, run=name), [exploding(3, text, run=name)])
+
+
+def test_a_fault_seen_in_one_last_scrape_still_pages(check):
+    check(incident(EXPLODING, "critical", 2, 2, end="stale"), [exploding(4), *silent(6)])
+
+
+@pytest.mark.parametrize("pushed", [False, True])
+@pytest.mark.parametrize("final", ["finished", "stopped"])
+def test_a_clean_end_is_silent(check, final, pushed):
+    check(process(0, 10, final, pushed=pushed), silent(5, 11, 16, 22, 60))
+
+
+@pytest.mark.parametrize("final", ["running", "failed"])
+def test_a_killed_or_crashed_run_pages_after_a_grace_and_for_hours(check, final):
+    check(process(0, 10, final), [*silent(14, 372), died(16), count(16, 1), died(360)])
+
+
+def test_a_pushing_run_that_is_killed_pages_as_dead_only(check):
+    check(process(0, 10, pushed=True), [*silent(14, 15, 16, 18), died(21), count(21, 1)])
+
+
+@pytest.mark.parametrize("pushed", [False, True])
+@pytest.mark.parametrize("final", ["running", "failed"])
+def test_a_restart_elsewhere_that_finishes_is_silent(check, final, pushed):
+    inputs = process(0, 10, final, pushed=pushed) + process(13, 20, "finished", instance="two", pushed=pushed)
+    check(inputs, silent(12, 17, 30, 60))
+
+
+def test_a_late_restart_ends_the_page_and_its_own_death_pages_again(check):
+    check(process(0, 10) + process(20, 25, instance="two"), [died(17), *silent(20, 29), died(32)])
+
+
+def test_an_earlier_clean_end_does_not_excuse_a_death(check):
+    check(process(0, 5, "finished") + process(7, 17, instance="two"), [died(24)])
+
+
+def test_one_killed_rank_pages_though_the_others_were_stopped(check):
+    check(process(0, 10, "stopped") + process(0, 8, rank="1", instance="two"), [died(16), count(16, 1)])
+
+
+def test_a_restart_with_fewer_ranks_is_silent(check):
+    inputs = process(0, 10) + process(0, 10, rank="1", instance="two") + process(12, 40, instance="three")
+    check(inputs, silent(17, 30))
+
+
+def test_another_run_on_the_same_port_does_not_hide_a_death(check):
+    check(process(0, 10) + process(11, 30, run="b"), [died(17)])
+
+
+def test_a_frozen_heartbeat_is_a_stall(check):
+    text = "Run a is stalled or frozen, and has not said where."
+    stalled = firing(6, "GradlensRunStalled", text, run="a", kind="stall", severity="critical")
+    check(process(0, 20, frozen=True), [*silent(4), stalled, count(6, 1)])
+
+
+def test_an_old_heartbeat_of_a_finished_run_is_no_stall(check):
+    inputs = [
+        series("gradlens_heartbeat_timestamp_seconds", "1x20", run="a"),
+        series("gradlens_run_state", "1 0x19", run="a", state="running"),
+    ]
+    check(inputs, silent(10))
+
+
+def test_only_errors_are_a_failure_of_the_monitor(check):
+    inputs = [
+        series("gradlens_collector_up", "0x20", run="a", collector="activations", reason="compiled"),
+        series("gradlens_collector_up", "1x20", run="a", collector="weights"),
+        series("gradlens_collector_up", "_x10 0x10", run="a", collector="gradients", reason="errors"),
+    ]
+    text = (
+        "The gradients part of the monitor of run a is failing. Training goes on, but faults may go unseen."
+    )
+    failing = firing(16, "GradlensMonitorFailing", text, run="a", collector="gradients", severity="warning")
+    check(inputs, [*silent(9, 13), failing])
+
+
+@pytest.mark.parametrize(("job", "instance"), [("ml/gradlens-otel", "n1:80"), ("training", "n1:19640")])
+def test_only_a_target_of_ours_that_never_answered_is_unreachable(check, job, instance):
+    inputs = [
+        series("up", "0x30", job=job, instance=instance),
+        series("up", "0 1 0x28", job="gradlens", instance="n2:19640"),
+        series("up", "0x30", job="node", instance="n1:9100"),
+    ]
+    text = f"No scrape of {instance} in job {job} has worked, so a run there cannot page."
+    alert = firing(16, "GradlensTargetUnreachable", text, job=job, instance=instance, severity="warning")
+    check(inputs, [*silent(14), alert, count(30, 1)])
+
+
+@pytest.mark.parametrize("team", ["50%", "a`b"])
+def test_the_selector_and_the_waits_apply(check, tmp_path, team):
+    rules = tmp_path / "rules.yml"
+    rules.write_text(render(RuleOptions(selector=f'team="{team}"', died_after="1m")))
+    inputs = incident(EXPLODING, "critical", 2, 4, team=team) + process(0, 10, team=team)
+    inputs += incident(EXPLODING, "critical", 0, 9, step=5, team="other") + process(0, 3, run="b")
+    check(inputs, [*silent(1, 9), exploding(3), died(12)], rules)

@@ -1,0 +1,1 @@
+"""Real components and small helpers that the tests share."""
