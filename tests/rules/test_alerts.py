@@ -1,5 +1,6 @@
 """The rules, under promtool's own test runner. Series have one sample a minute."""
 
+import json
 import subprocess
 
 import pytest
@@ -18,7 +19,7 @@ EXPLODING = "exploding_gradients"
 
 
 def series(name, values, **labels):
-    quoted = (f"{key}={yaml.dump(value, default_style=chr(34)).strip()}" for key, value in labels.items())
+    quoted = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in labels.items())
     return {"series": f"{name}{{{','.join(quoted)}}}", "values": values}
 
 
