@@ -3,9 +3,15 @@
 import click
 
 from gradlens_otel import __version__
+from gradlens_otel.cli.demo import demo
+from gradlens_otel.cli.replay import replay
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="gradlens-otel")
 def main() -> None:
     """Monitor PyTorch training, and look into runs."""
+
+
+main.add_command(demo)
+main.add_command(replay)

@@ -1,0 +1,119 @@
+"""`gradlens-otel replay`: the detectors, over logs that other programs wrote."""
+
+import json
+import math
+import textwrap
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from gradlens_otel.detectors.judge import Judge
+    from gradlens_otel.history.logs import Figure, Log
+    from gradlens_otel.records import Incident, Sample
+
+_COLOURS = {"critical": "red", "warning": "yellow", "info": None}
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one incident a line, as JSON.")
+@click.option("--step", metavar="NAME", help="The column of the step.")
+@click.option("--loss", metavar="NAME", help="The column of the training loss.")
+@click.option("--grad-norm", metavar="NAME", help="The column of the gradient norm.")
+@click.option("--lr", metavar="NAME", help="The column of the learning rate.")
+@click.option("--step-time", metavar="NAME", help="The column of the seconds that a step took.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if a file leaves it open.")
+def replay(files: tuple[str, ...], as_json: bool, decimal: str | None, **flags: str | None) -> None:
+    """Run the detectors over training logs.
+
+    Reads CSV, TSV, JSON Lines, trainer_state.json, Lightning's metrics.csv, Weights & Biases exports and
+    TensorBoard event files. Exits with 2 if a file could not be read, and otherwise with 0.
+    """
+    from gradlens_otel.config import SettingError, load_settings
+    from gradlens_otel.detectors.judge import Judge
+    from gradlens_otel.history.logs import Log, LogError
+
+    figures: tuple[Figure, ...] = ("step", "loss", "grad-norm", "lr", "step-time")
+    columns = {figure: name for figure in figures if (name := flags[figure.replace("-", "_")])}
+    try:
+        detectors = load_settings({}).detectors
+        Judge(detectors)
+    except SettingError as error:
+        raise click.UsageError(str(error)) from None
+
+    failed = False
+    for file in files:
+        log, judge = Log(Path(file), columns, decimal), Judge(detectors)
+        shown = click.format_filename(file)
+        try:
+            rows, restarts = judge_all(log, judge)
+        except LogError as error:
+            where = f", {log.unit} {error.line}" if error.line else ""
+            click.echo(f"{shown}{where}: {error}", err=True)
+            failed = True
+            continue
+        incidents = judge.incidents()
+        for note in _notes(log, restarts, incidents):
+            click.echo(f"{shown}: {note}", err=True)
+        if as_json:
+            for incident in incidents:
+                click.echo(_as_json(file, incident))
+        else:
+            _print(shown, log, rows, incidents)
+    if failed:
+        raise SystemExit(2)
+
+
+def judge_all(samples: "Iterable[Sample]", judge: "Judge") -> tuple[int, int]:
+    """Counts the samples, and the times that the run began again from its start in the same file."""
+    rows = restarts = step = 0
+    first: Sample | None = None
+    start = latest = 0.0
+    for sample in samples:
+        rows += 1
+        if (loss := sample.loss) is not None:
+            if first is None:
+                first, start = sample, loss
+            # A step counter that starts again with each epoch leaves the loss where it was.
+            elif sample.step <= first.step < step and not abs(loss - start) >= abs(loss - latest):
+                restarts += 1
+                judge.rebaseline()
+            step, latest = sample.step, loss
+        judge.observe(sample)
+    return rows, restarts
+
+
+def _notes(log: "Log", restarts: int, incidents: "list[Incident]") -> Iterable[str]:
+    if log.cut:
+        yield f"{log.unit} {log.cut} is cut short, and was left out."
+    if restarts:
+        yield f"holds {restarts + 1} runs that start from the first step; each has its own baseline."
+    if incidents and (dropped := incidents[-1].number - len(incidents)):
+        yield f"{dropped:,} old incidents are not shown; the mildest went first."
+
+
+def _as_json(file: str, incident: "Incident") -> str:
+    fields = {"file": file} | asdict(incident)
+    if incident.peak is not None and not math.isfinite(incident.peak):
+        fields["peak"] = None
+    return json.dumps(fields)
+
+
+def _print(file: str, log: "Log", rows: int, incidents: "list[Incident]") -> None:
+    counts = [
+        f"{count} {severity}"
+        for severity in _COLOURS
+        if (count := sum(incident.severity == severity for incident in incidents))
+    ]
+    click.secho(f"{file}: {rows:,} rows; {', '.join(counts) or 'no incidents'}", bold=True)
+    read = [f'{figure} from "{name}"' for figure, name in log.columns.items()]
+    click.echo(f"  Read {', '.join(read)}{'' if 'step' in log.columns else '; steps are row numbers'}.")
+    for incident in incidents:
+        end = "the end" if incident.resolved_step is None else f"{incident.resolved_step:,}"
+        severity = click.style(f"{incident.severity:8}", fg=_COLOURS[incident.severity])
+        click.echo(f"  {severity}  {incident.kind}, step {incident.step:,} to {end}")
+        click.echo(textwrap.indent(incident.message, " " * 12))

@@ -1,0 +1,101 @@
+"""JSON Lines, a JSON list of entries, and the list in Hugging Face's trainer_state.json."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from gradlens_otel.history.logs.columns import Names
+from gradlens_otel.history.logs.source import LINE_LIMIT, LogError, Row, is_remark, lines
+
+_REMARKS = r"(?:\s|(?:#|//|```).*\n)*+"
+_START = re.compile(_REMARKS + r"(?:\{\s*[\"'}]|(?P<list>\[)\s*(?=[{\]]))")
+_HISTORY = re.compile(r'"log_history"\s*:\s*\[')
+_BETWEEN = re.compile(r"[\s,]*")
+_DEPTH = 4
+_decode = json.JSONDecoder().raw_decode
+
+
+def is_json(head: str) -> bool:
+    return _START.match(head) is not None
+
+
+class Entries:
+    """Gives an object at a time, so that a large document is never in memory."""
+
+    def __init__(self, head: str, rest: Iterator[str], names: Names) -> None:
+        self._head, self._rest, self._names = head, rest, names
+        self.cut: int | None = None
+
+    def __iter__(self) -> Iterator[Row]:
+        start = _START.match(self._head)
+        found = start if start and start["list"] else _HISTORY.search(self._head)
+        for line, entry in self._list(found.end()) if found else self._lines():
+            if type(entry) is not dict:
+                raise LogError('expected an object such as {"step": 1, "loss": 2.5}.', line)
+            yield line, self._wanted(entry, "", _DEPTH)
+
+    def _wanted(self, entry: dict[str, Any], prefix: str, depth: int) -> dict[str, Any]:
+        values = {}
+        for key, value in entry.items():
+            if type(value) is dict:
+                if depth:
+                    values.update(self._wanted(value, f"{prefix}{key}/", depth - 1))
+            elif self._names[name := prefix + key]:
+                values[name] = value
+        return values
+
+    def _lines(self) -> Iterator[tuple[int, object]]:
+        source = lines(chain([self._head], self._rest))
+        for count, line in enumerate(source, 1):
+            try:
+                text = line.strip(" \t\n\ufeff,")
+                entry, end = _decode(text)
+                if end < len(text):
+                    raise ValueError("more follows the object")
+            except (ValueError, RecursionError) as error:
+                if is_remark(line):
+                    continue
+                if count > 1 and all(map(is_remark, source)):
+                    self.cut = count
+                    return
+                raise LogError(
+                    f"this is not JSON ({_cause(error)}). "
+                    'Expected an object a line, a list of objects, or a "log_history".',
+                    count,
+                ) from None
+            yield count, entry
+
+    def _list(self, at: int) -> Iterator[tuple[int, object]]:
+        text, line, counted = self._head, 1, 0
+        while True:
+            at = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+            line, counted = line + text.count("\n", counted, at), at
+            if text.startswith("]", at):
+                return
+            try:
+                entry, at = _decode(text, at)
+            except (ValueError, RecursionError) as error:
+                # An entry that is only incomplete has its fault on the last line read so far.
+                fault = getattr(error, "pos", at)
+                if text.find("\n", fault, len(text.rstrip())) >= 0 or isinstance(error, RecursionError):
+                    where = line + text.count("\n", at, fault)
+                    raise LogError(f"this is not JSON ({_cause(error)}).", where) from None
+                if len(text) - at > LINE_LIMIT:
+                    raise LogError(
+                        f"an entry is not JSON, or is longer than the limit of {LINE_LIMIT:,} characters.",
+                        line,
+                    ) from None
+                if more := next(self._rest, ""):
+                    text, at, counted = text[at:] + more, 0, 0
+                    continue
+                if "]" in text[fault:]:
+                    raise LogError(f"this is not JSON ({_cause(error)}).", line) from None
+                self.cut = line
+                return
+            yield line, entry
+
+
+def _cause(error: Exception) -> str:
+    return "nested too deeply" if isinstance(error, RecursionError) else str(getattr(error, "msg", error))

@@ -1,0 +1,96 @@
+"""A log file's bytes and text, in pieces of bounded size."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias, cast
+
+LINE_LIMIT = 2**20  # characters in a line, or in an entry of a JSON list
+_CHUNK = 2**16
+
+# Where a row is (a line, or an event's number), and those of its values that may be figures, by name.
+Row: TypeAlias = tuple[int, dict[str, Any]]
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # begins with UTF-16's mark
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_FOREIGN = {
+    b"PK\x03\x04": "a workbook, a checkpoint or another zip archive. Save the log as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the log as CSV",
+    b"PAR1": "a Parquet file. Save the log as CSV",
+    b":W&B": "in the private format of Weights & Biases. Export the run's history as CSV",
+}
+
+
+class LogError(ValueError):
+    """A log cannot be read, or can be read in more than one way."""
+
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
+    """The file's bytes, unpacked if they are gzip. Nothing seeks, so a pipe will do."""
+    try:
+        with ExitStack() as stack:
+            stream = stack.enter_context(path.open("rb"))
+            if stream.peek(2).startswith(b"\x1f\x8b"):
+                unpacked = stack.enter_context(gzip.GzipFile(fileobj=stream))
+                stream = io.BufferedReader(cast(io.RawIOBase, unpacked))
+            yield stream
+    except (OSError, EOFError, zlib.error) as error:
+        raise LogError(f"cannot read it: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def chunks(stream: io.BufferedReader) -> Iterator[str]:
+    """The text, with every kind of line end as a line feed."""
+    # Figures are ASCII in every 8-bit encoding, so a wrong guess among those can only garble a title.
+    text = io.TextIOWrapper(stream, _encoding(stream.peek(512)[:512]), errors="replace")
+    try:
+        while chunk := text.read(_CHUNK):
+            yield chunk
+    finally:
+        if not stream.closed:
+            text.detach()
+
+
+def lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Each line with its end. Only a last one can lack it."""
+    rest, count = "", 0
+    for piece in pieces:
+        *whole, rest = (rest + piece).split("\n")
+        if len(whole[0] if whole else rest) > LINE_LIMIT:
+            raise LogError(f"the line is longer than the limit of {LINE_LIMIT:,} characters.", count + 1)
+        count += len(whole)
+        yield from [line + "\n" for line in whole]
+    if rest := rest.rstrip("\0\x1a"):  # what a power cut and DOS leave at the end of a file
+        yield rest
+
+
+def is_remark(line: str) -> bool:
+    """Empty, a comment, or the fence around pasted text."""
+    return line.isspace() or line.lstrip().startswith(("#", "//", "```"))
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    for mark, what in _FOREIGN.items():
+        if head.startswith(mark):
+            raise LogError(f"this is {what}.")
+    if b"\0" not in head.rstrip(b"\0"):
+        return "utf-8-sig"
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 16:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    raise LogError("this is neither text nor a TensorBoard event file.")
