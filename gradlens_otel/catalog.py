@@ -129,6 +129,11 @@ NONFINITE_STEPS = Counter(
 )
 SKIPPED_STEPS = Counter("gradlens.skipped_steps", "Steps that a GradScaler skipped for overflow.")
 
+LAYER_INFO = Gauge(
+    "gradlens.layer.info",
+    "Always 1. The label position has three digits, and sorts the layers into model order.",
+    labels=("layer", "position"),
+)
 LAYER_GRADIENT_NORM = Gauge(
     "gradlens.layer.gradient.norm", "L2 norm of the layer's gradient in the last step.", labels=_LAYER
 )

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, cast, get_args, get_origin
 
 import yaml
 
@@ -38,6 +38,12 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = _setting(19640, least=0, most=65535)
     token: str | None = _setting(None, secret=True)
+    token_file: str | None = None
+    tls_certificate: str | None = None
+    tls_key: str | None = None
+    file_sd: str | None = None
+    textfile: str | None = None
+    meter_provider: Any = _setting(None, method="get_meter")
     linger: float | None = _setting(None, least=0)
     store: bool = True
     directory: str = "gradlens-runs"
@@ -46,6 +52,12 @@ class Settings:
     handle_sigterm: bool = False
     detectors: dict[str, Any] = field(default_factory=dict)
     webhook: str | None = _setting(None, secret=True, schemes=("http://", "https://"))
+
+    def __post_init__(self) -> None:
+        if self.token and self.token_file:
+            raise SettingError("token and token_file are both set. Give only one.")
+        if self.tls_key and not self.tls_certificate:
+            raise SettingError("tls_key is set, so tls_certificate is needed too.")
 
 
 _FIELDS = {setting.name: setting for setting in fields(Settings)}
@@ -115,8 +127,8 @@ def _from_kubernetes(variable: str, text: str) -> bool:
 
 
 def _type_of(setting: Field[Any]) -> type:
-    kind: type = dict if get_origin(setting.type) is dict else (*get_args(setting.type), setting.type)[0]
-    return kind
+    kind = dict if get_origin(setting.type) is dict else (*get_args(setting.type), setting.type)[0]
+    return cast(type, kind)
 
 
 def _parse(kind: type, text: str) -> object:
@@ -125,7 +137,7 @@ def _parse(kind: type, text: str) -> object:
         if kind is bool:
             return _BOOLEANS[text.strip().lower()]
         return yaml.safe_load(text) if kind is dict else kind(text)
-    except (KeyError, ValueError, yaml.YAMLError):
+    except (KeyError, TypeError, ValueError, yaml.YAMLError):
         return text
 
 
@@ -136,6 +148,10 @@ def _validate(setting: Field[Any], value: Any, source: str) -> object:
         shown = f", not {value!r}" if setting.repr else ""
         return SettingError(f"{source}: {setting.name} must be {need}{shown}.")
 
+    if "method" in limits:
+        if not callable(getattr(value, limits["method"], None)):
+            raise refusal(f"an object with a {limits['method']}() method")
+        return value
     if kind is str and isinstance(value, os.PathLike):
         value = os.fspath(value)
     accepted = {float: (int, float), dict: Mapping}.get(kind, kind)

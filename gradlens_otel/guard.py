@@ -1,6 +1,7 @@
 """Error containment: each part of the monitor runs behind a guard, so none can raise into training."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -14,16 +15,22 @@ logger = logging.getLogger("gradlens_otel")
 MAX_ERRORS_IN_A_ROW = 5
 
 
+class _Calls(threading.local):
+    open = False  # whether this thread is inside a guard
+
+
 class Guard:
     """Times one component, counts its errors, switches it off after repeats, and says so."""
 
-    def __init__(self, name: str, clock: Callable[[], float]) -> None:
+    def __init__(self, name: str, clock: Callable[[], float], calls: _Calls | None = None) -> None:
         self.name = name
         self.enabled = True
         self.errors = 0
         self.seconds = 0.0
         self.reason = ""  # why the component gives no figures; empty while it does
+        self.nested_seconds = 0.0  # the part of `seconds` that another guard has counted too
         self._clock = clock
+        self._calls = calls or _Calls()
         self._streaks: dict[object, int] = {}  # by function, or one that works would excuse one that fails
         self._said: set[str] = set()
 
@@ -31,14 +38,19 @@ class Guard:
         """Call `function`. Gives None if it raised, or if the component is switched off."""
         if not self.enabled:
             return None
-        start = self._clock()
+        calls, start = self._calls, self._clock()
+        nested, calls.open = calls.open, True
         try:
             result = function(*args, **kwargs)
         except Exception as error:
             self._failed(getattr(function, "__code__", None), error)
             return None
         finally:
-            self.seconds += self._clock() - start
+            seconds = self._clock() - start
+            self.seconds += seconds
+            calls.open = nested
+            if nested:
+                self.nested_seconds += seconds
         if self._streaks:
             self._streaks.pop(getattr(function, "__code__", None), None)
         return result
@@ -77,13 +89,23 @@ class Health:
 
     def __init__(self) -> None:
         self._guards: dict[str, Guard] = {}
+        self._calls = _Calls()
+        self._seconds = 0.0
 
     def guard(self, name: str, *, background: bool = False) -> Guard:
         """The guard of a component. A background one is charged its CPU time, not its waiting."""
         if name not in self._guards:
-            self._guards[name] = Guard(name, time.thread_time if background else time.perf_counter)
+            self._guards[name] = Guard(
+                name, time.thread_time if background else time.perf_counter, self._calls
+            )
         return self._guards[name]
 
     @property
     def guards(self) -> list[Guard]:
         return list(self._guards.values())
+
+    @property
+    def seconds(self) -> float:
+        """All the time that the monitor has taken."""
+        self._seconds = max(self._seconds, sum(guard.seconds - guard.nested_seconds for guard in self.guards))
+        return self._seconds

@@ -9,6 +9,8 @@ from torch import Tensor
 from gradlens_otel.collectors.internals import current_backward, current_node, queue_callback, untraced
 from gradlens_otel.guard import Guard
 
+_register: Any = Tensor.register_post_accumulate_grad_hook
+
 
 class BackwardHooks:
     """Calls `on_end` once for each backward pass, with the parameters' positions in the order they fired.
@@ -36,7 +38,7 @@ class BackwardHooks:
                 trainable = parameter.requires_grad
                 parameter.requires_grad = True
                 try:
-                    handle = Tensor.register_post_accumulate_grad_hook(parameter, self._hook(position))
+                    handle = _register(parameter, self._hook(position))
                     self._handles.append(handle)
                 finally:
                     parameter.requires_grad = trainable

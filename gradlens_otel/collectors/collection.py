@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradlens_otel.collectors.backward import BackwardHooks
-from gradlens_otel.collectors.courier import Courier
+from gradlens_otel.collectors.courier import Courier, on_host
 from gradlens_otel.collectors.gradients import Gradients, Part
 from gradlens_otel.collectors.internals import can_follow_backward
 from gradlens_otel.collectors.layout import Layout
@@ -47,6 +48,7 @@ class Step:
     # Taken only when something is not finite: at the end of backward, and at log().
     weights_before: WeightNorms | None = None
     weights_after: WeightNorms | None = None
+    rebaseline: bool = False  # no step at all, but the user's word that a planned change comes here
 
 
 class Collection:
@@ -91,8 +93,32 @@ class Collection:
         self._sampler.stop()
         self._guard(self._gradients.finish)
 
+    def release(self) -> None:
+        """Let go of the model, so that a closed monitor keeps no memory alive."""
+        self.layout.release()
+        self._gradients.release()
+
+    def fall_silent(self) -> None:
+        """Collect no more, and leave the hooks: another thread may be iterating over them."""
+        self.active = False
+        self._sampler.hook.listener = None
+
     def read_gradients(self) -> None:
         self._after_backward([])
+
+    def rebaseline(self) -> None:
+        """It goes through the queue, so that it comes after the steps logged before it."""
+        self.hand_over(Step(self.step, time.monotonic(), [], ticket=self.courier.sent, rebaseline=True))
+
+    def advance(self, step: Any) -> None:
+        self.step += 1
+        if step is not None:
+            try:
+                if isinstance(step, Tensor) and not on_host(step):
+                    raise ValueError("reading it would wait for the device")
+                self.step = int(step)
+            except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+                self._values_guard.count(ValueError(f"log() ignores step: {error}"))
 
     def log(self, loss: object, metrics: object, samples: object, tokens: object) -> None:
         self.thread = threading.get_ident()
@@ -110,16 +136,22 @@ class Collection:
         step.ticket = self.courier.sent
         self.hand_over(step)
 
-    def _note_values(self, step: Step, loss: object, metrics: object, samples: object, tokens: object) -> None:
+    def _note_values(
+        self, step: Step, loss: object, metrics: object, samples: object, tokens: object
+    ) -> None:
         step.loss = self._number("loss", loss)
         step.samples = self._number("samples", samples)
         step.tokens = self._number("tokens", tokens)
         step.learning_rates = self._optimizers.learning_rates()
         if isinstance(metrics, Mapping):
-            numbers = ((str(name), self._number(f"metric {name!r}", value)) for name, value in metrics.items())
+            numbers = (
+                (str(name), self._number(f"metric {name!r}", value)) for name, value in metrics.items()
+            )
             step.custom = {name: number for name, number in numbers if number is not None}
         elif metrics is not None:
-            self._values_guard.count(TypeError(f"log(): metrics must be a dict, not {type(metrics).__name__}"))
+            self._values_guard.count(
+                TypeError(f"log(): metrics must be a dict, not {type(metrics).__name__}")
+            )
 
     def _number(self, name: str, value: object) -> Number | None:
         try:
@@ -141,7 +173,9 @@ class Collection:
 
     def _cannot_hook(self, reason: str, why: str) -> None:
         self._backward.detach()
-        self._guard.unavailable(reason, f"gradient figures are absent: {why}. Call read_gradients() after it.")
+        self._guard.unavailable(
+            reason, f"gradient figures are absent: {why}. Call read_gradients() after it."
+        )
 
     def _after_backward(self, fired: list[int]) -> None:
         if self.active and self._guard(self._read, fired):
@@ -156,7 +190,9 @@ class Collection:
         if reading is None:
             return False
         if self.courier.sent:
-            self.devices = self.devices or frozenset(p.device.index for p in self.layout.parameters if p.is_cuda)
+            self.devices = self.devices or frozenset(
+                p.device.index for p in self.layout.parameters if p.is_cuda
+            )
         elif not math.isfinite(reading.norms.values().sum()):
             # The update is about to spread NaN to every weight, and with it the evidence.
             self._weights_before = self._weights_guard(self._sampler.weights.norms, self.layout)
@@ -193,5 +229,10 @@ class Collection:
 
 
 def _uses_compiled_autograd() -> bool:
-    config, module = sys.modules.get("torch._dynamo.config"), sys.modules.get("torch._dynamo.compiled_autograd")
-    return bool(getattr(config, "compiled_autograd", False) or getattr(module, "compiled_autograd_enabled", False))
+    config, module = (
+        sys.modules.get("torch._dynamo.config"),
+        sys.modules.get("torch._dynamo.compiled_autograd"),
+    )
+    return bool(
+        getattr(config, "compiled_autograd", False) or getattr(module, "compiled_autograd_enabled", False)
+    )

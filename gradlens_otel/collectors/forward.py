@@ -21,7 +21,13 @@ from gradlens_otel.collectors.scaler import instances
 Listener = Callable[[str, nn.Module, tuple[Any, ...], Any], None]
 
 # Every compiled module in the process warns of any global hook, even one that ignores it, as ours does.
-_QUIET = ("ignore", re.compile(r"Using `torch.compile\(module\)` when there are global"), UserWarning, None, 0)
+_QUIET = (
+    "ignore",
+    re.compile(r"Using `torch.compile\(module\)` when there are global"),
+    UserWarning,
+    None,
+    0,
+)
 
 
 class ForwardHook:
@@ -45,7 +51,9 @@ class ForwardHook:
         self.follow(layout)
         if frames := sys.modules.get("torch._dynamo.eval_frame"):
             for wrapper in instances(frames.OptimizedModule):
-                self._on_new_child(wrapper, "_orig_mod", wrapper.__dict__.get("_modules", {}).get("_orig_mod"))
+                self._on_new_child(
+                    wrapper, "_orig_mod", wrapper.__dict__.get("_modules", {}).get("_orig_mod")
+                )
 
     def follow(self, layout: Layout) -> None:
         self._layout = layout
@@ -84,6 +92,10 @@ class ForwardHook:
 
     def _on_new_child(self, _: nn.Module, name: str, child: nn.Module | None) -> None:
         """`torch.compile(model)` shows here, in time to leave before the first compilation."""
-        if name == "_orig_mod" and child is not None and any(id(m) in self._layout.modules for m in child.modules()):
+        if (
+            name == "_orig_mod"
+            and child is not None
+            and any(id(m) in self._layout.modules for m in child.modules())
+        ):
             self.compiled = True
             torch_modules._global_forward_hooks.pop(self._key, None)

@@ -143,13 +143,23 @@ class Gradients:
             return [Part(pending, None, None)]
         return parts
 
-    def _unreadable(self, reason: str, why: str) -> None:
+    def release(self) -> None:
+        self._probes, self._scaler.scaler = [], None
+
+    def _unreadable(self, reason: str, why: str) -> Reading | None:
         self._guard.unavailable(reason, f"gradient figures are absent: {why}.")
+        return None
 
     def _select(self, layout: Layout, gradients: list[Tensor | None], present: list[Tensor]) -> Selection:
         key: object = (layout.names, present[0].device)
         if len(present) < len(gradients):
-            key = (key, [p.requires_grad if g is None else None for p, g in zip(layout.parameters, gradients)])  # noqa: B905
+            key = (
+                key,
+                [
+                    p.requires_grad if g is None else None
+                    for p, g in zip(layout.parameters, gradients, strict=True)
+                ],
+            )
         if key != self._key or self._selection is None:
             has_gradient = np.array([gradient is not None for gradient in gradients])
             trainable = np.array([parameter.requires_grad for parameter in layout.parameters])

@@ -45,7 +45,7 @@ def untraced(function: F) -> F:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     except (AttributeError, TypeError):
-        return cast(F, torch._disable_dynamo(function))
+        return cast(F, torch.compiler.disable(function))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
 

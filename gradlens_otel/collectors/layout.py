@@ -44,7 +44,9 @@ def roots_of(model: object) -> dict[str, nn.Module]:
         raise TypeError(f"watch() needs a torch.nn.Module or a dict of them, not {_describe(model)}.")
     for key, module in model.items():
         if not isinstance(key, str) or not isinstance(module, nn.Module):
-            raise TypeError(f"watch() needs names with torch.nn.Modules, but {key!r} has {_describe(module)}.")
+            raise TypeError(
+                f"watch() needs names with torch.nn.Modules, but {key!r} has {_describe(module)}."
+            )
     return dict(model)
 
 
@@ -80,6 +82,9 @@ class Layout:
         tables = (table for _, module in self.modules.values() for table in _tables(module))
         self._views = [table.values() for table in tables]
         self._members = list(chain.from_iterable(self._views))
+
+    def release(self) -> None:
+        self.roots, self.modules, self.parameters, self._views, self._members = {}, {}, [], [], []
 
     def is_current(self) -> bool:
         """False once a module or parameter has come, gone or been replaced."""

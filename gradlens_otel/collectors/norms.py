@@ -121,7 +121,7 @@ class _HostPlan:
             tensor = tensors[self.positions[place]]
             norms[place] = _chunked(tensor, torch.promote_types(tensor.dtype, torch.float32))
         if not (norms.min() > _TINY and norms.max() < math.inf):
-            for place in np.flatnonzero((norms <= _TINY) | np.isinf(norms)):
+            for place in np.flatnonzero((norms <= _TINY) | np.isinf(norms)).tolist():
                 tensor = tensors[self.positions[place]]
                 norms[place] = _chunked(tensor, torch.float64) if torch.count_nonzero(tensor) else 0.0
         return norms

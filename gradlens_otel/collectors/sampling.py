@@ -94,7 +94,9 @@ class Sampler:
         if self.weights.holding:
             self._weights_guard(self.weights.compare, share.mask)
 
-    def finish(self, layout: Layout, seconds: float | None, samples: float | None, urgent: bool) -> Sampled | None:
+    def finish(
+        self, layout: Layout, seconds: float | None, samples: float | None, urgent: bool
+    ) -> Sampled | None:
         """End the step and prepare the next. `urgent` asks for a sample whatever the budget says."""
         self._logged_since_hold, self._samples = True, samples
         if self.weights.compared:

@@ -1,0 +1,65 @@
+"""The demo as its user sees it."""
+
+import logging
+import os
+
+import torch
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from gradlens_otel.demo.faults import FAULTS, STALL_AFTER
+from gradlens_otel.guard import logger
+from gradlens_otel.monitor import watch
+
+_COLOURS = {logging.WARNING: "yellow", logging.ERROR: "bold red"}
+
+
+class _AboveTheBar(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__(logging.WARNING)
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.print(record.getMessage(), style=_COLOURS.get(record.levelno), markup=False)
+
+
+def show(name: str, steps: int) -> None:
+    torch.set_num_threads(1)  # the model is too small to gain from more
+    fault, console = FAULTS[name], Console(highlight=False, soft_wrap=True)
+    training, at = fault.training("transformer", seed=0), 1 if fault.from_the_start else steps // 2 + 1
+    size = sum(parameter.numel() for parameter in training.model.parameters())
+    console.print(f"Training a model of {size:,} parameters on the text of Python's language reference.")
+    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
+    handler = _AboveTheBar(console)
+    logger.addHandler(handler)
+    run = None if "GRADLENS_RUN" in os.environ else f"demo-{name}"
+    try:
+        with (
+            watch(
+                training.model, run=run, stall_after=STALL_AFTER if name == "hung_loader" else None
+            ) as monitor,
+            Progress(*columns, console=console) as progress,
+        ):
+            if monitor.url:
+                console.print(f"While it runs, Prometheus can scrape {monitor.url}/metrics")
+            bar = progress.add_task("", total=steps)
+            for step, batch in enumerate(monitor.track(fault.batches(training, steps, at)), 1):
+                loss = training.step(batch)
+                monitor.log(loss, samples=len(batch.targets), tokens=batch.targets.numel())
+                progress.update(bar, completed=step, description=f"loss {loss:.3f}")
+                if step in (1, at - 1):
+                    console.print(f"Step {step:,}: the loss is {loss:.3f}.")
+                if step == max(1, at - 1) and fault.kinds:
+                    console.print(f"[bold]Step {at:,}: {fault.story}.")
+    finally:
+        logger.removeHandler(handler)
+    incidents = [incident for incident in monitor.incidents() if incident.severity != "info"]
+    for incident in incidents:
+        found = f"{incident.severity} {incident.kind}, found at step {incident.detected_step:,}"
+        console.print(f"[bold]Incident:[/] {found}. {escape(incident.message)}")
+    if not incidents:
+        hint = (
+            " Detectors need some 200 steps to learn what is usual: try more --steps." if fault.kinds else ""
+        )
+        console.print(f"No incident opened.{hint}")

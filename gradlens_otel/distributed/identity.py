@@ -1,0 +1,58 @@
+"""Which process of which run this is, from torch.distributed and from what launchers set."""
+
+import os
+import re
+import socket
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch.distributed as dist
+
+from gradlens_otel.records import Identity
+
+# torchrun, Kubeflow and Ray set the first of each. srun sets the second, and sbatch alone does not.
+_RANK = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+_LOCAL_RANK = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
+_WORLD_SIZE = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+_RESTARTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+_NO_JOB_ID = ("", "none", "default", "0")
+# The first pod of a Kubeflow PyTorchJob or TrainJob, whose name begins with the job's.
+_FIRST_POD = re.compile(r"([a-z0-9-]+?)-(?:master-0|worker-0|node-0-0)(?:\..*)?")
+
+
+def identify(run: str | None, environ: Mapping[str, str] = os.environ) -> Identity:
+    rank, world_size = _first(environ, _RANK, 0), _first(environ, _WORLD_SIZE, 1)
+    if dist.is_available() and dist.is_initialized():
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+    return Identity(
+        run=run or job_name(environ) or _script_name(),
+        host=environ.get("NODE_NAME") or socket.gethostname(),
+        rank=rank,
+        local_rank=_first(environ, _LOCAL_RANK, 0),
+        world_size=max(world_size, rank + 1),
+        attempt=sum(_first(environ, (name,), 0) for name in _RESTARTS),
+    )
+
+
+def job_name(environ: Mapping[str, str]) -> str | None:
+    """The launcher's name for the job. Slurm's and Kubeflow's outlast a restart, so they go before torchrun's."""
+    if job := environ.get("SLURM_JOB_ID"):
+        return f"slurm-{job}"
+    if "KUBERNETES_SERVICE_HOST" in environ:
+        for name in ("PET_MASTER_ADDR", "MASTER_ADDR"):
+            if pod := _FIRST_POD.fullmatch(environ.get(name, "")):
+                return pod[1]
+    job = environ.get("TORCHELASTIC_RUN_ID", "")
+    return None if job.lower() in _NO_JOB_ID else job
+
+
+def _script_name() -> str:
+    script = Path(sys.argv[0] if sys.argv else "")
+    name = script.parent.name if script.stem == "__main__" else script.stem
+    return f"{name if name and name[0] != '-' else 'python'}-{time.strftime('%Y%m%d-%H%M%S')}"
+
+
+def _first(environ: Mapping[str, str], names: tuple[str, ...], default: int) -> int:
+    return next((int(environ[name]) for name in names if environ.get(name, "").isdecimal()), default)

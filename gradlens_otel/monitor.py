@@ -1,0 +1,193 @@
+"""`watch` and `Monitor`: all that a training loop calls."""
+
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from types import TracebackType
+from typing import Any, Self, SupportsFloat, SupportsInt, TypeVar
+
+from torch import nn
+
+from gradlens_otel.collectors.internals import untraced
+from gradlens_otel.collectors.layout import roots_of
+from gradlens_otel.collectors.phases import DATA, PAUSED
+from gradlens_otel.config import load_settings
+from gradlens_otel.lifecycle import state_after
+from gradlens_otel.pipeline.history import History
+from gradlens_otel.pipeline.inbox import emptied
+from gradlens_otel.records import Incident, StopTraining
+from gradlens_otel.session import Session
+from gradlens_otel.tracked import Tracked
+
+T = TypeVar("T")
+Callback = TypeVar("Callback", bound=Callable[[Incident], object])
+
+
+def watch(model: nn.Module | Mapping[str, nn.Module], *, scaler: object = None, **settings: Any) -> "Monitor":
+    """Start monitoring a module, or a dict of modules whose keys prefix their layers' names.
+
+    `scaler` is the GradScaler, for when it cannot be found. docs/settings.md lists the settings, of which the
+    usual ones are `run`, `host` and `port`. A wrong argument raises here; later, nothing raises into training.
+    """
+    return Monitor(model, scaler=scaler, **settings)
+
+
+class Monitor:
+    """Watches one model's training. Make one with `watch`."""
+
+    def __init__(
+        self, model: nn.Module | Mapping[str, nn.Module], *, scaler: object = None, **settings: Any
+    ) -> None:
+        roots, chosen = roots_of(model), load_settings(settings)
+        self._session = session = Session(roots, scaler, chosen) if chosen.enabled else None
+        self._callbacks: list[Callable[[Incident], object]] = []
+        self._paused = False
+        self._last_logged = 0
+        if session is not None:
+            weakref.finalize(self, session.abandon).atexit = False
+            if self.url is not None:
+                with suppress(OSError, ValueError):
+                    print(f"gradlens-otel: run {session.identity.run} is at {self.url}", file=sys.stderr)
+
+    @property
+    def url(self) -> str | None:
+        """The endpoint's address, such as `http://127.0.0.1:19640`; None if there is none."""
+        return None if self._session is None else self._session.exporters.url
+
+    @untraced
+    def log(
+        self,
+        loss: SupportsFloat | None,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        *,
+        samples: SupportsFloat | None = None,
+        tokens: SupportsFloat | None = None,
+        step: SupportsInt | None = None,
+    ) -> None:
+        """End a step. Values are numbers or one-element tensors, and no device is waited for.
+
+        Steps count from 1. A resumed run passes `step`, and later calls count on from there.
+        """
+        session = self._session
+        if session is None or not session.live:
+            return
+        collection = session.collection
+        session.guard(collection.advance, step)
+        if not self._paused:
+            self._last_logged = collection.step
+            session.guard(collection.log, loss, metrics, samples, tokens)
+        if self._callbacks:
+            self._call_back(session)
+
+    def get_stats(self) -> dict[str, Any]:
+        """The figures of the step just logged. On a GPU this waits for that step, which `log` never does."""
+        if self._session is None:
+            return History().stats(0) | {"dead_units": {}}
+        step = self._last_logged
+        return self._session.pipeline.read(
+            lambda analysis: analysis.history.stats(step) | {"dead_units": analysis.layers.dead_units()}
+        )
+
+    def get_history(self) -> dict[str, list[Any]]:
+        """Lists with an entry for each of the latest steps: 10,000, or fewer for a model with many tensors."""
+        if self._session is None:
+            return History().lists()
+        return self._session.pipeline.read(lambda analysis: analysis.history).lists()
+
+    def incidents(self) -> list[Incident]:
+        """The run's incidents, oldest first."""
+        if self._session is None:
+            return []
+        return self._session.pipeline.read(lambda analysis: analysis.judge.incidents())
+
+    def on_incident(self, callback: Callback) -> Callback:
+        """Have `log` call `callback(incident)` when one opens or becomes graver. It works as a decorator.
+
+        It runs on this rank only, so it must join no collective. Only `StopTraining` comes out of it.
+        """
+        if not callable(callback):
+            raise TypeError(f"on_incident() needs a function, not a {type(callback).__name__}.")
+        if self._session is not None and not self._callbacks:
+            self._session.pipeline.analysis.for_callbacks = deque(maxlen=1000)
+        self._callbacks.append(callback)
+        return callback
+
+    def rebaseline(self) -> None:
+        """Declare a planned change, such as a new data mix: open incidents end, and baselines start again."""
+        if self._session is not None and self._session.live:
+            self._session.collection.rebaseline()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Declare evaluation, a checkpoint or the like: it is timed apart from the steps, and may take long."""
+        session = self._session
+        if session is None or not session.live or threading.get_ident() != session.collection.thread:
+            yield
+            return
+        entered = session.collection.phases.enter(str(name))
+        try:
+            yield
+        finally:
+            session.collection.phases.leave(entered)
+
+    def track(self, loader: Iterable[T]) -> Tracked[T]:
+        """Give the loader's batches, and count the wait for each as the phase `data`."""
+        return Tracked(loader, lambda: self.phase(DATA))
+
+    def pause(self) -> None:
+        """Collect nothing and open no stall until `resume`. `log` only counts the step number on."""
+        session = self._session
+        if session is not None and session.live and not self._paused:
+            self._paused = True
+            session.collection.phases.enter(PAUSED)
+            session.guard(session.collection.detach)
+
+    def resume(self) -> None:
+        session = self._session
+        if session is not None and session.live and self._paused:
+            self._paused = False
+            session.collection.phases.leave(PAUSED)
+            session.guard(session.collection.attach)
+
+    @untraced
+    def read_gradients(self) -> None:
+        """Read the gradients now, in place of at the end of backward: after reducing or rescaling by hand."""
+        if self._session is not None and self._session.live:
+            self._session.collection.read_gradients()
+
+    def close(self) -> None:
+        """Remove the hooks and stop serving. The getters still work. Closing again does nothing."""
+        if self._session is not None:
+            # In a `finally` or `except` block, the exception says how the run ended.
+            self._session.close(state_after(sys.exception()))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._session is not None:
+            self._session.close(state_after(error))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model that holds its monitor can still be saved, and the file needs nothing of ours."""
+        return (type(None), ())
+
+    def __deepcopy__(self, memo: object) -> "Monitor":
+        return Monitor(nn.Identity(), enabled=False)
+
+    def _call_back(self, session: Session) -> None:
+        session.guard(session.pipeline.catch_up)
+        stop = None
+        for incident in emptied(session.pipeline.analysis.for_callbacks or deque()):
+            for callback in self._callbacks:
+                try:
+                    callback(incident)
+                except StopTraining as error:
+                    stop = stop or error  # the other callbacks still run: one may be saving a checkpoint
+                except Exception as error:
+                    session.health.guard("callbacks").count(error)
+        if stop is not None:
+            raise stop

@@ -1,0 +1,98 @@
+"""What is done with each step once its figures are on the host. One thread at a time uses it."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from gradlens_otel.catalog import Metric
+from gradlens_otel.collectors.collection import Collection, Step
+from gradlens_otel.collectors.memory import Memory, read_memory
+from gradlens_otel.config import Settings
+from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.guard import Health
+from gradlens_otel.pipeline.figures import Figures, Interpreter
+from gradlens_otel.pipeline.gradient import Gradient
+from gradlens_otel.pipeline.history import History
+from gradlens_otel.pipeline.incidents import IncidentSeries
+from gradlens_otel.pipeline.layers import LayerFigures
+from gradlens_otel.pipeline.progress import MOST_CUSTOM, Progress, Totals
+from gradlens_otel.records import Incident, Series
+
+
+class Analysis:
+    """It only computes. What must leave the process waits in `changes` and `durations`."""
+
+    def __init__(self, collection: Collection, settings: Settings, health: Health) -> None:
+        self.judge = Judge(settings.detectors, stall_after=settings.stall_after, health=health)
+        self.history = History()
+        self.totals = Totals()
+        self.layers = LayerFigures(settings.activations_every)
+        self.changes: deque[tuple[Incident, bool]] = deque(maxlen=1000)  # True if it opened or became graver
+        self.for_callbacks: deque[Incident] | None = None
+        self.durations: deque[float] = deque(maxlen=100_000)
+        self._collection = collection
+        self._interpreter = Interpreter(health)
+        self._progress = Progress()
+        self._incidents = IncidentSeries()
+        self._guard = health.guard("pipeline", background=True)
+        self._judge_guard = health.guard("detectors", background=True)
+        self._memory_guard = health.guard("memory", background=True)
+        self._sampling_guard = health.guard("sampling")
+        self._memory: Memory | None = None
+        self._memory_read = self._memory_judged = float("-inf")
+
+    def add(self, step: Step, gradient: Gradient | None) -> None:
+        if step.rebaseline:
+            self.rebaseline()
+            return
+        figures = self._guard(self._record, step, gradient)
+        if figures is None:  # the last figures must not pass for this step's
+            self._progress.forget()
+            self.layers.forget()
+        elif changes := self._judge_guard(self.judge.observe, figures.sample):
+            self._note(changes)
+
+    def tick(self, now: float) -> None:
+        if now - self._memory_read >= 1:
+            self._memory, self._memory_read = self._memory_guard(read_memory, self._collection.devices), now
+        self._note(self._judge_guard(self._check_liveness, now) or ())
+        if self._progress.too_many_custom:
+            self._guard.say_once("custom", f"only the first {MOST_CUSTOM} names in metrics= are exported.")
+
+    def rebaseline(self) -> None:
+        self._note(self._judge_guard(self.judge.rebaseline) or ())
+
+    def series(self, now: float, with_layers: bool) -> dict[Metric, Series]:
+        series = self._progress.series(now) | self._incidents.series(now)
+        if self._memory is not None:
+            series |= self._memory.series
+        if not self._sampling_guard.enabled:
+            self.layers.forget_samples()
+        return series | self.layers.series(self._collection.layout.names.measured) if with_layers else series
+
+    def _record(self, step: Step, gradient: Gradient | None) -> Figures:
+        figures = self._interpreter.read(step, gradient)
+        sample = figures.sample
+        self.totals.add(figures)
+        self._progress.add(figures)
+        self.layers.add(figures)
+        if figures.logged:
+            self.history.add(figures, self.layers.relu_zeros)
+        if step.seconds is not None:
+            self.durations.append(step.seconds)
+        if self._memory is not None and self._memory_judged < self._memory_read <= step.time:
+            self._memory_judged = self._memory_read
+            sample.host_memory_bytes, sample.device_memory_bytes = self._memory.host, self._memory.device
+        if step.weights_after is None and (sample.skipped or figures.nonfinite):
+            self._collection.suspect = True
+        return figures
+
+    def _check_liveness(self, now: float) -> Sequence[Incident]:
+        return self.judge.tick(now, self._collection.liveness.activity(now, self.judge.stall_limit))
+
+    def _note(self, changes: Sequence[Incident]) -> None:
+        for incident in changes:
+            news = self._incidents.add(incident, time.monotonic())
+            self.changes.append((incident, news))
+            if news and self.for_callbacks is not None:
+                self.for_callbacks.append(incident)

@@ -1,0 +1,152 @@
+"""The worker thread, and the snapshots that readers get."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+from gradlens_otel_exporters.exporters import Exporters
+
+from gradlens_otel import catalog
+from gradlens_otel.catalog import Metric, State
+from gradlens_otel.collectors.collection import Collection
+from gradlens_otel.config import Settings
+from gradlens_otel.guard import Health
+from gradlens_otel.pipeline import status
+from gradlens_otel.pipeline.analysis import Analysis
+from gradlens_otel.pipeline.gradient import assemble
+from gradlens_otel.pipeline.inbox import Inbox, emptied
+from gradlens_otel.pipeline.incidents import log_incident
+from gradlens_otel.pipeline.progress import total_series
+from gradlens_otel.records import Identity, Incident, Series, Snapshot
+
+T = TypeVar("T")
+
+INTERVAL = 0.25  # seconds between the worker's turns; steps are cheaper in batches
+LONGEST_WAIT = 4.0  # for the worker, in a getter or in close()
+
+
+class Pipeline:
+    """Whoever holds the lock works off the queue: the worker as a rule, and a reader that wants the latest."""
+
+    def __init__(
+        self, collection: Collection, settings: Settings, identity: Identity, health: Health
+    ) -> None:
+        self.state: State = "running"
+        self.analysis = Analysis(collection, settings, health)
+        self._collection = collection
+        self._identity = identity
+        self._health = health
+        self._guard = health.guard("pipeline", background=True)
+        self._lock = threading.RLock()  # a signal handler may close the monitor in the middle of a getter
+        self._wake = threading.Event()
+        self._inbox = Inbox(collection.courier, self._wake, health)
+        self._started = self._heartbeat = time.time()
+        self._ended: float | None = None
+        self._stopping = False
+        self._forked = False
+        self._thread = threading.Thread(target=self._work, name="gradlens-worker", daemon=True)
+        self._exporters: Exporters | None = None
+        collection.hand_over = self._inbox.put
+
+    def start(self, exporters: Exporters) -> None:
+        self._exporters = exporters
+        self._thread.start()
+
+    def end(self, state: State) -> None:
+        """Stop the clocks. Safe in a finalizer, since it takes no lock."""
+        self.state, self._ended = state, self._ended or time.monotonic()
+
+    def stop(self) -> None:
+        deadline = time.monotonic() + LONGEST_WAIT
+        self._stopping = True
+        self._wake.set()
+        self.read(lambda analysis: None)
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(max(0.0, deadline - time.monotonic()))
+
+    def after_fork(self) -> None:
+        self._forked = True
+
+    def read(self, getter: Callable[[Analysis], T]) -> T:
+        """Call `getter` once the steps logged so far are worked off, or the wait for that has run out."""
+        if self._forked:
+            return getter(self.analysis)
+        deadline = time.monotonic() + LONGEST_WAIT
+        while True:
+            with self._turn(deadline - time.monotonic()) as ours:
+                if not ours or not len(self._inbox) or time.monotonic() >= deadline:
+                    result = getter(self.analysis)
+                    break
+            time.sleep(0.001)  # for a device
+        self._send()
+        return result
+
+    def catch_up(self) -> None:
+        """Judge the queued steps now, if that needs no waiting. The training thread may call this."""
+        with self._turn(0):
+            if self.analysis.changes:
+                self._wake.set()
+
+    def snapshot(self) -> Snapshot:
+        series: dict[Metric, Series] = {}
+        incidents: list[Incident] = []
+        with self._turn(0.5) as ours:
+            now = time.monotonic()
+            if ours:  # otherwise those figures are absent, not old
+                series = self._guard(self.analysis.series, now, self._identity.rank == 0) or {}
+                incidents = self._guard(self.analysis.judge.incidents) or []
+            series |= total_series(self.analysis.totals, self._inbox.totals)
+        self._send_durations()
+        series |= status.run_series(self._identity, self.state, self._started, self._heartbeat)
+        series |= status.phase_series(self._collection.phases.position, self._ended or now)
+        series |= status.health_series(self._health)
+        series[catalog.DROPPED] = {(): self._inbox.dropped}
+        return Snapshot(self.state, series, tuple(incidents))
+
+    @contextmanager
+    def _turn(self, patience: float) -> Iterator[bool]:
+        if not self._lock.acquire(timeout=max(0.0, patience)):
+            yield False
+            return
+        try:
+            with np.errstate(all="ignore"):  # NaN and overflow are figures here, not accidents
+                self._drain()
+                yield True
+        finally:
+            self._lock.release()
+
+    def _drain(self) -> None:
+        self._collection.courier.land()
+        for _ in range(len(self._inbox)):
+            if (step := self._inbox.take()) is None:
+                break
+            self.analysis.add(step, self._guard(assemble, step.gradient))
+
+    def _work(self) -> None:
+        interval = min(INTERVAL, self.analysis.judge.stall_limit / 8)
+        while not self._stopping:
+            try:
+                with self._turn(LONGEST_WAIT) as ours:
+                    if ours:
+                        if self._ended is None and not self._stopping:
+                            self.analysis.tick(time.monotonic())
+                        self._heartbeat = time.time()
+                self._send()
+            except Exception as error:
+                self._guard.count(error)
+            self._wake.wait(interval)
+            self._wake.clear()
+
+    def _send(self) -> None:
+        self._send_durations()
+        for incident, news in emptied(self.analysis.changes):
+            if self._exporters is not None:
+                self._guard(self._exporters.announce, incident)
+            self._guard(log_incident, incident, news, self._identity.rank)
+
+    def _send_durations(self) -> None:
+        if (durations := list(emptied(self.analysis.durations))) and self._exporters is not None:
+            self._exporters.record(catalog.STEP_DURATION, durations)
