@@ -1,8 +1,8 @@
-"""Put Prometheus 2.42, a Prometheus 3 and Alertmanager into .tools/, for the tests. Needs no root.
+"""Put the real components that the tests use into .tools/. Needs no root.
 
-On Debian they come from the system's own mirror, with signatures checked and the system untouched. Elsewhere
-they come from the makers' releases, checked against the published sums. What cannot be had is named, and with
-CI=true that is a failure.
+On Debian, servers come from the system's own mirror, with signatures checked and the system untouched.
+Elsewhere Prometheus and Alertmanager come from their makers' releases, checked against the published sums.
+What cannot be had is named, and with CI=true that is a failure.
 """
 
 import hashlib
@@ -15,6 +15,8 @@ import sys
 import tarfile
 import tempfile
 import urllib.request
+import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,17 +28,11 @@ RELEASES = "https://github.com/prometheus/{project}/releases/download/v{release}
 @dataclass(frozen=True)
 class Tool:
     folder: str
-    programs: tuple[str, str]
-    release: str
-    suite: str
-    packages: tuple[str, ...]
-
-
-WANTED = (
-    Tool("prometheus-2", ("prometheus", "promtool"), "2.42.0", "bookworm", ("prometheus",)),
-    Tool("prometheus-3", ("prometheus", "promtool"), "3.5.0", "forky", ("prometheus", "promtool")),
-    Tool("alertmanager", ("alertmanager", "amtool"), "0.28.1", "trixie", ("prometheus-alertmanager",)),
-)
+    programs: tuple[str, ...]
+    source: Callable[["Tool", Path], None]  # leaves the programs in the folder that it is given
+    packages: tuple[str, ...] = ()
+    suite: str = ""  # Debian's
+    release: str = ""  # the makers', for other systems
 
 
 def debian_mirror() -> str | None:
@@ -48,6 +44,10 @@ def debian_mirror() -> str | None:
 
 
 def from_debian(tool: Tool, work: Path) -> None:
+    if not (KEYRING.exists() and debian_mirror()):
+        if not tool.release:
+            raise OSError("it is fetched only on Debian")
+        return from_release(tool, work)
     (work / "sources.list").write_text(f"deb [signed-by={KEYRING}] {debian_mirror()} {tool.suite} main\n")
     for folder in ("lists/partial", "cache/archives/partial", "none"):
         (work / folder).mkdir(parents=True)
@@ -87,20 +87,70 @@ def from_release(tool: Tool, work: Path, releases: str = RELEASES) -> None:
             (work / program).chmod(0o755)
 
 
+def from_conda_forge(tool: Tool, work: Path) -> None:
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if conda is None:
+        raise OSError("it needs micromamba, mamba or conda")
+    channel = ("--override-channels", "-c", "conda-forge")
+    run([conda, "create", "-q", "-y", "-p", str(work / "env"), *channel, *tool.packages], work)
+    for program in tool.programs:
+        (work / "env/bin" / program).rename(work / program)
+
+
+def from_wheel(tool: Tool, work: Path) -> None:
+    run([sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", *tool.packages], work)
+    for archive in work.glob("*.whl"):
+        with zipfile.ZipFile(archive) as wheel:
+            for member in map(Path, wheel.namelist()):
+                if member.name in tool.programs:
+                    (work / member.name).write_bytes(wheel.read(member.as_posix()))
+                    (work / member.name).chmod(0o755)
+
+
+def from_npm(tool: Tool, work: Path) -> None:
+    (work / "package.json").write_text("{}")
+    run(["npm", "install", "--ignore-scripts", "--legacy-peer-deps", "--no-audit", *tool.packages], work)
+
+
 def run(command: list[str], directory: Path) -> None:
     done = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=300)
     if done.returncode:
         raise OSError(f"{Path(command[0]).name} failed: {done.stderr.strip()[-300:]}")
 
 
+PROMETHEUS = ("prometheus", "promtool")
+ALERTMANAGER = ("alertmanager", "amtool")
+GRAFANA = ("@grafana/schema@13.2.3", "@grafana/data@13.2.3")
+WANTED = (
+    Tool("prometheus-2", PROMETHEUS, from_debian, ("prometheus",), "bookworm", "2.42.0"),
+    Tool("prometheus-3", PROMETHEUS, from_debian, PROMETHEUS, "forky", "3.5.0"),
+    Tool("alertmanager", ALERTMANAGER, from_debian, ("prometheus-alertmanager",), "trixie", "0.28.1"),
+    Tool("node-exporter", ("node-exporter",), from_debian, ("prometheus-node-exporter",), "bookworm"),
+    Tool("victoria-metrics", ("victoria-metrics",), from_debian, ("victoria-metrics",), "trixie"),
+    Tool("rotel", ("rotel-agent",), from_wheel, ("rotel==0.0.1a15",)),
+    Tool(
+        "kubernetes",
+        ("helm", "kubectl", "kube-apiserver", "kube-controller-manager", "etcd", "docker-compose"),
+        from_conda_forge,
+        ("kubernetes-helm", "kubernetes-server", "kubernetes-client", "etcd", "docker-compose"),
+    ),
+    Tool(
+        "grafana-schema",
+        ("node_modules",),
+        from_npm,
+        (*GRAFANA, "typescript@5", "jsdom@24", "react@19", "react-dom@19"),
+    ),
+)
+
+
 def fetch(tool: Tool) -> None:
-    source = from_debian if KEYRING.exists() and debian_mirror() else from_release
     with tempfile.TemporaryDirectory(dir=TOOLS) as temporary:
         work = Path(temporary)
-        source(tool, work)
+        tool.source(tool, work)
         (work / "ready").mkdir()
         for program in tool.programs:
-            run([str(work / program), "--version"], work)
+            if (work / program).is_file():  # one that was built for a newer system fails here
+                run([str(work / program), "--help"], work)
             shutil.move(work / program, work / "ready")
         (work / "ready").rename(TOOLS / tool.folder)
 
@@ -118,7 +168,7 @@ def main() -> int:
             missing = True
             print(
                 f"LEFT OUT: {tool.folder} ({error}). The tests that need it are skipped. "
-                f"To run them, put {' and '.join(tool.programs)} in .tools/{tool.folder}/."
+                f"To run them, put {', '.join(tool.programs)} in .tools/{tool.folder}/."
             )
     return int(missing and os.environ.get("CI") == "true")
 

@@ -1,75 +1,163 @@
 """The one door out of the process: starts the outputs that the settings ask for, and ends them."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from gradlens_otel.catalog import Histogram
-from gradlens_otel.config import Settings
-from gradlens_otel.guard import Health
+from gradlens_otel.config import SettingError, Settings
+from gradlens_otel.guard import Guard, Health
 from gradlens_otel.records import Identity, Incident, Snapshot
 
 if TYPE_CHECKING:
     from gradlens_otel_exporters.endpoint import Endpoint
+    from gradlens_otel_exporters.guest import Guest
+    from gradlens_otel_exporters.textfile import Textfile
+    from gradlens_otel_exporters.threads import Repeater
     from gradlens_otel_exporters.webhook import Webhook
+
+CLOSE_SECONDS = 2.5  # for all outputs together, the linger aside
+
+
+def otlp_wanted() -> bool:
+    """An OTLP exporter has a default address, so there is one only if the environment asks for it."""
+    if chosen := os.environ.get("OTEL_METRICS_EXPORTER", "").strip():
+        return "otlp" in chosen.lower().replace(" ", "").split(",")
+    return any(os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT") for signal in ("", "METRICS_"))
 
 
 class Exporters:
-    """Every output of one monitor. An output that is not asked for is not even imported."""
+    """Every output of one monitor. An output that is not asked for is not even imported.
+
+    Raises `SettingError`, before anything has started, if the token's file or the certificate is unusable.
+    """
 
     def __init__(
         self, settings: Settings, identity: Identity, snapshot: Callable[[], Snapshot], health: Health
     ) -> None:
         self.url: str | None = None
-        self._pid = os.getpid()
-        self._health = health
+        self._settings, self._identity, self._snapshot, self._health = settings, identity, snapshot, health
+        self._pid: int | None = os.getpid()  # None once closed
         self._endpoint: Endpoint | None = None
         self._webhook: Webhook | None = None
-        if settings.serve:
-            self._serve(settings, identity, snapshot)
-        if settings.webhook:
-            from gradlens_otel_exporters import webhook
-
-            guard = health.guard("webhook", background=True)
-            self._webhook = webhook.Webhook(settings.webhook, identity, guard)
+        self._textfile: Textfile | None = None
+        self._guest: Guest | None = None
+        self._otlp: Repeater | None = None
+        self._repeaters: list[Repeater] = []
+        self._recorders: list[Callable[[Histogram, Sequence[float]], None]] = []
+        for name, wanted, start in (
+            ("server", settings.serve, self._start_endpoint),
+            ("file_sd", settings.file_sd, self._start_announcement),
+            ("textfile", settings.textfile, self._start_textfile),
+            ("webhook", settings.webhook, self._start_webhook),
+            ("otlp", otlp_wanted(), self._start_otlp),
+            ("meter_provider", settings.meter_provider is not None, self._start_guest),
+        ):
+            if wanted:
+                self._start(self._guard(name), start)
 
     def record(self, metric: Histogram, values: Sequence[float]) -> None:
         """Add values to a histogram, the one kind of instrument that cannot be read from a snapshot."""
-        if (endpoint := self._endpoint) and os.getpid() == self._pid:
-            self._health.guard("histograms", background=True)(endpoint.exposition.record, metric, values)
+        if os.getpid() == self._pid:
+            for record in self._recorders:
+                self._guard("histograms")(record, metric, values)
 
     def announce(self, incident: Incident) -> None:
-        """Tell that an incident opened, escalated or resolved. Never blocks."""
+        """Tell that an incident opened, escalated or resolved, once the snapshot shows it. Never blocks."""
         if os.getpid() != self._pid:
             return
-        if endpoint := self._endpoint:
-            endpoint.cache.expire()
-        if webhook := self._webhook:
-            webhook.announce(incident)
+        self._refresh()
+        if self._webhook:
+            self._webhook.announce(incident)
 
     def close(self) -> None:
         """Deliver the final state, within bounds, and stop. Does nothing in a forked child."""
         if os.getpid() != self._pid:
             return
-        endpoint, self._endpoint = self._endpoint, None
-        webhook, self._webhook = self._webhook, None
+        self._pid = None
+        ended = time.monotonic()
+        if self._otlp:  # before the linger, during which a job that is being cancelled may be killed
+            self._otlp.end()
+        self._refresh()
         try:
-            if endpoint:
-                self._health.guard("server", background=True)(endpoint.close)
-        finally:
-            if webhook:
-                webhook.close()
+            for name, output in (("server", self._endpoint), ("textfile", self._textfile)):
+                if output:
+                    self._guard(name)(output.linger, self._settings.linger, ended)
+        finally:  # a second Ctrl-C ends the wait, and must still free the port
+            self._stop()
 
-    def _serve(self, settings: Settings, identity: Identity, snapshot: Callable[[], Snapshot]) -> None:
-        guard = self._health.guard("server", background=True)
+    def _refresh(self) -> None:
+        if self._endpoint:
+            self._endpoint.cache.expire()
+        for repeater in self._repeaters:
+            repeater.wake()
+
+    def _stop(self) -> None:
+        deadline = time.monotonic() + CLOSE_SECONDS
+        threads: list[Repeater | Webhook] = [*self._repeaters, *filter(None, [self._webhook])]
+        for thread in threads:
+            thread.end()
+        if self._guest:
+            self._guard("meter_provider")(self._guest.close)
+        if self._endpoint:
+            self._guard("server")(self._endpoint.close)
+        for thread in threads:
+            thread.wait(deadline)
+
+    def _guard(self, name: str) -> Guard:
+        return self._health.guard(name, background=True)
+
+    def _start(self, guard: Guard, start: Callable[[Guard], None]) -> None:
         try:
-            from gradlens_otel_exporters import endpoint
-
-            self._endpoint = endpoint.Endpoint(settings, identity, snapshot, guard)
+            start(guard)
+        except SettingError:
+            raise
         except Exception as error:
             guard.errors += 1
+            cause = f"{type(error).__name__}: {error}"
             guard.unavailable(
-                "errors", f"there is no endpoint, and training goes on: {type(error).__name__}: {error}"
+                "errors", f"the {guard.name} output did not start, and training goes on: {cause}"
             )
-        else:
-            self.url = self._endpoint.url
+
+    def _start_endpoint(self, guard: Guard) -> None:
+        from gradlens_otel_exporters.endpoint import Endpoint
+
+        self._endpoint = Endpoint(self._settings, self._identity, self._snapshot, guard)
+        self._recorders.append(self._endpoint.exposition.record)
+        self.url = self._endpoint.url
+
+    def _start_announcement(self, guard: Guard) -> None:
+        from gradlens_otel_exporters.discovery import Announcement
+
+        if (endpoint := self._endpoint) is None:
+            raise LookupError("there is no endpoint to announce")
+        folder = str(self._settings.file_sd)
+        announcement = Announcement(folder, endpoint.url, endpoint.bound_to, self._identity, guard)
+        self._repeaters.append(announcement.repeater)
+
+    def _start_textfile(self, guard: Guard) -> None:
+        from gradlens_otel_exporters.textfile import Textfile
+
+        self._textfile = Textfile(str(self._settings.textfile), self._identity, self._snapshot, guard)
+        self._recorders.append(self._textfile.record)
+        self._repeaters.append(self._textfile.repeater)
+
+    def _start_webhook(self, guard: Guard) -> None:
+        from gradlens_otel_exporters.webhook import Webhook
+
+        self._webhook = Webhook(str(self._settings.webhook), self._identity, guard)
+
+    def _start_otlp(self, guard: Guard) -> None:
+        from gradlens_otel_exporters.otlp import Otlp
+
+        otlp = Otlp(self._identity, self._snapshot, guard)
+        self._otlp = otlp.repeater
+        self._recorders.append(otlp.record)
+        self._repeaters.append(otlp.repeater)
+
+    def _start_guest(self, guard: Guard) -> None:
+        from gradlens_otel_exporters.guest import Guest
+
+        self._guest = Guest(self._settings.meter_provider, self._identity, self._snapshot, guard)
+        self._recorders.append(self._guest.record)

@@ -2,15 +2,11 @@
 
 import inspect
 import math
-import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from opentelemetry.metrics import CallbackOptions, Observation
-from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
-from opentelemetry.sdk.metrics.export import MetricReader
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from gradlens_otel import __version__
 from gradlens_otel.catalog import Counter, Histogram, Metric
@@ -25,38 +21,43 @@ def supported(function: Callable[..., object], **arguments: object) -> dict[str,
     return {name: value for name, value in arguments.items() if name in parameters}
 
 
-def describe(identity: Identity) -> Resource:
-    """The resource of this process. OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES have the last word."""
-    named = os.environ.get("OTEL_SERVICE_NAME") or "service.name=" in os.environ.get(
-        "OTEL_RESOURCE_ATTRIBUTES", ""
-    )
-    defaults = Resource({"host.name": encodable(identity.host)})
-    return defaults.merge(Resource.create({} if named else {"service.name": "gradlens-otel"}))
+class Points:
+    """Turns the series of one process into observations."""
 
+    def __init__(self, identity: Identity, guard: Guard) -> None:
+        self._guard = guard
+        # On the points and not the resource, so that they are labels on every path to Prometheus.
+        self.common = {"run": encodable(identity.run), "rank": str(identity.rank)}
 
-def private_provider(reader: MetricReader, resource: Resource) -> MeterProvider:
-    # Sampling exemplars draws from Python's global random generator, which belongs to the training run.
-    return MeterProvider([reader], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False)
+    def observe(self, metric: Metric, series: Series) -> list[Observation]:
+        observations = []
+        for labels, value in series.items():
+            try:
+                if math.isfinite(value):  # the SDK would drop it too, with a warning at every collection
+                    pairs = zip(metric.labels, labels, strict=True)
+                    attributes = {name: encodable(text) for name, text in pairs if text}
+                    observations.append(Observation(float(value), self.common | attributes))
+            except Exception as error:  # one bad series must not take the others with it
+                self._guard.count(error)
+        return observations
 
 
 class Instruments:
-    """One instrument for each of `metrics`. Gauges and counters observe what `read` gives."""
+    """One instrument for each of `metrics`. Gauges and counters report what `observe` gives."""
 
     def __init__(
         self,
         provider: MeterProvider,
         metrics: Iterable[Metric],
-        identity: Identity,
-        read: Callable[[Metric], Series],
-        guard: Guard,
+        observe: Callable[[Metric], list[Observation]],
     ) -> None:
-        self._read = read
-        self._guard = guard
-        # On the points and not the resource, so that they are labels on every path to Prometheus.
-        self._common = {"run": encodable(identity.run), "rank": str(identity.rank)}
+        def callback(metric: Metric, _options: CallbackOptions) -> list[Observation]:
+            return observe(metric)
+
         self._histograms = {}
         meter = provider.get_meter("gradlens_otel", __version__)
         for metric in metrics:
+            callbacks = [partial(callback, metric)]
             if isinstance(metric, Histogram):
                 self._histograms[metric] = meter.create_histogram(
                     metric.name,
@@ -64,27 +65,13 @@ class Instruments:
                     metric.description,
                     explicit_bucket_boundaries_advisory=metric.buckets,
                 )
-                continue
-            callbacks = [partial(self._observe, metric)]
-            if isinstance(metric, Counter):
+            elif isinstance(metric, Counter):
                 meter.create_observable_counter(metric.name, callbacks, metric.unit, metric.description)
             else:
                 meter.create_observable_gauge(metric.name, callbacks, metric.unit, metric.description)
 
-    def record(self, metric: Histogram, values: Sequence[float]) -> None:
+    def record(self, metric: Histogram, values: Sequence[float], points: Points) -> None:
         histogram = self._histograms[metric]
         for value in values:
             if 0 <= value < math.inf:
-                histogram.record(value, self._common)
-
-    def _observe(self, metric: Metric, _options: CallbackOptions) -> list[Observation]:
-        observations = []
-        for labels, value in self._read(metric).items():
-            try:
-                if math.isfinite(value):  # the SDK would drop it too, with a warning at every collection
-                    pairs = zip(metric.labels, labels, strict=True)
-                    attributes = {name: encodable(text) for name, text in pairs if text}
-                    observations.append(Observation(float(value), self._common | attributes))
-            except Exception as error:  # one bad series must not take the others with it
-                self._guard.count(error)
-        return observations
+                histogram.record(value, points.common)

@@ -1,20 +1,19 @@
 """The read-only routes. They all run on the server's one thread, so none is a plain `def`."""
 
-import hmac
 import html
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from gradlens_otel import __version__, catalog
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Identity, Snapshot
 from gradlens_otel_exporters.cache import BodyCache
 from gradlens_otel_exporters.encoding import encodable, to_json
+from gradlens_otel_exporters.gate import Gate
 from gradlens_otel_exporters.instruments import supported
 from gradlens_otel_exporters.prometheus import CONTENT_TYPE, Exposition
 from gradlens_otel_exporters.scrapers import Scrapers
@@ -48,36 +47,7 @@ def create_app(source: Source, token: str | None) -> ASGIApp:
     app.state.source = source
     for path, route in _ROUTES.items():
         app.add_route(path, route, methods=["GET"])
-    return _Gate(app, token, source.guard)
-
-
-class _Gate:
-    """Checks the token, contains errors, and charges the server's time."""
-
-    def __init__(self, app: ASGIApp, token: str | None, guard: Guard) -> None:
-        self._app = app
-        self._token = token.strip().encode(errors="surrogateescape") if token else None
-        self._guard = guard
-        self._charged = 0.0
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if not self._admits(scope):
-            app = PlainTextResponse("This needs the bearer token.\n", 401, {"WWW-Authenticate": "Bearer"})
-        try:
-            await app(scope, receive, send)
-        except Exception as error:
-            # The app has answered 500. The endpoint is never switched off, or a live run would look dead.
-            self._guard.count(error)
-        spent = time.thread_time()
-        self._guard.seconds += spent - self._charged
-        self._charged = spent
-
-    def _admits(self, scope: Scope) -> bool:
-        if self._token is None or scope["path"] == "/healthz":
-            return True
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return hmac.compare_digest(given.strip(), self._token) and scheme.lower() == b"bearer"
+    return Gate(app, token, source.guard)
 
 
 async def _metrics(request: Request) -> Response:

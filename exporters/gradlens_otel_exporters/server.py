@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import logging
-import selectors
 import socket
+import ssl
 import threading
 import time
 
@@ -12,10 +11,12 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from gradlens_otel.guard import Guard
-from gradlens_otel_exporters.sockets import keep_from_children
+from gradlens_otel_exporters import limits
+from gradlens_otel_exporters.sockets import MAX_CONNECTIONS, keep_from_children
+from gradlens_otel_exporters.threads import held_back
 
 DRAIN_SECONDS = 1.0
-MAX_CONNECTIONS = 128  # the trainer needs the process's file descriptors more
+ACCEPTS_PER_TURN = 8  # few enough that a new connection is answered before later ones can push it out
 
 _LOGGERS = ("uvicorn.error", "uvicorn.access", "asyncio")
 
@@ -28,9 +29,24 @@ class _Config(uvicorn.Config):
 class _Server(uvicorn.Server):
     """Sleeps until it is told to stop, where uvicorn's polls ten times a second, and then stops at once."""
 
-    def __init__(self, config: uvicorn.Config) -> None:
+    def __init__(self, config: uvicorn.Config, tls: ssl.SSLContext | None) -> None:
         super().__init__(config)
         self.stopping = asyncio.Event()
+        self._tls = tls
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.servers = []
+        for listener in sockets or []:
+            server = await asyncio.get_running_loop().create_server(
+                lambda: limits.ImpatientProtocol(self.config, self.server_state, {}),
+                sock=listener,
+                backlog=ACCEPTS_PER_TURN,
+                ssl=self._tls,
+                ssl_handshake_timeout=limits.REQUEST_SECONDS if self._tls else None,
+            )
+            listener.listen(MAX_CONNECTIONS)  # asyncio uses `backlog` for the kernel's queue too
+            self.servers.append(server)
+        self.started = True
 
     async def main_loop(self) -> None:
         await self.stopping.wait()
@@ -55,7 +71,9 @@ class _Server(uvicorn.Server):
 class BackgroundServer:
     """Serves `app` on a socket that already listens, and takes that socket over."""
 
-    def __init__(self, app: ASGIApp, listener: socket.socket, guard: Guard) -> None:
+    def __init__(
+        self, app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, guard: Guard
+    ) -> None:
         self._listener = listener
         self._guard = guard
         config = _Config(
@@ -66,13 +84,12 @@ class BackgroundServer:
             interface="asgi3",
             workers=1,  # or it reads WEB_CONCURRENCY
             proxy_headers=False,
-            limit_concurrency=MAX_CONNECTIONS,
+            h11_max_incomplete_event_size=limits.MAX_HEAD_BYTES,
         )
         config.load()  # imports here, since a fork during an import on another thread can hang the child
-        self._server = _Server(config)
-        # An epoll object would be shared with forked children, which could change it under us.
-        selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
-        self._loop = asyncio.SelectorEventLoop(selector)
+        self._server = _Server(config, tls)
+        self._selector = limits.PacedSelector()
+        self._loop = asyncio.SelectorEventLoop(self._selector)
         for name in ("_ssock", "_csock"):  # the pair by which other threads wake the loop
             if waker := getattr(self._loop, name, None):
                 keep_from_children(waker)
@@ -80,23 +97,18 @@ class BackgroundServer:
         self._thread.start()
 
     def stop(self) -> None:
+        self._selector.released.set()
         with contextlib.suppress(RuntimeError):  # the loop has closed already
             self._loop.call_soon_threadsafe(self._server.stopping.set)
         self._thread.join(DRAIN_SECONDS + 1)
 
     def _run(self) -> None:
-        def from_another_thread(_record: logging.LogRecord) -> bool:
-            return threading.current_thread() is not self._thread
-
-        for name in _LOGGERS:
-            logging.getLogger(name).addFilter(from_another_thread)
         try:
-            self._loop.run_until_complete(self._server.serve([self._listener]))
+            with held_back(_LOGGERS):
+                self._loop.run_until_complete(self._server.serve([self._listener]))
         except (Exception, SystemExit) as error:
             self._guard.count(error)
             self._guard.unavailable("errors", "the endpoint has stopped, and training goes on.")
         finally:
             self._listener.close()
             self._loop.close()
-            for name in _LOGGERS:
-                logging.getLogger(name).removeFilter(from_another_thread)

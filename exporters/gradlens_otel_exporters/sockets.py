@@ -4,14 +4,18 @@ A DataLoader worker that inherits the listener keeps the port taken after the ru
 scraper's connection leaves that scraper hanging.
 """
 
+import contextlib
 import ipaddress
 import os
 import socket
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from gradlens_otel.guard import Guard
+
+MAX_CONNECTIONS = 64  # the trainer needs the process's file descriptors more
 
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _lock = threading.RLock()  # held over a fork, so that no socket is open and yet unlisted in the child
@@ -43,16 +47,27 @@ if hasattr(os, "register_at_fork"):
 
 
 class _PrivateSocket(socket.socket):
+    def close(self) -> None:
+        with _lock:
+            super().close()
+
+
+class _Listener(_PrivateSocket):
+    """At its limit it drops the oldest connection, so that idle ones cannot lock a scraper out."""
+
+    _connections: Sequence[socket.socket] = ()
+
     def accept(self) -> tuple[socket.socket, Any]:
         with _lock:  # brief, since the listener does not block
             accepted, address = super().accept()
             connection = _PrivateSocket(self.family, self.type, self.proto, accepted.detach())
             keep_from_children(connection)
+        connections = [*(one for one in self._connections if one.fileno() >= 0), connection]
+        if len(connections) > MAX_CONNECTIONS:
+            with contextlib.suppress(OSError):  # the event loop sees this as a hang-up, and closes it
+                connections.pop(0).shutdown(socket.SHUT_RDWR)
+        self._connections = connections
         return connection, address
-
-    def close(self) -> None:
-        with _lock:
-            super().close()
 
 
 def listen(host: str, port: int, local_rank: int, guard: Guard) -> socket.socket:
@@ -72,7 +87,7 @@ def listen(host: str, port: int, local_rank: int, guard: Guard) -> socket.socket
         )
     cluster = {"KUBERNETES_SERVICE_HOST": "Kubernetes", "SLURM_JOB_ID": "Slurm"}
     for variable, name in cluster.items():
-        if os.environ.get(variable) and ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        if os.environ.get(variable) and on_loopback(listener):
             guard.say_once(
                 "loopback",
                 f"this job runs under {name}, but its endpoint is on loopback, which Prometheus cannot reach "
@@ -81,18 +96,22 @@ def listen(host: str, port: int, local_rank: int, guard: Guard) -> socket.socket
     return listener
 
 
-def address_of(listener: socket.socket) -> str:
+def on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def address_of(listener: socket.socket, scheme: str) -> str:
     """An address that works from this machine."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _bind(host: str, port: int) -> socket.socket:
     found = socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     with _lock:
-        listener = _PrivateSocket(family, kind, protocol)
+        listener = _Listener(family, kind, protocol)
         keep_from_children(listener)
     try:
         if os.name == "posix":  # on Windows this option lets two processes share a port

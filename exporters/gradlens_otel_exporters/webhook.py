@@ -18,7 +18,7 @@ from gradlens_otel_exporters.encoding import to_json
 
 RETRY_AFTER_SECONDS = (1.0, 4.0, 15.0)
 TIMEOUT_SECONDS = 10.0
-CLOSE_SECONDS = 3.0
+CLOSING_RETRY_SECONDS = 0.3
 MAX_WAITING = 100
 
 
@@ -74,11 +74,13 @@ class Webhook:
         else:
             self._guard.count(DeliveryError(f"{MAX_WAITING} incidents are already waiting"))
 
-    def close(self) -> None:
+    def end(self) -> None:
         """Give what is waiting a last, short chance: the fault that ends a run matters most."""
         self._closing.set()
         self._waiting.put(None)
-        self._thread.join(CLOSE_SECONDS)
+
+    def wait(self, deadline: float) -> None:
+        self._thread.join(max(0.0, deadline - time.monotonic()))
         if self._thread.is_alive():
             self._abandoned = True
             self._guard.count(DeliveryError("the run ended before the address answered"))
@@ -98,14 +100,14 @@ class Webhook:
             except Exception as error:  # its own text may quote the address
                 reason = getattr(error, "reason", error)
                 cause = getattr(reason, "strerror", None) or type(reason).__name__
-                passing = isinstance(error, OSError) or not isinstance(error, ValueError)
+                passing = not isinstance(error, ValueError)  # a malformed address, or a bad certificate
             else:
                 self._guard.available()
                 return
             if pause is None or not passing or self._abandoned:
                 break
             if self._closing.wait(pause):
-                time.sleep(min(pause, CLOSE_SECONDS / 10))
+                time.sleep(min(pause, CLOSING_RETRY_SECONDS))
         self._guard.count(DeliveryError(f"{incident.kind} was not delivered: {cause}"))
         self._guard.reason = "errors"  # until a delivery works; the next incident is tried all the same
 

@@ -1,0 +1,98 @@
+"""Pushes to an OpenTelemetry collector, as the standard OTEL_* variables say."""
+
+import logging
+import os
+import random
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+from opentelemetry.sdk.metrics.export import (
+    InMemoryMetricReader,
+    MetricExporter,
+    MetricExportResult,
+    MetricsData,
+)
+
+from gradlens_otel.catalog import Histogram
+from gradlens_otel.guard import Guard
+from gradlens_otel.records import Identity, Snapshot
+from gradlens_otel_exporters.instruments import supported
+from gradlens_otel_exporters.meters import NO_CARDINALITY_LIMITS, Meters
+from gradlens_otel_exporters.threads import Repeater, held_back
+
+DEFAULT_INTERVAL_SECONDS = 15.0  # OpenTelemetry's minute is too long for the dashboards' rates
+
+_PACKAGE = "opentelemetry.exporter.otlp"
+_TRANSPORTS = {"http/protobuf": "http", "grpc": "grpc"}
+
+
+def exporter_class() -> Callable[[], MetricExporter]:
+    """The SDK's exporter for the protocol that the environment names."""
+    names = ("OTEL_EXPORTER_OTLP_METRICS_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    protocol = next(filter(None, map(os.environ.get, names)), "http/protobuf").strip().lower()
+    if protocol not in _TRANSPORTS:
+        raise ValueError(f"the OTLP protocol must be http/protobuf or grpc, not {protocol!r}")
+    try:
+        module = import_module(f"{_PACKAGE}.proto.{_TRANSPORTS[protocol]}.metric_exporter")
+    except ImportError as error:
+        package = f"opentelemetry-exporter-otlp-proto-{_TRANSPORTS[protocol]}"
+        raise ImportError(f"OTLP needs `pip install {package}` ({error})") from None
+    exporter: Callable[[], MetricExporter] = module.OTLPMetricExporter
+    return exporter
+
+
+class Otlp:
+    """Pushes from a thread of ours. The SDK's periodic reader would start again in each forked worker."""
+
+    def __init__(self, identity: Identity, snapshot: Callable[[], Snapshot], guard: Guard) -> None:
+        self._snapshot = snapshot
+        self._new_exporter = exporter_class()
+        self._modules = [name for name in list(sys.modules) if name.startswith(_PACKAGE)]
+        for name in self._modules:
+            # They draw their retries' jitter from Python's global generator, which belongs to training.
+            if vars(sys.modules[name]).get("random") is random:
+                vars(sys.modules[name])["random"] = random.Random()
+        model = self._new_exporter()  # also does its imports, which must not overlap a fork
+        model.shutdown()
+
+        def new_reader() -> InMemoryMetricReader:
+            limits = supported(InMemoryMetricReader, cardinality_limits=NO_CARDINALITY_LIMITS)
+            return InMemoryMetricReader(model._preferred_temporality, model._preferred_aggregation, **limits)
+
+        self._meters = Meters(identity, guard, new_reader(), new_reader)
+        self.repeater = Repeater(guard, _interval(guard), self._push, self._push)
+
+    def record(self, metric: Histogram, values: Sequence[float]) -> None:
+        self._meters.record(metric, values)
+
+    def _push(self) -> None:
+        collected = (reader.get_metrics_data() for reader in self._meters.show(self._snapshot()))
+        resources = [resource for one in collected if one for resource in one.resource_metrics]
+        if not resources:
+            return
+        said: list[logging.LogRecord] = []
+        with held_back([*self._modules, "urllib3.connectionpool"], said.append):
+            # A connection for each push, so that between them there is none for a forked worker to inherit.
+            exporter = self._new_exporter()
+            try:
+                result = exporter.export(MetricsData(resources))
+            finally:
+                exporter.shutdown()
+        if result is not MetricExportResult.SUCCESS:
+            causes = (record.getMessage() for record in said if record.levelno >= logging.WARNING)
+            raise ConnectionError(next(causes, "the collector did not take the metrics"))
+
+
+def _interval(guard: Guard) -> float:
+    text = os.environ.get("OTEL_METRIC_EXPORT_INTERVAL")
+    try:
+        seconds = float(text) / 1000 if text else DEFAULT_INTERVAL_SECONDS
+    except ValueError:
+        seconds = 0
+    if seconds > 0:
+        return seconds
+    guard.say_once(
+        "interval", f"OTEL_METRIC_EXPORT_INTERVAL must be milliseconds above 0, so {text!r} is ignored."
+    )
+    return DEFAULT_INTERVAL_SECONDS
