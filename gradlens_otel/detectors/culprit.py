@@ -19,11 +19,8 @@ def culprit(now: Layers, usual: Floats, *, loss_jumped: bool) -> tuple[str, floa
         # Weights that grew scale up what passes them in both directions: every gradient but their own.
         chosen = int(ratios.argmin())
         return now.names[known[chosen]], float(ratios.max())
-    if hot.all() or not hot.any():
-        chosen = int(ratios.argmax())
-    else:
-        # Backward carries a large gradient to every earlier layer, so the last one that has it is the source.
-        chosen = int(np.flatnonzero(hot)[-1])
+    # Backward carries a large gradient to every earlier layer, so the last one that has it is the source.
+    chosen = int(ratios.argmax() if hot.all() or not hot.any() else np.flatnonzero(hot)[-1])
     return now.names[known[chosen]], float(ratios[chosen])
 
 

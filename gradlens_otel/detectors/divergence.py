@@ -45,28 +45,38 @@ class Divergence:
             if crept := self._crept(sample.step, past):
                 return crept
         elif self._first is None and not losses.version:
-            # Some losses start at zero by construction, such as a distance from the initial model.
+            # Some losses start at zero by construction, such as a distance from the initial model,
+            # and one that can be negative may start near zero by chance.
             self._first = loss
-            self._limit = self.start_factor * loss if loss > 0.01 else math.inf
+            self._limit = max(self.start_factor * loss, loss + 1) if loss > 0.01 else math.inf
 
         if loss <= self._limit or (past.since_restart < WINDOW and loss < losses.start):
             high.length = 0
             return None
         high.extend(loss, sample.step)
-        if high.length < (self.patience if losses.version else max(self.patience, LAG)):
+        if high.length < self._patience(past):
             return None
         if not losses.version and past.negative:
             return None
-        usual = losses.median if losses.version else self._first
+        usual = losses.level if losses.version else self._first
         message = f"The loss rose from {usual:.4g} to {high.peak:.4g} at step {high.onset:,} and stayed high."
         return high.open(message, self._limit)
 
+    def _patience(self, past: Baselines) -> int:
+        losses = past.losses
+        if not losses.version:
+            return max(self.patience, LAG)
+        # Five values above the highest of twelve come by chance once in 6,000 tries.
+        near = self._high.lowest < losses.level + 3 * (losses.top - losses.level)
+        return 2 * self.patience if near and losses.count < WINDOW // 2 else self.patience
+
     def _jump_limit(self, past: Baselines) -> float:
         losses = past.losses
+        size = past.loss_size if past.negative else losses.level
         return max(
             losses.top,
             losses.floor + self.deviations * losses.floor_deviation,
-            losses.median + max(self.rise * past.loss_size, self.progress_lost * past.progress),
+            losses.level + max(self.rise * size, self.progress_lost * past.progress),
         )
 
     def _crept(self, step: int, past: Baselines) -> Finding | None:

@@ -40,6 +40,7 @@ class Exploding:
         self._column: int | None = None  # of the layer that is followed, when the whole norm hides it
         self._samples: deque[Sample] = deque(maxlen=self.patience + 1)
         self._calm_step = 0
+        self._lowest = self._loss_then = math.inf
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         if sample.weight_norms is not None:
@@ -50,9 +51,8 @@ class Exploding:
         self._samples.append(sample)
         if high.finding is not None:
             if self._column is not None:
-                if past.row is None or math.isnan(norm := past.row.item(self._column)):
-                    return high.finding
-            return high.follow(norm, sample.step, self.recovery)
+                norm = math.nan if past.row is None else past.row.item(self._column)
+            return high.finding if math.isnan(norm) else high.follow(norm, sample.step, self.recovery)
         self._column = None
 
         if past.gradients.version != self._version:
@@ -74,9 +74,13 @@ class Exploding:
         norms, highest = past.gradients, past.gradient_highest
         if norms.median <= 0:
             return self.factor * max(highest, norms.top) or math.inf
-        # A gradient that faded may come back to the size at which the run trained before.
-        returned = min(max(_GROSS * norms.median, highest / 2), highest * 2)
-        return max(self.factor * norms.median, norms.top, returned)
+        # Bursts that keep coming are part of the run, but an earlier eruption must not hide the next.
+        limit = max(self.factor * norms.median, min(norms.top, _GROSS * norms.high))
+        faded = past.fitted or not past.learning or highest > _GROSS * self.factor * norms.median
+        if faded or past.since_restart < WINDOW:
+            # Such a gradient may come back to the size at which the run trained before.
+            return max(limit, min(max(_GROSS * norms.median, highest / 2), highest * 2))
+        return limit
 
     def _follows_loss(self, past: Baselines) -> bool:
         """A small loss bounced, and its gradient with it. Whether that matters is judged on the loss."""
@@ -108,7 +112,7 @@ class Exploding:
 
     def _crept(self, sample: Sample, past: Baselines) -> Finding | None:
         norms, high = past.gradients, self._high
-        usual = max(norms.lowest_high, past.gradient_early)
+        usual = self._creep_base(past)
         if norms.recent_median <= 2 * usual or not self._calm_step:
             self._calm_step = sample.step
         if usual <= 0 or norms.recent_low <= self.creep_factor * usual:
@@ -122,6 +126,15 @@ class Exploding:
             f"{high.onset:,} and {sample.step:,}{f', most of all in {layer}' if layer else ''}"
         )
         return high.open(message + self._accumulation.hint(), self.creep_factor * usual / 2, layer)
+
+    def _creep_base(self, past: Baselines) -> float:
+        """Gradients may grow back to their starting size and far beyond, as long as the loss gains by it."""
+        lowest, losses = past.gradients.lowest_high, past.losses
+        if lowest != self._lowest:
+            self._lowest, self._loss_then = lowest, losses.median
+        gained = losses.recent_median < self._loss_then - 0.25 * past.loss_size
+        excused = gained or past.fitted or past.falling or not past.learning
+        return max(lowest, past.gradient_early / (1 if excused else self.factor))
 
     def _piled_up(self, sample: Sample, norm: float) -> Finding:
         high, pile = self._high, self._accumulation
@@ -145,7 +158,7 @@ class Exploding:
         if not np.count_nonzero(hot) or self._follows_loss(past):
             self._streaks = None
             return None
-        self._streaks = hot * (1.0 if self._streaks is None else self._streaks + 1.0)
+        self._streaks = np.where(hot, 1.0 if self._streaks is None else self._streaks + 1.0, 0.0)
         lasting = np.flatnonzero(self._streaks == self.patience)
         return self._layer_jumped(lasting.tolist(), past) if len(lasting) else None
 

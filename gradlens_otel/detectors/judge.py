@@ -122,7 +122,9 @@ class Judge:
             self._start_again(tuple(kind for kind in self._thresholds if kind not in own_past))
 
     def _update(self) -> Sequence[Incident]:
-        findings = self._findings if self._stalled is None else self._findings | {"stall": self._stalled}
+        findings = self._findings
+        if self._stalled is not None:
+            findings = {**findings, "stall": self._stalled}
         changed = self._ledger.update(findings, self._step)
         self._findings.pop("spike", None)  # it is over as soon as it is recorded
         return changed

@@ -58,7 +58,7 @@ class NonFinite:
         what = "The loss" if loss else "The gradient"
         if sample.nonfinite_weights:
             self._raise("critical", "The weights hold NaN or infinity", live, fatal=True)
-        elif self._streak >= self.patience and (loss or live or self._streak >= self.skips):
+        elif self._streak >= self.patience and (loss or live or self._streak >= self._skips_allowed):
             # A log shows no weights, but a loss that stays NaN there means that they are gone.
             self._raise("critical", f"{what} stays NaN or infinite", live, fatal=loss and not live)
         elif sample.skipped:
@@ -71,9 +71,13 @@ class NonFinite:
             self._finding.worsen(max(self._streak, self._skips), sample.step)
         return self._finding
 
+    @property
+    def _skips_allowed(self) -> int:
+        return self.skips if self._scale_found else _SEARCH
+
     def _scaler_trouble(self, sample: Sample) -> str | None:
         scale = sample.loss_scale
-        if self._skips >= (self.skips if self._scale_found else _SEARCH):
+        if self._skips >= self._skips_allowed:
             return f"The loss scaler skipped {self._skips} steps in a row for overflow"
         if scale is None:
             return None

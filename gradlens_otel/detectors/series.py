@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from gradlens_otel.records import Floats
+
 WINDOW = 256
 LAG = 8  # the newest values stay out, so that a fault is not its own baseline
 ARMED_AFTER = 20
@@ -27,6 +29,8 @@ class Series:
         self.median = 0.0
         self.high = 0.0  # 90th percentile
         self.low = 0.0  # 5th percentile of the window's older half
+        # These four leave out the fall of a figure that is still coming down.
+        self.level = 0.0  # median
         self.top = 0.0  # about the third-highest burst
         self.floor = 0.0  # median, and upward deviation, of the lowest of five in a row
         self.floor_deviation = 0.0
@@ -71,6 +75,10 @@ class Series:
         self.median, self.high = ordered.item(size // 2), ordered.item(size * 9 // 10)
         self.lowest_high = min(self.lowest_high, self.high)
         self.low = np.sort(window[: size // 2]).item(size // 40)
+
+        if size >= RECENT:
+            window = _levelled(window)
+        self.level = np.sort(window).item(size // 2)
         self.top = np.sort(window.reshape(-1, 4).max(axis=1)).item(-1 - size // 100)
 
         pairs = np.minimum(window[1:], window[:-1])
@@ -80,3 +88,14 @@ class Series:
 
         recent = np.sort(kept[-RECENT:])
         self.recent_low, self.recent_median = recent.item(len(recent) // 10), recent.item(len(recent) // 2)
+
+
+def _levelled(window: Floats) -> Floats:
+    """The older quarters lowered to the newest, if both the highs and the lows fell from each to the next."""
+    quarters = window.reshape(4, -1)
+    size = quarters.shape[1]
+    edges = np.sort(quarters, axis=1)[:, [size // 8, size - 1 - size // 8]]
+    if not (edges[:-1] > edges[1:]).all():
+        return window
+    levelled: Floats = (quarters - (edges - edges[-1]).min(axis=1, keepdims=True)).ravel()
+    return levelled

@@ -43,7 +43,8 @@ class Spike:
             length, high.length = high.length, 0
             if length <= self.longest:
                 usual = (losses if self._figure == "loss" else norms).median
-                message = f"The {self._figure} spiked from {usual:.4g} to {high.peak:.4g} at step {high.peak_step:,}."
+                leap = f"from {usual:.4g} to {high.peak:.4g}"
+                message = f"The {self._figure} spiked {leap} at step {high.peak_step:,}."
                 return Finding("info", high.onset, message, None, high.peak, high.peak_step)
         return None
 

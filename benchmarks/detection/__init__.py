@@ -1,0 +1,1 @@
+"""How well the detectors tell ruined runs from healthy ones: `python -m benchmarks.detection`."""

@@ -1,0 +1,74 @@
+"""Prints the tables of docs/detectors.md and docs/replay.md. Exits with 1 if a run was judged wrongly."""
+
+from pathlib import Path
+
+import click
+
+from benchmarks.detection.healthy import KINDS
+from benchmarks.detection.published import RULES
+from benchmarks.detection.scoring import OURS, score_healthy, score_logs
+from benchmarks.detection.speed import observe_microseconds, replay_rates
+
+
+@click.group()
+def main() -> None:
+    """Measure the detectors, beside published rules."""
+
+
+@main.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+def logs(folder: Path) -> None:
+    """Real logs. FOLDER holds them and labels.tsv, with the columns file, label, step and note."""
+    if not (folder / "labels.tsv").is_file():
+        raise click.UsageError(f"{folder} has no labels.tsv.")
+    counts, wrong = score_logs(folder)
+    _header(
+        "Rule",
+        f"Troubled runs caught, of {counts['all', 'critical']}",
+        f"Calm runs with a page, of {counts['all', 'calm']}",
+    )
+    for rule in (OURS, *RULES):
+        _row(rule, counts[rule, "caught"], counts[rule, "false"])
+    click.echo(
+        f"\nLabelled warnings raised: {counts[OURS, 'warned']} of {counts['all', 'warning']}. "
+        f"In {counts['all', 'calm rows']:,} calm rows: "
+        f"{counts[OURS, 'calm warning']} warning, {counts[OURS, 'calm info']} info."
+    )
+    if wrong:
+        raise SystemExit("\n".join(wrong))
+
+
+@main.command()
+@click.option("--steps", default=1_000_000, type=click.IntRange(100_000), help="Of each kind.")
+@click.option("--seed", default=0, type=click.IntRange(0), help="Of the first run.")
+def healthy(steps: int, seed: int) -> None:
+    """False pages on generated healthy runs."""
+    _header("Healthy run", OURS, *RULES, "Our warnings")
+    pages = 0
+    for kind in KINDS:
+        counts = score_healthy(kind, steps, seed)
+        _row(kind, *(f"{counts[column]:,}" for column in (OURS, *RULES, "warnings")))
+        pages += counts[OURS]
+    raise SystemExit(pages > 0)
+
+
+@main.command()
+def speed() -> None:
+    """The cost of judging a live step, and the speed of replay."""
+    for layers in (10, 100, 1000):
+        click.echo(f"A live step with {layers:,} layers: {observe_microseconds(layers):.1f} microseconds")
+    for name, rate in replay_rates().items():
+        click.echo(f"{name}: {rate:,.0f} rows a second")
+
+
+def _header(*names: str) -> None:
+    _row(*names)
+    click.echo("|---" * len(names) + "|")
+
+
+def _row(*cells: object) -> None:
+    click.echo(f"| {' | '.join(map(str, cells))} |")
+
+
+if __name__ == "__main__":
+    main()
