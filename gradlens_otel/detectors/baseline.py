@@ -111,7 +111,7 @@ class Baselines:
         for name in ("losses", "gradients", "layers"):
             getattr(self, name).restore(state[name])
         for name in _SCALARS:
-            setattr(self, name, state[name])
+            setattr(self, name, type(getattr(self, name))(state[name]))
 
     def _leave_out_idle(self, row: Floats) -> None:
         # `optimizer.zero_grad()` never clears a layer that it does not hold, so that gradient piles up.

@@ -40,7 +40,7 @@ class Exploding:
         self._column: int | None = None  # of the layer that is followed, when the whole norm hides it
         self._samples: deque[Sample] = deque(maxlen=self.patience + 1)
         self._calm_step = 0
-        self._lowest = self._loss_then = math.inf
+        self._loss_then = math.inf  # when the gradient was last near its lowest
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         if sample.weight_norms is not None:
@@ -91,7 +91,7 @@ class Exploding:
 
     def _jumped(self, past: Baselines) -> Finding | None:
         high, before = self._high, self._samples[0].gradient_norm or 0.0
-        if high.lowest < _ABRUPT * before and past.falling:
+        if len(self._samples) > self.patience and high.lowest < _ABRUPT * before and past.falling:
             return None
         first = self._samples[-min(high.length, len(self._samples))]
         layer = None
@@ -130,8 +130,8 @@ class Exploding:
     def _creep_base(self, past: Baselines) -> float:
         """Gradients may grow back to their starting size and far beyond, as long as the loss gains by it."""
         lowest, losses = past.gradients.lowest_high, past.losses
-        if lowest != self._lowest:
-            self._lowest, self._loss_then = lowest, losses.median
+        if past.gradients.recent_median <= 2 * lowest:
+            self._loss_then = losses.median
         gained = losses.recent_median < self._loss_then - 0.25 * past.loss_size
         excused = gained or past.fitted or past.falling or not past.learning
         return max(lowest, past.gradient_early / (1 if excused else self.factor))

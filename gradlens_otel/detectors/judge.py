@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from gradlens_otel.catalog import Kind
 from gradlens_otel.detectors.baseline import Baselines
 from gradlens_otel.detectors.finding import Detector, Finding
@@ -49,22 +51,8 @@ class Judge:
         return self._stall.limit
 
     def observe(self, sample: Sample) -> Sequence[Incident]:
-        self._step, past = sample.step, self._past
-        past.read(sample)
-        findings: dict[Kind, Finding] = {}
-        for kind, detector in self._detectors.items():
-            try:
-                if (finding := detector.observe(sample, past)) is not None:
-                    findings[kind] = finding
-            except Exception as error:
-                self._failed(kind, error)
-        self._findings = findings
-        if not findings and not self._ledger.open:
-            self._frozen = 0
-            past.learn()
-            return ()
-        self._learn_or_freeze()
-        return self._update()
+        with np.errstate(all="ignore"):  # a ruined run's figures overflow, and that is no error of ours
+            return self._observe(sample)
 
     def tick(self, now: float, activity: Activity) -> Sequence[Incident]:
         if not self._stall_on:
@@ -98,6 +86,24 @@ class Judge:
         ledger.restore(state["ledger"], step)
         self._start_again(tuple(self._thresholds))
         self._past, self._ledger, self._step, self._stall.longest_gap = past, ledger, step, gap
+
+    def _observe(self, sample: Sample) -> Sequence[Incident]:
+        self._step, past = sample.step, self._past
+        past.read(sample)
+        findings: dict[Kind, Finding] = {}
+        for kind, detector in self._detectors.items():
+            try:
+                if (finding := detector.observe(sample, past)) is not None:
+                    findings[kind] = finding
+            except Exception as error:
+                self._failed(kind, error)
+        self._findings = findings
+        if not findings and not self._ledger.open:
+            self._frozen = 0
+            past.learn()
+            return ()
+        self._learn_or_freeze()
+        return self._update()
 
     def _start_again(self, kinds: tuple[Kind, ...]) -> None:
         self._past = Baselines()

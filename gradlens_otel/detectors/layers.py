@@ -57,7 +57,9 @@ class LayerSeries:
         self._place(tuple(state["names"]))
         for name in _FIGURES:
             setattr(self, name, np.array([float(value) for value in state[name]]))
-        self.count, self.version = state["count"], state["version"]
+            if len(state[name]) != len(self.names):
+                raise ValueError("the layers' baselines do not match their names")
+        self.count, self.version = int(state["count"]), int(state["version"])
         self._due = self.count + (_ROWS if self.version else ARMED_AFTER)
 
     def _place(self, names: tuple[str, ...]) -> None:

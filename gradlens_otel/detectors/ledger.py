@@ -66,7 +66,7 @@ class Ledger:
 
     def restore(self, state: dict[str, Any], step: int) -> None:
         """What was open ends with the process that saw it. If the trouble lasts, it is found again."""
-        self._count = state["count"]
+        self._count = int(state["count"])
         for fields in state["incidents"]:
             ended = {"resolved_step": step} if fields["resolved_step"] is None else {}
             self._incidents[fields["number"]] = Incident(**fields | ended)

@@ -38,6 +38,6 @@ class Plateau:
                 or not past.learning
             )
         ):
-            message = f"The loss has stayed near {losses.median:.4g} since step {self._best_step:,}."
+            message = f"The loss has not improved on {self._best:.4g} since step {self._best_step:,}."
             self._finding = Finding("warning", self._best_step, message, None, losses.median, sample.step)
         return self._finding

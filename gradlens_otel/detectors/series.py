@@ -58,8 +58,10 @@ class Series:
         return vars(self) | {"values": list(self.values), "lowest_high": repr(self.lowest_high)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: state[name] for name in vars(self)})
-        self.values, self.lowest_high = list(state["values"]), float(state["lowest_high"])
+        vars(self).update({name: type(blank)(state[name]) for name, blank in vars(self).items()})
+        self.values = [float(value) for value in self.values]
+        if len(self.values) < min(self.count, ARMED_AFTER):
+            raise ValueError("a baseline has lost its values")
 
     def _refresh(self) -> None:
         if not self.version:

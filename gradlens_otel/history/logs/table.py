@@ -1,6 +1,7 @@
 """CSV and TSV, which covers Lightning's metrics.csv and the exports of Weights & Biases."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
@@ -10,6 +11,7 @@ from gradlens_otel.history.logs.source import LINE_LIMIT, LogError, Row, is_rema
 
 HEADER_WITHIN = 100  # lines
 _SEPARATORS = (",", ";", "\t", "|", " ")
+_WORD = re.compile(r"[^\W\deE]")
 
 
 class Table:
@@ -98,7 +100,7 @@ def _find_header(head: list[str], names: Names) -> tuple[int, str]:
         rows = [(index, cells) for index, line in enumerate(head) if any(cells := _header(line, separator))]
         numeric = [any(map(is_number, cells)) for _, cells in rows]
         for at, (index, cells) in enumerate(rows):
-            if numeric[at]:
+            if not _WORD.search(head[index]):
                 continue
             below = next((rows[row][1] for row in range(at + 1, len(rows))[:2] if numeric[row]), None)
             if below is None and at + 1 < len(rows) and len(cells) == 1:
@@ -106,7 +108,9 @@ def _find_header(head: list[str], names: Names) -> tuple[int, str]:
             if separator == " " and (below is None or len(below) != len(cells)):
                 continue
             figures = {meant[0] for cell in cells if (meant := names.meaning(cell))}
-            score = (len(figures), below is not None, separator != " ", len(cells), -index)
+            if numeric[at] and len(figures) < 2:  # a column may be called 0, but a title is often a pair
+                continue
+            score = (len(figures), not numeric[at], below is not None, separator != " ", len(cells), -index)
             found.append((score, index, separator))
     if not found:
         raise LogError(f"found no header with column names in the first {HEADER_WITHIN} lines.")

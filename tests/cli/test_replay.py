@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from gradlens_otel.cli import main
+from tests.detectors.runs import during, healthy, scale
+
+
+def write(path, run, header="step,loss,grad_norm"):
+    path.write_text(header + "\n" + "".join(f"{s.step},{s.loss},{s.gradient_norm}\n" for s in run))
+    return str(path)
+
+
+def diverged():
+    run = healthy()
+    scale(during(run, 400, 449), "loss", 3)
+    return run
+
+
+def replay(*arguments, **options):
+    return CliRunner().invoke(main, ["replay", *arguments], catch_exceptions=False, **options)
+
+
+def found(result):
+    return [(one["kind"], one["step"]) for one in map(json.loads, result.stdout.splitlines())]
+
+
+@pytest.fixture
+def bad(tmp_path):
+    return write(tmp_path / "bad.csv", diverged())
+
+
+def test_json_has_an_incident_a_line_with_its_file(tmp_path, bad):
+    result = replay(write(tmp_path / "good.csv", healthy()), bad, "--json")
+    (incident,) = map(json.loads, result.stdout.splitlines())
+    expected = {"file": bad, "kind": "loss_divergence", "severity": "critical", "layer": None}
+    assert incident | expected | {"step": 400, "detected_step": 404, "resolved_step": 479} == incident
+    assert (result.exit_code, result.stderr) == (0, "")
+
+
+def test_the_summary_says_what_was_read_and_found(bad):
+    output = replay(bad).stdout
+    assert "800 rows; 1 critical" in output
+    assert 'loss from "loss"' in output
+    assert "loss_divergence, step 400 to 479" in output
+
+
+def test_a_bad_file_exits_with_2_and_the_others_are_still_judged(tmp_path, bad):
+    (broken := tmp_path / "broken.csv").write_text("step,loss\n1,2\n2,n/a?\n3,2\n")
+    result = replay(str(broken), str(tmp_path / "absent"), str(tmp_path), bad, "--json")
+    assert (result.exit_code, found(result)) == (2, [("loss_divergence", 400)])
+    first, second, third = result.stderr.splitlines()
+    assert first.startswith(f'{broken}, line 3: "loss" is "n/a?", which is not a number.')
+    assert "No such file" in second
+    assert "directory" in third
+
+
+def test_flags_name_columns(tmp_path):
+    path = write(tmp_path / "run.csv", diverged(), "t,objective,g")
+    assert found(replay(path, "--step", "t", "--loss", "objective", "--json")) == [("loss_divergence", 400)]
+    result = replay(path, "--loss", "objektive")
+    assert result.exit_code == 2
+    assert "Did you mean 'objective'" in result.stderr
+
+
+def test_the_detectors_setting_applies(bad):
+    assert found(replay(bad, "--json", env={"GRADLENS_DETECTORS": "{loss_divergence: false}"})) == []
+    assert replay(bad, env={"GRADLENS_DETECTORS": "{divergence: false}"}).exit_code == 2
+
+
+def test_a_second_run_in_the_same_file_is_no_divergence(tmp_path):
+    result = replay(write(tmp_path / "run.csv", healthy() + diverged()), "--json")
+    assert found(result) == [("loss_divergence", 400)]
+    assert "2 runs" in result.stderr
+
+
+def test_steps_that_start_again_each_epoch_keep_the_baseline(tmp_path):
+    run = diverged()
+    for sample in during(run, 391):
+        sample.step -= 390
+    assert found(replay(write(tmp_path / "run.csv", run), "--json")) == [("loss_divergence", 10)]
+
+
+def test_a_pipe_is_read_without_importing_torch(bad):
+    with open(bad) as file:
+        command = [sys.executable, "-X", "importtime", "-m", "gradlens_otel", "replay", "/dev/stdin"]
+        done = subprocess.run(command, input=file.read(), capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "loss_divergence" in done.stdout
+    assert "numpy" in imported
+    assert not imported & {"torch", "opentelemetry", "fastapi", "tensorboard"}

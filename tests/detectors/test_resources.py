@@ -1,0 +1,86 @@
+import pytest
+
+from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.records import Activity, Sample
+from tests.detectors.runs import during, healthy, only, scale, serious
+
+MIB = 2**20
+
+
+def test_slower_steps_warn_until_they_are_quick_again():
+    run = healthy()
+    scale(during(run, 401, 592), "step_seconds", 1.4)
+    incident = only(run, "slowdown", "warning")
+    assert (incident.step, incident.detected_step, incident.resolved_step) == (401, 432, 608)
+    assert "1.4x" in incident.message
+
+
+def test_periodic_slow_steps_are_no_slowdown():
+    run = healthy()
+    scale(run[300::3], "step_seconds", 10)
+    assert serious(run) == []
+
+
+def test_a_slower_pace_becomes_the_usual_one():
+    run = [Sample(step, step_seconds=1.0 if step <= 160 else 2.0) for step in range(1, 5000)]
+    assert 2160 <= only(run, "slowdown", "warning").resolved_step <= 2200
+
+
+def memory(figure, mebibytes, steps=3000):
+    return [Sample(step, **{figure: mebibytes(step) * MIB}) for step in range(1, steps)]
+
+
+@pytest.mark.parametrize(
+    ("figure", "word"), [("host_memory_bytes", "Host"), ("device_memory_bytes", "Device")]
+)
+@pytest.mark.parametrize("leak", [0.1, 5])
+def test_a_leak_warns_under_a_sawtooth(figure, word, leak):
+    run = memory(figure, lambda step: 1000 + leak * step + 50 * (step % 7), 5000)
+    assert only(run, "memory_growth", "warning").message.startswith(word)
+
+
+@pytest.mark.parametrize(
+    "mebibytes",
+    [
+        lambda step: 1000 + 20 * min(step, 60),
+        lambda step: 1000 + 3000 * (step > 500),
+        lambda step: 1000 + step / 100,
+    ],
+    ids=["a cache fills", "a first checkpoint", "too little to matter"],
+)
+def test_growth_that_is_no_leak(mebibytes):
+    assert serious(memory("host_memory_bytes", mebibytes)) == []
+
+
+def test_a_stall_gives_the_phase_and_the_line_and_ends_with_progress():
+    judge, waiting = Judge(), Activity("data", False, 100.0, "train.py:41 in main")
+    judge.observe(Sample(7, 1.0))
+    assert not judge.tick(700, waiting)
+    (stall,) = judge.tick(701, waiting)
+    assert (stall.kind, stall.severity, stall.step) == ("stall", "critical", 7)
+    assert stall.message == "No progress for 10 minutes after step 7, in phase data, at train.py:41 in main."
+    assert not judge.tick(900, waiting)
+    judge.observe(Sample(8, 1.0))
+    (ended,) = judge.tick(901, Activity("train", False, 901.0))
+    assert (ended.number, ended.resolved_step, ended.peak) == (stall.number, 8, 800)
+
+
+def test_a_declared_phase_has_a_longer_limit_but_still_pages():
+    judge, saving = Judge(stall_after=10), Activity("checkpoint", True, 0.0)
+    assert not judge.tick(60, saving)
+    assert "checkpoint" in judge.tick(61, saving)[0].message
+
+
+def test_the_limit_follows_the_longest_undeclared_gap():
+    judge = Judge()
+    for now, declared in ((0, True), (3000, False), (3500, False)):
+        judge.tick(now, Activity("train", declared, now))
+    assert judge.stall_limit == 2500
+
+
+def test_a_pause_is_neither_a_stall_nor_a_gap():
+    judge = Judge()
+    assert not judge.tick(1e6, Activity("paused", False, 0.0))
+    assert not judge.tick(1e6 + 5, Activity("train", False, 0.0))
+    assert not judge.tick(1e6 + 6, Activity("train", False, 1e6 + 6))
+    assert judge.stall_limit == 600
