@@ -5,6 +5,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import import_module
 
 from opentelemetry.sdk.metrics.export import (
@@ -71,12 +72,16 @@ class Otlp:
         resources = [resource for one in collected if one for resource in one.resource_metrics]
         if not resources:
             return
+        # The SDK's encoder keeps only the last of equal resources, so all metrics go under one.
+        scopes = [scope for resource in resources for scope in resource.scope_metrics]
+        merged = replace(scopes[0], metrics=[metric for scope in scopes for metric in scope.metrics])
+        batch = MetricsData([replace(resources[0], scope_metrics=[merged])])
         said: list[logging.LogRecord] = []
         with held_back([*self._modules, "urllib3.connectionpool"], said.append):
             # A connection for each push, so that between them there is none for a forked worker to inherit.
             exporter = self._new_exporter()
             try:
-                result = exporter.export(MetricsData(resources))
+                result = exporter.export(batch)
             finally:
                 exporter.shutdown()
         if result is not MetricExportResult.SUCCESS:

@@ -1,5 +1,4 @@
 import re
-import subprocess
 
 import pytest
 from click.testing import CliRunner
@@ -10,15 +9,9 @@ from gradlens_otel.rules.alerts import alert_rules
 from gradlens_otel.rules.kinds import INCIDENT_ALERTS
 from gradlens_otel.rules.options import RuleOptions
 from tests.support.stack import SHIPPED_ALERTMANAGER, SHIPPED_RULES
-from tests.support.tools import ROOT, tool
+from tests.support.tools import ROOT, output_of, tool
 
 NAMES = {rule["alert"] for rule in alert_rules(RuleOptions())}
-
-
-def output_of(*command):
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def test_every_kind_but_a_spike_has_an_alert():

@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import subprocess
 from urllib.parse import urlencode
 
 import yaml
 
-from tests.support.tools import ROOT, tool, wait_for
-from tests.support.web import Receiver, fetch, free_port
+from tests.support.tools import ROOT, running, tool, wait_for
+from tests.support.web import Receiver, answers, fetch, free_port
 
 SHIPPED_RULES = ROOT / "deploy/prometheus/alerts.yml"
 SHIPPED_ALERTMANAGER = ROOT / "deploy/alertmanager/alertmanager.yml"
@@ -20,7 +19,8 @@ class Stack:
     The ports are targets from the start, since Prometheus takes five seconds to notice a new one.
     """
 
-    def __init__(self, directory, version="prometheus-2", rules=SHIPPED_RULES, ports=8):
+    def __init__(self, directory, version="prometheus-2", rules=SHIPPED_RULES, ports=8, more_jobs=()):
+        self._more_jobs = more_jobs
         self._directory = directory
         self._ports = [free_port() for _ in range(ports)]
         with contextlib.ExitStack() as started:
@@ -68,27 +68,21 @@ class Stack:
             "global": dict.fromkeys(("scrape_interval", "scrape_timeout", "evaluation_interval"), "1s"),
             "rule_files": [str(rules)],
             "alerting": {"alertmanagers": [{"static_configs": [{"targets": [alertmanager]}]}]},
-            "scrape_configs": [{"job_name": "any-name", "static_configs": [{"targets": targets}]}],
+            "scrape_configs": [
+                {"job_name": "any-name", "static_configs": [{"targets": targets}]},
+                *self._more_jobs,
+            ],
         }
         flags = [f"--storage.tsdb.path={self._directory}/prometheus"]
         self.url = "http://" + self._launch(tool(version, "prometheus"), "prometheus", config, flags)
-        wait_for(lambda: len(self.query("up")) == len(targets), what="the first scrapes")
+        wait_for(lambda: len(self.query('up{job="any-name"}')) == len(targets), what="the first scrapes")
         wait_for(lambda: self.api("alertmanagers")["activeAlertmanagers"], what="Alertmanager's discovery")
 
     def _launch(self, program, name, config, flags):
         address = f"127.0.0.1:{free_port()}"
-        config_file, log_file = self._directory / f"{name}.yml", self._directory / f"{name}.log"
+        config_file = self._directory / f"{name}.yml"
         config_file.write_text(yaml.safe_dump(config))
-        with log_file.open("w") as log:
-            command = [program, f"--config.file={config_file}", f"--web.listen-address={address}", *flags]
-            process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self._directory)
-        self._started.callback(process.wait)
-        self._started.callback(process.kill)
-
-        def ready():
-            assert process.poll() is None, log_file.read_text()
-            with contextlib.suppress(OSError):
-                return fetch(f"http://{address}/-/ready")[0] == 200
-
-        wait_for(ready, what=name)
+        command = [program, f"--config.file={config_file}", f"--web.listen-address={address}", *flags]
+        log_file = self._directory / f"{name}.log"
+        self._started.enter_context(running(command, log_file, lambda: answers(f"http://{address}/-/ready")))
         return address

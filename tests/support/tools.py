@@ -1,6 +1,8 @@
 """Finds the programs that `make tools` fetched."""
 
+import contextlib
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -31,3 +33,30 @@ def wait_for(condition, seconds=30, what="the condition"):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(0.02)
     return result
+
+
+def output_of(*command, **options):
+    """What a command prints. It must succeed."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@contextlib.contextmanager
+def running(command, log_file, ready, seconds=60, **options):
+    """A program that runs from when `ready()` is true until the block ends."""
+    with log_file.open("w") as log:
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=log, stderr=log, cwd=log_file.parent, **options
+        )
+
+    def started():
+        assert process.poll() is None, log_file.read_text()
+        return ready()
+
+    try:
+        wait_for(started, seconds, what=log_file.stem)
+        yield process
+    finally:
+        process.kill()
+        process.wait()

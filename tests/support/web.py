@@ -1,6 +1,10 @@
 """Reading an endpoint, and receiving webhooks, on loopback."""
 
+import contextlib
+import itertools
 import json
+import os
+import random
 import socket
 import threading
 import time
@@ -14,10 +18,22 @@ from prometheus_client.parser import text_string_to_metric_families
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def _ports():
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = list(range(20000 + worker, 32000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))))
+    random.SystemRandom().shuffle(ports)
+    return itertools.cycle(ports)
+
+
+_PORTS = _ports()
+
+
 def free_port():
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
+    """A port that stays free: the system hands out higher ones, and other test workers have their own."""
+    for port in _PORTS:
+        with socket.socket() as sock, contextlib.suppress(OSError):
+            sock.bind(("127.0.0.1", port))
+            return port
 
 
 def fetch(url, headers=None, method="GET"):
@@ -28,6 +44,11 @@ def fetch(url, headers=None, method="GET"):
         response = error
     with response:
         return response.status, response.read().decode()
+
+
+def answers(url):
+    with contextlib.suppress(OSError):
+        return fetch(url)[0] == 200
 
 
 class Scrape:

@@ -1,0 +1,18 @@
+# For a Prometheus that mounts the folder in which the ranks announce themselves.
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files:
+  - ../prometheus/alerts.yml
+
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: ["127.0.0.1:9093"]
+
+scrape_configs:
+  - job_name: gradlens
+    file_sd_configs:
+      - files: [/shared/gradlens-targets/gradlens-*.json]
+        refresh_interval: 15s # notices of change do not cross a network file system

@@ -1,0 +1,52 @@
+"""Real exporters over snapshots that a test writes, so that any state can be shown without training."""
+
+import time
+from dataclasses import replace
+
+from gradlens_otel import catalog
+from gradlens_otel.config import load_settings
+from gradlens_otel.guard import Health
+from gradlens_otel.records import Identity, Incident, Snapshot
+from gradlens_otel_exporters.exporters import Exporters
+
+EXPLOSION = Incident("exploding_gradients", "critical", 40, 42, "It is <340x> usual.", "blocks.7", number=1)
+STALL = Incident("stall", "critical", 9, 9, "No progress, in phase data, at my train.py:41 in <module>.")
+
+
+def every_metric():
+    observed = (metric for metric in catalog.METRICS if not isinstance(metric, catalog.Histogram))
+    return {metric: {tuple(f"a_{label}" for label in metric.labels): 0.5} for metric in observed}
+
+
+class StagedRun:
+    def __init__(self, run="staged", rank=0, series=None, **settings):
+        self.health = Health()
+        self.snapshot = Snapshot("running", series or {catalog.STEP: {(): 7}})
+        self._enter("running")
+        self.show({catalog.RUN_START: {(): time.time()}, catalog.HEARTBEAT: {(): time.time() + 0.001}})
+        identity = Identity(run, "localhost", rank, rank, rank + 1)
+        settings = load_settings({"port": 0, "linger": 0} | settings)
+        self.exporters = Exporters(settings, identity, lambda: self.snapshot, self.health)
+        self.url = self.exporters.url
+
+    def show(self, series):
+        self.snapshot = replace(self.snapshot, series={**self.snapshot.series, **series})
+
+    def open(self, incident):
+        self.snapshot = replace(self.snapshot, incidents=(incident,))
+        self.show(
+            {
+                catalog.INCIDENT_ACTIVE: {(incident.kind, incident.severity): 1},
+                catalog.INCIDENT_INFO: {(incident.kind, incident.layer or "", incident.message): 1},
+                catalog.INCIDENT_ONSET: {(incident.kind,): incident.step},
+            }
+        )
+        self.exporters.announce(incident)
+
+    def close(self, state="finished"):
+        self._enter(state)
+        self.exporters.close()
+
+    def _enter(self, state):
+        self.snapshot = replace(self.snapshot, state=state)
+        self.show({catalog.RUN_STATE: {(one,): int(one == state) for one in catalog.STATES}})
