@@ -23,7 +23,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: $(VENV)/.package
+docs: setup
 	$(BIN)/python -m scripts.generate
 
 bench: setup

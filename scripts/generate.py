@@ -1,13 +1,16 @@
 """Rewrite the generated files: `make docs`. A test fails when one is stale."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from gradlens_otel.catalog import METRICS
 from gradlens_otel.rules.alerts import render
 from gradlens_otel.rules.options import RuleOptions
+from grafana.boards import BOARDS
 
 ROOT = Path(__file__).resolve().parent.parent
+_CHART = "deploy/helm/gradlens-otel/files"
 
 _METRICS_PAGE = """<!-- Generated from gradlens_otel/catalog.py by `make docs`. -->
 # Metrics
@@ -33,6 +36,10 @@ def metrics_page() -> str:
 GENERATED: dict[str, Callable[[], str]] = {
     "docs/metrics.md": metrics_page,
     "deploy/prometheus/alerts.yml": lambda: render(RuleOptions()),
+    **{f"grafana/dashboards/{board.uid}.json": partial(board.to_json, indent=1) for board in BOARDS},
+    # A chart can read only its own files, and a link would not survive in a wheel.
+    f"{_CHART}/alerts.yml": lambda: render(RuleOptions()),
+    **{f"{_CHART}/{board.uid}.json": board.to_json for board in BOARDS},
 }
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ receivers:
         title: "[{{ .Status }}] {{ or .GroupLabels.run .CommonLabels.alertname }}"
         text: |-
           {{ range .Alerts }}*{{ .Labels.alertname }}* ({{ .Status }}): {{ .Annotations.description }}
+          Dashboard: {{ .Annotations.dashboard_url }}
           Runbook: {{ .Annotations.runbook_url }}
           {{ end }}
 

@@ -13,6 +13,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open exploding_gradients incident.{{ end }}
       runbook_url: docs/runbook.md#gradlensexplodinggradients
+      dashboard_url: http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensNonFinite
     expr: max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="nonfinite",severity!="info"}[3m])) == 1
     labels:
@@ -24,6 +25,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open nonfinite incident.{{ end }}
       runbook_url: docs/runbook.md#gradlensnonfinite
+      dashboard_url: http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensLossDivergence
     expr: max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="loss_divergence",severity!="info"}[3m])) == 1
     labels:
@@ -35,6 +37,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open loss_divergence incident.{{ end }}
       runbook_url: docs/runbook.md#gradlenslossdivergence
+      dashboard_url: http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensRunStalled
     expr: |-
       max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="stall",severity!="info"}[3m])) == 1
@@ -52,6 +55,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} is stalled or frozen, and has not said where.{{ end }}
       runbook_url: docs/runbook.md#gradlensrunstalled
+      dashboard_url: http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensBadResume
     expr: max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="bad_resume",severity!="info"}[3m])) == 1
     labels:
@@ -63,6 +67,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open bad_resume incident.{{ end }}
       runbook_url: docs/runbook.md#gradlensbadresume
+      dashboard_url: http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensVanishingGradients
     expr: max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="vanishing_gradients",severity!="info"}[3m])) == 1
     labels:
@@ -74,6 +79,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open vanishing_gradients incident.{{ end }}
       runbook_url: docs/runbook.md#gradlensvanishinggradients
+      dashboard_url: http://localhost:3000/d/gradlens-layers?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensOscillatingGradients
     expr: max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="oscillating_gradients",severity!="info"}[3m])) == 1
     labels:
@@ -85,6 +91,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open oscillating_gradients incident.{{ end }}
       runbook_url: docs/runbook.md#gradlensoscillatinggradients
+      dashboard_url: http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensLossCollapse
     expr: max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="loss_collapse",severity!="info"}[3m])) == 1
     labels:
@@ -96,6 +103,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open loss_collapse incident.{{ end }}
       runbook_url: docs/runbook.md#gradlenslosscollapse
+      dashboard_url: http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensLossPlateau
     expr: max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="loss_plateau",severity!="info"}[3m])) == 1
     labels:
@@ -107,6 +115,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open loss_plateau incident.{{ end }}
       runbook_url: docs/runbook.md#gradlenslossplateau
+      dashboard_url: http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensDeadUnits
     expr: max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="dead_units",severity!="info"}[3m])) == 1
     labels:
@@ -118,6 +127,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open dead_units incident.{{ end }}
       runbook_url: docs/runbook.md#gradlensdeadunits
+      dashboard_url: http://localhost:3000/d/gradlens-layers?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensNotLearning
     expr: max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="not_learning",severity!="info"}[3m])) == 1
     labels:
@@ -129,6 +139,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open not_learning incident.{{ end }}
       runbook_url: docs/runbook.md#gradlensnotlearning
+      dashboard_url: http://localhost:3000/d/gradlens-layers?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensSlowdown
     expr: max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="slowdown",severity!="info"}[3m])) == 1
     labels:
@@ -140,6 +151,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open slowdown incident.{{ end }}
       runbook_url: docs/runbook.md#gradlensslowdown
+      dashboard_url: http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensMemoryGrowth
     expr: max by (run, namespace, kind) (last_over_time(gradlens_incident_active{kind="memory_growth",severity!="info"}[3m])) == 1
     labels:
@@ -151,6 +163,7 @@ groups:
         {{ with first . }}Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ end }}
         {{- else }}Run {{ $labels.run }} has an open memory_growth incident.{{ end }}
       runbook_url: docs/runbook.md#gradlensmemorygrowth
+      dashboard_url: http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensRunDied
     expr: |-
       group by (run, namespace) (
@@ -168,6 +181,7 @@ groups:
       summary: A run ended without finishing and has not restarted.
       description: Run {{ $labels.run }} crashed, was killed or cannot be reached{{ with printf `max(last_over_time(gradlens_step{run=%q,namespace=%q}[6h]))` $labels.run $labels.namespace | query }}, last seen at step {{ first . | value | printf "%.0f" }}{{ end }}, and has not come back.
       runbook_url: docs/runbook.md#gradlensrundied
+      dashboard_url: http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensMonitorFailing
     expr: group by (run, namespace, collector) (gradlens_collector_up{reason="errors"} == 0)
     for: 5m
@@ -177,6 +191,7 @@ groups:
       summary: A part of the monitor has stopped working.
       description: The {{ $labels.collector }} part of the monitor of run {{ $labels.run }} is failing. Training goes on, but faults may go unseen.
       runbook_url: docs/runbook.md#gradlensmonitorfailing
+      dashboard_url: http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensTargetUnreachable
     expr: |-
       up{job=~".*gradlens.*"} == 0 unless max_over_time(up{job=~".*gradlens.*"}[1w]) == 1
@@ -189,3 +204,4 @@ groups:
       summary: Prometheus has never reached a training target.
       description: No scrape of {{ $labels.instance }} in job {{ $labels.job }} has worked, so a run there cannot page.
       runbook_url: docs/runbook.md#gradlenstargetunreachable
+      dashboard_url: http://localhost:3000/d/gradlens-fleet

@@ -14,6 +14,7 @@ from gradlens_otel.rules.options import RuleOptions
     "--target", "targets", multiple=True, default=RuleOptions.targets, help="Matchers for our targets."
 )
 @click.option("--runbook-url", default=RuleOptions.runbook_url, help="Where your team reads the runbook.")
+@click.option("--grafana-url", default=RuleOptions.grafana_url, help="Where your team opens Grafana.")
 @click.option(
     "--incident-hold", default=RuleOptions.incident_hold, help="How long an alert outlives its process."
 )

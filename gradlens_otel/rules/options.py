@@ -25,6 +25,7 @@ class RuleOptions:
     selector: str = ""
     targets: tuple[str, ...] = ('job=~".*gradlens.*"', f'instance=~".+:{Settings.port}"')
     runbook_url: str = "docs/runbook.md"
+    grafana_url: str = "http://localhost:3000"
     incident_hold: str = "3m"
     frozen_after: str = "5m"
     died_after: str = "5m"

@@ -1,7 +1,7 @@
-"""The rules, under promtool's own test runner. Series have one sample a minute."""
+"""The rules, under promtool's own test runner."""
 
-import json
 import subprocess
+from urllib.parse import urlencode
 
 import pytest
 import yaml
@@ -9,55 +9,28 @@ import yaml
 from gradlens_otel.rules.alerts import render
 from gradlens_otel.rules.kinds import INCIDENT_ALERTS
 from gradlens_otel.rules.options import RuleOptions
+from tests.rules.inputs import incident, process, series
 from tests.support.stack import SHIPPED_RULES
 
 SUMMARIES = {
     rule["alert"]: rule["annotations"]["summary"]
     for rule in yaml.safe_load(SHIPPED_RULES.read_text())["groups"][0]["rules"]
 }
+DASHBOARDS = {alert.name: alert.dashboard for alert in INCIDENT_ALERTS.values()} | {
+    "GradlensRunDied": "run",
+    "GradlensMonitorFailing": "ranks",
+    "GradlensTargetUnreachable": "fleet",
+}
 EXPLODING = "exploding_gradients"
-
-
-def series(name, values, **labels):
-    quoted = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in labels.items())
-    return {"series": f"{name}{{{','.join(quoted)}}}", "values": values}
-
-
-def incident(kind, severity, first, last, *, step=1234567, layer="blocks.7", end="0x20", **labels):
-    """An incident that is active from minute `first` to minute `last`."""
-    labels = {"run": "a", "rank": "0", "kind": kind} | labels
-    before, span, where = "_ " * first, last - first, {"layer": layer} if layer else {}
-    return [
-        series("gradlens_incident_active", f"{'0 ' * first}1x{span} {end}", severity=severity, **labels),
-        series("gradlens_incident_onset_step", f"{before}{step}x{span} stale", **labels),
-        series("gradlens_incident_info", f"{before}1x{span} stale", message="It hurts.", **where, **labels),
-    ]
-
-
-def process(first, last, final="running", *, pushed=False, frozen=False, **labels):
-    """A process that is seen from minute `first` to minute `last`, when its state is `final`."""
-    labels = {"run": "a", "rank": "0", "instance": "one"} | labels
-    before, span, end = "_ " * first, last - first, "" if pushed else " stale"
-    beats = f"{first * 60 + 1}+{0 if frozen else 60}x{span}"
-    return [
-        *(
-            series(
-                "gradlens_run_state",
-                f"{before}{int(state == 'running')}x{span - 1} {int(state == final)}{end}",
-                state=state,
-                **labels,
-            )
-            for state in ("running", "finished", "stopped", "failed")
-        ),
-        series("gradlens_run_start_timestamp_seconds", f"{before}{first * 60}x{span}{end}", **labels),
-        series("gradlens_heartbeat_timestamp_seconds", f"{before}{beats}{end}", **labels),
-        series("gradlens_step", f"{before}0+100x{span}{end}", **labels),
-    ]
 
 
 def firing(minute, name, description, **labels):
     runbook = f"docs/runbook.md#{name.lower()}"
     annotations = {"summary": SUMMARIES[name], "description": description, "runbook_url": runbook}
+    variables = urlencode({f"var-{key}": labels[key] for key in ("run", "namespace") if key in labels})
+    annotations["dashboard_url"] = f"http://localhost:3000/d/gradlens-{DASHBOARDS[name]}?{variables}".rstrip(
+        "?"
+    )
     alerts = [{"exp_labels": labels, "exp_annotations": annotations}]
     return {"eval_time": f"{minute}m", "alertname": name, "exp_alerts": alerts}
 

@@ -1,0 +1,1 @@
+"""Generates the dashboards in dashboards/: `make docs`. One dashboard a file; boards.py lists them."""

@@ -1,0 +1,123 @@
+"""One run's processes, and the monitor itself."""
+
+from gradlens_otel import catalog
+from grafana.frame import Board
+from grafana.panels import Column, graph, picture, table
+from grafana.queries import this_run as of
+from grafana.run import MEAN_STEP_TIME
+
+_PROCESS = ("rank", "host", "local_rank", "world_size", "attempt", "version", "torch_version")
+_DATA_WAIT = of.rate(catalog.PHASE_TIME, 'phase="data"')
+
+
+def _worst_ranks(query: str) -> str:
+    """A line for each of a thousand ranks would show nothing."""
+    return f"topk(10, max by (rank) ({query}))"
+
+
+def _of_each_process(query: str) -> str:
+    described = f"{query} * on (rank) group_right () {of(catalog.RUN_INFO)}"
+    return f"max by ({', '.join(_PROCESS)}) ({described})"
+
+
+RANKS = Board(
+    "Ranks",
+    "Where one run's processes spend time and memory. A graph by rank shows the ten highest at each moment.",
+    {
+        "Processes": [
+            table(
+                "Ranks",
+                "Bad: fewer rows than world_size, one rank at another step, or an old heartbeat.",
+                _PROCESS,
+                {
+                    "Step": Column(_of_each_process(f"max by (rank) ({of(catalog.STEP)})"), "locale"),
+                    "Age of the heartbeat": Column(
+                        _of_each_process(f"(time() - max by (rank) ({of(catalog.HEARTBEAT)}))"), "s"
+                    ),
+                },
+            ),
+        ],
+        "Time": [
+            graph(
+                "Phases",
+                "Share of time, as the mean over ranks. Bad: anything but train taking a growing share.",
+                "percentunit",
+                {"{{phase}}": f"avg by (phase) ({of.rate(catalog.PHASE_TIME)})"},
+            ),
+            graph(
+                "Step time by rank",
+                "Ranks that wait for each other have equal step times. Bad: all rise together.",
+                "s",
+                {"rank {{rank}}": _worst_ranks(MEAN_STEP_TIME)},
+            ),
+        ],
+        "Stragglers": [
+            picture(
+                "Wait for data",
+                "Share of time, for a loader wrapped in track(). Bad: one bright row, as the others wait for it.",
+                "percentunit",
+                f'max by (row) (label_replace({_DATA_WAIT}, "row", "$1", "rank", "(.*)"))',
+                share=True,
+            ),
+            graph(
+                "Wait for data, over the median rank's",
+                "As a share of time. Bad: one rank that stays above 5%.",
+                "percentunit",
+                {"rank {{rank}}": _worst_ranks(f"{_DATA_WAIT} - scalar(quantile(0.5, {_DATA_WAIT}))")},
+            ).height(12),
+        ],
+        "Memory": [
+            graph(
+                "Host memory",
+                "Without the loader's workers. Bad: a steady climb.",
+                "bytes",
+                {"rank {{rank}}": _worst_ranks(of(catalog.HOST_MEMORY))},
+                width=8,
+            ),
+            graph(
+                "GPU memory",
+                "Of the rank that uses most. Bad: a peak near the device's size, or reserved far above the peak.",
+                "bytes",
+                {
+                    "allocated": f"max({of(catalog.GPU_MEMORY_ALLOCATED)})",
+                    "peak": f"max({of(catalog.GPU_MEMORY_PEAK)})",
+                    "reserved": f"max({of(catalog.GPU_MEMORY_RESERVED)})",
+                },
+                width=8,
+            ),
+            graph(
+                "GPU allocator trouble",
+                "A minute, over all ranks. Bad: any. Retries slow steps, and come before running out of memory.",
+                "short",
+                {
+                    "retries": f"60 * sum({of.rate(catalog.GPU_ALLOCATOR_RETRIES)})",
+                    "out of memory": f"60 * sum({of.rate(catalog.GPU_OUT_OF_MEMORY)})",
+                },
+                width=8,
+            ),
+        ],
+        "The monitor": [
+            graph(
+                "Cost",
+                "The monitor's time on all threads, as a share of one core. Bad: more than a few percent.",
+                "percentunit",
+                {"rank {{rank}}": _worst_ranks(of.rate(catalog.OVERHEAD))},
+            ),
+            graph(
+                "Errors and dropped detail",
+                "A minute, over all ranks. Training is not affected. Bad: any that go on.",
+                "short",
+                {
+                    "errors": f"60 * sum({of.rate(catalog.ERRORS)})",
+                    "steps with dropped detail": f"60 * sum({of.rate(catalog.DROPPED)})",
+                },
+            ),
+            table(
+                "Parts",
+                "A part with a reason gives no figures. Bad: the reason errors; the job's log has the first.",
+                ("collector", "reason"),
+                {"Ranks": Column(f"count by (collector, reason) ({of(catalog.COLLECTOR_UP)})")},
+            ),
+        ],
+    },
+)

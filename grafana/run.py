@@ -1,0 +1,151 @@
+"""One run: is it healthy, and if not, what and since when."""
+
+from gradlens_otel import catalog
+from grafana.frame import Board
+from grafana.panels import Column, graph, number, status, table
+from grafana.queries import this_run as of
+
+_STEPS = f"max({of.rate(catalog.STEPS)})"
+_LOSS = f"avg({of(catalog.LOSS)})"
+_BUCKETS = f"sum by (le) ({of.rate(f'{catalog.STEP_DURATION}_bucket')})"
+MEAN_STEP_TIME = (
+    f"{of.rate(f'{catalog.STEP_DURATION}_sum')} / ({of.rate(f'{catalog.STEP_DURATION}_count')} > 0)"
+)
+
+RUN_BOARD = Board(
+    "Run",
+    "Whether one run is healthy, and its main figures.",
+    {
+        "Health": [
+            status(
+                "Status",
+                "Bad: Dead (crashed or killed), Frozen (the process no longer reports), Critical or Warning.",
+                of.status(),
+            ),
+            number(
+                "Phase",
+                "Where the ranks are now. Bad: startup or data for minutes on end.",
+                "none",
+                f"group by (phase) ({of(catalog.PHASE)} == 1)",
+                legend="{{phase}}",
+            ),
+            number("Step", "The last logged step. Bad: it stands still.", "locale", of.step()),
+            number("Since the last step", "Bad: many times the usual step time.", "s", of.since_last_step()),
+            number(
+                "Loss now",
+                "The mean over ranks. Bad: no value in a running job, which means NaN.",
+                "none",
+                _LOSS,
+            ),
+            number(
+                "Running since",
+                "The last start. Bad: later than you started the job, so it has restarted.",
+                "dateTimeFromNow",
+                f"max({of(catalog.RUN_START)}) * 1000",
+            ),
+            table(
+                "Open incidents",
+                "Each as the rank that had it first tells it. Bad: any row that is critical.",
+                ("severity", "kind", "layer", "rank", "message"),
+                {"Since step": Column(of.incidents("severity, kind, layer, rank, message"), "locale")},
+                empty="None",
+                height=5,
+            ),
+        ],
+        "Training": [
+            graph(
+                "Loss",
+                "The mean over ranks, at each scrape. Bad: a rise that stays, a sudden fall, or a gap (NaN).",
+                "none",
+                {"loss": _LOSS},
+            ),
+            graph(
+                "Gradient norm",
+                "Before clipping. The maximum covers every step, so it shows spikes between scrapes. Bad: a "
+                "climb of ten times or more that stays, or a slide towards zero.",
+                "sci",
+                {
+                    "last step": f"max({of(catalog.GRADIENT_NORM)})",
+                    "maximum over 2 minutes": f"max({of(catalog.GRADIENT_NORM_MAX)})",
+                },
+                log=True,
+            ),
+            graph(
+                "Learning rate",
+                "Bad: zero, or a jump at a restart.",
+                "sci",
+                {"group {{group}}": f"max by (group) ({of(catalog.LEARNING_RATE)})"},
+            ),
+            graph(
+                "Your metrics",
+                "What is passed to log(), as the mean over ranks. Bad: a gap, which means NaN or infinity.",
+                "none",
+                {"{{name}}": f"avg by (name) ({of(catalog.CUSTOM)})"},
+            ),
+        ],
+        "Throughput and memory": [
+            graph(
+                "Throughput",
+                "A second, over all ranks. Bad: a fall that stays; the Ranks dashboard shows where the time goes.",
+                "short",
+                {
+                    "steps": _STEPS,
+                    "samples": f"sum({of.rate(catalog.SAMPLES)})",
+                    "tokens": f"sum({of.rate(catalog.TOKENS)})",
+                },
+                log=True,
+                width=8,
+            ),
+            graph(
+                "Step time",
+                "The percentile is estimated from coarse buckets. Bad: a rising mean, or a tail far above it.",
+                "s",
+                {
+                    "mean": f"avg({MEAN_STEP_TIME})",
+                    "99th percentile": f"histogram_quantile(0.99, {_BUCKETS})",
+                },
+                width=8,
+            ),
+            graph(
+                "Memory",
+                "Of the rank that uses most. Bad: a steady climb.",
+                "bytes",
+                {
+                    "host": f"max({of(catalog.HOST_MEMORY)})",
+                    "GPU": f"max({of(catalog.GPU_MEMORY_ALLOCATED)})",
+                },
+                width=8,
+            ),
+        ],
+        "Faults": [
+            graph(
+                "Incidents opened",
+                "A minute, on the worst rank, lone spikes included. Bad: spikes that come ever more often.",
+                "short",
+                {
+                    "{{kind}}, {{severity}}": f"60 * max by (kind, severity) ({of.rate(catalog.INCIDENTS)}) > 0"
+                },
+                width=8,
+            ),
+            graph(
+                "Non-finite and skipped steps",
+                "As a share of steps. A loss scaler skips now and then. Bad: anything non-finite, or many skips.",
+                "percentunit",
+                {
+                    "non-finite {{source}}": f"max by (source) ({of.rate(catalog.NONFINITE_STEPS)})"
+                    f" / on () group_left () ({_STEPS} > 0)",
+                    "skipped": f"max({of.rate(catalog.SKIPPED_STEPS)}) / ({_STEPS} > 0)",
+                },
+                width=8,
+            ),
+            graph(
+                "Loss scale",
+                "Only with a GradScaler. A sawtooth is healthy. Bad: a slide towards 1.",
+                "short",
+                {"scale": f"min({of(catalog.LOSS_SCALE)})"},
+                log=True,
+                width=8,
+            ),
+        ],
+    },
+)

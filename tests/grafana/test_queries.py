@@ -1,0 +1,132 @@
+"""Every query, over a real two-rank run that Prometheus scrapes and that also pushes over OTLP."""
+
+import contextlib
+import math
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from gradlens_otel import catalog
+from grafana.queries import STATUSES
+from tests.exporters.staged import StagedRun, every_metric
+from tests.grafana.committed import DASHBOARDS, expression_of, filled, queries
+from tests.rules.inputs import incident, process
+from tests.support.otlp import OtlpBackend
+from tests.support.stack import Stack
+from tests.support.tools import output_of, running, wait_for
+
+RUN = "two-ranks"
+NEEDS_A_GPU = "gradlens_gpu_"  # such queries run over a staged run, in which each series has a made-up value
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    (folder / "targets").mkdir()
+    discovery = {"job_name": "training", "file_sd_configs": [{"files": [f"{folder}/targets/*.json"]}]}
+    with contextlib.ExitStack() as started, pytest.MonkeyPatch.context() as patch:
+        pushed = started.enter_context(contextlib.closing(OtlpBackend(folder)))
+        for name, value in pushed.environment().items():
+            patch.setenv(name, value)
+        for rank in (0, 1):
+            command = [sys.executable, Path(__file__).with_name("rank.py"), folder, rank]
+            environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+            started.enter_context(running(command, folder / f"{rank}.log", lambda: True, env=environment))
+        gpu = {metric: series for metric, series in every_metric().items() if NEEDS_A_GPU in str(metric)}
+        started.enter_context(contextlib.closing(StagedRun("gpu", series=gpu, file_sd=folder / "targets")))
+        patch.undo()
+        scraped = started.enter_context(
+            contextlib.closing(Stack(folder, "prometheus-3", ports=0, more_jobs=[discovery]))
+        )
+
+        def on_both_ranks(expression):
+            assert "Traceback" not in (
+                logs := (folder / "0.log").read_text() + (folder / "1.log").read_text()
+            ), logs
+            return len(scraped.query(expression)) == 2
+
+        wait_for(lambda: on_both_ranks(f"min_over_time({catalog.STEP}[3s]) > 250"), 120, "the baseline")
+        (folder / "fault").touch()
+        wait_for(lambda: scraped.pages(RUN), what="the page")
+        yield {"scraped": scraped, "pushed": pushed}
+
+
+@pytest.fixture(params=["scraped", "pushed"])
+def store(stores, request):
+    return stores[request.param]
+
+
+def results(store, expression, instant):
+    if instant:
+        return [one | {"values": [one["value"]]} for one in store.query(expression)]
+    now = math.floor(time.time())
+    return store.api("query_range", query=expression, start=now - 60, end=now, step=1)["result"]
+
+
+@pytest.mark.parametrize("dashboard", DASHBOARDS.values(), ids=DASHBOARDS)
+def test_every_query_has_data(store, dashboard):
+    def has_data(target):
+        expression = filled(dashboard, target["expr"], "gpu" if NEEDS_A_GPU in target["expr"] else RUN)
+        found = results(store, expression, target.get("instant"))
+        return any(math.isfinite(float(value)) for series in found for _, value in series["values"])
+
+    def empty():
+        return [name for name, target in queries(dashboard) if not has_data(target)]
+
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not empty(), 10)
+    assert empty() == []
+
+
+def test_the_first_screen_says_what_is_wrong_and_where(store):
+    [status] = store.query(expression_of("gradlens-run", "Status", RUN))
+    assert list(STATUSES)[int(status["value"][1])] == "Critical"
+    rows = {
+        row["metric"]["kind"]: row
+        for row in store.query(expression_of("gradlens-run", "Open incidents", RUN))
+    }
+    assert rows["exploding_gradients"]["metric"]["layer"] == "blocks.7"
+    assert float(rows["exploding_gradients"]["value"][1]) > 250
+
+
+def test_layers_come_in_model_order(store):
+    rows = results(store, expression_of("gradlens-layers", "Gradient norm, log10", RUN), instant=False)
+    assert [row["metric"]["row"].split()[1] for row in rows] == [*(f"blocks.{n}" for n in range(12)), "head"]
+
+
+def test_the_rank_with_the_slow_loader_stands_out(store):
+    rows = store.query(expression_of("gradlens-ranks", "Wait for data, over the median rank's", RUN))
+    assert [row["metric"]["rank"] for row in rows if float(row["value"][1]) > 0] == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("status", "inputs"),
+    [
+        ("Healthy", process(0, 30)),
+        ("Healthy", process(0, 5) + process(7, 30, instance="two")),
+        ("Warning", process(0, 30) + incident("dead_units", "warning", 15, 25)),
+        (
+            "Critical",
+            process(0, 30) + incident("dead_units", "warning", 15, 25) + incident("stall", "critical", 9, 25),
+        ),
+        ("Frozen", process(0, 30, frozen=True)),
+        ("Dead", process(0, 10)),
+        ("Dead", process(0, 10, "failed")),
+        ("Stopped", process(0, 4, "finished") + process(6, 10, "stopped", instance="two")),
+        ("Finished", process(0, 4, "stopped") + process(6, 10, "finished", instance="two")),
+    ],
+)
+def test_the_status_of_a_run(promtool, tmp_path, status, inputs):
+    sample = {"labels": '{run="a"}', "value": list(STATUSES).index(status)}
+    expected = {
+        "expr": expression_of("gradlens-run", "Status", "a"),
+        "eval_time": "20m",
+        "exp_samples": [sample],
+    }
+    case = {"interval": "1m", "input_series": inputs, "promql_expr_test": [expected]}
+    (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": [case]}))
+    assert "SUCCESS" in output_of(promtool, "test", "rules", tmp_path / "test.yml")
