@@ -5,7 +5,9 @@ import math
 from gradlens_otel.detectors.baseline import Baselines
 from gradlens_otel.records import Sample
 
-_ALIGNED = 0.85
+HINT = "; each gradient points the same way as the last, so check that zero_grad() is called."
+
+_HINT_STEPS = 5
 _STEPS = 20
 _GROWTH = 4.0
 
@@ -21,8 +23,8 @@ class Accumulation:
         self._loss = math.inf
 
     def observe(self, sample: Sample, past: Baselines) -> bool:
-        cosine, norm, loss = sample.gradient_cosine, past.gradient, past.loss
-        if cosine is None or norm is None or not cosine > _ALIGNED or past.idle:
+        norm, loss = past.gradient, past.loss
+        if norm is None or not past.aligned:
             self._length = 0
             return False
         if not self._length:
@@ -40,8 +42,7 @@ class Accumulation:
         unsteady = self._rises >= max(_STEPS // 2, self._length // 4)
         return self._length >= _STEPS and unsteady and norm > _GROWTH * self.before > 0 and not past.falling
 
-    def hint(self) -> str:
-        """The end of a message about large gradients."""
-        if self._length >= _STEPS:
-            return "; each points the same way as the last, so check that zero_grad() is called."
-        return "."
+
+def piling_up(past: Baselines, onset: int) -> bool:
+    """Gradients have kept their direction since the trouble began. A real explosion begins with a turn."""
+    return past.aligned >= _HINT_STEPS and past.aligned_since <= onset

@@ -9,6 +9,7 @@ from gradlens_otel.detectors.layers import LayerSeries
 from gradlens_otel.detectors.series import WINDOW, Series
 from gradlens_otel.records import Floats, Sample
 
+_ALIGNED = 0.85
 _SCALARS = (
     "gradient_early",
     "gradient_highest",
@@ -31,6 +32,8 @@ class Baselines:
         self.gradient: float | None = None
         self.row: Floats | None = None  # the layers' gradient norms, by column of `layers`
 
+        self.aligned = 0  # gradients in a row that point the same way as the one before
+        self.aligned_since = 0
         self.gradient_early = 0.0  # the usual norm at the start, or while the loss first fell
         self.gradient_highest = 0.0  # the highest norm that was ever usual
         self.negative = False  # the loss has been below zero, so ratios of it mean nothing
@@ -82,6 +85,10 @@ class Baselines:
             self._idle_mask = np.empty(0, dtype=bool)
         if self.idle and self.row is not None:
             self._leave_out_idle(self.row)
+        if sample.gradient_cosine is not None:
+            self.aligned = self.aligned + 1 if sample.gradient_cosine > _ALIGNED and not self.idle else 0
+            if self.aligned == 1:
+                self.aligned_since = sample.step
         if sample.learning_rate is not None:
             self._follow_rate(sample.learning_rate)
 

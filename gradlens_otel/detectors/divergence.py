@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from gradlens_otel.detectors.accumulation import HINT, piling_up
 from gradlens_otel.detectors.baseline import Baselines
 from gradlens_otel.detectors.excursion import Excursion
 from gradlens_otel.detectors.finding import Finding
@@ -59,8 +60,8 @@ class Divergence:
         if not losses.version and past.negative:
             return None
         usual = losses.level if losses.version else self._first
-        message = f"The loss rose from {usual:.4g} to {high.peak:.4g} at step {high.onset:,} and stayed high."
-        return high.open(message, self._limit)
+        message = f"The loss rose from {usual:.4g} to {high.peak:.4g} at step {high.onset:,} and stayed high"
+        return high.open(message + (HINT if piling_up(past, high.onset) else "."), self._limit)
 
     def _patience(self, past: Baselines) -> int:
         losses = past.losses

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradlens_otel.detectors.accumulation import Accumulation
+from gradlens_otel.detectors.accumulation import HINT, Accumulation, piling_up
 from gradlens_otel.detectors.baseline import Baselines
 from gradlens_otel.detectors.culprit import WeightJumps, culprit
 from gradlens_otel.detectors.excursion import Excursion
@@ -93,6 +93,12 @@ class Exploding:
         high, before = self._high, self._samples[0].gradient_norm or 0.0
         if len(self._samples) > self.patience and high.lowest < _ABRUPT * before and past.falling:
             return None
+        size = times(high.peak, past.gradients.median or past.gradient_highest)
+        if high.lowest < _ABRUPT * before and piling_up(past, high.onset):
+            high.onset = past.aligned_since
+            return high.open(
+                f"Gradients grew to {size} their usual size since step {high.onset:,}{HINT}", self._limit
+            )
         first = self._samples[-min(high.length, len(self._samples))]
         layer = None
         if first.gradients is not None:
@@ -104,11 +110,8 @@ class Exploding:
         if self._weights.layer is not None and self._weights.step >= high.onset:
             layer = self._weights.layer
         where = f", starting in {layer}," if layer else ""
-        message = (
-            f"Gradients exploded at step {high.onset:,}{where} and reached "
-            f"{times(high.peak, past.gradients.median or past.gradient_highest)} their usual size"
-        )
-        return high.open(message + self._accumulation.hint(), self._limit, layer)
+        message = f"Gradients exploded at step {high.onset:,}{where} and reached {size} their usual size."
+        return high.open(message, self._limit, layer)
 
     def _crept(self, sample: Sample, past: Baselines) -> Finding | None:
         norms, high = past.gradients, self._high
@@ -125,7 +128,8 @@ class Exploding:
             f"Gradients crept to {times(norms.recent_median, usual)} their usual size between steps "
             f"{high.onset:,} and {sample.step:,}{f', most of all in {layer}' if layer else ''}"
         )
-        return high.open(message + self._accumulation.hint(), self.creep_factor * usual / 2, layer)
+        ending = HINT if piling_up(past, sample.step) else "."
+        return high.open(message + ending, self.creep_factor * usual / 2, layer)
 
     def _creep_base(self, past: Baselines) -> float:
         """Gradients may grow back to their starting size and far beyond, as long as the loss gains by it."""
@@ -140,7 +144,7 @@ class Exploding:
         high, pile = self._high, self._accumulation
         high.onset, high.peak, high.peak_step = pile.onset, norm, sample.step
         message = f"Gradients grew to {times(norm, pile.before)} their size since step {pile.onset:,}"
-        finding = high.open(message + pile.hint(), 2 * pile.before)
+        finding = high.open(message + HINT, 2 * pile.before)
         self._accumulation = Accumulation()
         return finding
 

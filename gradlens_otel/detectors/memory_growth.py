@@ -24,13 +24,13 @@ class _Floors:
         self._count = -1  # the first stretch is warm-up
 
     def add(self, value: float, step: int) -> bool:
-        """True when this reading ends a stretch."""
-        self._floor = min(self._floor, value)
+        """True when this reading ends a stretch, and so begins the next."""
         if self._start is None or step < self._start:
             self._start = step
         if step - self._start < self._steps:
+            self._floor = min(self._floor, value)
             return False
-        point, self._floor, self._start = (self._floor, self._start), math.inf, step
+        point, self._floor, self._start = (self._floor, self._start), value, step
         self._count += 1
         for level, scale in enumerate(self.scales if self._count else ()):
             scale.append(point)

@@ -56,6 +56,13 @@ def test_an_explosion_names_the_layer_that_backward_reached_first(factors, layer
     assert layer in incident.message
 
 
+def test_full_batch_descent_keeps_its_direction_and_still_has_its_layer_named():
+    run = healthy(live=True)
+    assign(run, gradient_cosine=0.99)
+    scale_layers(during(run, 400), 100, 100, 1, 1)
+    assert only(run, "exploding_gradients", "critical").layer == "blocks.0"
+
+
 def test_an_explosion_names_the_layer_whose_weights_jumped():
     run = healthy(live=True)
     run[349].weight_norms, run[400].weight_norms = layers(1, 1, 1, 1), layers(1, 80, 1, 1)
@@ -87,12 +94,13 @@ def test_experts_may_come_and_go():
     assert serious(run) == []
 
 
-def test_gradients_that_pile_up_point_to_zero_grad():
-    run = healthy()
+@pytest.mark.parametrize("power", [0.5, 1])
+def test_gradients_that_pile_up_point_to_zero_grad_and_blame_no_layer(power):
+    run = healthy(live=True)
     assign(during(run, 400), gradient_cosine=0.98)
-    scale(during(run, 400), "gradient_norm", np.sqrt(np.arange(1, 402)))
+    scale(during(run, 400), "gradient_norm", np.arange(1, 402) ** power)
     incident = only(run, "exploding_gradients", "critical")
-    assert incident.step == 400
+    assert (incident.step, incident.layer) == (400, None)
     assert "zero_grad()" in incident.message
 
 

@@ -39,6 +39,11 @@ def test_a_leak_warns_under_a_sawtooth(figure, word, leak):
     assert only(run, "memory_growth", "warning").message.startswith(word)
 
 
+def test_a_leak_in_a_quick_loop_is_found_from_eight_readings():
+    run = memory("host_memory_bytes", lambda step: 1000 + step / 4)[::300]
+    assert only(run, "memory_growth", "warning").detected_step == run[7].step
+
+
 @pytest.mark.parametrize(
     "mebibytes",
     [
