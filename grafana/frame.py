@@ -48,6 +48,7 @@ class Board:
         content: dict[str, Any] = json.loads(JSONEncoder().encode(self._builder().build()))
         for number, panel in enumerate(content["panels"], 1):
             panel["id"] = number
+            panel.get("options", {}).pop("footer", None)  # a default of the SDK that newer Grafana lacks
         for variable in content["templating"]["list"]:  # the SDK gives all the fields of an interval variable
             for name in ("auto", "auto_min", "auto_count"):
                 variable.pop(name, None)

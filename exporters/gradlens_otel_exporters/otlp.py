@@ -54,15 +54,15 @@ class Otlp:
             # They draw their retries' jitter from Python's global generator, which belongs to training.
             if vars(sys.modules[name]).get("random") is random:
                 vars(sys.modules[name])["random"] = random.Random()
-        model = self._new_exporter()  # also does its imports, which must not overlap a fork
-        model.shutdown()
+        self._variables = _variables()
+        self._first = model = self._new_exporter()  # also does its imports, which must not overlap a fork
 
         def new_reader() -> InMemoryMetricReader:
             limits = supported(InMemoryMetricReader, cardinality_limits=NO_CARDINALITY_LIMITS)
             return InMemoryMetricReader(model._preferred_temporality, model._preferred_aggregation, **limits)
 
         self._meters = Meters(identity, guard, new_reader(), new_reader)
-        self.repeater = Repeater(guard, _interval(guard), self._push, self._push)
+        self.repeater = Repeater(guard, _interval(guard), self._push, self._last_push)
 
     def record(self, metric: Histogram, values: Sequence[float]) -> None:
         self._meters.record(metric, values)
@@ -78,15 +78,29 @@ class Otlp:
         batch = MetricsData([replace(resources[0], scope_metrics=[merged])])
         said: list[logging.LogRecord] = []
         with held_back([*self._modules, "urllib3.connectionpool"], said.append):
-            # A connection for each push, so that between them there is none for a forked worker to inherit.
-            exporter = self._new_exporter()
-            try:
-                result = exporter.export(batch)
-            finally:
-                exporter.shutdown()
+            result = self._export(batch)
         if result is not MetricExportResult.SUCCESS:
             causes = (record.getMessage() for record in said if record.levelno >= logging.WARNING)
             raise ConnectionError(next(causes, "the collector did not take the metrics"))
+
+    def _export(self, batch: MetricsData) -> MetricExportResult:
+        # A connection for each push, so that between them there is none for a forked worker to inherit.
+        exporter = self._new_exporter()
+        try:
+            # A new exporter reads the environment again, and must not take the metrics somewhere else.
+            return (exporter if _variables() == self._variables else self._first).export(batch)
+        finally:
+            exporter.shutdown()
+
+    def _last_push(self) -> None:
+        try:
+            self._push()
+        finally:
+            self._first.shutdown()
+
+
+def _variables() -> dict[str, str | None]:
+    return {name: os.environ.get(name) for name in os.environ if name.startswith("OTEL_")}
 
 
 def _interval(guard: Guard) -> float:

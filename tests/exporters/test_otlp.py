@@ -97,6 +97,17 @@ def test_an_incident_and_the_end_are_pushed_without_waiting_for_the_interval(sta
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_later_change_of_the_environment_does_not_move_the_pushes(start, backend, monkeypatch, protocol):
+    set_all(monkeypatch, backend.environment(protocol))
+    run = start(run=f"moved-{protocol}", serve=False)
+    with socket.socket() as elsewhere:
+        elsewhere.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{elsewhere.getsockname()[1]}")
+        run.close()
+    wait_for(lambda: backend.query(f'gradlens_run_state{{run="moved-{protocol}",state="finished"}} == 1'))
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize("collector", ["dead", "silent"])
 def test_a_bad_collector_gives_one_warning_and_delays_exit_by_little(protocol, collector):
     script = (
