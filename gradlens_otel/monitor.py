@@ -75,7 +75,7 @@ class Monitor:
         if session is None or not session.live:
             return
         collection = session.collection
-        session.guard(collection.advance, step)
+        collection.advance(step)
         if not self._paused:
             self._last_logged = collection.step
             session.guard(collection.log, loss, metrics, samples, tokens)

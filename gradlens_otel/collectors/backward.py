@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlens_otel.collectors.internals import current_backward, current_node, queue_callback, untraced
+from gradlens_otel.collectors.internals import current_backward, current_node, has_peers, queue_callback, untraced
 from gradlens_otel.guard import Guard
 
 _register: Any = Tensor.register_post_accumulate_grad_hook
@@ -71,16 +71,14 @@ class BackwardHooks:
 
     @untraced
     def _after_pass(self) -> None:
-        self._guard(self._follow)
-
-    def _follow(self) -> None:
-        node = current_node()
-        if node is None:
-            # DDP finishes its all-reduce in a callback of its own; queuing twice puts ours after it.
-            queue_callback(self._finish)
-        else:
+        if (node := current_node()) is not None:
             # Reentrant checkpointing runs a backward inside a node. The outer one is what counts.
-            node.register_hook(self._arm)
+            self._guard(node.register_hook, self._arm)
+        elif has_peers():
+            # DDP finishes its all-reduce in a callback of its own; queuing twice puts ours after it.
+            self._guard(queue_callback, self._finish)
+        else:
+            self._finish()
 
     @untraced
     def _finish(self) -> None:

@@ -117,7 +117,7 @@ class Collection:
                 if isinstance(step, Tensor) and not on_host(step):
                     raise ValueError("reading it would wait for the device")
                 self.step = int(step)
-            except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            except Exception as error:
                 self._values_guard.count(ValueError(f"log() ignores step: {error}"))
 
     def log(self, loss: object, metrics: object, samples: object, tokens: object) -> None:
@@ -140,15 +140,19 @@ class Collection:
         self, step: Step, loss: object, metrics: object, samples: object, tokens: object
     ) -> None:
         step.loss = self._number("loss", loss)
-        step.samples = self._number("samples", samples)
-        step.tokens = self._number("tokens", tokens)
+        if samples is not None:
+            step.samples = self._number("samples", samples)
+        if tokens is not None:
+            step.tokens = self._number("tokens", tokens)
         step.learning_rates = self._optimizers.learning_rates()
+        if metrics is None:
+            return
         if isinstance(metrics, Mapping):
             numbers = (
                 (str(name), self._number(f"metric {name!r}", value)) for name, value in metrics.items()
             )
             step.custom = {name: number for name, number in numbers if number is not None}
-        elif metrics is not None:
+        else:
             self._values_guard.count(
                 TypeError(f"log(): metrics must be a dict, not {type(metrics).__name__}")
             )
@@ -178,11 +182,11 @@ class Collection:
         )
 
     def _after_backward(self, fired: list[int]) -> None:
-        if self.active and self._guard(self._read, fired):
+        if self.active and self._guard(self._read, fired) and self._sampler.busy:
             self._sampling_guard(self._sampler.after_backward, self.layout)
 
     def _read(self, fired: list[int]) -> bool:
-        if not self.layout.is_current():
+        if not self.layout.seems_current(len(fired)):
             self._follow_model()
             fired = []
         self._steps_unread = 0
@@ -193,7 +197,7 @@ class Collection:
             self.devices = self.devices or frozenset(
                 p.device.index for p in self.layout.parameters if p.is_cuda
             )
-        elif not math.isfinite(reading.norms.values().sum()):
+        elif reading.norms.known_nonfinite:
             # The update is about to spread NaN to every weight, and with it the evidence.
             self._weights_before = self._weights_guard(self._sampler.weights.norms, self.layout)
         return True

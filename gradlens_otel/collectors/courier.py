@@ -35,6 +35,7 @@ class Gathered(NamedTuple):
 
     size: int
     pieces: Sequence[tuple[Any, Floats]]  # positions, and the values that belong there
+    known_nonfinite: bool = False  # only what is on the host can be known at once
 
     def values(self) -> Floats:
         if len(self.pieces) == 1 and len(self.pieces[0][1]) == self.size:

@@ -7,6 +7,7 @@ step, `log()` commits it.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +24,9 @@ from gradlens_otel.collectors.scaler import Scale, ScalerFinder
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Floats
 
-_PROBED_TENSORS = 3
-_PROBED_COORDINATES = 128  # in each
+_gradient_of = attrgetter("grad")
+
+_PROBED_COORDINATES = 256
 
 
 class Selection(NamedTuple):
@@ -77,21 +79,22 @@ class Gradients:
         self._parts: list[Part] = []
         self._key: object = None
         self._selection: Selection | None = None
-        self._probes: list[tuple[int, Tensor]] = []
+        self._probe: tuple[int, Tensor] | None = None
         self._inside_backward = -1  # the backward pass during which an optimizer stepped
 
     def read(self, layout: Layout, fired: list[int]) -> Reading | None:
         before, self._pending = self._pending, None
         if self._inside_backward == current_backward() != -1:
             return self._unreadable("optimizer_in_backward", "the optimizer steps inside backward()")
-        if is_capturing():
-            return self._unreadable("cuda_graph", "backward() is in a CUDA graph; call read_gradients()")
-        gradients = [parameter.grad for parameter in layout.parameters]
+        gradients = list(map(_gradient_of, layout.parameters))
         present = [gradient for gradient in gradients if gradient is not None]
         if not present:
             return self._unreadable("no_gradients", "no parameter has a .grad at the end of backward()")
-        if not is_readable(present[0]):
-            return self._unreadable("device", f"tensors on {present[0].device} cannot be read")
+        if not present[0].is_cpu:
+            if is_capturing():
+                return self._unreadable("cuda_graph", "backward() is in a CUDA graph; call read_gradients()")
+            if not is_readable(present[0]):
+                return self._unreadable("device", f"tensors on {present[0].device} cannot be read")
         self._scaler.search()
         with unobserved():
             selection = self._select(layout, gradients, present)
@@ -99,7 +102,8 @@ class Gradients:
         if before is not None and _was_skipped(before, scale, self._parts):
             self._spill([Part(before, None, None)])
         self._pending = Reading(selection, norms, direction, fired, scale, self._scaler.ambiguous)
-        self._guard.available()
+        if self._guard.reason:
+            self._guard.available()
         return self._pending
 
     def stepped(self, optimizer: object, share: Share) -> None:
@@ -144,7 +148,7 @@ class Gradients:
         return parts
 
     def release(self) -> None:
-        self._probes, self._scaler.scaler = [], None
+        self._probe = self._scaler.scaler = None
 
     def _unreadable(self, reason: str, why: str) -> Reading | None:
         self._guard.unavailable(reason, f"gradient figures are absent: {why}.")
@@ -164,15 +168,15 @@ class Gradients:
             has_gradient = np.array([gradient is not None for gradient in gradients])
             trainable = np.array([parameter.requires_grad for parameter in layout.parameters])
             self._key, self._selection = key, Selection(layout.names, has_gradient, trainable)
-            self._probes = _choose_probes(present)
+            self._probe = _choose_probe(present)
             self._norms = Norms(self._courier)
         return self._selection
 
     def _direction(self, present: list[Tensor]) -> Floats | None:
-        if not self._probes:
+        if self._probe is None:
             return None
         try:
-            return self._courier.fetch(torch.cat([present[i].take(where) for i, where in self._probes]))
+            return self._courier.fetch(present[self._probe[0]].take(self._probe[1]))
         except (RuntimeError, IndexError):  # a gradient has become sparse, or smaller
             self._key = None
             return None
@@ -185,19 +189,13 @@ def _was_skipped(reading: Reading, now: Scale | None, parts: list[Part]) -> bool
     return not any(part.reading is reading for part in parts)
 
 
-def _choose_probes(gradients: list[Tensor]) -> list[tuple[int, Tensor]]:
-    """Evenly spread coordinates of the largest gradient in each third of the model."""
-    device = gradients[0].device
-    usable = [
-        i
-        for i, gradient in enumerate(gradients)
-        if gradient.layout is torch.strided and gradient.is_floating_point() and gradient.device == device
-    ]
-    probes = []
-    for section in np.array_split(np.array(usable, int), _PROBED_TENSORS):
-        if len(section):
-            position = max(section.tolist(), key=lambda i: gradients[i].numel())
-            size = gradients[position].numel()
-            stride = size // _PROBED_COORDINATES | 1  # odd, so that it does not follow one column
-            probes.append((position, torch.arange(0, size, stride, device=device)))
-    return probes
+def _choose_probe(gradients: list[Tensor]) -> tuple[int, Tensor] | None:
+    """Evenly spread coordinates of the largest gradient, leaving out the model's ends, where embeddings are."""
+    usable = [i for i, one in enumerate(gradients) if one.layout is torch.strided and one.is_floating_point()]
+    if not usable:
+        return None
+    ends = len(usable) // 4
+    position = max(usable[ends : len(usable) - ends], key=lambda i: gradients[i].numel())
+    size = gradients[position].numel()
+    stride = size // _PROBED_COORDINATES | 1  # odd, so that it does not follow one column
+    return position, torch.arange(0, size, stride, device=gradients[position].device)

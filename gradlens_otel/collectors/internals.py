@@ -13,9 +13,11 @@ _C: Any = torch._C
 current_backward: Callable[[], int] = getattr(_C, "_current_graph_task_id", lambda: -1)
 
 
-def current_node() -> Any:
-    """The autograd node that is running, if any."""
-    return _C._current_autograd_node()
+# The autograd node that is running, if any.
+current_node: Callable[[], Any] = getattr(_C, "_current_autograd_node", lambda: NotImplemented)
+
+# Whether there is a process group, even of one rank.
+has_peers: Callable[[], bool] = getattr(torch.distributed, "is_initialized", bool)
 
 
 def queue_callback(callback: Callable[[], None]) -> None:

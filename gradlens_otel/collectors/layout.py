@@ -81,6 +81,7 @@ class Layout:
         self.names = Names(tuple(parameter_names), tuple(layers), np.array(owners, np.intp), tuple(measured))
         tables = (table for _, module in self.modules.values() for table in _tables(module))
         self._views = [table.values() for table in tables]
+        self._reads = self._fired = 0
         self._members = list(chain.from_iterable(self._views))
 
     def release(self) -> None:
@@ -90,6 +91,14 @@ class Layout:
         """False once a module or parameter has come, gone or been replaced."""
         members = list(chain.from_iterable(self._views))
         return len(members) == len(self._members) and all(map(is_, members, self._members))
+
+    def seems_current(self, fired: int) -> bool:
+        """The same, but cheap enough for every step. A parameter that was replaced no longer fires its hook."""
+        self._reads += 1
+        same, self._fired = fired == self._fired and fired > 0, fired
+        if same and self._reads % 64 and sum(map(len, self._views)) == len(self._members):
+            return True
+        return self.is_current()
 
     def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         if id(module) in self.modules:

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,20 +28,19 @@ class Norms:
 
     def __init__(self, courier: Courier) -> None:
         self._courier = courier
-        self._key: object = None
+        self._count = -1
         self._host: _HostPlan | None = None
         self._devices: list[list[int]] = []
         self._irregular: list[int] = []
 
     def __call__(self, tensors: Sequence[Tensor]) -> Gathered:
-        key = ([tensor.dtype for tensor in tensors], tensors[0].device if tensors else None)
-        if key == self._key:
+        if len(tensors) == self._count:
             try:
                 return self._read(tensors)
             except (RuntimeError, TypeError):
-                pass  # a tensor has moved, been resized or become sparse
+                pass  # a tensor has changed its device, type or size, or become sparse
         self._plan(tensors)
-        self._key = key
+        self._count = len(tensors)
         return self._read(tensors)
 
     def _plan(self, tensors: Sequence[Tensor]) -> None:
@@ -62,69 +62,88 @@ class Norms:
             for position in self._irregular:
                 tensors[position] = _regular(tensors[position])
         pieces: list[tuple[Any, Floats]] = []
+        finite = True
         if self._host is not None:
-            pieces.append((self._host.positions, self._host.read(tensors)))
+            values, finite = self._host.read(tensors)
+            pieces.append((self._host.positions, values))
         for positions in self._devices:
             group = [tensors[position] for position in positions]
             norms = torch._foreach_norm(group, 2, dtype=widest_float(group[0].device))
             pieces.append((positions, self._courier.fetch(torch.stack(norms))))
-        return Gathered(len(tensors), pieces)
+        return Gathered(len(tensors), pieces, not finite)
 
 
 class _HostPlan:
-    """Small float32 tensors go through one call, large ones row by row, and the rest one at a time."""
+    """Each call to torch costs more than a small tensor's arithmetic, so tensors of one shape share a call.
+
+    The calls write into one buffer. Whatever no longer fits the plan raises, and a new plan is made.
+    """
 
     def __init__(self, tensors: Sequence[Tensor], positions: list[int]) -> None:
         self.positions = positions
-        self._small: list[int] = []
-        self._large: list[tuple[int, int]] = []  # position, and the elements past the last whole row
         self._other: list[int] = []  # places in `positions`
-        owners: list[int] = []
-        tail_owners: list[int] = []
-        row_owners: list[int] = []
+        alike: defaultdict[object, list[int]] = defaultdict(list)
+        large = []
         for place, position in enumerate(positions):
             tensor = tensors[position]
-            if tensor.dtype is not torch.float32:
+            if tensor.dtype is torch.float64 or (tensor.numel() > ROW and tensor.dtype is not torch.float32):
                 self._other.append(place)
-            elif tensor.numel() <= ROW:
-                self._small.append(position)
-                owners.append(place)
+            elif tensor.numel() > ROW:
+                large.append((place, *divmod(tensor.numel(), ROW)))
             else:
-                rows, tail = divmod(tensor.numel(), ROW)
-                self._large.append((position, tail))
-                row_owners += [place] * rows
-                tail_owners += [place] * bool(tail)
-        self._owners = np.array(owners + tail_owners + row_owners, dtype=np.intp)
+                alike[tensor.shape, tensor.dtype].append(place)
+        size = sum(map(len, alike.values())) + sum(rows + bool(tail) for _, rows, tail in large)
+        with torch.inference_mode(False):
+            buffer = torch.zeros(size, dtype=torch.float32, device="cpu")
+        self._partial = buffer.numpy()  # never on a user's tensor, whose storage it would make unresizable
+        owners: list[int] = []
 
-    def read(self, tensors: Sequence[Tensor]) -> Floats:
-        small = [tensors[position] for position in self._small]
-        partial = []
-        for position, tail in self._large:
+        def slots(places: list[int]) -> Tensor:
+            owners.extend(places)
+            return buffer[len(owners) - len(places) : len(owners)]
+
+        self._singles: list[tuple[int, Tensor]] = []
+        self._stacks: list[tuple[Callable[[Sequence[Tensor]], Any], tuple[int, int], Tensor]] = []
+        for places in alike.values():
+            for start in range(0, len(places), _CHUNK // ROW):
+                some = places[start : start + _CHUNK // ROW]
+                first = tensors[positions[some[0]]]
+                if len(some) > 2 and first.ndim:
+                    pick = itemgetter(*(positions[place] for place in some))
+                    self._stacks.append((pick, (len(some), first.numel()), slots(some)))
+                else:
+                    self._singles += [(positions[place], slots([place])[0]) for place in some]
+        self._large = [
+            (positions[place], rows, slots([place] * rows), slots([place])[0] if tail else None)
+            for place, rows, tail in large
+        ]
+        self._owners = np.array(owners, dtype=np.intp)
+
+    def read(self, tensors: Sequence[Tensor]) -> tuple[Floats, bool]:
+        """The norms, and whether all are finite."""
+        for position, out in self._singles:
+            vector_norm(tensors[position], dtype=torch.float32, out=out)
+        for pick, shape, out in self._stacks:
+            vector_norm(torch.cat(pick(tensors)).reshape(shape), 2, 1, dtype=torch.float32, out=out)
+        for position, rows, out, tail in self._large:
             tensor = tensors[position]
-            if tail or not tensor.is_contiguous():
+            if tail is not None:
+                tensor, rest = flat(tensor).tensor_split([rows * ROW])
+                vector_norm(rest, out=tail)
+            elif not tensor.is_contiguous():
                 tensor = flat(tensor)
-            if tail:
-                small.append(tensor[-tail:])
-                tensor = tensor[:-tail]
-            partial.append(vector_norm(tensor.view(-1, ROW), 2, 1))
-        if small:
-            partial.insert(0, torch.stack(torch._foreach_norm(small)))
-        if partial:
-            # numpy() makes a storage unresizable for good, so it is called on our own tensors only.
-            squares = np.square(torch.cat(partial).numpy(), dtype=np.float64)
-            if len(squares) != len(self._owners):
-                raise RuntimeError("a tensor has changed its size")
-            norms = np.sqrt(np.bincount(self._owners, squares, len(self.positions)))
-        else:
-            norms = np.zeros(len(self.positions))
+            vector_norm(tensor.view(rows, ROW), 2, 1, out=out)
+        partial = self._partial.astype(np.float64)
+        norms: Floats = np.sqrt(np.bincount(self._owners, partial * partial, len(self.positions)))
         for place in self._other:
             tensor = tensors[self.positions[place]]
             norms[place] = _chunked(tensor, torch.promote_types(tensor.dtype, torch.float32))
-        if not (norms.min() > _TINY and norms.max() < math.inf):
-            for place in np.flatnonzero((norms <= _TINY) | np.isinf(norms)).tolist():
-                tensor = tensors[self.positions[place]]
-                norms[place] = _chunked(tensor, torch.float64) if torch.count_nonzero(tensor) else 0.0
-        return norms
+        if norms[norms.argmin()] > _TINY and norms[norms.argmax()] < math.inf:
+            return norms, True
+        for place in np.flatnonzero((norms <= _TINY) | np.isinf(norms)).tolist():
+            tensor = tensors[self.positions[place]]
+            norms[place] = _chunked(tensor, torch.float64) if torch.count_nonzero(tensor) else 0.0
+        return norms, bool(np.isfinite(norms).all())
 
 
 def _regular(tensor: Tensor) -> Tensor:

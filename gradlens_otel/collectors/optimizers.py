@@ -1,8 +1,9 @@
 """Notices the steps of the optimizers that train the watched model."""
 
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,13 +23,20 @@ class Share(NamedTuple):
     whole: bool
 
 
+@dataclass(slots=True)
+class _Known:
+    optimizer: "weakref.ref[Optimizer]"
+    key: object
+    share: Share | None
+    rates: list[float | Floats]
+
+
 class Optimizers:
     """One global hook, so that no optimizer needs to be passed, and none holds anything of ours."""
 
     def __init__(self, courier: Courier) -> None:
         self._courier = courier
-        self._shares: WeakKeyDictionary[Optimizer, tuple[object, Share | None]] = WeakKeyDictionary()
-        self._rates: WeakKeyDictionary[Optimizer, list[float | Floats]] = WeakKeyDictionary()
+        self._known: dict[int, _Known] = {}  # by id
         self._handle: Any = None
 
     def attach(self, on_step: Callable[[Optimizer], None]) -> None:
@@ -45,26 +53,34 @@ class Optimizers:
 
     def stepped(self, optimizer: Optimizer, layout: Layout) -> Share | None:
         """Note a step. Gives None for an optimizer that has nothing to do with the model."""
-        groups = optimizer.param_groups
-        key = (layout.names, [len(group["params"]) for group in groups])
-        known = self._shares.get(optimizer)
-        if known is None or known[0] != key:
-            known = self._shares[optimizer] = (key, _share(optimizer, layout))
-        if known[1] is not None:
-            rates = (group.get("lr") for group in groups)
-            self._rates[optimizer] = [self._courier.number(rate) for rate in rates if rate is not None]
-        return known[1]
+        key: list[object] = [layout.names]
+        rates = []
+        for group in optimizer.param_groups:
+            key.append(len(group["params"]))
+            if (rate := group.get("lr")) is not None:
+                rates.append(rate if type(rate) is float else self._courier.number(rate))
+        known = self._known.get(id(optimizer))
+        if known is None or known.key != key or known.optimizer() is not optimizer:
+            self._known = {other: old for other, old in self._known.items() if old.optimizer() is not None}
+            known = self._known[id(optimizer)] = _Known(weakref.ref(optimizer), key, _share(optimizer, layout), [])
+        if known.share is not None:
+            known.rates = rates
+        return known.share
 
     def learning_rates(self) -> list[float | Floats]:
         """The rate that each group's last step used, in the order that the optimizers first stepped."""
-        return [rate for rates in self._rates.values() for rate in rates]
+        rates = []
+        for known in self._known.values():
+            if known.optimizer() is not None:
+                rates += known.rates
+        return rates
 
     def trained(self, layout: Layout) -> NDArray[np.bool_]:
         """The parameters that belong to any optimizer seen so far."""
         mask = np.zeros(len(layout.parameters), bool)
-        for _, share in self._shares.values():
-            if share is not None and len(share.mask) == len(mask):
-                mask |= share.mask
+        for known in self._known.values():
+            if known.share is not None and len(known.share.mask) == len(mask) and known.optimizer() is not None:
+                mask |= known.share.mask
         return mask
 
 

@@ -58,6 +58,10 @@ class Sampler:
         self._logged_since_hold = False
         self._samples: float | None = None
 
+    @property
+    def busy(self) -> bool:
+        return self._result is not None or self.weights.holding
+
     def begin(self, full: bool) -> None:
         """Sample the coming step."""
         self._result = Sampled(full)

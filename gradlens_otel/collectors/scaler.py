@@ -13,6 +13,8 @@ from gradlens_otel.records import Floats
 
 GradScaler = torch.amp.GradScaler
 
+_OWN_FRAMES = 6  # between `confirm` and the optimizer
+
 
 class Scale(NamedTuple):
     """A scaler's state at one moment."""
@@ -74,8 +76,8 @@ class ScalerFinder:
         ):
             return False
         found = None
-        frame: Any = sys._getframe(1)
-        for _ in range(16):
+        frame: Any = sys._getframe(_OWN_FRAMES)
+        for _ in range(10):
             # Only these frames' locals are looked at: looking keeps a frame's tensors alive.
             if frame.f_code.co_name == "step" and "_per_optimizer_states" in frame.f_code.co_names:
                 found = frame.f_locals.get("self")

@@ -67,6 +67,7 @@ class Weights:
         self._courier = courier
         self._held: dict[int, tuple[Tensor, int, Tensor]] = {}  # by position: parameter, stride, copy
         self._update: Update | None = None
+        self._norms = Norms(courier)
 
     @property
     def holding(self) -> bool:
@@ -80,7 +81,7 @@ class Weights:
         positions = [i for i, parameter in enumerate(layout.parameters) if _usable(parameter)]
         parameters = [layout.parameters[position] for position in positions]
         with unobserved():
-            norms = Norms(self._courier)(parameters)
+            norms = self._norms(parameters)
         return WeightNorms(layout.names, positions, [p.requires_grad for p in parameters], norms)
 
     def hold(self, layout: Layout, before: WeightNorms) -> None:
