@@ -1,0 +1,58 @@
+{{/* Short enough for a pod's host name, which adds a digest and an index. */}}
+{{- define "gradlens.name" -}}
+{{- $name := .Release.Name | replace "." "-" -}}
+{{- if gt (len $name) 38 }}{{ $name = printf "%s-%s" (trunc 32 $name) (sha256sum $name | trunc 5) }}{{ end -}}
+{{- if hasPrefix "gradlens" $name }}{{ $name }}{{ else }}gradlens-{{ $name }}{{ end -}}
+{{- end }}
+
+{{- define "gradlens.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "gradlens.labels" -}}
+{{ include "gradlens.selector" . }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{/*
+Our labels, and those without which the operator silently ignores an object.
+Takes the root, the kind that selects the object, and the name of its selector.
+*/}}
+{{- define "gradlens.operatorLabels" -}}
+{{- $root := index . 0 }}{{ $kind := index . 1 }}{{ $selector := index . 2 -}}
+{{- $wanted := deepCopy $root.Values.operator.labels -}}
+{{- if not $wanted -}}
+  {{- if $root.Capabilities.APIVersions.Has (print "monitoring.coreos.com/v1/" $kind) -}}
+    {{- range (lookup "monitoring.coreos.com/v1" $kind "" "").items -}}
+      {{- $wanted = merge $wanted (dig "spec" $selector "matchLabels" dict .) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- $wanted = default (dict "release" "kube-prometheus-stack") $wanted -}}
+{{- merge $wanted (include "gradlens.labels" $root | fromYaml) | toYaml -}}
+{{- end }}
+
+{{/* Takes a number of processes. */}}
+{{- define "gradlens.ports" -}}
+{{- range until (int .) }}
+- {name: gradlens-{{ . }}, containerPort: {{ add 19640 . }}}
+{{- end }}
+{{- end }}
+
+{{/* The rules are data here, so Helm leaves Prometheus's own templates in them alone. */}}
+{{- define "gradlens.rules" -}}
+{{- $given := .Values.rules }}{{ $rules := list }}{{ $names := list -}}
+{{- range (first (.Files.Get "files/alerts.yml" | fromYaml).groups).rules -}}
+  {{- $names = append $names .alert -}}
+  {{- $_ := set .annotations "dashboard_url" (.annotations.dashboard_url | replace "http://localhost:3000" (trimSuffix "/" $given.grafanaUrl)) -}}
+  {{- $_ := set .annotations "runbook_url" (.annotations.runbook_url | replace "docs/runbook.md" $given.runbookUrl) -}}
+  {{- if hasKey $given.for .alert }}{{ $_ := set . "for" (get $given.for .alert) }}{{ end -}}
+  {{- if not (has .alert $given.disabled) }}{{ $rules = append $rules . }}{{ end -}}
+{{- end -}}
+{{- range concat $given.disabled (keys $given.for) -}}
+  {{- if not (has . $names) }}{{ fail (printf "rules: there is no alert %s. There are: %s" . (join ", " $names)) }}{{ end -}}
+{{- end -}}
+{{- dict "groups" (list (dict "name" "gradlens" "rules" $rules)) | toYaml -}}
+{{- end }}

@@ -1,0 +1,145 @@
+{{/* Takes the root and the job's name. Nothing here may depend on the chart's version, or each upgrade would restart training. */}}
+{{- define "gradlens.jobSpec" -}}
+{{- $root := index . 0 }}{{ $job := $root.Values.job }}{{ $name := include "gradlens.name" $root -}}
+completionMode: Indexed
+completions: {{ int $job.nodes }}
+parallelism: {{ int $job.nodes }}
+template:
+  metadata:
+    labels:
+      {{- include "gradlens.selector" $root | nindent 6 }}
+      gradlens-otel/scrape: "true"
+    {{- if not $root.Values.operator.enabled }}
+    annotations:
+      # With no port named here, each declared port is scraped.
+      prometheus.io/scrape: "true"
+    {{- end }}
+  spec:
+    subdomain: {{ $name }}
+    restartPolicy: Never
+    terminationGracePeriodSeconds: {{ int $job.terminationGracePeriodSeconds }}
+    automountServiceAccountToken: false
+    enableServiceLinks: false
+    imagePullSecrets: {{ toJson $job.imagePullSecrets }}
+    nodeSelector: {{ toJson $job.nodeSelector }}
+    tolerations: {{ toJson $job.tolerations }}
+    securityContext:
+      runAsNonRoot: true
+      runAsUser: {{ int $job.runAsUser }}
+      runAsGroup: {{ int $job.runAsUser }}
+      fsGroup: {{ int $job.runAsUser }}
+      fsGroupChangePolicy: OnRootMismatch
+      seccompProfile: {type: RuntimeDefault}
+    containers:
+      - name: trainer
+        image: {{ required "job.image is needed: an image with your code, torch and gradlens-otel." $job.image | quote }}
+        {{- if not $job.command }}{{ fail "job.command is needed: the script that torchrun starts, and its arguments." }}{{ end }}
+        command:
+          - torchrun
+          - --nnodes={{ int $job.nodes }}
+          - --nproc-per-node={{ int $job.processesPerNode }}
+          - --node-rank=$(JOB_COMPLETION_INDEX)
+          - --master-addr={{ index . 1 }}-0.{{ $name }}
+          - --master-port=29500
+        args: {{ toJson $job.command }}
+        ports:
+          {{- include "gradlens.ports" $job.processesPerNode | trim | nindent 10 }}
+        env:
+          {{- $env := dict "GRADLENS_HOST" "0.0.0.0" "GRADLENS_HANDLE_SIGTERM" "1" "GRADLENS_DIRECTORY" "/runs" }}
+          {{- $_ := set $env "GRADLENS_RUN" (default $root.Release.Name $job.run) }}
+          {{- /* torch asks for the user's name and a home for its caches, and the image may know neither. */}}
+          {{- $_ := merge $env (dict "HOME" "/tmp" "USER" "trainer") }}
+          {{- if $root.Values.token.secretName }}{{ $_ := set $env "GRADLENS_TOKEN_FILE" "/etc/gradlens/token" }}{{ end }}
+          {{- range $job.env }}{{ $_ := unset $env .name }}{{ end }}
+          {{- range $key, $value := $env }}
+          - {name: {{ $key }}, value: {{ quote $value }}}
+          {{- end }}
+          - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          {{- range $job.env }}
+          - {{ toJson . }}
+          {{- end }}
+        resources: {{ toJson $job.resources }}
+        securityContext:
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: {{ $job.readOnlyRootFilesystem }}
+          capabilities: {drop: [ALL]}
+        volumeMounts:
+          - {name: runs, mountPath: /runs}
+          - {name: tmp, mountPath: /tmp}
+          - {name: shm, mountPath: /dev/shm}
+          {{- if $root.Values.token.secretName }}
+          - {name: token, mountPath: /etc/gradlens, readOnly: true}
+          {{- end }}
+          {{- range $job.volumeMounts }}
+          - {{ toJson . }}
+          {{- end }}
+    volumes:
+      {{- if $job.persistence.enabled }}
+      - {name: runs, persistentVolumeClaim: {claimName: {{ default $name $job.persistence.existingClaim | quote }}}}
+      {{- else }}
+      - {name: runs, emptyDir: {}}
+      {{- end }}
+      - {name: tmp, emptyDir: {}}
+      - {name: shm, emptyDir: {medium: Memory}}
+      {{- with $root.Values.token.secretName }}
+      - name: token
+        secret:
+          secretName: {{ quote . }}
+          items: [{key: {{ quote $root.Values.token.key }}, path: token}]
+      {{- end }}
+      {{- range $job.volumes }}
+      - {{ toJson . }}
+      {{- end }}
+{{- end }}
+
+{{- if .Values.job.enabled }}
+{{- $name := include "gradlens.name" . }}
+{{- /* A Job's pods cannot be changed, so other pods get another Job. */}}
+{{- $jobName := printf "%s-%s" $name (include "gradlens.jobSpec" (list . "job") | sha256sum | trunc 6) }}
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: {{ $jobName }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "gradlens.labels" . | nindent 4 }}
+spec:
+  backoffLimit: {{ int .Values.job.backoffLimit }}
+  {{- include "gradlens.jobSpec" (list . $jobName) | nindent 2 }}
+---
+# Gives the pods the names by which they find the first one.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "gradlens.labels" . | nindent 4 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "gradlens.selector" . | nindent 4 }}
+{{- with .Values.job.persistence }}
+{{- if and .enabled (not .existingClaim) }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ $name }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "gradlens.labels" $ | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  accessModes: [{{ .accessMode }}]
+  {{- with .storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests:
+      storage: {{ quote .size }}
+{{- end }}
+{{- end }}
+{{- end }}

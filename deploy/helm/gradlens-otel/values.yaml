@@ -1,0 +1,84 @@
+operator:
+  # Whether the cluster has the Prometheus operator. Without it, the job's pods get scrape annotations and the
+  # rules go into a ConfigMap.
+  enabled: true
+  # The labels by which Prometheus selects PodMonitors and rules. If empty, they are read from the cluster's
+  # Prometheus objects, which needs the right to list them; failing any, `release: kube-prometheus-stack`.
+  labels: {}
+
+podMonitor:
+  enabled: true
+  # The most processes in one pod. The ports gradlens-0, gradlens-1 and so on are scraped where a pod has them.
+  localRanks: 8
+  interval: 15s
+  # Where to look for pods. Empty is everywhere.
+  namespaces: []
+
+rules:
+  enabled: true
+  # The addresses in each alert's links, as your team opens them.
+  grafanaUrl: http://localhost:3000
+  runbookUrl: docs/runbook.md
+  # Waits by alert, such as `GradlensRunDied: 15m`.
+  for: {}
+  # Names of alerts to leave out.
+  disabled: []
+
+dashboards:
+  enabled: true
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}
+
+# A Secret in this namespace with the bearer token. The PodMonitor sends it, and the job asks for it.
+token:
+  secretName: ""
+  key: token
+
+# Routes the alerts of runs in this namespace. Give a Secret for each receiver that you want.
+alertmanagerConfig:
+  enabled: false
+  slack: {secretName: "", key: url}
+  webhook: {secretName: "", key: url}
+  # Gets only critical alerts.
+  pagerduty: {secretName: "", key: routingKey}
+
+# Lets into the job's pods only each other and, on the monitor's ports, these peers.
+networkPolicy:
+  enabled: false
+  from:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/name: prometheus
+
+# A training job: torchrun on each of `nodes` pods. A change to its pods replaces the job.
+job:
+  enabled: false
+  # It must hold your code, torch and gradlens-otel.
+  image: ""
+  imagePullSecrets: []
+  # What torchrun starts, such as [/app/train.py, --epochs, "3"].
+  command: []
+  # The run's name. Empty is the release's.
+  run: ""
+  nodes: 1
+  processesPerNode: 1
+  backoffLimit: 6
+  # Time to save, and for Prometheus to see that the run was stopped.
+  terminationGracePeriodSeconds: 60
+  runAsUser: 65532
+  readOnlyRootFilesystem: true
+  env: []
+  resources: {}
+  nodeSelector: {}
+  tolerations: []
+  volumes: []
+  volumeMounts: []
+  # Keeps /runs beyond the pod. A claim that the chart made outlives `helm uninstall`.
+  persistence:
+    enabled: false
+    existingClaim: ""
+    storageClass: ""
+    accessMode: ReadWriteMany
+    size: 10Gi

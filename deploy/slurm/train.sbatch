@@ -1,0 +1,17 @@
+#!/bin/bash
+# sbatch deploy/slurm/train.sbatch train.py [ARGUMENTS]
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --requeue
+set -euo pipefail
+
+export GRADLENS_HOST=0.0.0.0
+export GRADLENS_PORT=0 # any free port, since jobs may share a node and each rank announces its own
+export GRADLENS_FILE_SD="${GRADLENS_FILE_SD:-/shared/gradlens-targets}" # the folder in prometheus.yml
+export GRADLENS_HANDLE_SIGTERM=1 # scancel and the time limit are then a stop, not a death
+export GRADLENS_RUN="${GRADLENS_RUN:-$SLURM_JOB_NAME-$SLURM_JOB_ID}" # the same after a requeue
+
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+srun torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" \
+  --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_node:$((20000 + SLURM_JOB_ID % 10000))" "$@"
