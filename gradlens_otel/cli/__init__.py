@@ -3,7 +3,9 @@
 import click
 
 from gradlens_otel import __version__
+from gradlens_otel.cli.assets import assets
 from gradlens_otel.cli.demo import demo
+from gradlens_otel.cli.doctor import doctor
 from gradlens_otel.cli.replay import replay
 
 
@@ -13,5 +15,7 @@ def main() -> None:
     """Monitor PyTorch training, and look into runs."""
 
 
+main.add_command(assets)
 main.add_command(demo)
+main.add_command(doctor)
 main.add_command(replay)

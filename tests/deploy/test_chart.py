@@ -1,0 +1,94 @@
+"""What the chart renders. test_cluster.py installs it."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from gradlens_otel import __version__
+from gradlens_otel.config import load_settings
+from gradlens_otel.rules.alerts import alert_rules
+from gradlens_otel.rules.options import RuleOptions
+from tests.support.stack import SHIPPED_RULES
+from tests.support.tools import ROOT, output_of, tool
+
+CHART = ROOT / "deploy/helm/gradlens-otel"
+EVERYTHING = ("--values", Path(__file__).with_name("everything.yaml"))
+
+
+def render(*flags, release="a"):
+    objects = {}
+    for one in yaml.safe_load_all(output_of(tool("kubernetes", "helm"), "template", release, CHART, *flags)):
+        objects.setdefault(one["kind"], []).append(one)
+    return objects
+
+
+def test_the_chart_has_the_packages_version():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
+
+
+def test_by_default_there_are_the_monitor_the_rules_and_the_dashboards_unchanged():
+    objects = render()
+    assert set(objects) == {"PodMonitor", "PrometheusRule", "ConfigMap"}
+    assert objects["PrometheusRule"][0]["spec"] == yaml.safe_load(SHIPPED_RULES.read_text())
+    assert objects["PodMonitor"][0]["metadata"]["labels"]["release"] == "kube-prometheus-stack"
+    assert all(one["metadata"]["labels"]["grafana_dashboard"] == "1" for one in objects["ConfigMap"])
+    shipped = {
+        file.name: yaml.safe_load(file.read_text()) for file in (ROOT / "grafana/dashboards").iterdir()
+    }
+    assert {
+        name: yaml.safe_load(text) for one in objects["ConfigMap"] for name, text in one["data"].items()
+    } == shipped
+
+
+def test_changed_rules_match_the_generators_and_pass_promtool(promtool, tmp_path):
+    spec = render(*EVERYTHING)["PrometheusRule"][0]["spec"]
+    options = RuleOptions(
+        grafana_url="https://grafana.example", runbook_url="https://wiki.example/runbook", died_after="15m"
+    )
+    assert spec["groups"][0]["rules"] == [
+        one for one in alert_rules(options) if one["alert"] != "GradlensLossPlateau"
+    ]
+    (tmp_path / "rules.yml").write_text(yaml.safe_dump(spec))
+    assert "rules found" in output_of(promtool, "check", "rules", tmp_path / "rules.yml")
+
+
+def test_without_the_operator_there_are_annotations_and_a_rule_file():
+    objects = render(*EVERYTHING, "--set", "operator.enabled=false,alertmanagerConfig.enabled=false")
+    assert not {"PodMonitor", "PrometheusRule"} & set(objects)
+    assert objects["Job"][0]["spec"]["template"]["metadata"]["annotations"] == {
+        "prometheus.io/scrape": "true"
+    }
+    [rules] = [one["data"]["alerts.yml"] for one in objects["ConfigMap"] if "alerts.yml" in one["data"]]
+    assert yaml.safe_load(rules) == render(*EVERYTHING)["PrometheusRule"][0]["spec"]
+
+
+def test_the_jobs_settings_are_valid_and_its_host_names_fit_the_longest_release(caplog):
+    [job] = render(*EVERYTHING, "--set", "job.nodes=1000", release="a.b" + "c" * 50)["Job"]
+    assert len(job["metadata"]["name"] + "-999") <= 63
+    variables = {
+        one["name"]: one.get("value", "") for one in job["spec"]["template"]["spec"]["containers"][0]["env"]
+    }
+    settings = load_settings({}, variables)
+    assert (settings.host, settings.handle_sigterm, caplog.records) == ("0.0.0.0", True, [])
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ("podMonitor.intervall=5s", "intervall"),
+        ("podMonitor.interval=5sec", "interval"),
+        ("job.runAsUser=0", "runAsUser"),
+        ("job.enabled=true", "job.image is needed"),
+        ("job.enabled=true,job.image=a", "job.command is needed"),
+        ("rules.disabled={GradlensDied}", "there is no alert GradlensDied"),
+        ("alertmanagerConfig.enabled=true", "needs a secretName"),
+        ("networkPolicy.enabled=true", "needs job.enabled"),
+    ],
+)
+def test_bad_values_are_refused_with_their_cause(values, cause):
+    command = [tool("kubernetes", "helm"), "template", "a", CHART, "--set", values]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode
+    assert cause in done.stderr
