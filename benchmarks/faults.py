@@ -16,7 +16,7 @@ from gradlens_otel.demo.training import MODELS
 
 FAULT_STEP = 300
 PATIENCE = 500  # steps after the fault
-LEAK_PATIENCE = 4000  # memory is read once a second, however quick the steps
+LEAK_PATIENCE = 4000  # memory is read by the clock, however quick the steps
 
 
 def trial(name: str, model: str, seed: int) -> tuple[int, list[gl.Incident]]:

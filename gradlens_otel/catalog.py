@@ -90,6 +90,7 @@ HEARTBEAT = Gauge(
 
 STEP = Gauge("gradlens.step", "Number of the last logged step.")
 STEPS = Counter("gradlens.steps", "Steps logged by this process.")
+PLANNED_STEPS = Gauge("gradlens.planned_steps", "The step at which the run is to end, if it was given.")
 LAST_STEP = Gauge("gradlens.last_step.timestamp", "When the last step was logged.", "s")
 STEP_DURATION = Histogram(
     "gradlens.step.duration",
@@ -191,6 +192,15 @@ GPU_ALLOCATOR_RETRIES = Counter(
 )
 GPU_OUT_OF_MEMORY = Counter("gradlens.gpu.out_of_memory", "Out-of-memory errors.", labels=("device",))
 
+RANK_WAIT = Counter(
+    "gradlens.rank.wait",
+    "Time spent waiting for other ranks, partly sampled. A straggler waits the least. On a GPU, DDP only.",
+    "s",
+)
+RANK_COLLECTIVES = Counter(
+    "gradlens.rank.collectives", "Collectives entered. In a hang, the rank that stopped first has the fewest."
+)
+
 INCIDENTS = Counter("gradlens.incidents", "Incidents opened so far.", labels=("kind", "severity"))
 INCIDENT_ACTIVE = Gauge(
     "gradlens.incident.active",
@@ -204,6 +214,12 @@ INCIDENT_INFO = Gauge(
 )
 INCIDENT_ONSET = Gauge(
     "gradlens.incident.onset_step", "Step at which each active incident began.", labels=("kind",)
+)
+
+INCIDENT_OWN_LOSS = Gauge(
+    "gradlens.incident.own_loss",
+    "With several ranks: 1 if this rank's loss was non-finite or outlying at the incident's onset, else 0.",
+    labels=("kind",),
 )
 
 OVERHEAD = Counter("gradlens.overhead", "Time that the monitor itself took, on all threads.", "s")

@@ -47,6 +47,7 @@ class Settings:
     linger: float | None = _setting(None, least=0)
     store: bool = True
     directory: str = "gradlens-runs"
+    total_steps: int | None = _setting(None, least=1)
     activations_every: int | None = _setting(None, least=1)
     stall_after: float | None = _setting(None, above=0)
     handle_sigterm: bool = False

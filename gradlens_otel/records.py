@@ -70,7 +70,7 @@ class Sample:
     update_ratios: Layers | None = None  # trainable layers only
     weight_norms: Layers | None = None
     activation_rms: Layers | None = None
-    host_memory_bytes: float | None = None  # about once a second
+    host_memory_bytes: float | None = None  # a few times a second
     device_memory_bytes: float | None = None
 
 

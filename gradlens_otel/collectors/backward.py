@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlens_otel.collectors.internals import current_backward, current_node, has_peers, queue_callback, untraced
+from gradlens_otel.collectors.internals import (
+    current_backward,
+    current_node,
+    has_peers,
+    queue_callback,
+    untraced,
+)
 from gradlens_otel.guard import Guard
 
 _register: Any = Tensor.register_post_accumulate_grad_hook
@@ -19,7 +25,10 @@ class BackwardHooks:
     copied nor pickled, and work under torch.compile.
     """
 
-    def __init__(self, on_end: Callable[[list[int]], None], guard: Guard) -> None:
+    def __init__(
+        self, on_end: Callable[[list[int]], None], before_reduction: Callable[[], None], guard: Guard
+    ) -> None:
+        self._before_reduction = before_reduction
         self._on_end = on_end
         self._guard = guard
         self._handles: list[Any] = []
@@ -77,6 +86,7 @@ class BackwardHooks:
         elif has_peers():
             # DDP finishes its all-reduce in a callback of its own; queuing twice puts ours after it.
             self._guard(queue_callback, self._finish)
+            self._guard(self._before_reduction)
         else:
             self._finish()
 

@@ -21,6 +21,7 @@ from gradlens_otel.collectors.optimizers import Optimizers
 from gradlens_otel.collectors.phases import Phases
 from gradlens_otel.collectors.sampling import Sampled, Sampler
 from gradlens_otel.collectors.scaler import ScalerFinder
+from gradlens_otel.collectors.waits import Waits
 from gradlens_otel.collectors.weights import WeightNorms
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Floats
@@ -60,6 +61,7 @@ class Collection:
         self.hand_over: Callable[[Step], None] = lambda step: None
         self.courier = Courier()
         self.phases = Phases()
+        self.waits = Waits()
         self.layout = Layout(roots)
         self.thread = threading.get_ident()
         self.step = 0
@@ -70,7 +72,7 @@ class Collection:
         self._values_guard = health.guard("throughput")
         self._weights_guard = health.guard("weights")
         self._sampling_guard = health.guard("sampling")
-        self._backward = BackwardHooks(self._after_backward, self._guard)
+        self._backward = BackwardHooks(self._after_backward, self._before_reduction, self._guard)
         self._optimizers = Optimizers(self.courier)
         self._gradients = Gradients(
             self.courier, ScalerFinder(scaler, self.courier, self.thread), self._guard, self._spill
@@ -78,6 +80,8 @@ class Collection:
         self._sampler = Sampler(self.layout, every, self.courier, self._optimizers, health)
         self.liveness = Liveness(self.phases, self._sampler.hook, lambda: self.thread)
         self._weights_before: WeightNorms | None = None
+        self._has_read = False
+        self._sampler.on_first_call = self._before_first_backward
         self._steps_unread = 0  # optimizer steps since the last reading
 
     def attach(self) -> None:
@@ -104,7 +108,7 @@ class Collection:
         self._sampler.hook.listener = None
 
     def read_gradients(self) -> None:
-        self._after_backward([])
+        self._after_backward([], by_hand=True)
 
     def rebaseline(self) -> None:
         """It goes through the queue, so that it comes after the steps logged before it."""
@@ -168,7 +172,11 @@ class Collection:
         """Scan the model and hook its parameters: at the start, and whenever they have been replaced."""
         self.layout = Layout(self.layout.roots)
         self._sampler.hook.follow(self.layout)
-        if not can_follow_backward():
+        if wrapper := self.layout.opaque:
+            self._backward.detach()
+            message = f"gradient figures are absent: {wrapper} keeps gradients in buffers of its own."
+            self._guard.unavailable(wrapper.lower(), message)
+        elif not can_follow_backward():
             self._cannot_hook("torch_version", "this version of torch does not show the end of backward()")
         elif _uses_compiled_autograd():
             self._cannot_hook("compiled_autograd", "compiled autograd runs no callbacks")
@@ -181,16 +189,30 @@ class Collection:
             reason, f"gradient figures are absent: {why}. Call read_gradients() after it."
         )
 
-    def _after_backward(self, fired: list[int]) -> None:
-        if self.active and self._guard(self._read, fired) and self._sampler.busy:
+    def _before_reduction(self) -> None:
+        self.waits.begin_reduction(self.layout.parameters[0].is_cuda, self._gradients.spreads.under_ddp)
+
+    def _before_first_backward(self) -> None:
+        """Wrapping or loading a model after `watch` may have replaced the parameters that were hooked."""
+        if not self._has_read and not self.layout.is_current() and Layout(self.layout.roots).is_hookable():
+            self._guard(self._follow_model)
+
+    def _after_backward(self, fired: list[int], by_hand: bool = False) -> None:
+        if self.active and self._guard(self._read, fired, by_hand) and self._sampler.busy:
             self._sampling_guard(self._sampler.after_backward, self.layout)
 
-    def _read(self, fired: list[int]) -> bool:
+    def _read(self, fired: list[int], by_hand: bool) -> bool:
+        self._has_read = True
+        self.waits.end_reduction()
         if not self.layout.seems_current(len(fired)):
             self._follow_model()
             fired = []
+        if self.layout.opaque:
+            return False
         self._steps_unread = 0
-        reading = self._gradients.read(self.layout, fired or list(range(len(self.layout.parameters)))[::-1])
+        reading = self._gradients.read(
+            self.layout, fired or list(range(len(self.layout.parameters)))[::-1], by_hand
+        )
         if reading is None:
             return False
         if self.courier.sent:
@@ -214,6 +236,8 @@ class Collection:
 
     def _finish_gradient(self) -> list[Part]:
         parts = self._gradients.finish()
+        if parts and (doubt := parts[-1].reading.spread.doubt):
+            self._guard.unavailable(doubt[0], f"gradient figures are absent: {doubt[1]}.")
         if not parts and not self._guard.reason:
             if not self.layout.is_current() or _uses_compiled_autograd():
                 self._follow_model()

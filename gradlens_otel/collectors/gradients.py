@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradlens_otel.collectors.courier import Courier, Gathered, is_readable, settle
-from gradlens_otel.collectors.internals import current_backward, is_capturing, unobserved
+from gradlens_otel.collectors.internals import current_backward, has_peers, is_capturing, unobserved
 from gradlens_otel.collectors.layout import Layout, Names
 from gradlens_otel.collectors.norms import Norms
 from gradlens_otel.collectors.optimizers import Share
 from gradlens_otel.collectors.scaler import Scale, ScalerFinder
+from gradlens_otel.collectors.spread import WHOLE, Spread, Spreads, local
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Floats
 
@@ -47,6 +48,8 @@ class Reading:
     fired: list[int]  # positions, in the order that backward reached them
     scale: Scale | None
     unknown_scale: bool
+    spread: Spread
+    number: int  # counts the readings
 
 
 class Part(NamedTuple):
@@ -70,6 +73,8 @@ class Gradients:
     def __init__(
         self, courier: Courier, scaler: ScalerFinder, guard: Guard, spill: Callable[[list[Part]], None]
     ) -> None:
+        self.spreads = Spreads()
+        self._readings = 0
         self._courier = courier
         self._scaler = scaler
         self._guard = guard
@@ -82,14 +87,22 @@ class Gradients:
         self._probe: tuple[int, Tensor] | None = None
         self._inside_backward = -1  # the backward pass during which an optimizer stepped
 
-    def read(self, layout: Layout, fired: list[int]) -> Reading | None:
+    def read(self, layout: Layout, fired: list[int], by_hand: bool) -> Reading | None:
         before, self._pending = self._pending, None
+        distributed = has_peers()
+        if distributed:
+            self.spreads.follow(layout)
+            if not by_hand and self.spreads.is_unsynced():
+                return None
         if self._inside_backward == current_backward() != -1:
             return self._unreadable("optimizer_in_backward", "the optimizer steps inside backward()")
         gradients = list(map(_gradient_of, layout.parameters))
         present = [gradient for gradient in gradients if gradient is not None]
         if not present:
             return self._unreadable("no_gradients", "no parameter has a .grad at the end of backward()")
+        spread = WHOLE
+        if distributed:
+            spread, present = self.spreads.of(layout, gradients, by_hand), list(map(local, present))
         if not present[0].is_cpu:
             if is_capturing():
                 return self._unreadable("cuda_graph", "backward() is in a CUDA graph; call read_gradients()")
@@ -101,8 +114,10 @@ class Gradients:
             norms, direction, scale = self._norms(present), self._direction(present), self._scaler.scale()
         if before is not None and _was_skipped(before, scale, self._parts):
             self._spill([Part(before, None, None)])
-        self._pending = Reading(selection, norms, direction, fired, scale, self._scaler.ambiguous)
-        if self._guard.reason:
+        self._readings += 1
+        ambiguous = self._scaler.ambiguous
+        self._pending = Reading(selection, norms, direction, fired, scale, ambiguous, spread, self._readings)
+        if self._guard.reason and spread.doubt is None:
             self._guard.available()
         return self._pending
 

@@ -66,23 +66,26 @@ class Layout:
         parameter_names, owners = [], []
         layers: dict[str, int] = {}
         measured: dict[str, None] = {}
-        for prefix, root in roots.items():
-            for path, module in self._walk(root, prefix):
-                layer = f".{path}.".partition(".parametrizations.")[0].strip(".") or ROOT
-                for name, parameter in module.named_parameters(recurse=False):
-                    measured[layer] = None
-                    if id(parameter) not in self.positions:
-                        self.positions[id(parameter)] = len(self.parameters)
-                        self.parameters.append(parameter)
-                        parameter_names.append(_join(path, name))
-                        owners.append(layers.setdefault(layer, len(layers)))
-                if isinstance(module, nn.Tanh | nn.Sigmoid):
-                    measured[layer] = None
+        found = [pair for prefix, root in roots.items() for pair in self._walk(root, prefix)]
+        shards = self._shards()
+        for path, module in found:
+            layer = f".{path}.".partition(".parametrizations.")[0].strip(".") or ROOT
+            for name, registered in module.named_parameters(recurse=False):
+                parameter = shards.get(id(registered), registered)
+                measured[layer] = None
+                if id(parameter) not in self.positions:
+                    self.positions[id(parameter)] = len(self.parameters)
+                    self.parameters.append(parameter)
+                    parameter_names.append(_join(path, name))
+                    owners.append(layers.setdefault(layer, len(layers)))
+            if isinstance(module, nn.Tanh | nn.Sigmoid):
+                measured[layer] = None
+        self.opaque = _opaque_wrapper([module for _, module in found], self.parameters)
         self.names = Names(tuple(parameter_names), tuple(layers), np.array(owners, np.intp), tuple(measured))
         tables = (table for _, module in self.modules.values() for table in _tables(module))
         self._views = [table.values() for table in tables]
         self._reads = self._fired = 0
-        self._members = list(chain.from_iterable(self._views))
+        self._members = [shards.get(id(member), member) for member in chain.from_iterable(self._views)]
 
     def release(self) -> None:
         self.roots, self.modules, self.parameters, self._views, self._members = {}, {}, [], [], []
@@ -90,7 +93,16 @@ class Layout:
     def is_current(self) -> bool:
         """False once a module or parameter has come, gone or been replaced."""
         members = list(chain.from_iterable(self._views))
-        return len(members) == len(self._members) and all(map(is_, members, self._members))
+        if len(members) != len(self._members):
+            return False
+        if all(map(is_, members, self._members)):
+            return True
+        shards = self._shards()
+        return all(map(is_, (shards.get(id(member), member) for member in members), self._members))
+
+    def is_hookable(self) -> bool:
+        """False inside `functional_call`, which puts other tensors in the parameters' places."""
+        return all(isinstance(parameter, nn.Parameter) for parameter in self.parameters)
 
     def seems_current(self, fired: int) -> bool:
         """The same, but cheap enough for every step. A parameter that was replaced no longer fires its hook."""
@@ -100,6 +112,17 @@ class Layout:
             return True
         return self.is_current()
 
+    def _shards(self) -> dict[int, Tensor]:
+        """FSDP2 registers whole stand-ins from a forward until its backward. Their shards, by their ids."""
+        shards = {}
+        for _, module in self.modules.values():
+            if hasattr(type(module), "_get_fsdp_state"):
+                state = type(module)._get_fsdp_state(module)  # type: ignore[attr-defined]
+                groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+                for one in chain.from_iterable(group.fsdp_params for group in groups if group):
+                    shards[id(getattr(one, "_unsharded_param", one))] = one.sharded_param
+        return shards
+
     def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         if id(module) in self.modules:
             return
@@ -108,6 +131,15 @@ class Layout:
         for name, child in module.named_children():
             wraps = name in _WRAPPER_ATTRIBUTES or (name == "module" and is_a(module, *_WRAPPER_CLASSES))
             yield from self._walk(child, path if wraps else _join(path, name))
+
+
+def _opaque_wrapper(modules: list[nn.Module], parameters: list[Tensor]) -> str | None:
+    """The wrapper, if any, under which `.grad` is not the parameter's gradient."""
+    kinds = {kind.__name__ for module in set(map(type, modules)) for kind in module.__mro__}
+    marks = {mark for parameter in parameters for mark in vars(parameter)}
+    if "FullyShardedDataParallel" in kinds or marks & {"_is_flat_param", "_fsdp_flattened"}:
+        return "FSDP1"
+    return "DeepSpeed" if "DeepSpeedEngine" in kinds or marks & {"ds_id", "_hp_mapping"} else None
 
 
 def _tables(module: nn.Module) -> list[dict[str, Any]]:

@@ -62,7 +62,9 @@ class Optimizers:
         known = self._known.get(id(optimizer))
         if known is None or known.key != key or known.optimizer() is not optimizer:
             self._known = {other: old for other, old in self._known.items() if old.optimizer() is not None}
-            known = self._known[id(optimizer)] = _Known(weakref.ref(optimizer), key, _share(optimizer, layout), [])
+            known = self._known[id(optimizer)] = _Known(
+                weakref.ref(optimizer), key, _share(optimizer, layout), []
+            )
         if known.share is not None:
             known.rates = rates
         return known.share
@@ -79,7 +81,11 @@ class Optimizers:
         """The parameters that belong to any optimizer seen so far."""
         mask = np.zeros(len(layout.parameters), bool)
         for known in self._known.values():
-            if known.share is not None and len(known.share.mask) == len(mask) and known.optimizer() is not None:
+            if (
+                known.share is not None
+                and len(known.share.mask) == len(mask)
+                and known.optimizer() is not None
+            ):
                 mask |= known.share.mask
         return mask
 

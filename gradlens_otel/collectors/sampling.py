@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,7 @@ class Sampler:
     ) -> None:
         self.hook = ForwardHook(layout)
         self.weights = Weights(courier)
+        self.on_first_call: Callable[[], None] = lambda: None  # of a sampled step
         self._courier = courier
         self._optimizers = optimizers
         self._schedule = Schedule(every)
@@ -159,6 +161,8 @@ class Sampler:
         self._saw_training |= module.training
         if not module.training and self._saw_training and not self.hook.any_root_training():
             return False
+        if not self._calls:
+            self.on_first_call()
         self._calls[key] += 1
         return True
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from gradlens_otel.distributed.store import connect
+from gradlens_otel.guard import logger
 from gradlens_otel.records import Identity
 
 # torchrun, Kubeflow and Ray set the first of each. srun sets the second, and sbatch alone does not.
@@ -27,7 +29,7 @@ def identify(run: str | None, environ: Mapping[str, str] = os.environ) -> Identi
     if dist.is_available() and dist.is_initialized():
         rank, world_size = dist.get_rank(), dist.get_world_size()
     return Identity(
-        run=run or job_name(environ) or _script_name(),
+        run=run or job_name(environ) or _ray_name() or _agreed(_script_name(), world_size),
         host=environ.get("NODE_NAME") or socket.gethostname(),
         rank=rank,
         local_rank=_first(environ, _LOCAL_RANK, 0),
@@ -46,6 +48,30 @@ def job_name(environ: Mapping[str, str]) -> str | None:
                 return pod[1]
     job = environ.get("TORCHELASTIC_RUN_ID", "")
     return None if job.lower() in _NO_JOB_ID else job
+
+
+def _ray_name() -> str | None:
+    train = sys.modules.get("ray.train")
+    if train is None or "RANK" not in os.environ:
+        return None
+    try:
+        return train.get_context().get_experiment_name() or None
+    except RuntimeError:  # not in a worker of Ray Train
+        return None
+
+
+def _agreed(name: str, world_size: int) -> str:
+    """The first rank to get here names the run. torchrun's store outlasts a restart, and so does the name."""
+    if world_size == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+        return name
+    try:
+        if (store := connect()) is not None:
+            return str(store.compare_set("gradlens/run", "", name).decode())
+    except (RuntimeError, ValueError, KeyError):
+        pass
+    if world_size > 1:
+        logger.warning("gradlens-otel: the ranks have no way to agree on a name for the run. Pass run=.")
+    return name
 
 
 def _script_name() -> str:

@@ -4,9 +4,12 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
+from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
 from gradlens_otel.collectors.collection import Collection, Step
+from gradlens_otel.collectors.internals import has_peers
 from gradlens_otel.collectors.memory import Memory, read_memory
+from gradlens_otel.collectors.waits import collectives_entered
 from gradlens_otel.config import Settings
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.guard import Health
@@ -16,13 +19,16 @@ from gradlens_otel.pipeline.history import History
 from gradlens_otel.pipeline.incidents import IncidentSeries
 from gradlens_otel.pipeline.layers import LayerFigures
 from gradlens_otel.pipeline.progress import MOST_CUSTOM, Progress, Totals
-from gradlens_otel.records import Incident, Series
+from gradlens_otel.pipeline.suspects import Suspects
+from gradlens_otel.records import Identity, Incident, Series
 
 
 class Analysis:
     """It only computes. What must leave the process waits in `changes` and `durations`."""
 
-    def __init__(self, collection: Collection, settings: Settings, health: Health) -> None:
+    def __init__(
+        self, collection: Collection, settings: Settings, identity: Identity, health: Health
+    ) -> None:
         self.judge = Judge(settings.detectors, stall_after=settings.stall_after, health=health)
         self.history = History()
         self.totals = Totals()
@@ -33,6 +39,8 @@ class Analysis:
         self._collection = collection
         self._interpreter = Interpreter(health)
         self._progress = Progress()
+        self._suspects = Suspects() if identity.world_size > 1 else None
+        self._collectives: int | None = None
         self._incidents = IncidentSeries()
         self._guard = health.guard("pipeline", background=True)
         self._judge_guard = health.guard("detectors", background=True)
@@ -53,9 +61,12 @@ class Analysis:
             self._note(changes)
 
     def tick(self, now: float) -> None:
-        if now - self._memory_read >= 1:
+        if now - self._memory_read >= 0.1:
             self._memory, self._memory_read = self._memory_guard(read_memory, self._collection.devices), now
         self._note(self._judge_guard(self._check_liveness, now) or ())
+        if has_peers():
+            self._guard(self._collection.waits.look, self._collection.thread, now)
+            self._collectives = self._guard(collectives_entered)
         if self._progress.too_many_custom:
             self._guard.say_once("custom", f"only the first {MOST_CUSTOM} names in metrics= are exported.")
 
@@ -66,6 +77,10 @@ class Analysis:
         series = self._progress.series(now) | self._incidents.series(now)
         if self._memory is not None:
             series |= self._memory.series
+        if (waited := self._collection.waits.seconds) is not None:
+            series[catalog.RANK_WAIT] = {(): waited}
+        if self._collectives is not None:
+            series[catalog.RANK_COLLECTIVES] = {(): self._collectives}
         if not self._sampling_guard.enabled:
             self.layers.forget_samples()
         return series | self.layers.series(self._collection.layout.names.measured) if with_layers else series
@@ -78,6 +93,8 @@ class Analysis:
         self.layers.add(figures)
         if figures.logged:
             self.history.add(figures, self.layers.relu_zeros)
+        if self._suspects is not None:
+            self._suspects.add(sample)
         if step.seconds is not None:
             self.durations.append(step.seconds)
         if self._memory is not None and self._memory_judged < self._memory_read <= step.time:
@@ -92,7 +109,7 @@ class Analysis:
 
     def _note(self, changes: Sequence[Incident]) -> None:
         for incident in changes:
-            news = self._incidents.add(incident, time.monotonic())
+            news = self._incidents.add(incident, time.monotonic(), self._suspects)
             self.changes.append((incident, news))
             if news and self.for_callbacks is not None:
                 self.for_callbacks.append(incident)

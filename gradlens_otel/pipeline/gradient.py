@@ -23,8 +23,9 @@ def assemble(parts: list[Part]) -> Gradient | None:
         return None
     last = parts[-1].reading
     updated = any(part.optimizer is not None for part in parts)
+    whole = last.spread.doubt is None
     if len(parts) == 1 and parts[0].mask is None:
-        return Gradient(last.selection, _squares(parts[0]), last, updated, True)
+        return Gradient(last.selection, _squares(parts[0]), last, updated, whole)
     names = last.selection.names
     squares = np.zeros(len(names.parameters))
     present: NDArray[np.bool_] = np.zeros(len(squares), bool)
@@ -36,7 +37,7 @@ def assemble(parts: list[Part]) -> Gradient | None:
     selection = last.selection
     if not np.array_equal(present, selection.present):
         selection = selection._replace(present=present)
-    return Gradient(selection, squares, last, updated, True)
+    return Gradient(selection, squares, last, updated, whole)
 
 
 def _squares(part: Part) -> Floats:

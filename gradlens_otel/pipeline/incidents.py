@@ -6,6 +6,7 @@ from collections import Counter
 from gradlens_otel import catalog
 from gradlens_otel.catalog import KINDS, SEVERITIES, Metric
 from gradlens_otel.guard import logger
+from gradlens_otel.pipeline.suspects import Suspects
 from gradlens_otel.records import Incident, Series
 from gradlens_otel.rules.kinds import INCIDENT_ALERTS
 
@@ -21,8 +22,9 @@ class IncidentSeries:
         ]
         self._opened: Counter[tuple[str, ...]] = Counter(dict.fromkeys(usual, 0))
         self._active: dict[tuple[str, ...], tuple[Incident, float]] = {}  # with the time at which it opened
+        self._own_loss: dict[str, bool | None] = {}
 
-    def add(self, incident: Incident, now: float) -> bool:
+    def add(self, incident: Incident, now: float, suspects: Suspects | None) -> bool:
         """Take a change. True if the incident is new or has become graver, and False if it has only ended."""
         key = (incident.kind, incident.severity)
         same = [other for other, (known, _) in self._active.items() if known.number == incident.number]
@@ -32,6 +34,8 @@ class IncidentSeries:
             del self._active[other]
         self._active[key] = (incident, since)
         self._opened[key] += news
+        if news and suspects is not None:
+            self._own_loss[incident.kind] = suspects.verdict(incident)
         return news
 
     def series(self, now: float) -> dict[Metric, Series]:
@@ -47,6 +51,9 @@ class IncidentSeries:
             catalog.INCIDENT_ACTIVE: {key: int(key in active) for key in self._opened},
             catalog.INCIDENT_INFO: {(one.kind, one.layer or "", one.message): 1 for one in gravest},
             catalog.INCIDENT_ONSET: {(one.kind,): one.step for one in gravest},
+            catalog.INCIDENT_OWN_LOSS: {
+                (one.kind,): int(own) for one in gravest if (own := self._own_loss.get(one.kind)) is not None
+            },
         }
 
 

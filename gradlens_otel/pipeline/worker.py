@@ -1,5 +1,6 @@
 """The worker thread, and the snapshots that readers get."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -7,7 +8,6 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
-from gradlens_otel_exporters.exporters import Exporters
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric, State
@@ -20,11 +20,14 @@ from gradlens_otel.pipeline.gradient import assemble
 from gradlens_otel.pipeline.inbox import Inbox, emptied
 from gradlens_otel.pipeline.incidents import log_incident
 from gradlens_otel.pipeline.progress import total_series
+from gradlens_otel.pipeline.shards import Shards
 from gradlens_otel.records import Identity, Incident, Series, Snapshot
+from gradlens_otel_exporters.exporters import Exporters
 
 T = TypeVar("T")
 
 INTERVAL = 0.25  # seconds between the worker's turns; steps are cheaper in batches
+WAIT_FOR_RANKS = 1.9
 LONGEST_WAIT = 4.0  # for the worker, in a getter or in close()
 
 
@@ -35,14 +38,16 @@ class Pipeline:
         self, collection: Collection, settings: Settings, identity: Identity, health: Health
     ) -> None:
         self.state: State = "running"
-        self.analysis = Analysis(collection, settings, health)
+        self.analysis = Analysis(collection, settings, identity, health)
         self._collection = collection
         self._identity = identity
+        self._total_steps = settings.total_steps
         self._health = health
         self._guard = health.guard("pipeline", background=True)
         self._lock = threading.RLock()  # a signal handler may close the monitor in the middle of a getter
         self._wake = threading.Event()
         self._inbox = Inbox(collection.courier, self._wake, health)
+        self._shards = Shards(collection.layout.names, identity, health)
         self._started = self._heartbeat = time.time()
         self._ended: float | None = None
         self._stopping = False
@@ -66,6 +71,7 @@ class Pipeline:
         self.read(lambda analysis: None)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(max(0.0, deadline - time.monotonic()))
+        self._shards.stop(max(0.0, deadline - time.monotonic()))
 
     def after_fork(self) -> None:
         self._forked = True
@@ -74,13 +80,15 @@ class Pipeline:
         """Call `getter` once the steps logged so far are worked off, or the wait for that has run out."""
         if self._forked:
             return getter(self.analysis)
-        deadline = time.monotonic() + LONGEST_WAIT
+        began = time.monotonic()
         while True:
-            with self._turn(deadline - time.monotonic()) as ours:
-                if not ours or not len(self._inbox) or time.monotonic() >= deadline:
+            waited = time.monotonic() - began
+            with self._turn(LONGEST_WAIT - waited, give_up=waited >= WAIT_FOR_RANKS) as ours:
+                if not ours or not (len(self._inbox) or len(self._shards)) or waited >= LONGEST_WAIT:
                     result = getter(self.analysis)
                     break
-            time.sleep(0.001)  # for a device
+            self._shards.hurry()
+            time.sleep(0.001)  # for a device, or for other ranks
         self._send()
         return result
 
@@ -103,30 +111,39 @@ class Pipeline:
         series |= status.run_series(self._identity, self.state, self._started, self._heartbeat)
         series |= status.phase_series(self._collection.phases.position, self._ended or now)
         series |= status.health_series(self._health)
+        if self._total_steps is not None:
+            series[catalog.PLANNED_STEPS] = {(): self._total_steps}
         series[catalog.DROPPED] = {(): self._inbox.dropped}
         return Snapshot(self.state, series, tuple(incidents))
 
     @contextmanager
-    def _turn(self, patience: float) -> Iterator[bool]:
+    def _turn(self, patience: float, give_up: bool = False) -> Iterator[bool]:
         if not self._lock.acquire(timeout=max(0.0, patience)):
             yield False
             return
         try:
             with np.errstate(all="ignore"):  # NaN and overflow are figures here, not accidents
-                self._drain()
+                self._drain(give_up)
                 yield True
         finally:
             self._lock.release()
 
-    def _drain(self) -> None:
+    def _drain(self, give_up: bool) -> None:
         self._collection.courier.land()
         for _ in range(len(self._inbox)):
             if (step := self._inbox.take()) is None:
                 break
-            self.analysis.add(step, self._guard(assemble, step.gradient))
+            gradient = self._guard(assemble, step.gradient)
+            if len(self._shards) or (gradient is not None and gradient.reading.spread.ranks):
+                self._shards.put(step, gradient)
+            else:
+                self.analysis.add(step, gradient)
+        for step, gradient in self._shards.take(give_up):
+            self.analysis.add(step, gradient)
 
     def _work(self) -> None:
         interval = min(INTERVAL, self.analysis.judge.stall_limit / 8)
+        uneven = itertools.cycle((0.61, 1.13, 0.83, 1.37, 1.07))  # or the turns could fall in with the steps
         while not self._stopping:
             try:
                 with self._turn(LONGEST_WAIT) as ours:
@@ -137,7 +154,7 @@ class Pipeline:
                 self._send()
             except Exception as error:
                 self._guard.count(error)
-            self._wake.wait(interval)
+            self._wake.wait(interval * next(uneven))
             self._wake.clear()
 
     def _send(self) -> None:

@@ -118,7 +118,7 @@ def test_on_a_gpu_nothing_synchronises():
                 result = scaled_steps(model, monitor, "cuda")
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-            time.sleep(1.5)  # memory is read once a second
+            time.sleep(1)  # memory is read a few times a second
             metrics = check_figures(monitor, *result)
     assert metrics.value("gradlens_gpu_memory_peak_bytes") > 0
     assert metrics.value("gradlens_gpu_out_of_memory_total") == 0

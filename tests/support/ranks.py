@@ -1,0 +1,34 @@
+"""Real gloo ranks on loopback."""
+
+import os
+import subprocess
+import sys
+
+from tests.support.tools import ROOT
+from tests.support.web import free_port
+
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def start_ranks(count, arguments, logs, each=lambda rank: {}):
+    """Start `python ARGUMENTS` once for each rank, with its output in `logs`/RANK.log."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
+    processes = []
+    for rank in range(count):
+        environ = os.environ | ENVIRONMENT | shared | {"RANK": str(rank)} | each(rank)
+        with (logs / f"{rank}.log").open("w") as log:
+            processes.append(
+                subprocess.Popen([sys.executable, *arguments], env=environ, stdout=log, stderr=log, cwd=logs)
+            )
+    return processes
+
+
+def end(processes):
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def torchrun(count, *options):
+    port = f"--master-port={free_port()}"
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", port, *options]
