@@ -7,6 +7,7 @@ from gradlens_otel.catalog import INCIDENT_INFO
 from gradlens_otel.records import Snapshot
 
 _LOCATION = re.compile(r", at .+:\d+ in [\w<>]+")
+_CHECKPOINT = re.compile(r"(checkpoint: step [\d,]+) \(.*\)(?=, so )", re.DOTALL)
 _PATH = re.compile(r"""(?<![^\s("'])(?:[~.]{0,2}/|[A-Za-z]:\\|\w+://)\S*[\w/]""")
 
 
@@ -17,9 +18,9 @@ def without_paths(snapshot: Snapshot) -> Snapshot:
             (kind, layer, _redacted(message)): value
             for (kind, layer, message), value in series[INCIDENT_INFO].items()
         }
-    incidents = tuple(replace(one, message=_redacted(one.message)) for one in snapshot.incidents)
+    incidents = tuple(replace(one, message=_redacted(one.message), checkpoint_path=None) for one in snapshot.incidents)
     return replace(snapshot, series=series, incidents=incidents)
 
 
 def _redacted(message: str) -> str:
-    return _PATH.sub("(path withheld)", _LOCATION.sub("", message))
+    return _PATH.sub("(path withheld)", _LOCATION.sub("", _CHECKPOINT.sub(r"\1", message)))

@@ -136,7 +136,7 @@ def definition(plural, model):
         for key in ("items", "additionalProperties"):
             if isinstance(node.get(key), dict):
                 result[key] = structural(node[key])
-        return result
+        return result or {"x-kubernetes-preserve-unknown-fields": True}
 
     group, version = schema["properties"]["apiVersion"]["default"].split("/")
     root = {"type": "object", "properties": {"spec": structural(schema["properties"]["spec"])}}

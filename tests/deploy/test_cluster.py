@@ -47,8 +47,8 @@ def test_the_cluster_refuses_planted_faults(cluster):
         cluster.apply(
             operator_object("PodMonitor", {"selector": {}, "podMetricsEndpoints": [{"interval": "5sec"}]})
         )
+    pod = as_pod({"metadata": {}, "spec": {"containers": [{"name": "a", "image": "a"}]}})
     with pytest.raises(AssertionError, match="violates PodSecurity"):
-        pod = as_pod({"metadata": {}, "spec": {"containers": [{"name": "a", "image": "a"}]}})
         cluster.apply(pod, flags=["--namespace=training"])
 
 

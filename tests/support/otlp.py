@@ -21,6 +21,7 @@ class OtlpBackend:
             f"-httpListenAddr={self.url.removeprefix('http://')}",
             f"-search.maxStalenessInterval={STALE_SECONDS}s",
             *("-opentelemetry.usePrometheusNaming", "-search.latencyOffset=0s", "-search.disableCache"),
+            f"-storageDataPath={directory}/victoria-metrics",
             "-memory.allowedBytes=200MB",
         ]
         collector = [
