@@ -1,10 +1,12 @@
 """How monitors end when nobody closes them: at exit, on SIGTERM, and in a forked child."""
 
 import atexit
+import multiprocessing
 import os
 import signal
 import sys
 import threading
+from multiprocessing.util import Finalize
 from types import FrameType
 from typing import Any, Protocol
 
@@ -44,6 +46,8 @@ def register(session: Closable, handle_sigterm: bool) -> None:
     # Exit handlers run last in, first out: this way ours runs while torch and logging still work.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
+    if multiprocessing.parent_process() is not None:  # such a child ends without exit handlers
+        Finalize(None, lambda: session.close(state_after(sys.exception())), exitpriority=0)
     if handle_sigterm and threading.current_thread() is not threading.main_thread():
         logger.warning("gradlens-otel: handle_sigterm is ignored, since watch() is not on the main thread.")
     elif handle_sigterm and not any(_open.values()) and signal.getsignal(signal.SIGTERM) is not _on_sigterm:

@@ -7,6 +7,7 @@ from gradlens_otel.cli.assets import assets
 from gradlens_otel.cli.demo import demo
 from gradlens_otel.cli.doctor import doctor
 from gradlens_otel.cli.replay import replay
+from gradlens_otel.cli.run import run
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -19,3 +20,4 @@ main.add_command(assets)
 main.add_command(demo)
 main.add_command(doctor)
 main.add_command(replay)
+main.add_command(run)

@@ -55,7 +55,7 @@ class Sampler:
         self._result: Sampled | None = None  # None on a step that is not sampled
         self._calls: Counter[int] = Counter()
         self._seen_forward: set[int] = set()
-        self._saw_training = False
+        self._saw_training = self._blind = False
         self._backwards = 0  # in this step
         self._logged_since_hold = False
         self._samples: float | None = None
@@ -131,7 +131,9 @@ class Sampler:
 
     def _say_if_blind(self, layout: Layout) -> None:
         scripted = any(isinstance(root, torch.jit.ScriptModule) for root in layout.roots.values())
-        if not self._calls and not scripted and _compiler_has_run():
+        # Once is not enough: the monitor may have been started between a forward and its backward.
+        blind_before, self._blind = self._blind, not self._calls
+        if self._blind and blind_before and not scripted and _compiler_has_run():
             self.hook.compiled = True  # inside a compiled function, which only shows by our seeing nothing
         if self.hook.compiled or scripted:
             self.hook.detach()

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.tools import wait_for
 from tests.support.training import python
-from tests.support.web import scrape
+from tests.support.web import Scrape, scrape
 
 SCRIPT = """
 import signal, sys, torch, gradlens_otel as gl
@@ -54,3 +54,17 @@ def test_state_and_exit_status(use, setup, ending, state, status):
             assert process.wait(40) == status
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize(("ending", "state"), [("pass", "finished"), ("1 / 0", "failed")])
+def test_a_forked_trainer_is_closed_too(ending, state, tmp_path):
+    script = f"""
+        import multiprocessing, torch, gradlens_otel as gl
+        def train():
+            monitor = gl.watch(torch.nn.Linear(1, 1), serve=False, store=False, textfile={str(tmp_path)!r})
+            {ending}
+        multiprocessing.get_context("fork").Process(target=train).start()
+    """
+    python(script)
+    (file,) = tmp_path.glob("*.prom")
+    assert Scrape(file.read_text()).value("gradlens_run_state", state=state) == 1

@@ -1,0 +1,163 @@
+"""Real training in each framework, held against what the framework itself computed."""
+
+import math
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.support.ranks import last_metrics
+from tests.support.training import float64_norms, mlp
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return {"serve": False, "store": False, "textfile": str(tmp_path)}
+
+
+def phases(metrics):
+    return {phase for phase, seconds in metrics.by("phase", "gradlens_phase_seconds_total").items() if seconds}
+
+
+def lightning_module(fail_at=None):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.losses, self.norms = mlp(), [], []
+
+        def training_step(self, x):
+            if self.global_step == fail_at:
+                raise ZeroDivisionError
+            loss = (self.net(x) - 1).square().mean()
+            self.losses.append(loss.item())
+            return loss
+
+        def validation_step(self, x):
+            self.net(x)
+
+        def on_before_optimizer_step(self, optimizer):
+            self.norms.append(math.hypot(*float64_norms(self).values()))
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    return Module()
+
+
+def fit(module, callback, directory, epochs, checkpoint=None):
+    import lightning
+
+    options = {"logger": False, "enable_progress_bar": False, "default_root_dir": directory, "accelerator": "cpu"}
+    trainer = lightning.Trainer(
+        max_epochs=epochs, accumulate_grad_batches=2, gradient_clip_val=1e-3, callbacks=[callback], **options
+    )
+    loader = DataLoader(torch.randn(48, 8), batch_size=8)
+    trainer.fit(module, loader, loader, ckpt_path=checkpoint)
+    return trainer
+
+
+def test_lightning(settings, tmp_path):
+    from gradlens_otel.integrations.lightning import GradlensCallback
+
+    module, callback = lightning_module(), GradlensCallback(run="lit", **settings)
+    trainer = fit(module, callback, tmp_path, epochs=2)
+    history, (metrics,) = callback.monitor.get_history(), last_metrics(tmp_path)
+    assert history["step"] == [1, 2, 3, 4, 5, 6]
+    assert history["loss"] == pytest.approx(torch.tensor(module.losses).view(6, 2).mean(1).tolist())
+    assert history["global_grad_norm"] == pytest.approx(module.norms, rel=1e-5)
+    assert (metrics.value("gradlens_samples_total"), metrics.value("gradlens_planned_steps")) == (96, 6)
+    assert phases(metrics) >= {"train", "data", "eval", "checkpoint"}
+    assert "save_checkpoint" not in vars(trainer)
+    pickle.dumps(callback)
+
+    fit(lightning_module(), callback, tmp_path, epochs=3, checkpoint=trainer.checkpoint_callback.best_model_path)
+    assert callback.monitor.get_history()["step"] == [7, 8, 9]
+
+
+def test_a_crash_in_lightning_reads_failed(settings, tmp_path):
+    from gradlens_otel.integrations.lightning import GradlensCallback
+
+    with pytest.raises(ZeroDivisionError):
+        fit(lightning_module(fail_at=2), GradlensCallback(**settings), tmp_path, epochs=1)
+    assert last_metrics(tmp_path)[0].value("gradlens_run_state", state="failed") == 1
+
+
+def hugging_face_trainer(callbacks, directory, **arguments):
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_positions=8, n_embd=16, n_layer=1, n_head=2))
+    mask = torch.arange(8) < 6
+    texts = [{"input_ids": row, "labels": row, "attention_mask": mask} for row in torch.randint(64, (64, 8))]
+    usual = {"max_steps": 4, "gradient_accumulation_steps": 2, "logging_steps": 1, "report_to": "none", "use_cpu": True}
+    arguments = TrainingArguments(directory, max_grad_norm=0.01, disable_tqdm=True, **usual, **arguments)
+    return Trainer(model, arguments, train_dataset=texts, eval_dataset=texts, callbacks=callbacks)
+
+
+def test_transformers(settings, tmp_path):
+    from gradlens_otel.integrations.transformers import GradlensCallback
+
+    callback = GradlensCallback(**settings)
+    arguments = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    trainer, unwatched = (hugging_face_trainer(some, tmp_path, **arguments) for some in ([callback], []))
+    trainer.train()
+    unwatched.train()
+    theirs = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+    history, (metrics,) = callback.monitor.get_history(), last_metrics(tmp_path)
+    assert history["step"] == [entry["step"] for entry in theirs] == [1, 2, 3, 4]
+    assert history["global_grad_norm"] == pytest.approx([entry["grad_norm"] for entry in theirs], rel=1e-5)
+    assert history["loss"] == pytest.approx([entry["loss"] for entry in theirs], abs=1e-3)
+    totals = [metrics.value(f"gradlens_{name}") for name in ("samples_total", "tokens_total", "planned_steps")]
+    assert totals == [64, 64 * 6, 4]
+    assert phases(metrics) >= {"train", "data", "eval", "checkpoint"}
+    assert all(map(torch.equal, trainer.model.parameters(), unwatched.model.parameters()))
+
+
+def test_the_nan_that_trainers_log_hides(settings, tmp_path):
+    from gradlens_otel.integrations.transformers import GradlensCallback
+
+    callback = GradlensCallback(**settings)
+    trainer = hugging_face_trainer([callback], tmp_path, save_strategy="no")
+    trainer.model.transformer.h[0].mlp.c_fc.weight.data[0, 0] = math.nan
+    trainer.train()
+    assert math.isfinite(trainer.state.log_history[0]["loss"])
+    assert math.isnan(callback.monitor.get_stats()["loss"])
+    assert [(one.kind, one.layer) for one in callback.monitor.incidents()] == [("nonfinite", "transformer.h.0.mlp.c_fc")]
+
+
+def test_accelerate(settings, tmp_path):
+    from accelerate import Accelerator
+
+    from gradlens_otel.integrations.accelerate import attach
+
+    backward, accelerator, model = torch.autograd.backward, Accelerator(cpu=True, gradient_accumulation_steps=2), mlp()
+    with pytest.raises(ValueError, match=r"after accelerator\.prepare"):
+        attach(accelerator)
+    loader = DataLoader(torch.randn(44, 8), batch_size=8)
+    model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
+    monitor, losses, norms = attach(accelerator, **settings), [], []
+    for x in loader:
+        with accelerator.accumulate(model):
+            losses.append(nn.functional.mse_loss(model(x), torch.ones(len(x), 4)))
+            accelerator.backward(losses[-1])
+            if accelerator.sync_gradients:
+                norms.append(accelerator.clip_grad_norm_(model.parameters(), 1e-3).item())
+            optimizer.step()
+            optimizer.zero_grad()
+    model.eval()
+    for x in loader:
+        model(x)
+    accelerator.save_state(tmp_path / "state")
+    accelerator.end_training()
+    history, (metrics,) = monitor.get_history(), last_metrics(tmp_path)
+    assert history["loss"] == pytest.approx(torch.stack(losses).view(3, 2).mean(1).tolist())
+    assert history["global_grad_norm"] == pytest.approx(norms, rel=1e-5)
+    assert metrics.value("gradlens_samples_total") == 44
+    assert phases(metrics) >= {"train", "data", "eval", "checkpoint"}
+    assert torch.autograd.backward is backward
