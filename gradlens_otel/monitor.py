@@ -1,5 +1,6 @@
 """`watch` and `Monitor`: all that a training loop calls."""
 
+import os
 import sys
 import threading
 import weakref
@@ -119,6 +120,19 @@ class Monitor:
         """Declare a planned change, such as a new data mix: open incidents end, and baselines start again."""
         if self._session is not None and self._session.live:
             self._session.collection.rebaseline()
+
+    def checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Note that the step last logged was saved to `path`, so that incidents can name a healthy one.
+
+        The path is only recorded, never opened.
+        """
+        if self._session is not None and self._session.live:
+            self._session.guard(self._session.collection.checkpoint, path)
+
+    def mark(self, /, **tags: object) -> None:
+        """Label the steps that follow, for filtering in the run store. Tags add up, and None removes one."""
+        if self._session is not None and self._session.live:
+            self._session.guard(self._session.collection.mark, tags)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:

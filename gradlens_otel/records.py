@@ -97,6 +97,18 @@ class Incident:
     peak: float | None = None  # the worst value of the figure that was judged
     peak_step: int | None = None
     number: int = 0  # counts a run's incidents from 1, and stays the same as one changes
+    checkpoint_step: int | None = None  # of the last healthy checkpoint before it
+    checkpoint_path: str | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint that the run saved. It is healthy if no blow-up or bad resume had begun by then."""
+
+    step: int
+    path: str
+    healthy: bool
+    time: float  # seconds since 1970
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The training thread's side of the monitor: hooks in, one `Step` out for each `log()`."""
 
 import math
+import os
 import sys
 import threading
 import time
@@ -50,6 +51,12 @@ class Step:
     weights_before: WeightNorms | None = None
     weights_after: WeightNorms | None = None
     rebaseline: bool = False  # no step at all, but the user's word that a planned change comes here
+    checkpoint: str | None = None  # no step either: a checkpoint was saved to this path
+    tags: dict[str, object] | None = None  # nor this: the labels of the steps that follow
+
+    @property
+    def is_word(self) -> bool:
+        return self.rebaseline or self.checkpoint is not None or self.tags is not None
 
 
 class Collection:
@@ -81,6 +88,7 @@ class Collection:
         self.liveness = Liveness(self.phases, self._sampler.hook, lambda: self.thread)
         self._weights_before: WeightNorms | None = None
         self._has_read = False
+        self._tags: dict[str, object] = {}
         self._sampler.on_first_call = self._before_first_backward
         self._steps_unread = 0  # optimizer steps since the last reading
 
@@ -113,6 +121,17 @@ class Collection:
     def rebaseline(self) -> None:
         """It goes through the queue, so that it comes after the steps logged before it."""
         self.hand_over(Step(self.step, time.monotonic(), [], ticket=self.courier.sent, rebaseline=True))
+
+    def checkpoint(self, path: object) -> None:
+        text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
+        self.hand_over(Step(self.step, time.monotonic(), [], False, self.courier.sent, time.time(), checkpoint=text))
+
+    def mark(self, tags: Mapping[str, object]) -> None:
+        merged = self._tags | {name: _tag(value) for name, value in tags.items()}
+        merged = {name: value for name, value in merged.items() if value is not None}
+        if merged != self._tags:
+            self._tags = merged
+            self.hand_over(Step(self.step, time.monotonic(), [], ticket=self.courier.sent, tags=merged))
 
     def advance(self, step: Any) -> None:
         self.step += 1
@@ -254,6 +273,15 @@ class Collection:
         step = Step(self.step + 1, time.monotonic(), parts, ticket=self.courier.sent)
         step.weights_before, self._weights_before = self._weights_before, None
         self.hand_over(step)
+
+
+def _tag(value: Any) -> object:
+    if isinstance(value, Tensor) and not on_host(value):
+        raise ValueError("mark() takes no tensor on a device, since reading it would wait")
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    plain = value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
+    return value if plain else str(value)[:1000]
 
 
 def _uses_compiled_autograd() -> bool:

@@ -1,5 +1,6 @@
 """Runs the detectors over a run's samples, live or from a log."""
 
+import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -7,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from gradlens_otel.catalog import Kind
+from gradlens_otel.detectors.bad_resume import BadResume
 from gradlens_otel.detectors.baseline import Baselines
+from gradlens_otel.detectors.checkpoints import Checkpoints
 from gradlens_otel.detectors.finding import Detector, Finding
 from gradlens_otel.detectors.ledger import Ledger
 from gradlens_otel.detectors.series import LAG
 from gradlens_otel.detectors.settings import DETECTORS, thresholds
 from gradlens_otel.detectors.stall import Stall
+from gradlens_otel.detectors.trail import Trail
 from gradlens_otel.guard import MAX_ERRORS_IN_A_ROW, Health
-from gradlens_otel.records import Activity, Incident, Sample
+from gradlens_otel.records import Activity, Checkpoint, Incident, Sample
 
 SETTLE = 1000  # steps after which a higher loss or gradient that has stopped rising is the usual one
 _RISES: tuple[Kind, ...] = ("exploding_gradients", "loss_divergence")
@@ -41,6 +45,8 @@ class Judge:
         self._health = health
         self._ledger = Ledger()
         self._step = 0
+        self._finite = True
+        self.trail = Trail()
         self._detectors: dict[Kind, Detector] = {}
         self._findings: dict[Kind, Finding] = {}
         self._start_again(tuple(self._thresholds))
@@ -49,6 +55,24 @@ class Judge:
     def stall_limit(self) -> float:
         """Seconds that an undeclared gap may last."""
         return self._stall.limit
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return self._ledger.checkpoints
+
+    def checkpoint(self, step: int, path: str, time: float) -> None:
+        self.checkpoints.add(Checkpoint(step, path, self._finite and not self._ledger.harmed, time))
+        self.trail.cut()
+
+    def resume(self, state: Mapping[str, Any], step: int, *, known: bool = True) -> None:
+        """Carry on from another process's `state()`. The coming sample is `step`: the run's own count, if `known`."""
+        self.restore(state)
+        near = self.trail.around(step)
+        if not known or (near and near[0].loss > self._past.losses.high):
+            self._start_again(tuple(self._thresholds))  # what was usual at the end is not usual back here
+        if isinstance(detector := self._detectors.get("bad_resume"), BadResume):
+            detector.expect(self.trail, step, known)
+        self._rewind(step)
 
     def observe(self, sample: Sample) -> Sequence[Incident]:
         with np.errstate(all="ignore"):  # a ruined run's figures overflow, and that is no error of ours
@@ -76,18 +100,25 @@ class Judge:
             "longest_gap": self._stall.longest_gap,
             "baselines": self._past.state(),
             "ledger": self._ledger.state(),
+            "trail": self.trail.state(),
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Carry on from `state()`. If that is damaged, this raises and changes nothing."""
-        past, ledger = Baselines(), Ledger()
+        past, ledger, trail = Baselines(), Ledger(), Trail()
         step, gap = int(state["step"]), float(state["longest_gap"])
         past.restore(state["baselines"])
         ledger.restore(state["ledger"], step)
+        trail.restore(state["trail"])
         self._start_again(tuple(self._thresholds))
+        self.trail = trail
         self._past, self._ledger, self._step, self._stall.longest_gap = past, ledger, step, gap
 
     def _observe(self, sample: Sample) -> Sequence[Incident]:
+        if self.trail.step is not None and sample.step < self.trail.step:
+            self._rewind(sample.step)
+        self.trail.add(sample)
+        self._finite = math.isfinite((sample.loss or 0) + (sample.gradient_norm or 0)) and not sample.nonfinite_weights
         self._step, past = sample.step, self._past
         past.read(sample)
         findings: dict[Kind, Finding] = {}
@@ -97,6 +128,10 @@ class Judge:
                     findings[kind] = finding
             except Exception as error:
                 self._failed(kind, error)
+        if "bad_resume" in findings and "bad_resume" not in self._ledger.open:
+            # The old baselines would page for the same fault again, as a rise.
+            findings = {kind: finding for kind, finding in findings.items() if kind not in _RISES}
+            self._start_again(tuple(kind for kind in self._thresholds if kind not in ("bad_resume", "nonfinite")))
         self._findings = findings
         if not findings and not self._ledger.open:
             self._frozen = 0
@@ -104,6 +139,10 @@ class Judge:
             return ()
         self._learn_or_freeze()
         return self._update()
+
+    def _rewind(self, step: int) -> None:
+        self.trail.rewind(step)
+        self.checkpoints.rewind(step)
 
     def _start_again(self, kinds: tuple[Kind, ...]) -> None:
         self._past = Baselines()

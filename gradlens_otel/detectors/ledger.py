@@ -4,8 +4,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from gradlens_otel.catalog import SEVERITIES, Kind, Severity
+from gradlens_otel.detectors.checkpoints import HARMFUL, Checkpoints
 from gradlens_otel.detectors.finding import Finding
-from gradlens_otel.records import Incident
+from gradlens_otel.records import Checkpoint, Incident
 
 KEPT = 1000
 
@@ -32,6 +33,12 @@ class Ledger:
         self.leader: Kind | None = None  # the blow-up that paged
         self._incidents: dict[int, Incident] = {}
         self._count = 0
+        self.checkpoints = Checkpoints()
+        self._advice: dict[Kind, str] = {}
+
+    @property
+    def harmed(self) -> bool:
+        return any(kind in HARMFUL and found.severity != "info" for kind, (found, _) in self.open.items())
 
     def update(self, findings: dict[Kind, Finding], step: int) -> list[Incident]:
         """Bring the incidents in line with all that the detectors now see, and give those that changed."""
@@ -62,11 +69,16 @@ class Ledger:
         return list(self._incidents.values())
 
     def state(self) -> dict[str, Any]:
-        return {"count": self._count, "incidents": [asdict(incident) for incident in self.incidents()]}
+        return {
+            "count": self._count,
+            "incidents": [dict(vars(incident)) for incident in self.incidents()],
+            "checkpoints": [asdict(checkpoint) for checkpoint in self.checkpoints.saved],
+        }
 
     def restore(self, state: dict[str, Any], step: int) -> None:
         """What was open ends with the process that saw it. If the trouble lasts, it is found again."""
         self._count = int(state["count"])
+        self.checkpoints.saved.extend(Checkpoint(**fields) for fields in state["checkpoints"])
         for fields in state["incidents"]:
             ended = {"resolved_step": step} if fields["resolved_step"] is None else {}
             self._incidents[fields["number"]] = Incident(**fields | ended)
@@ -80,7 +92,15 @@ class Ledger:
         if severity == "critical" and kind in _BLOW_UP:
             self.leader = self.leader or kind
         self.open[kind] = (finding, number)
-        self._incidents[number] = Incident(kind, severity, finding.step, step, finding.message, number=number)
+        incident = Incident(kind, severity, finding.step, step, finding.message, number=number)
+        self._advice[kind] = ""
+        if severity != "info":
+            if kind in HARMFUL:
+                self.checkpoints.spoil(finding.step)
+            if safe := self.checkpoints.last_healthy(kind, finding.step):
+                incident = replace(incident, checkpoint_step=safe.step, checkpoint_path=safe.path)
+            self._advice[kind] = self.checkpoints.advice(safe, step)
+        self._incidents[number] = incident
         if len(self._incidents) > KEPT:
             ended = [old for old in self._incidents.values() if old.resolved_step is not None]
             oldest = next((old for old in ended if old.severity == "info"), ended[0])
@@ -91,7 +111,7 @@ class Ledger:
         finding, number = self.open[kind]
         self._incidents[number] = replace(
             self._incidents[number],
-            message=finding.message,
+            message=finding.message + self._advice[kind],
             layer=finding.layer,
             peak=finding.peak,
             peak_step=finding.peak_step,

@@ -7,6 +7,7 @@ from typing import Any
 
 from gradlens_otel.catalog import Kind
 from gradlens_otel.config import SettingError, suggestion
+from gradlens_otel.detectors.bad_resume import BadResume
 from gradlens_otel.detectors.collapse import Collapse
 from gradlens_otel.detectors.dead_units import DeadUnits
 from gradlens_otel.detectors.divergence import Divergence
@@ -23,6 +24,7 @@ from gradlens_otel.detectors.vanishing import Vanishing
 
 # Causes come before their effects: of two that open in one step, the first is the one reported.
 DETECTORS: dict[Kind, type[Any]] = {
+    "bad_resume": BadResume,
     "exploding_gradients": Exploding,
     "loss_divergence": Divergence,
     "nonfinite": NonFinite,

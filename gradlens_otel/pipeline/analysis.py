@@ -53,6 +53,10 @@ class Analysis:
         if step.rebaseline:
             self.rebaseline()
             return
+        if step.is_word:
+            if step.checkpoint is not None:
+                self._judge_guard(self.judge.checkpoint, step.number, step.checkpoint, step.wall_time)
+            return
         figures = self._guard(self._record, step, gradient)
         if figures is None:  # the last figures must not pass for this step's
             self._progress.forget()

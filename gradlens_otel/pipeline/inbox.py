@@ -58,7 +58,11 @@ class Inbox:
         return None
 
     def _shed(self, step: Step) -> None:
-        if len(self._steps) >= CAPACITY and not step.rebaseline:
+        if step.is_word:
+            if step.tags is not None and len(self._steps) >= 2 * CAPACITY and self._steps[-1].tags is not None:
+                self._steps[-1].tags = step.tags  # the steps between the two were dropped
+                return
+        elif len(self._steps) >= CAPACITY:
             figures = self._interpreter.read(step, assemble(step.gradient))
             if not figures.nonfinite or len(self._steps) >= 2 * CAPACITY:
                 self.totals.add(figures)
