@@ -18,7 +18,11 @@ model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 1))
 if sys.argv[1] == "tensor":
     parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
 else:
-    model = fully_shard(model, mesh=mesh) if sys.argv[1] == "fsdp2" else nn.parallel.DistributedDataParallel(model)
+    model = (
+        fully_shard(model, mesh=mesh)
+        if sys.argv[1] == "fsdp2"
+        else nn.parallel.DistributedDataParallel(model)
+    )
     torch.manual_seed(dist.get_rank())
 optimizer = torch.optim.AdamW(model.parameters())
 

@@ -81,6 +81,7 @@ RUN_STATE = Gauge(
     "1 for the run's state and 0 for the others: running, finished, stopped or failed.",
     labels=("state",),
 )
+WORLD_SIZE = Gauge("gradlens.world_size", "Ranks that the job was started with.")
 RUN_START = Gauge("gradlens.run.start.timestamp", "When this process began to be monitored.", "s")
 HEARTBEAT = Gauge(
     "gradlens.heartbeat.timestamp",

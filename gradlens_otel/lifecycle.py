@@ -1,6 +1,7 @@
 """How monitors end when nobody closes them: at exit, on SIGTERM, and in a forked child."""
 
 import atexit
+import functools
 import multiprocessing
 import os
 import signal
@@ -46,8 +47,8 @@ def register(session: Closable, handle_sigterm: bool) -> None:
     # Exit handlers run last in, first out: this way ours runs while torch and logging still work.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
-    if multiprocessing.parent_process() is not None:  # such a child ends without exit handlers
-        Finalize(None, lambda: session.close(state_after(sys.exception())), exitpriority=0)
+    if multiprocessing.parent_process() is not None:
+        _close_with_child(os.getpid())
     if handle_sigterm and threading.current_thread() is not threading.main_thread():
         logger.warning("gradlens-otel: handle_sigterm is ignored, since watch() is not on the main thread.")
     elif handle_sigterm and not any(_open.values()) and signal.getsignal(signal.SIGTERM) is not _on_sigterm:
@@ -85,7 +86,16 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
 
 def _at_exit() -> None:
     # At a prompt, the last exception is one that the user has long since got over.
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    _close_all(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+
+@functools.cache
+def _close_with_child(pid: int) -> None:
+    """A child of multiprocessing ends without exit handlers. The cache makes this once for each process."""
+    Finalize(None, lambda: _close_all(sys.exception()), exitpriority=0)
+
+
+def _close_all(error: BaseException | None) -> None:
     for session in list(_open):
         session.close(state_after(error))
 

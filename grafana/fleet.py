@@ -11,6 +11,7 @@ _ABOVE_INFO = of(catalog.INCIDENT_ACTIVE, 'severity!="info"')
 _STEPS = f"max by ({RUN}) ({of.rate(catalog.STEPS)})"
 _TOKENS = f"sum by ({RUN}) ({of.rate(catalog.TOKENS)})"
 _LOSS = f"avg by ({RUN}) ({of(catalog.LOSS)})"
+_TIME_LEFT = f"max by ({RUN}) ({of(catalog.PLANNED_STEPS)} - {of(catalog.STEP)}) / ({_STEPS} > 0)"
 _OPEN = f"sum by ({RUN}) (max by ({RUN}, kind) ({_ABOVE_INFO}))"
 
 FLEET = Board(
@@ -32,6 +33,8 @@ FLEET = Board(
                     "Steps/s": Column(_STEPS, "short"),
                     "Tokens/s": Column(_TOKENS, "short"),
                     "Ranks running": Column(f"sum by ({RUN}) ({_RUNNING})"),
+                    "Ranks started": Column(f"max by ({RUN}) ({of(catalog.WORLD_SIZE)})"),
+                    "Time left": Column(_TIME_LEFT, "s"),
                 },
                 height=10,
             ),

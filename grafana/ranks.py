@@ -1,6 +1,7 @@
 """One run's processes, and the monitor itself."""
 
 from gradlens_otel import catalog
+from gradlens_otel.rules.promql import lag
 from grafana.frame import Board
 from grafana.panels import Column, graph, picture, table
 from grafana.queries import this_run as of
@@ -27,10 +28,17 @@ RANKS = Board(
         "Processes": [
             table(
                 "Ranks",
-                "Bad: fewer rows than world_size, one rank at another step, or an old heartbeat.",
+                "Bad: fewer rows than world_size, one rank at another step, or an old heartbeat. In a hang, the "
+                "rank with the fewest collectives stopped first. In an incident, 1 marks a bad loss at its onset.",
                 _PROCESS,
                 {
                     "Step": Column(_of_each_process(f"max by (rank) ({of(catalog.STEP)})"), "locale"),
+                    "Collectives entered": Column(
+                        _of_each_process(f"max by (rank) ({of(catalog.RANK_COLLECTIVES)})"), "locale"
+                    ),
+                    "Own loss was bad": Column(
+                        _of_each_process(f"max by (rank) ({of(catalog.INCIDENT_OWN_LOSS)})")
+                    ),
                     "Age of the heartbeat": Column(
                         _of_each_process(f"(time() - max by (rank) ({of(catalog.HEARTBEAT)}))"), "s"
                     ),
@@ -52,6 +60,13 @@ RANKS = Board(
             ),
         ],
         "Stragglers": [
+            graph(
+                "Time that a rank keeps the others waiting",
+                "Their wait for other ranks less its own, as a share of time. Bad: one rank that stays above 20%.",
+                "percentunit",
+                {"rank {{rank}}": _worst_ranks(lag(of.selector, "$__rate_interval"))},
+                width=24,
+            ),
             picture(
                 "Wait for data",
                 "Share of time, for a loader wrapped in track(). Bad: one bright row, as the others wait for it.",

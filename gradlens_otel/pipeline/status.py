@@ -16,6 +16,7 @@ def run_series(identity: Identity, state: State, started: float, heartbeat: floa
     return {
         catalog.RUN_INFO: {info: 1},
         catalog.RUN_STATE: {(other,): int(other == state) for other in STATES},
+        catalog.WORLD_SIZE: {(): identity.world_size},
         catalog.RUN_START: {(): started},
         catalog.HEARTBEAT: {(): heartbeat},
     }

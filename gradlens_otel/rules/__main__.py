@@ -21,6 +21,9 @@ from gradlens_otel.rules.options import RuleOptions
 @click.option("--frozen-after", default=RuleOptions.frozen_after, help="Age at which a heartbeat is a stall.")
 @click.option("--died-after", default=RuleOptions.died_after, help="Grace for a dead run to restart.")
 @click.option("--died-window", default=RuleOptions.died_window, help="How long a dead run is remembered.")
+@click.option("--missing-after", default=RuleOptions.missing_after, help="Wait on a missing rank.")
+@click.option("--straggler-after", default=RuleOptions.straggler_after, help="Wait on a slow rank.")
+@click.option("--straggler-window", default=RuleOptions.straggler_window, help="Span of a rank's mean wait.")
 @click.option("--failing-after", default=RuleOptions.failing_after, help="Wait on the monitor's own failure.")
 @click.option("--unreachable-after", default=RuleOptions.unreachable_after, help="Wait on a new target.")
 @click.option(

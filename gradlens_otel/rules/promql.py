@@ -25,20 +25,49 @@ def frozen_runs(selector: str, seconds: int) -> str:
 
 
 def dead_runs(selector: str, window: str) -> str:
-    """A process last said running or failed, its rank is not running now, and no later one took over."""
+    return f"group by ({RUN}) (\n{dead_processes(selector, window, 'running|failed')}\n)"
+
+
+def dead_processes(selector: str, window: str, states: str) -> str:
+    """A process last said one of `states`, its rank is not running now, and no later one took over."""
 
     def last(metric: Metric, *matchers: str) -> str:
         return f"last_over_time({select(metric, selector, *matchers)}[{window}])"
 
-    not_ended = last(catalog.RUN_STATE, 'state=~"running|failed"')
+    said = last(catalog.RUN_STATE, f'state=~"{states}"')
     running = select(catalog.RUN_STATE, selector, 'state="running"')
     return (
-        f"group by ({RUN}) (\n"
-        f"  {not_ended} == 1\n"
+        f"  {said} == 1\n"
         f"  unless on ({RUN}, rank) {running} == 1\n"
         "  unless ignoring (state) (\n"
         f"    {last(catalog.HEARTBEAT)}\n"
         f"    < on ({RUN}) group_left () max by ({RUN}) ({last(catalog.RUN_START)})\n"
-        "  )\n"
-        ")"
+        "  )"
+    )
+
+
+def missing_ranks(selector: str, window: str) -> str:
+    """How many ranks of a running job neither run nor ended well. One that only rank 0 watches has none."""
+    running = select(catalog.RUN_STATE, selector, 'state="running"') + " == 1"
+    ended = dead_processes(selector, window, "finished|stopped")
+    others = f"""last_over_time({select(catalog.RUN_START, selector, 'rank!="0"')}[{window}])"""
+    return (
+        f"min by ({RUN}) ({select(catalog.WORLD_SIZE, selector)} and ignoring (state) {running})\n"
+        f"- count by ({RUN}) (group by ({RUN}, rank) (\n  {running} or\n{ended}\n)) > 0\n"
+        f"and on ({RUN}) {others}"
+    )
+
+
+def lag(selector: str, window: str) -> str:
+    """For each rank, the share of time by which it waits less than the others, beyond its declared phases."""
+
+    def share(metric: Metric, *matchers: str) -> str:
+        return f"sum by ({RUN}, rank) (rate({select(metric, selector, *matchers)}[{window}]))"
+
+    waits, each = share(catalog.RANK_WAIT), f"on ({RUN}) group_left ()"
+    declared = share(catalog.PHASE_TIME, 'phase!~"train|data"')
+    return (
+        f"(-{waits} + {each} sum by ({RUN}) ({waits}))\n"
+        f"/ {each} (count by ({RUN}) ({waits}) - 1 > 0)\n"
+        f"- {waits} - {declared}"
     )

@@ -44,7 +44,7 @@ optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
 scaler = torch.amp.GradScaler("cpu", init_scale=8)
 
 with gl.watch(
-    model, run="two-ranks", port=0, file_sd=folder / "targets", directory=folder / "runs"
+    model, run="two-ranks", port=0, file_sd=folder / "targets", directory=folder / "runs", total_steps=10**6
 ) as monitor:
     for step, batch in zip(itertools.count(1), monitor.track(batches())):
         loss = (model(batch) - batch[:, :1] - torch.randn(64, 1)).square().mean()

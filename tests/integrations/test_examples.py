@@ -19,7 +19,9 @@ def check(result, ranks, count, steps, samples):
         assert metrics.value("gradlens_run_state", state="finished") == 1
         assert metrics.value("gradlens_step") == steps
         assert metrics.value("gradlens_samples_total") == samples
-        assert metrics.value("gradlens_gradient_norm") == pytest.approx(ranks[0].value("gradlens_gradient_norm"))
+        assert metrics.value("gradlens_gradient_norm") == pytest.approx(
+            ranks[0].value("gradlens_gradient_norm")
+        )
         assert metrics.value("gradlens_loss") > 0
         assert set(metrics.by("component", "gradlens_errors_total").values()) == {0}
     assert len({metrics.find("gradlens_run_info")[0].labels["run"] for metrics in ranks}) == 1
@@ -54,6 +56,8 @@ def test_all_ranks_stop_at_the_same_step(tmp_path):
 @pytest.mark.slow
 def test_ray(tmp_path):
     command = [sys.executable, EXAMPLES / "with_ray.py"]
-    result, ranks = run_program(command, tmp_path, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    result, ranks = run_program(
+        command, tmp_path, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+    )
     check(result, ranks, 2, 20, 608)
     assert ranks[1].value("gradlens_phase_seconds_total", run="regression", rank="1", phase="checkpoint") > 0

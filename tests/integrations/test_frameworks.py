@@ -20,7 +20,9 @@ def settings(tmp_path):
 
 
 def phases(metrics):
-    return {phase for phase, seconds in metrics.by("phase", "gradlens_phase_seconds_total").items() if seconds}
+    return {
+        phase for phase, seconds in metrics.by("phase", "gradlens_phase_seconds_total").items() if seconds
+    }
 
 
 def lightning_module(fail_at=None):
@@ -53,7 +55,12 @@ def lightning_module(fail_at=None):
 def fit(module, callback, directory, epochs, checkpoint=None):
     import lightning
 
-    options = {"logger": False, "enable_progress_bar": False, "default_root_dir": directory, "accelerator": "cpu"}
+    options = {
+        "logger": False,
+        "enable_progress_bar": False,
+        "default_root_dir": directory,
+        "accelerator": "cpu",
+    }
     trainer = lightning.Trainer(
         max_epochs=epochs, accumulate_grad_batches=2, gradient_clip_val=1e-3, callbacks=[callback], **options
     )
@@ -76,7 +83,13 @@ def test_lightning(settings, tmp_path):
     assert "save_checkpoint" not in vars(trainer)
     pickle.dumps(callback)
 
-    fit(lightning_module(), callback, tmp_path, epochs=3, checkpoint=trainer.checkpoint_callback.best_model_path)
+    fit(
+        lightning_module(),
+        callback,
+        tmp_path,
+        epochs=3,
+        checkpoint=trainer.checkpoint_callback.best_model_path,
+    )
     assert callback.monitor.get_history()["step"] == [7, 8, 9]
 
 
@@ -95,7 +108,13 @@ def hugging_face_trainer(callbacks, directory, **arguments):
     model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_positions=8, n_embd=16, n_layer=1, n_head=2))
     mask = torch.arange(8) < 6
     texts = [{"input_ids": row, "labels": row, "attention_mask": mask} for row in torch.randint(64, (64, 8))]
-    usual = {"max_steps": 4, "gradient_accumulation_steps": 2, "logging_steps": 1, "report_to": "none", "use_cpu": True}
+    usual = {
+        "max_steps": 4,
+        "gradient_accumulation_steps": 2,
+        "logging_steps": 1,
+        "report_to": "none",
+        "use_cpu": True,
+    }
     arguments = TrainingArguments(directory, max_grad_norm=0.01, disable_tqdm=True, **usual, **arguments)
     return Trainer(model, arguments, train_dataset=texts, eval_dataset=texts, callbacks=callbacks)
 
@@ -113,7 +132,9 @@ def test_transformers(settings, tmp_path):
     assert history["step"] == [entry["step"] for entry in theirs] == [1, 2, 3, 4]
     assert history["global_grad_norm"] == pytest.approx([entry["grad_norm"] for entry in theirs], rel=1e-5)
     assert history["loss"] == pytest.approx([entry["loss"] for entry in theirs], abs=1e-3)
-    totals = [metrics.value(f"gradlens_{name}") for name in ("samples_total", "tokens_total", "planned_steps")]
+    totals = [
+        metrics.value(f"gradlens_{name}") for name in ("samples_total", "tokens_total", "planned_steps")
+    ]
     assert totals == [64, 64 * 6, 4]
     assert phases(metrics) >= {"train", "data", "eval", "checkpoint"}
     assert all(map(torch.equal, trainer.model.parameters(), unwatched.model.parameters()))
@@ -128,7 +149,9 @@ def test_the_nan_that_trainers_log_hides(settings, tmp_path):
     trainer.train()
     assert math.isfinite(trainer.state.log_history[0]["loss"])
     assert math.isnan(callback.monitor.get_stats()["loss"])
-    assert [(one.kind, one.layer) for one in callback.monitor.incidents()] == [("nonfinite", "transformer.h.0.mlp.c_fc")]
+    assert [(one.kind, one.layer) for one in callback.monitor.incidents()] == [
+        ("nonfinite", "transformer.h.0.mlp.c_fc")
+    ]
 
 
 def test_accelerate(settings, tmp_path):
@@ -136,7 +159,11 @@ def test_accelerate(settings, tmp_path):
 
     from gradlens_otel.integrations.accelerate import attach
 
-    backward, accelerator, model = torch.autograd.backward, Accelerator(cpu=True, gradient_accumulation_steps=2), mlp()
+    backward, accelerator, model = (
+        torch.autograd.backward,
+        Accelerator(cpu=True, gradient_accumulation_steps=2),
+        mlp(),
+    )
     with pytest.raises(ValueError, match=r"after accelerator\.prepare"):
         attach(accelerator)
     loader = DataLoader(torch.randn(44, 8), batch_size=8)

@@ -114,7 +114,9 @@ def test_arguments_input_output_signals_and_status_pass_through(ending, status, 
 def test_an_existing_sitecustomize_runs_and_a_process_without_torch_is_left_alone(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("MINE = 1")
-    script = "import sys, sitecustomize; print(sitecustomize.MINE, {'torch', 'gradlens_otel'} & set(sys.modules))"
+    script = (
+        "import sys, sitecustomize; print(sitecustomize.MINE, {'torch', 'gradlens_otel'} & set(sys.modules))"
+    )
     result, monitors = run(tmp_path, script, head="", PYTHONPATH=str(tmp_path / "site"))
     assert (result.stdout, result.stderr, monitors) == ("1 set()\n", "", [])
 

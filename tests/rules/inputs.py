@@ -19,7 +19,7 @@ def incident(kind, severity, first, last, *, step=1234567, layer="blocks.7", end
     ]
 
 
-def process(first, last, final="running", *, pushed=False, frozen=False, **labels):
+def process(first, last, final="running", *, pushed=False, frozen=False, world=1, **labels):
     """A process that is seen from minute `first` to minute `last`, when its state is `final`."""
     labels = {"run": "a", "rank": "0", "instance": "one"} | labels
     before, span, end = "_ " * first, last - first, "" if pushed else " stale"
@@ -36,5 +36,14 @@ def process(first, last, final="running", *, pushed=False, frozen=False, **label
         ),
         series("gradlens_run_start_timestamp_seconds", f"{before}{first * 60}x{span}{end}", **labels),
         series("gradlens_heartbeat_timestamp_seconds", f"{before}{beats}{end}", **labels),
+        series("gradlens_world_size", f"{before}{world}x{span}{end}", **labels),
+        series(
+            "gradlens_run_info",
+            f"{before}1x{span}{end}",
+            host=f"n{labels['rank']}",
+            world_size=str(world),
+            **labels,
+        ),
+        series("gradlens_steps_total", f"{before}0+100x{span}{end}", **labels),
         series("gradlens_step", f"{before}0+100x{span}{end}", **labels),
     ]

@@ -38,7 +38,9 @@ def run_program(command, directory, stdin="", **environ):
     """Run a monitored program to its end. Gives its result, and the last metrics of each monitor, by rank."""
     environ = os.environ | ENVIRONMENT | {"GRADLENS_PORT": "0", "GRADLENS_TEXTFILE": str(directory)} | environ
     command = list(map(str, command))
-    result = subprocess.run(command, env=environ, cwd=directory, input=stdin, capture_output=True, text=True, timeout=240)
+    result = subprocess.run(
+        command, env=environ, cwd=directory, input=stdin, capture_output=True, text=True, timeout=240
+    )
     return result, last_metrics(directory)
 
 

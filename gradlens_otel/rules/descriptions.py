@@ -1,0 +1,119 @@
+"""The alerts' texts: templates that look up the step, layer and rank, which must not be among the labels."""
+
+import json
+
+from gradlens_otel import catalog
+from gradlens_otel.catalog import Kind, Metric
+from gradlens_otel.rules.options import RuleOptions
+from gradlens_otel.rules.promql import dead_processes, select
+
+_OWN_LOSS_KINDS = {
+    "nonfinite": "not finite",
+    "exploding_gradients": "outlying",
+    "loss_divergence": "outlying",
+}
+
+
+def incident(kind: Kind, options: RuleOptions, without_details: str) -> str:
+    """Told by the rank at fault if there is one, and else by the rank where the incident began first."""
+    run, this = _this_run(options), f'kind="{kind}"'
+
+    def held(metric: Metric) -> str:
+        return f"last_over_time({select(metric, run, this)}[{options.incident_hold}])"
+
+    join = "* ignoring (layer, message) group_right ()"
+    live = f"{select(catalog.INCIDENT_ONSET, run, this)} {join} {select(catalog.INCIDENT_INFO, run, this)}"
+    told = f"({live} or on () {held(catalog.INCIDENT_ONSET)} {join} {held(catalog.INCIDENT_INFO)})"
+    query, blame = f"{told} == on () group_left () min{told}", ""
+    if kind == "stall":
+        entered = select(catalog.RANK_COLLECTIVES, run)
+        suspects = f"(({entered} == on () group_left () min({entered})) < on () group_left () max({entered}))"
+        blame = _stopped_first(suspects, run)
+    elif kind in _OWN_LOSS_KINDS:
+        suspects = (
+            f"({held(catalog.INCIDENT_OWN_LOSS)} == 1 and on () {held(catalog.INCIDENT_OWN_LOSS)} == 0)"
+        )
+        blame = _lookup(
+            f"last_over_time({select(catalog.RUN_INFO, run)}[{options.incident_hold}]) and on (rank) {suspects}",
+            f" The loss was {_OWN_LOSS_KINDS[kind]} on rank {{{{ .Labels.rank }}}}, on host {{{{ .Labels.host }}}}, "
+            "and not on all ranks.",
+        )
+    if blame:
+        query = f"({told} and on (rank) {suspects}) or on () {query}"
+    text = (
+        'Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}'
+        "{{ with .Labels.layer }}, in layer {{ . }}{{ end }}"
+        '{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.'
+        "{{ with .Labels.message }} {{ . }}{{ end }}"
+    )
+    return _lookup(query, text, without_details) + blame
+
+
+def died(options: RuleOptions) -> str:
+    step = f"max(last_over_time({select(catalog.STEP, _this_run(options))}[{options.died_window}]))"
+    text = (
+        "Run {{ $labels.run }} crashed, was killed or cannot be reached"
+        + _lookup(step, ', last seen at step {{ printf "%.0f" .Value }}')
+        + ", and has not come back."
+    )
+    # One rank's end takes the others with it, so only an end that sets a rank apart says anything.
+    for state, ending in (("running", "vanished"), ("failed", "raised an exception")):
+        dead = f"({dead_processes(_this_run(options), options.died_window, state)})"
+        text += _process(options, f"({dead} and on () count{dead} == 1)", f"alone {ending}")
+    return text
+
+
+def ranks_missing(options: RuleOptions) -> str:
+    dead = dead_processes(_this_run(options), options.died_window, "running|failed")
+    return 'Run {{ $labels.run }} goes on with {{ printf "%.0f" $value }} of its ranks missing.' + _process(
+        options, f"({dead})", "is gone"
+    )
+
+
+def straggler(options: RuleOptions) -> str:
+    info = select(catalog.RUN_INFO, _this_run(options), "rank=%[3]q")
+    return (
+        "Rank {{ $labels.rank }}"
+        + _lookup(info, ", on host {{ .Labels.host }},", rank="$labels.rank")
+        + " keeps the others in run {{ $labels.run }} waiting {{ humanizePercentage $value }} of the time."
+    )
+
+
+def _stopped_first(suspects: str, run: str) -> str:
+    def detail(series: str, text: str) -> str:
+        return _lookup(series, text, rank=".Labels.rank")
+
+    device = f"topk(1, {select(catalog.GPU_MEMORY_ALLOCATED, run, 'rank=%[3]q')})"
+    return _lookup(
+        suspects,
+        " Rank {{ .Labels.rank }} stopped first"
+        + detail(select(catalog.RUN_INFO, run, "rank=%[3]q"), ", on host {{ .Labels.host }}")
+        + detail(device, ", GPU {{ .Labels.device }}")
+        + detail(select(catalog.PHASE, run, "rank=%[3]q") + " == 1", ", in phase {{ .Labels.phase }}")
+        + ".",
+    )
+
+
+def _process(options: RuleOptions, series: str, what: str) -> str:
+    info = select(catalog.RUN_INFO, _this_run(options), 'world_size!="1"')
+    apart = ", ".join(("state", *catalog.RUN_INFO.labels))
+    return _lookup(
+        f"last_over_time({info}[{options.died_window}]) and ignoring ({apart}) {series}",
+        f" Rank {{{{ .Labels.rank }}}}, on host {{{{ .Labels.host }}}}, {what}.",
+    )
+
+
+def _this_run(options: RuleOptions) -> str:
+    """The labels go in through %q, which quotes as PromQL does, so a run may have any name."""
+    return ",".join(filter(None, ["run=%[1]q,namespace=%[2]q", options.selector.replace("%", "%%")]))
+
+
+def _lookup(query: str, text: str, otherwise: str = "", rank: str = "") -> str:
+    """`text`, about the query's result with the lowest rank."""
+    query = " ".join(line.strip() for line in query.split("\n"))
+    literal = json.dumps(query, ensure_ascii=False) if "`" in query else f"`{query}`"
+    arguments = f"$labels.run $labels.namespace {rank}".rstrip()
+    return (
+        f'{{{{ with printf {literal} {arguments} | query | sortByLabel "rank" -}}}}\n'
+        f"{{{{ with first . }}}}{text}{{{{ end }}}}{otherwise and '{{ else }}'}{otherwise}{{{{ end }}}}"
+    )
