@@ -1,5 +1,6 @@
 """Real training in each framework, held against what the framework itself computed."""
 
+import contextlib
 import math
 import pickle
 
@@ -8,15 +9,21 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.support.ranks import last_metrics
+from tests.support.endings import Endings
 from tests.support.training import float64_norms, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+SETTINGS = {"serve": False, "store": False}
+
+
 @pytest.fixture
-def settings(tmp_path):
-    return {"serve": False, "store": False, "textfile": str(tmp_path)}
+def endings(monkeypatch):
+    with contextlib.closing(Endings()) as started:
+        for name, value in started.environment.items():
+            monkeypatch.setenv(name, value)
+        yield started
 
 
 def phases(metrics):
@@ -69,12 +76,12 @@ def fit(module, callback, directory, epochs, checkpoint=None):
     return trainer
 
 
-def test_lightning(settings, tmp_path):
+def test_lightning(endings, tmp_path):
     from gradlens_otel.integrations.lightning import GradlensCallback
 
-    module, callback = lightning_module(), GradlensCallback(run="lit", **settings)
+    module, callback = lightning_module(), GradlensCallback(run="lit", **SETTINGS)
     trainer = fit(module, callback, tmp_path, epochs=2)
-    history, (metrics,) = callback.monitor.get_history(), last_metrics(tmp_path)
+    history, (metrics,) = callback.monitor.get_history(), endings.metrics()
     assert history["step"] == [1, 2, 3, 4, 5, 6]
     assert history["loss"] == pytest.approx(torch.tensor(module.losses).view(6, 2).mean(1).tolist())
     assert history["global_grad_norm"] == pytest.approx(module.norms, rel=1e-5)
@@ -93,12 +100,12 @@ def test_lightning(settings, tmp_path):
     assert callback.monitor.get_history()["step"] == [7, 8, 9]
 
 
-def test_a_crash_in_lightning_reads_failed(settings, tmp_path):
+def test_a_crash_in_lightning_reads_failed(endings, tmp_path):
     from gradlens_otel.integrations.lightning import GradlensCallback
 
     with pytest.raises(ZeroDivisionError):
-        fit(lightning_module(fail_at=2), GradlensCallback(**settings), tmp_path, epochs=1)
-    assert last_metrics(tmp_path)[0].value("gradlens_run_state", state="failed") == 1
+        fit(lightning_module(fail_at=2), GradlensCallback(**SETTINGS), tmp_path, epochs=1)
+    assert endings.metrics()[0].value("gradlens_run_state", state="failed") == 1
 
 
 def hugging_face_trainer(callbacks, directory, **arguments):
@@ -119,16 +126,16 @@ def hugging_face_trainer(callbacks, directory, **arguments):
     return Trainer(model, arguments, train_dataset=texts, eval_dataset=texts, callbacks=callbacks)
 
 
-def test_transformers(settings, tmp_path):
+def test_transformers(endings, tmp_path):
     from gradlens_otel.integrations.transformers import GradlensCallback
 
-    callback = GradlensCallback(**settings)
+    callback = GradlensCallback(**SETTINGS)
     arguments = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
     trainer, unwatched = (hugging_face_trainer(some, tmp_path, **arguments) for some in ([callback], []))
     trainer.train()
     unwatched.train()
     theirs = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
-    history, (metrics,) = callback.monitor.get_history(), last_metrics(tmp_path)
+    history, (metrics,) = callback.monitor.get_history(), endings.metrics()
     assert history["step"] == [entry["step"] for entry in theirs] == [1, 2, 3, 4]
     assert history["global_grad_norm"] == pytest.approx([entry["grad_norm"] for entry in theirs], rel=1e-5)
     assert history["loss"] == pytest.approx([entry["loss"] for entry in theirs], abs=1e-3)
@@ -140,10 +147,10 @@ def test_transformers(settings, tmp_path):
     assert all(map(torch.equal, trainer.model.parameters(), unwatched.model.parameters()))
 
 
-def test_the_nan_that_trainers_log_hides(settings, tmp_path):
+def test_the_nan_that_trainers_log_hides(tmp_path):
     from gradlens_otel.integrations.transformers import GradlensCallback
 
-    callback = GradlensCallback(**settings)
+    callback = GradlensCallback(**SETTINGS)
     trainer = hugging_face_trainer([callback], tmp_path, save_strategy="no")
     trainer.model.transformer.h[0].mlp.c_fc.weight.data[0, 0] = math.nan
     trainer.train()
@@ -154,7 +161,7 @@ def test_the_nan_that_trainers_log_hides(settings, tmp_path):
     ]
 
 
-def test_accelerate(settings, tmp_path):
+def test_accelerate(endings, tmp_path):
     from accelerate import Accelerator
 
     from gradlens_otel.integrations.accelerate import attach
@@ -168,7 +175,7 @@ def test_accelerate(settings, tmp_path):
         attach(accelerator)
     loader = DataLoader(torch.randn(44, 8), batch_size=8)
     model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
-    monitor, losses, norms = attach(accelerator, **settings), [], []
+    monitor, losses, norms = attach(accelerator, **SETTINGS), [], []
     for x in loader:
         with accelerator.accumulate(model):
             losses.append(nn.functional.mse_loss(model(x), torch.ones(len(x), 4)))
@@ -182,7 +189,7 @@ def test_accelerate(settings, tmp_path):
         model(x)
     accelerator.save_state(tmp_path / "state")
     accelerator.end_training()
-    history, (metrics,) = monitor.get_history(), last_metrics(tmp_path)
+    history, (metrics,) = monitor.get_history(), endings.metrics()
     assert history["loss"] == pytest.approx(torch.stack(losses).view(3, 2).mean(1).tolist())
     assert history["global_grad_norm"] == pytest.approx(norms, rel=1e-5)
     assert metrics.value("gradlens_samples_total") == 44

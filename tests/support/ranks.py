@@ -1,11 +1,13 @@
 """Real gloo ranks on loopback."""
 
+import contextlib
 import os
 import subprocess
 import sys
 
+from tests.support.endings import Endings
 from tests.support.tools import ROOT
-from tests.support.web import Scrape, free_port
+from tests.support.web import free_port
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
@@ -36,14 +38,9 @@ def torchrun(count, *options):
 
 def run_program(command, directory, stdin="", **environ):
     """Run a monitored program to its end. Gives its result, and the last metrics of each monitor, by rank."""
-    environ = os.environ | ENVIRONMENT | {"GRADLENS_PORT": "0", "GRADLENS_TEXTFILE": str(directory)} | environ
-    command = list(map(str, command))
-    result = subprocess.run(
-        command, env=environ, cwd=directory, input=stdin, capture_output=True, text=True, timeout=240
-    )
-    return result, last_metrics(directory)
-
-
-def last_metrics(directory):
-    scrapes = [Scrape(file.read_text()) for file in directory.glob("*.prom")]
-    return sorted(scrapes, key=lambda one: one.find("gradlens_run_info")[0].labels["rank"])
+    with contextlib.closing(Endings()) as endings:
+        environ = os.environ | ENVIRONMENT | endings.environment | {"GRADLENS_PORT": "0"} | environ
+        options = {"input": stdin, "capture_output": True, "text": True, "timeout": 240}
+        return subprocess.run(
+            list(map(str, command)), env=environ, cwd=directory, **options
+        ), endings.metrics()

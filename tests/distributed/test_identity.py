@@ -1,0 +1,35 @@
+import re
+
+import pytest
+
+from gradlens_otel.distributed.identity import identify
+
+TORCHRUN = {"RANK": "5", "LOCAL_RANK": "1", "WORLD_SIZE": "8", "TORCHELASTIC_RESTART_COUNT": "2"}
+SRUN = {"SLURM_JOB_ID": "77", "SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_STEP_NUM_TASKS": "4"}
+POD = {"KUBERNETES_SERVICE_HOST": "api"}
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        (TORCHRUN | {"TORCHELASTIC_RUN_ID": "job"}, ("job", 5, 1, 8, 2)),
+        (SRUN | {"SLURM_RESTART_COUNT": "1"}, ("slurm-77", 3, 1, 4, 1)),
+        (SRUN | TORCHRUN | {"TORCHELASTIC_RUN_ID": "job"}, ("slurm-77", 5, 1, 8, 2)),
+        ({"SLURM_JOB_ID": "77", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, ("slurm-77", 0, 0, 1, 0)),
+        (POD | TORCHRUN | {"MASTER_ADDR": "llama-ft-master-0"}, ("llama-ft", 5, 1, 8, 2)),
+        (POD | TORCHRUN | {"PET_MASTER_ADDR": "llama-ft-node-0-0.llama-ft"}, ("llama-ft", 5, 1, 8, 2)),
+    ],
+    ids=["torchrun", "srun", "torchrun under srun", "sbatch alone", "PyTorchJob", "TrainJob"],
+)
+def test_launchers(environ, expected):
+    one = identify(None, environ)
+    assert (one.run, one.rank, one.local_rank, one.world_size, one.attempt) == expected
+
+
+def test_a_given_name_wins():
+    assert identify("mine", SRUN).run == "mine"
+
+
+def test_torchruns_none_is_no_name(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["/jobs/train.py"])
+    assert re.fullmatch(r"train-\d{8}-\d{6}", identify(None, {"TORCHELASTIC_RUN_ID": "none"}).run)
