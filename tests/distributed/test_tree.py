@@ -36,6 +36,6 @@ def test_a_silent_rank_gives_no_sum_and_nothing_piles_up():
         for node in nodes:
             node.add((step, 0), np.ones(1), float(step))
             assert node.turn(float(step)) == {}
-    assert store.num_keys() <= 3  # one from each child of the silent rank
     settle(nodes, 200 + KEPT_SECONDS)
+    assert store.num_keys() == 3  # one from each child of the silent rank
     assert not any(node.busy for node in nodes)

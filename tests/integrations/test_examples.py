@@ -53,11 +53,8 @@ def test_all_ranks_stop_at_the_same_step(tmp_path):
     assert [metrics.value("gradlens_incident_own_loss", kind="nonfinite") for metrics in ranks] == [0, 1]
 
 
-@pytest.mark.slow
 def test_ray(tmp_path):
     command = [sys.executable, EXAMPLES / "with_ray.py"]
-    result, ranks = run_program(
-        command, tmp_path, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
-    )
+    result, ranks = run_program(command, tmp_path, RAY_USAGE_STATS_ENABLED="0")
     check(result, ranks, 2, 20, 608)
     assert ranks[1].value("gradlens_phase_seconds_total", run="regression", rank="1", phase="checkpoint") > 0

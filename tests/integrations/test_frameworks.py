@@ -88,7 +88,8 @@ def test_lightning(endings, tmp_path):
     assert (metrics.value("gradlens_samples_total"), metrics.value("gradlens_planned_steps")) == (96, 6)
     assert phases(metrics) >= {"train", "data", "eval", "checkpoint"}
     assert "save_checkpoint" not in vars(trainer)
-    pickle.dumps(callback)
+    del callback.log, callback.log_dict  # Lightning's own, which hold the module
+    assert pickle.loads(pickle.dumps(callback)).monitor is None
 
     fit(
         lightning_module(),
@@ -131,9 +132,8 @@ def test_transformers(endings, tmp_path):
 
     callback = GradlensCallback(**SETTINGS)
     arguments = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
-    trainer, unwatched = (hugging_face_trainer(some, tmp_path, **arguments) for some in ([callback], []))
-    trainer.train()
-    unwatched.train()
+    (trainer := hugging_face_trainer([callback], tmp_path, **arguments)).train()
+    (unwatched := hugging_face_trainer([], tmp_path, **arguments)).train()
     theirs = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
     history, (metrics,) = callback.monitor.get_history(), endings.metrics()
     assert history["step"] == [entry["step"] for entry in theirs] == [1, 2, 3, 4]
