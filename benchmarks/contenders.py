@@ -9,6 +9,7 @@ import torch
 import gradlens_otel as gl
 
 SCRAPE_SECONDS = 15
+MAX_NORM = 0.01  # so low that every step is clipped, which is our dearest case
 
 
 class Bare:
@@ -81,12 +82,41 @@ class Ours(Bare):
         return self.monitor._session.health.seconds  # what gradlens_overhead_seconds_total shows
 
 
+class TorchClips(Bare):
+    def after_backward(self):
+        torch.nn.utils.clip_grad_norm_(self.parameters, MAX_NORM)
+
+
+class OursClips(Ours):
+    against = "torch-clips"
+
+    def after_backward(self):
+        self.monitor.clip_grad_norm_(MAX_NORM)
+
+
+class Wandb(Bare):
+    """Gradient histograms on every step. Its upload runs in another process, and is not counted."""
+
+    def __init__(self, model):
+        import wandb
+
+        self.run = wandb.init(mode="offline", settings=wandb.Settings(silent=True, x_disable_stats=True))
+        self.run.watch(model, log="gradients", log_freq=1)
+        self.close = self.run.finish
+
+    def log(self, loss):
+        self.run.log({"loss": loss.item()})
+
+
 CONTENDERS = {
     "bare": Bare,
     "bare-again": Bare,
     "one-read": OneRead,
     "item-loop": ItemLoop,
     "gradlens": Gradlens,
+    "wandb": Wandb,
     "ours": Ours,
+    "torch-clips": TorchClips,
+    "ours-clips": OursClips,
 }
 USUAL_CONTENDERS = tuple(CONTENDERS)

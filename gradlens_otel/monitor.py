@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any, Self, SupportsFloat, SupportsInt, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
+from gradlens_otel.collectors.clipping import Clipper
 from gradlens_otel.collectors.internals import untraced
 from gradlens_otel.collectors.layout import roots_of
 from gradlens_otel.collectors.phases import DATA, PAUSED
@@ -45,6 +46,7 @@ class Monitor:
         roots, chosen = roots_of(model), load_settings(settings)
         self._session = session = Session(roots, scaler, chosen) if chosen.enabled else None
         self._callbacks: list[Callable[[Incident], object]] = []
+        self._clipper = Clipper(roots)
         self._paused = False
         self._last_logged = 0
         if session is not None:
@@ -172,6 +174,16 @@ class Monitor:
         if self._session is not None and self._session.live:
             self._session.collection.read_gradients()
 
+    @untraced
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clip the model's gradients to this L2 norm, and give their norm before that, as torch's function does.
+
+        It shares one read with the monitor, and clips even if that is off. Every rank must call it. Under a
+        GradScaler, call `unscale_` first.
+        """
+        session = self._session
+        return self._clipper(max_norm, session.collection.measure_for_clipping if session else None)
+
     def close(self) -> None:
         """Remove the hooks and stop serving. The getters still work. Closing again does nothing."""
         if self._session is not None:
@@ -189,8 +201,12 @@ class Monitor:
         """A model that holds its monitor can still be saved, and the file needs nothing of ours."""
         return (type(None), ())
 
-    def __deepcopy__(self, memo: object) -> "Monitor":
-        return Monitor(nn.Identity(), enabled=False)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Monitor":
+        """A copy of a model that holds its monitor is not watched, but it can still be clipped."""
+        copy = Monitor(nn.Identity(), enabled=False)
+        copies = {name: memo.get(id(root())) for name, root in self._clipper.roots.items()}
+        copy._clipper.roots = {name: weakref.ref(root) for name, root in copies.items() if root is not None}
+        return copy
 
     def _call_back(self, session: Session) -> None:
         session.guard(session.pipeline.catch_up)

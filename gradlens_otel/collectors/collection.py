@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradlens_otel.collectors.backward import BackwardHooks
+from gradlens_otel.collectors.clipping import Measured
 from gradlens_otel.collectors.courier import Courier, on_host
-from gradlens_otel.collectors.gradients import Gradients, Part
+from gradlens_otel.collectors.gradients import Gradients, Part, Reading
 from gradlens_otel.collectors.internals import can_follow_backward
 from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.collectors.liveness import Liveness
@@ -22,6 +23,7 @@ from gradlens_otel.collectors.optimizers import Optimizers
 from gradlens_otel.collectors.phases import Phases
 from gradlens_otel.collectors.sampling import Sampled, Sampler
 from gradlens_otel.collectors.scaler import ScalerFinder
+from gradlens_otel.collectors.sharing import Sharing
 from gradlens_otel.collectors.waits import Waits
 from gradlens_otel.collectors.weights import WeightNorms
 from gradlens_otel.guard import Health
@@ -84,6 +86,7 @@ class Collection:
         self._gradients = Gradients(
             self.courier, ScalerFinder(scaler, self.courier, self.thread), self._guard, self._spill
         )
+        self._sharing = Sharing(self._gradients, self.courier)
         self._sampler = Sampler(self.layout, every, self.courier, self._optimizers, health)
         self.liveness = Liveness(self.phases, self._sampler.hook, lambda: self.thread)
         self._weights_before: WeightNorms | None = None
@@ -103,6 +106,7 @@ class Collection:
         self._backward.detach()
         self._optimizers.detach()
         self._sampler.stop()
+        self._guard(self._read_unclipped)
         self._guard(self._gradients.finish)
 
     def release(self) -> None:
@@ -118,13 +122,18 @@ class Collection:
     def read_gradients(self) -> None:
         self._after_backward([], by_hand=True)
 
+    def measure_for_clipping(self) -> Measured | None:
+        return self._guard(self._measure_for_clipping) if self.active else None
+
     def rebaseline(self) -> None:
         """It goes through the queue, so that it comes after the steps logged before it."""
         self.hand_over(Step(self.step, time.monotonic(), [], ticket=self.courier.sent, rebaseline=True))
 
     def checkpoint(self, path: object) -> None:
         text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
-        self.hand_over(Step(self.step, time.monotonic(), [], False, self.courier.sent, time.time(), checkpoint=text))
+        self.hand_over(
+            Step(self.step, time.monotonic(), [], False, self.courier.sent, time.time(), checkpoint=text)
+        )
 
     def mark(self, tags: Mapping[str, object]) -> None:
         merged = self._tags | {name: _tag(value) for name, value in tags.items()}
@@ -229,9 +238,23 @@ class Collection:
         if self.layout.opaque:
             return False
         self._steps_unread = 0
-        reading = self._gradients.read(
-            self.layout, fired or list(range(len(self.layout.parameters)))[::-1], by_hand
-        )
+        fired = fired or list(range(len(self.layout.parameters)))[::-1]
+        if self._sharing.puts_off(self.layout, fired, by_hand):
+            return True
+        return self._note_reading(self._gradients.read(self.layout, fired, by_hand))
+
+    def _measure_for_clipping(self) -> Measured | None:
+        put_off = self._sharing.owed is not None
+        measured = self._sharing.measure(self.layout)
+        if put_off:
+            self._note_reading(self._gradients.pending)
+        return measured
+
+    def _read_unclipped(self) -> None:
+        if self._sharing.awaiting and (owed := self._sharing.unclipped(self.layout)) is not None:
+            self._note_reading(self._gradients.read(self.layout, owed, by_hand=False))
+
+    def _note_reading(self, reading: Reading | None) -> bool:
         if reading is None:
             return False
         if self.courier.sent:
@@ -250,10 +273,12 @@ class Collection:
     def _note_optimizer(self, optimizer: Optimizer) -> None:
         if (share := self._optimizers.stepped(optimizer, self.layout)) is not None:
             self._steps_unread += 1
+            self._read_unclipped()
             self._gradients.stepped(optimizer, share)
             self._sampler.after_optimizer(share)
 
     def _finish_gradient(self) -> list[Part]:
+        self._read_unclipped()
         parts = self._gradients.finish()
         if parts and (doubt := parts[-1].reading.spread.doubt):
             self._guard.unavailable(doubt[0], f"gradient figures are absent: {doubt[1]}.")

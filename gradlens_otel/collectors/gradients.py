@@ -80,7 +80,7 @@ class Gradients:
         self._guard = guard
         self._spill = spill
         self._norms = Norms(courier)
-        self._pending: Reading | None = None
+        self.pending: Reading | None = None
         self._parts: list[Part] = []
         self._key: object = None
         self._selection: Selection | None = None
@@ -88,7 +88,7 @@ class Gradients:
         self._inside_backward = -1  # the backward pass during which an optimizer stepped
 
     def read(self, layout: Layout, fired: list[int], by_hand: bool) -> Reading | None:
-        before, self._pending = self._pending, None
+        before, self.pending = self.pending, None
         distributed = has_peers()
         if distributed:
             self.spreads.follow(layout)
@@ -116,16 +116,16 @@ class Gradients:
             self._spill([Part(before, None, None)])
         self._readings += 1
         ambiguous = self._scaler.ambiguous
-        self._pending = Reading(selection, norms, direction, fired, scale, ambiguous, spread, self._readings)
+        self.pending = Reading(selection, norms, direction, fired, scale, ambiguous, spread, self._readings)
         if self._guard.reason and spread.doubt is None:
             self._guard.available()
-        return self._pending
+        return self.pending
 
     def stepped(self, optimizer: object, share: Share) -> None:
         if (task := current_backward()) != -1:
-            self._inside_backward, self._pending = task, None
+            self._inside_backward, self.pending = task, None
             return
-        reading = self._pending
+        reading = self.pending
         if self._scaler.confirm(optimizer) and reading is not None:
             scale = self._scaler.scale()
             reading.scale = scale and scale._replace(unscaled=frozenset())
@@ -143,8 +143,8 @@ class Gradients:
 
     def finish(self) -> list[Part]:
         """End the step, and give its gradient."""
-        parts, pending = self._parts, self._pending
-        self._parts, self._pending = [], None
+        parts, pending = self._parts, self.pending
+        self._parts, self.pending = [], None
         if pending is None:
             return parts
         if not parts:
@@ -161,6 +161,22 @@ class Gradients:
             self._spill(parts)
             return [Part(pending, None, None)]
         return parts
+
+    def total(self) -> float | Tensor:
+        """The norm of this rank's gradients, as they were at the last reading."""
+        with unobserved():
+            return self._norms.total()
+
+    def forget(self) -> None:
+        """The gradients have moved on from the last reading, and cannot be read again."""
+        self.pending = None
+
+    def is_scaled(self) -> bool:
+        return self._scaler.scale() is not None
+
+    def is_unscaled(self) -> bool:
+        scale = self._scaler.scale()
+        return scale is not None and bool(scale.unscaled)
 
     def release(self) -> None:
         self._probe = self._scaler.scaler = None
@@ -195,6 +211,10 @@ class Gradients:
         except (RuntimeError, IndexError):  # a gradient has become sparse, or smaller
             self._key = None
             return None
+
+
+def gradients_of(layout: Layout) -> list[Tensor]:
+    return [gradient for gradient in map(_gradient_of, layout.parameters) if gradient is not None]
 
 
 def _was_skipped(reading: Reading, now: Scale | None, parts: list[Part]) -> bool:

@@ -32,6 +32,16 @@ class Norms:
         self._host: _HostPlan | None = None
         self._devices: list[list[int]] = []
         self._irregular: list[int] = []
+        self._on_host: Floats | None = None  # the last call's results
+        self._on_devices: list[Tensor] = []
+
+    def total(self) -> float | Tensor:
+        """The norm of all that the last call read. It stays on the device, if that is where they are."""
+        squares = 0.0 if self._on_host is None else float(self._on_host.dot(self._on_host))
+        if not self._on_devices:
+            return math.sqrt(squares)
+        norms = torch.cat([some.to(self._on_devices[0]) for some in self._on_devices])
+        return (norms.dot(norms) + squares).sqrt()
 
     def __call__(self, tensors: Sequence[Tensor]) -> Gathered:
         if len(tensors) == self._count:
@@ -62,14 +72,15 @@ class Norms:
             for position in self._irregular:
                 tensors[position] = _regular(tensors[position])
         pieces: list[tuple[Any, Floats]] = []
-        finite = True
+        finite, self._on_host, self._on_devices = True, None, []
         if self._host is not None:
-            values, finite = self._host.read(tensors)
-            pieces.append((self._host.positions, values))
+            self._on_host, finite = self._host.read(tensors)
+            pieces.append((self._host.positions, self._on_host))
         for positions in self._devices:
             group = [tensors[position] for position in positions]
             norms = torch._foreach_norm(group, 2, dtype=widest_float(group[0].device))
-            pieces.append((positions, self._courier.fetch(torch.stack(norms))))
+            self._on_devices.append(torch.stack(norms))
+            pieces.append((positions, self._courier.fetch(self._on_devices[-1])))
         return Gathered(len(tensors), pieces, not finite)
 
 

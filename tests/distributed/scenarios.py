@@ -232,6 +232,30 @@ def pipeline():
         assert_absent(monitor, "gradients", "pipeline")
 
 
+def clipping(wrap, off=None):
+    """Long enough for the read to be shared. The monitor of rank `off` is disabled."""
+    model = Net()
+    wrapped, replica, replicas = wrap(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with watch(wrapped, enabled=dist.get_rank() != off) as monitor:
+        for step in range(12):
+            before = whole_weights(model)
+            expected = reference(step, 1, replicas, False, before)
+            (wrapped(batch(step, 0, replica)) - 1).square().mean().backward()
+            monitor.clip_grad_norm_(0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.log(1.0)
+            after = whole_weights(model)
+            moved = math.hypot(*((after[name] - before[name]).norm() for name in before))
+            assert moved == pytest.approx(0.1 * 0.1, rel=1e-4)
+        if off is None:
+            assert_norms(monitor, expected)
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, {name: weight.tolist() for name, weight in after.items()})
+    assert everyones[0] == everyones[1]
+
+
 NORMS = {
     "ddp": partial(norms, ddp),
     "ddp_watched_before_wrapping": partial(norms, ddp, watch_first=True),
@@ -254,7 +278,9 @@ PAIR = (
     pipeline,
 )
 SCENARIOS = {
-    2: NORMS | {scenario.__name__: scenario for scenario in (*PAIR, *COMMON)},
+    2: NORMS
+    | {f"clipping_{w.__name__}_{off}": partial(clipping, w, off) for w in (ddp, fsdp) for off in (None, 1)}
+    | {scenario.__name__: scenario for scenario in (*PAIR, *COMMON)},
     4: NORMS
     | {
         "hsdp": partial(norms, lambda model: fsdp(model, 2, 2)),
