@@ -8,12 +8,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gradlens_otel.monitor import Monitor, watch
+    from gradlens_otel.profiler import profile
     from gradlens_otel.records import Incident, StopTraining
 
 __version__ = "0.1.0"
-__all__ = ["Incident", "Monitor", "StopTraining", "watch"]
+__all__ = ["Incident", "Monitor", "StopTraining", "profile", "watch"]
 
-_HOMES = {"Incident": "records", "Monitor": "monitor", "StopTraining": "records", "watch": "monitor"}
+_HOMES = {
+    "Incident": "records",
+    "Monitor": "monitor",
+    "StopTraining": "records",
+    "profile": "profiler",
+    "watch": "monitor",
+}
 
 
 def __getattr__(name: str) -> object:

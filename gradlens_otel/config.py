@@ -47,11 +47,13 @@ class Settings:
     linger: float | None = _setting(None, least=0)
     store: bool = True
     directory: str = "gradlens-runs"
+    store_megabytes: int = _setting(1000, least=1)
     total_steps: int | None = _setting(None, least=1)
     activations_every: int | None = _setting(None, least=1)
     stall_after: float | None = _setting(None, above=0)
     handle_sigterm: bool = False
     detectors: dict[str, Any] = field(default_factory=dict)
+    profile: dict[str, Any] = field(default_factory=dict)
     webhook: str | None = _setting(None, secret=True, schemes=("http://", "https://"))
 
     def __post_init__(self) -> None:

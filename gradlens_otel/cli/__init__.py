@@ -6,6 +6,7 @@ from gradlens_otel import __version__
 from gradlens_otel.cli.assets import assets
 from gradlens_otel.cli.demo import demo
 from gradlens_otel.cli.doctor import doctor
+from gradlens_otel.cli.profile import profile
 from gradlens_otel.cli.replay import replay
 from gradlens_otel.cli.run import run
 
@@ -19,5 +20,6 @@ def main() -> None:
 main.add_command(assets)
 main.add_command(demo)
 main.add_command(doctor)
+main.add_command(profile)
 main.add_command(replay)
 main.add_command(run)

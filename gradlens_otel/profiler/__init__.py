@@ -1,0 +1,8 @@
+"""What a model costs: parameters, FLOPs, memory and latency, with tips. It is independent of the monitor."""
+
+from gradlens_otel.profiler._display import Table
+from gradlens_otel.profiler._measure import profile
+from gradlens_otel.profiler._records import Layer, ProfileError, Timing, Tip
+from gradlens_otel.profiler._result import Profile
+
+__all__ = ["Layer", "Profile", "ProfileError", "Table", "Timing", "Tip", "profile"]
