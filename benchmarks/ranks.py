@@ -1,6 +1,6 @@
 """A simulated job of many ranks: its series, the exchange's cost to rank 0, and the rules' time in Prometheus.
 
-python -m benchmarks.ranks [--ranks 1024] [--hours 24]
+python -m benchmarks.ranks [--ranks 1024] [--hours 6]
 
 Two real ranks give the series, and rank 1's are repeated for the rest. The exchange runs through a real store.
 Prometheus starts with `--hours` of history for the series that the rules look back over.
@@ -127,21 +127,22 @@ def rule_seconds(folder, version, real, size):
         Stack(folder, version, ports=0, more_jobs=[job | {"static_configs": targets}])
     ) as stack:
         wait_for(lambda: stack.query(f"count(count_over_time(gradlens_step[5m]) >= 3) == {size}"), 300)
-        groups = []
+        rounds = []
         for _ in range(10):
             time.sleep(2)
-            groups += stack.api("rules")["groups"]
-        assert all(rule["health"] == "ok" for group in groups for rule in group["rules"])
-        dearest = max(groups[-1]["rules"], key=lambda rule: rule["evaluationTime"])
+            rules = [rule for group in stack.api("rules")["groups"] for rule in group["rules"]]
+            assert all(rule["health"] == "ok" for rule in rules)
+            rounds.append(sum(rule["evaluationTime"] for rule in rules))
+        dearest = max(rules, key=lambda rule: rule["evaluationTime"])
         series = stack.query('count({__name__=~"gradlens_.+"})')[0]["value"][1]
     server.shutdown()
-    return int(series), statistics.median(group["evaluationTime"] for group in groups), dearest
+    return int(series), statistics.median(rounds), dearest
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, default=1024)
-    parser.add_argument("--hours", type=int, default=24)
+    parser.add_argument("--hours", type=int, default=6)
     parser.add_argument("--prometheus", default="prometheus-3")
     options = parser.parse_args()
     for size in sorted({min(size, options.ranks) for size in (2, 16, 128, options.ranks)}):

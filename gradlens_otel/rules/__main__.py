@@ -24,10 +24,11 @@ from gradlens_otel.rules.options import RuleOptions
 @click.option("--missing-after", default=RuleOptions.missing_after, help="Wait on a missing rank.")
 @click.option("--straggler-after", default=RuleOptions.straggler_after, help="Wait on a slow rank.")
 @click.option("--straggler-window", default=RuleOptions.straggler_window, help="Span of a rank's mean wait.")
+@click.option("--checkpoint-after", default=RuleOptions.checkpoint_after, help="Least age of an overdue one.")
 @click.option("--failing-after", default=RuleOptions.failing_after, help="Wait on the monitor's own failure.")
 @click.option("--unreachable-after", default=RuleOptions.unreachable_after, help="Wait on a new target.")
 @click.option(
-    "--unreachable-window", default=RuleOptions.unreachable_window, help="How far back 'never' goes."
+    "--unreachable-window", default=RuleOptions.unreachable_window, help="How long a gap forgets a target."
 )
 def main(**given: Any) -> None:
     """Print the Prometheus alerting rules."""

@@ -33,9 +33,10 @@ class RuleOptions:
     missing_after: str = "3m"
     straggler_after: str = "10m"
     straggler_window: str = "5m"
+    checkpoint_after: str = "30m"
     failing_after: str = "5m"
     unreachable_after: str = "15m"
-    unreachable_window: str = "1w"
+    unreachable_window: str = "1h"
 
     def __post_init__(self) -> None:
         if not self.targets:

@@ -47,6 +47,7 @@ def test_changed_rules_match_the_generators_and_pass_promtool(promtool, tmp_path
     options = RuleOptions(
         grafana_url="https://grafana.example", runbook_url="https://wiki.example/runbook", died_after="15m"
     )
+    assert spec["groups"][1]["rules"][0]["record"] == "gradlens:target:reached"
     assert spec["groups"][0]["rules"] == [
         one for one in alert_rules(options) if one["alert"] != "GradlensLossPlateau"
     ]

@@ -131,13 +131,13 @@ def test_only_errors_are_a_failure_of_the_monitor(check):
 @pytest.mark.parametrize(("job", "instance"), [("ml/gradlens-otel", "n1:80"), ("training", "n1:19640")])
 def test_only_a_target_of_ours_that_never_answered_is_unreachable(check, job, instance):
     inputs = [
-        series("up", "0x30", job=job, instance=instance),
-        series("up", "0 1 0x28", job="gradlens", instance="n2:19640"),
-        series("up", "0x30", job="node", instance="n1:9100"),
+        series("up", "0x200", job=job, instance=instance),
+        series("up", "0 1 0x198", job="gradlens", instance="n2:19640"),
+        series("up", "0x200", job="node", instance="n1:9100"),
     ]
     text = f"No scrape of {instance} in job {job} has worked, so a run there cannot page."
     alert = firing(16, "GradlensTargetUnreachable", text, job=job, instance=instance, severity="warning")
-    check(inputs, [*silent(14), alert, count(30, 1)])
+    check(inputs, [*silent(14), alert, count(200, 1)])
 
 
 @pytest.mark.parametrize("team", ["50%", "a`b"])

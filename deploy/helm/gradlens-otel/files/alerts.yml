@@ -185,14 +185,14 @@ groups:
       min by (run, namespace) (gradlens_world_size and ignoring (state) gradlens_run_state{state="running"} == 1)
       - count by (run, namespace) (group by (run, namespace, rank) (
         gradlens_run_state{state="running"} == 1 or
-        last_over_time(gradlens_run_state{state=~"finished|stopped"}[6h]) == 1
+        last_over_time(gradlens_run_state{state=~"finished|stopped"}[30m]) == 1
         unless on (run, namespace, rank) gradlens_run_state{state="running"} == 1
         unless ignoring (state) (
-          last_over_time(gradlens_heartbeat_timestamp_seconds[6h])
-          < on (run, namespace) group_left () max by (run, namespace) (last_over_time(gradlens_run_start_timestamp_seconds[6h]))
+          last_over_time(gradlens_heartbeat_timestamp_seconds[30m])
+          < on (run, namespace) group_left () max by (run, namespace) (last_over_time(gradlens_run_start_timestamp_seconds[30m]))
         )
       )) > 0
-      and on (run, namespace) last_over_time(gradlens_run_start_timestamp_seconds{rank!="0"}[6h])
+      and on (run, namespace) last_over_time(gradlens_run_start_timestamp_seconds{rank!="0"}[30m])
     for: 3m
     labels:
       severity: warning
@@ -219,6 +219,17 @@ groups:
         {{ with first . }}, on host {{ .Labels.host }},{{ end }}{{ end }} keeps the others in run {{ $labels.run }} waiting {{ humanizePercentage $value }} of the time.
       runbook_url: docs/runbook.md#gradlensstraggler
       dashboard_url: http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
+  - alert: GradlensCheckpointOverdue
+    expr: |-
+      min by (run, namespace) (gradlens_checkpoint_age_seconds) > 1800 > 2.5 * max by (run, namespace) (gradlens_checkpoint_interval_seconds)
+      and on (run, namespace) gradlens_run_state{state="running"} == 1
+    labels:
+      severity: warning
+    annotations:
+      summary: A run has stopped saving checkpoints.
+      description: Run {{ $labels.run }} has saved no checkpoint for {{ humanizeDuration $value }}, far longer than before.
+      runbook_url: docs/runbook.md#gradlenscheckpointoverdue
+      dashboard_url: http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensMonitorFailing
     expr: group by (run, namespace, collector) (gradlens_collector_up{reason="errors"} == 0)
     for: 5m
@@ -230,10 +241,7 @@ groups:
       runbook_url: docs/runbook.md#gradlensmonitorfailing
       dashboard_url: http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensTargetUnreachable
-    expr: |-
-      up{job=~".*gradlens.*"} == 0 unless max_over_time(up{job=~".*gradlens.*"}[1w]) == 1
-      or
-      up{instance=~".+:19640"} == 0 unless max_over_time(up{instance=~".+:19640"}[1w]) == 1
+    expr: (up{job=~".*gradlens.*"} or up{instance=~".+:19640"}) == 0 unless gradlens:target:reached
     for: 15m
     labels:
       severity: warning
@@ -242,3 +250,9 @@ groups:
       description: No scrape of {{ $labels.instance }} in job {{ $labels.job }} has worked, so a run there cannot page.
       runbook_url: docs/runbook.md#gradlenstargetunreachable
       dashboard_url: http://localhost:3000/d/gradlens-fleet
+- name: gradlens-targets
+  rules:
+  - record: gradlens:target:reached
+    expr: |-
+      (up{job=~".*gradlens.*"} or up{instance=~".+:19640"}) == 1
+      or last_over_time(gradlens:target:reached[1h]) and (up{job=~".*gradlens.*"} or up{instance=~".+:19640"})

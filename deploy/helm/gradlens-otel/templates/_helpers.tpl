@@ -44,7 +44,8 @@ Takes the root, the kind that selects the object, and the name of its selector.
 {{/* The rules are data here, so Helm leaves Prometheus's own templates in them alone. */}}
 {{- define "gradlens.rules" -}}
 {{- $given := .Values.rules }}{{ $rules := list }}{{ $names := list -}}
-{{- range (first (.Files.Get "files/alerts.yml" | fromYaml).groups).rules -}}
+{{- $groups := (.Files.Get "files/alerts.yml" | fromYaml).groups -}}
+{{- range (first $groups).rules -}}
   {{- $names = append $names .alert -}}
   {{- $_ := set .annotations "dashboard_url" (.annotations.dashboard_url | replace "http://localhost:3000" (trimSuffix "/" $given.grafanaUrl)) -}}
   {{- $_ := set .annotations "runbook_url" (.annotations.runbook_url | replace "docs/runbook.md" $given.runbookUrl) -}}
@@ -54,5 +55,5 @@ Takes the root, the kind that selects the object, and the name of its selector.
 {{- range concat $given.disabled (keys $given.for) -}}
   {{- if not (has . $names) }}{{ fail (printf "rules: there is no alert %s. There are: %s" . (join ", " $names)) }}{{ end -}}
 {{- end -}}
-{{- dict "groups" (list (dict "name" "gradlens" "rules" $rules)) | toYaml -}}
+{{- dict "groups" (prepend (rest $groups) (dict "name" "gradlens" "rules" $rules)) | toYaml -}}
 {{- end }}
