@@ -148,7 +148,9 @@ def _example(inputs: tuple[str, ...], model: Any) -> tuple[list[Any], dict[str, 
         try:
             # Ones are valid both as indices and as a mask.
             tensor = (torch.randn if dtype.is_floating_point else torch.ones)(
-                shape, dtype=dtype, device=weight.device
+                shape,
+                dtype=dtype,
+                device="cpu" if weight.is_meta and not dtype.is_floating_point else weight.device,
             )
         except (RuntimeError, TypeError) as error:
             raise click.UsageError(f"--input {text!r} cannot be made: {str(error).splitlines()[0]}") from None

@@ -50,7 +50,7 @@ def profile(
     with isolated():
         replica = Replica(model)
         trace = Trace(replica.model)
-        trace.run(example.fresh(meta=devices == {"meta"}))
+        trace.run(example, meta=devices == {"meta"})
         tips = list(_tips.model_tips(replica.model, trace, bool(devices - {"cpu"}) if gpu is None else gpu))
         if optimizer is not None:
             tips += _tips.optimizer_tips(optimizer)

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gradlens_otel.profiler import _formulas
 from gradlens_otel.profiler._records import ROOT, ProfileError, Shape
 from gradlens_otel.profiler._running import Example, backward, following
+from gradlens_otel.profiler._values import Values
 from gradlens_otel.tensors import bytes_of, tensors_in
 
 _C: Any = torch._C
@@ -47,6 +48,7 @@ class Trace(TorchDispatchMode):
         self._model = model
         self._stack: list[str] = []
         self._in_backward = False
+        self._values: Values | None = None
         self._failed_in: tuple[BaseException, str, Any] | None = None
         self._arguments: list[tuple[Shape, ...]] = []
         # Autograd numbers its nodes as it makes them, so a number says which layer was running.
@@ -66,7 +68,9 @@ class Trace(TorchDispatchMode):
     def writes_weights(self) -> bool:
         return bool(self._backups)
 
-    def run(self, example: Example) -> None:
+    def run(self, given: Example, meta: bool) -> None:
+        example = given.fresh(meta)
+        self._values = Values(example, given) if meta else None
         self._produced.update(map(_storage, tensors_in(example)))
         with self._undone_writes(), _without_fast_path(), following(self._model, self._enter, self._leave):
             try:
@@ -75,7 +79,7 @@ class Trace(TorchDispatchMode):
             except Exception as error:
                 raise ProfileError(self._explain(error, example)) from error
             self._note_readers(output, None)
-            self._in_backward = True
+            self._in_backward, self._values = True, None
             try:
                 with torch.autograd.set_multithreading_enabled(False), self:
                     backward(output)
@@ -89,7 +93,7 @@ class Trace(TorchDispatchMode):
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         self._back_up(func, args, kwargs)
-        result = func(*args, **kwargs)
+        result = func(*args, **kwargs) if self._values is None else self._values.call(func, args, kwargs)
         if not self._in_backward:
             layer = self._stack[-1] if self._stack else ""
             if not getattr(func, "is_view", False):

@@ -205,3 +205,25 @@ def test_a_7b_model_is_counted_in_little_memory():
     parameters, macs, *rest = done.stdout.split() or [done.stderr]
     assert (int(parameters), rest) == (6_738_415_616, ["True", "()"])
     assert int(macs) == pytest.approx(2048 * per_token, rel=1e-6)
+
+
+@pytest.mark.parametrize("padded", [True, False])
+def test_a_model_that_looks_at_its_mask_works_on_the_meta_device(padded):
+    import transformers as hf
+
+    config = hf.BertConfig(hidden_size=32, intermediate_size=48, num_attention_heads=4, num_hidden_layers=2)
+    batch = {"input_ids": torch.ones(2, 16, dtype=torch.long), "attention_mask": torch.ones(2, 16).long()}
+    batch["attention_mask"][0, 8:] = not padded
+    real, meta = (gl.profile(hf.BertModel(config).to(device), kwargs=batch) for device in ("cpu", "meta"))
+    assert meta.macs == 2 * (32 * (4 * 32 * 32 + 2 * 32 * 48) + 2 * 2 * 16 * 16 * 32) + 2 * 32 * 32
+    assert meta.training_macs == real.training_macs
+
+
+def test_a_value_that_depends_on_meta_weights_is_not_made_up():
+    def forward(model, ids):
+        total = torch.zeros(2, device=ids.device)
+        total[:1] += model.weight
+        return total.sum().item()
+
+    with pytest.raises(ValueError, match="meta device tensors have no values"):
+        gl.profile(Calls(forward, weight=nn.Parameter(torch.ones(1, device="meta"))), torch.arange(2))
