@@ -7,17 +7,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from gradlens_otel.collectors.audit import audit_dead_units
+    from gradlens_otel.collectors.first_nan import diagnose
+    from gradlens_otel.history.store.schema import StoreError
     from gradlens_otel.monitor import Monitor, watch
     from gradlens_otel.profiler import profile
     from gradlens_otel.records import Incident, StopTraining
+    from gradlens_otel.runs import Run, open_run
 
 __version__ = "0.1.0"
-__all__ = ["Incident", "Monitor", "StopTraining", "profile", "watch"]
+__all__ = [
+    "Incident",
+    "Monitor",
+    "Run",
+    "StopTraining",
+    "StoreError",
+    "audit_dead_units",
+    "diagnose",
+    "open_run",
+    "profile",
+    "watch",
+]
 
 _HOMES = {
     "Incident": "records",
     "Monitor": "monitor",
+    "Run": "runs",
     "StopTraining": "records",
+    "StoreError": "history.store.schema",
+    "audit_dead_units": "collectors.audit",
+    "diagnose": "collectors.first_nan",
+    "open_run": "runs",
     "profile": "profiler",
     "watch": "monitor",
 }

@@ -30,7 +30,13 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # mildest first
 STATES: tuple[State, ...] = get_args(State)
 
-_UNIT_SUFFIXES = {"s": "_seconds", "By": "_bytes", "W": "_watts", "Cel": "_celsius"}
+_UNIT_SUFFIXES = {
+    "s": "_seconds",
+    "By": "_bytes",
+    "W": "_watts",
+    "Cel": "_celsius",
+    "{flop}/s": "_per_second",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +107,15 @@ STEP_DURATION = Histogram(
 )
 SAMPLES = Counter("gradlens.samples", "Samples passed to log(). Absent until it is given some.")
 TOKENS = Counter("gradlens.tokens", "Tokens passed to log(). Absent until it is given some.")
+MODEL_FLOPS = Gauge(
+    "gradlens.model.flops",
+    "FLOPs of forward and backward over the steps' time, in the last minute. Recomputation is left out.",
+    "{flop}/s",
+)
+PEAK_FLOPS = Gauge(
+    "gradlens.peak.flops", "What this rank's devices could do at most, in the run's precision.", "{flop}/s"
+)
+MFU = Gauge("gradlens.mfu.ratio", "Model FLOPs utilisation: the model's FLOP/s over the peak.", "1")
 PHASE = Gauge(
     "gradlens.phase",
     "1 for where the loop is: startup, train, data, paused or a name given to phase().",
@@ -192,6 +207,14 @@ GPU_ALLOCATOR_RETRIES = Counter(
     labels=("device",),
 )
 GPU_OUT_OF_MEMORY = Counter("gradlens.gpu.out_of_memory", "Out-of-memory errors.", labels=("device",))
+GPU_INFO = Gauge(
+    "gradlens.gpu.info", "Always 1. The label uuid is DCGM's UUID.", labels=("device", "uuid", "name")
+)
+GPU_UTILIZATION = Gauge(
+    "gradlens.gpu.utilization.ratio", "Share of time in which a kernel ran, from NVML.", "1", ("device",)
+)
+GPU_POWER = Gauge("gradlens.gpu.power", "The GPU's power draw, from NVML.", "W", ("device",))
+GPU_TEMPERATURE = Gauge("gradlens.gpu.temperature", "The GPU's temperature, from NVML.", "Cel", ("device",))
 
 RANK_WAIT = Counter(
     "gradlens.rank.wait",
@@ -201,6 +224,20 @@ RANK_WAIT = Counter(
 RANK_COLLECTIVES = Counter(
     "gradlens.rank.collectives", "Collectives entered. In a hang, the rank that stopped first has the fewest."
 )
+
+CHECKPOINT_STEP = Gauge("gradlens.checkpoint.healthy_step", "Step of the last healthy checkpoint.")
+CHECKPOINT_AGE = Gauge(
+    "gradlens.checkpoint.age", "Time since the last call of checkpoint(), or since a restart after one.", "s"
+)
+CHECKPOINT_INTERVAL = Gauge(
+    "gradlens.checkpoint.interval", "The longest wait for any of the last five checkpoints.", "s"
+)
+GOODPUT = Gauge(
+    "gradlens.goodput.ratio",
+    "Share of the time since the run first started, across restarts, that went into steps that still count.",
+    "1",
+)
+REDONE_STEPS = Gauge("gradlens.redone_steps", "Steps whose work was lost to restarts and rollbacks.")
 
 INCIDENTS = Counter("gradlens.incidents", "Incidents opened so far.", labels=("kind", "severity"))
 INCIDENT_ACTIVE = Gauge(

@@ -43,16 +43,23 @@ class Settings:
     tls_key: str | None = None
     file_sd: str | None = None
     textfile: str | None = None
-    meter_provider: Any = _setting(None, method="get_meter")
+    meter_provider: Any = _setting(None, method="get_meter")  # noqa: RUF009
     linger: float | None = _setting(None, least=0)
     store: bool = True
     directory: str = "gradlens-runs"
     store_megabytes: int = _setting(1000, least=1)
     total_steps: int | None = _setting(None, least=1)
     activations_every: int | None = _setting(None, least=1)
+    deep: str | None = _setting(None, listed=True)
+    deep_every: int | None = _setting(None, least=1)
     stall_after: float | None = _setting(None, above=0)
     handle_sigterm: bool = False
     detectors: dict[str, Any] = field(default_factory=dict)
+    flops_per_token: float | None = _setting(None, above=0)
+    flops_per_sample: float | None = _setting(None, above=0)
+    flops_per_step: float | None = _setting(None, above=0)
+    peak_flops: float | None = _setting(None, above=0)
+    precision: str | None = _setting(None, choices=("float32", "tf32", "float16", "bfloat16", "float8"))
     profile: dict[str, Any] = field(default_factory=dict)
     webhook: str | None = _setting(None, secret=True, schemes=("http://", "https://"))
 
@@ -155,8 +162,16 @@ def _validate(setting: Field[Any], value: Any, source: str) -> object:
         if not callable(getattr(value, limits["method"], None)):
             raise refusal(f"an object with a {limits['method']}() method")
         return value
+    if (
+        "listed" in limits
+        and isinstance(value, list | tuple | set)
+        and all(isinstance(one, str) for one in value)
+    ):
+        value = ",".join(value)
     if kind is str and isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if kind is float and isinstance(value, str):
+        value = _parse(float, value) if "e" in value.lower() else value  # YAML takes 989e12 for text
     accepted = {float: (int, float), dict: Mapping}.get(kind, kind)
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):  # type: ignore[arg-type]
         raise refusal(_TYPE_NAMES[kind])
@@ -170,6 +185,8 @@ def _validate(setting: Field[Any], value: Any, source: str) -> object:
         raise refusal(f"above {limits['above']}")
     if "most" in limits and value > limits["most"]:
         raise refusal(f"at most {limits['most']}")
+    if "choices" in limits and value not in limits["choices"]:
+        raise refusal(f"one of {', '.join(limits['choices'])}")
     if "schemes" in limits and not value.startswith(limits["schemes"]):
         raise refusal(f"an address that starts with {' or '.join(limits['schemes'])}")
     return kind(value)

@@ -7,25 +7,30 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, SupportsFloat, SupportsInt, TypeVar
 
 from torch import Tensor, nn
 
 from gradlens_otel.collectors.clipping import Clipper
+from gradlens_otel.collectors.deep import KINDS
 from gradlens_otel.collectors.internals import untraced
 from gradlens_otel.collectors.layout import roots_of
 from gradlens_otel.collectors.phases import DATA, PAUSED
-from gradlens_otel.config import load_settings
+from gradlens_otel.config import load_settings, suggestion
+from gradlens_otel.diagnosis.explanation import Explanations
 from gradlens_otel.lifecycle import state_after
 from gradlens_otel.pipeline.history import History
 from gradlens_otel.pipeline.inbox import emptied
+from gradlens_otel.pipeline.worker import LONGEST_WAIT
 from gradlens_otel.records import Incident, StopTraining
 from gradlens_otel.session import Session
 from gradlens_otel.tracked import Tracked
 
 T = TypeVar("T")
 Callback = TypeVar("Callback", bound=Callable[[Incident], object])
+Statistic = TypeVar("Statistic", bound=Callable[[Tensor], object])
 
 
 def watch(model: nn.Module | Mapping[str, nn.Module], *, scaler: object = None, **settings: Any) -> "Monitor":
@@ -60,6 +65,14 @@ class Monitor:
         """The endpoint's address, such as `http://127.0.0.1:19640`; None if there is none."""
         return None if self._session is None else self._session.exporters.url
 
+    @property
+    def directory(self) -> Path | None:
+        """The stored run's folder, for `open_run`; None if the run is not being stored."""
+        if self._session is None or (keeper := self._session.pipeline.analysis.archive.keeper) is None:
+            return None
+        keeper.opened.wait(LONGEST_WAIT)
+        return None if keeper.place is None else keeper.place[0].parent
+
     @untraced
     def log(
         self,
@@ -90,9 +103,7 @@ class Monitor:
         if self._session is None:
             return History().stats(0) | {"dead_units": {}}
         step = self._last_logged
-        return self._session.pipeline.read(
-            lambda analysis: analysis.history.stats(step) | {"dead_units": analysis.layers.dead_units()}
-        )
+        return self._session.pipeline.read(lambda analysis: analysis.stats(step))
 
     def get_history(self) -> dict[str, list[Any]]:
         """Lists with an entry for each of the latest steps: 10,000, or fewer for a model with many tensors."""
@@ -105,6 +116,45 @@ class Monitor:
         if self._session is None:
             return []
         return self._session.pipeline.read(lambda analysis: analysis.judge.incidents())
+
+    def explain(self, layer: str | None = None) -> Explanations:
+        """For each incident above `info`: the evidence, the likely cause and what to try. Print the result.
+
+        With `layer`, it tells why that layer's gradient is near zero. That is measured in the step after the call.
+        """
+        if (session := self._session) is None:
+            return Explanations()
+        if layer is None:
+            found = session.pipeline.read(lambda analysis: session.guard(analysis.explainer.of_incidents))
+        elif layer in (layers := session.collection.layout.names.layers):
+            found = session.pipeline.read(lambda analysis: analysis.explainer.of_layer(layer))
+        else:
+            raise ValueError(
+                f"explain(): no layer with parameters is called {layer!r}. {suggestion(layer, layers)}"
+            )
+        session.collection.prepare_probes()
+        return found or Explanations()
+
+    def metric(self, kind: str) -> Callable[[Statistic], Statistic]:
+        """A decorator that adds a statistic to the deep ones, and turns those on for all layers if they are off.
+
+        `kind` is `input`, `output`, `weight`, `gradient` or `output_gradient`. The function gets a copy of that
+        tensor, and gives a number, a one-element tensor, or a dict of those.
+        """
+        if kind not in KINDS:
+            raise ValueError(
+                f"metric() takes one of {', '.join(KINDS)}, as in @monitor.metric('output'), not {kind!r}."
+            )
+
+        def register(statistic: Statistic) -> Statistic:
+            if not callable(statistic):
+                raise TypeError(f"metric() needs a function, not a {type(statistic).__name__}.")
+            if (session := self._session) is not None and session.live:
+                session.collection.probes.add_statistic(session.collection.layout, kind, statistic)
+                session.collection.prepare_probes()
+            return statistic
+
+        return register
 
     def on_incident(self, callback: Callback) -> Callback:
         """Have `log` call `callback(incident)` when one opens or becomes graver. It works as a decorator.

@@ -63,6 +63,7 @@ class Sample:
     updated: bool = False  # an optimizer was seen to apply this gradient
 
     nonfinite_weights: bool = False
+    sound_weights: bool = False  # something else is not finite, and the weights were before the update
     origin: Origin | None = None  # None when all is finite, or the evidence is gone
 
     # Measured on some steps only, at least once in 200 unless the user asks for less.

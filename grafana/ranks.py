@@ -111,6 +111,40 @@ RANKS = Board(
                 width=8,
             ),
         ],
+        "GPUs, with nvidia-ml-py": [
+            graph(
+                "GPU utilisation",
+                "The ten lowest. Waiting in a collective counts as busy. Bad: one that stays low.",
+                "percentunit",
+                {"rank {{rank}}": f"bottomk(10, min by (rank) ({of(catalog.GPU_UTILIZATION)}))"},
+                width=8,
+            ),
+            graph(
+                "GPU power",
+                "Bad: low power at full utilisation, which means waiting.",
+                "watt",
+                {"rank {{rank}}": _worst_ranks(of(catalog.GPU_POWER))},
+                width=8,
+            ),
+            graph(
+                "GPU temperature",
+                "Bad: one far above the others, which may be throttled.",
+                "celsius",
+                {"rank {{rank}}": _worst_ranks(of(catalog.GPU_TEMPERATURE))},
+                width=8,
+            ),
+            table(
+                "GPUs",
+                "The uuid finds a GPU in DCGM and nvidia-smi. Bad: two ranks on one GPU.",
+                ("rank", "device", "name", "uuid"),
+                {
+                    "Ranks on it": Column(
+                        f"max by (rank, device, name, uuid) ({of(catalog.GPU_INFO)})"
+                        f" * on (uuid) group_left () count by (uuid) ({of(catalog.GPU_INFO)})"
+                    )
+                },
+            ),
+        ],
         "The monitor": [
             graph(
                 "Cost",

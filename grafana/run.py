@@ -117,6 +117,49 @@ RUN_BOARD = Board(
                 width=8,
             ),
         ],
+        "Checkpoints and restarts": [
+            graph(
+                "Work at risk",
+                "In steps. A sawtooth is healthy. Bad: it keeps climbing, or many steps were done twice.",
+                "short",
+                {
+                    "since a healthy checkpoint": f"max({of(catalog.STEP)}) - max({of(catalog.CHECKPOINT_STEP)})",
+                    "done twice": f"max({of(catalog.REDONE_STEPS)})",
+                },
+                width=8,
+            ),
+            graph(
+                "Time since a checkpoint",
+                "Only if the run reports its checkpoints. Bad: far above the longest recent wait.",
+                "s",
+                {
+                    "now": f"min({of(catalog.CHECKPOINT_AGE)})",
+                    "longest recent wait": f"max({of(catalog.CHECKPOINT_INTERVAL)})",
+                },
+                width=8,
+            ),
+            graph(
+                "Goodput",
+                "The share of time since the first start that went into lasting steps. Bad: a fall at each restart.",
+                "percentunit",
+                {"goodput": f"min({of(catalog.GOODPUT)})"},
+                width=8,
+            ),
+        ],
+        "Efficiency": [
+            graph(
+                "MFU",
+                "The mean over ranks. If it is absent, Parts on the Ranks dashboard says why. Bad: a fall that stays.",
+                "percentunit",
+                {"MFU": f"avg({of(catalog.MFU)})"},
+            ),
+            graph(
+                "Model FLOP/s",
+                "Over all ranks, without recomputation. Bad: a fall that stays.",
+                "flops",
+                {"model": f"sum({of(catalog.MODEL_FLOPS)})", "peak": f"sum({of(catalog.PEAK_FLOPS)})"},
+            ),
+        ],
         "Faults": [
             graph(
                 "Incidents opened",

@@ -12,12 +12,19 @@ from tests.support.tools import PROMETHEUS_VERSIONS, tool  # noqa: E402
 from tests.support.web import Receiver  # noqa: E402
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_runs_in_the_checkout(tmp_path_factory):
+    """For what wider fixtures start, before any test's own settings apply."""
+    os.environ["GRADLENS_DIRECTORY"] = str(tmp_path_factory.mktemp("runs"))
+
+
 @pytest.fixture(autouse=True)
-def _no_outside_settings(monkeypatch):
+def _no_outside_settings(monkeypatch, tmp_path_factory):
     """The developer's own settings and cluster must not reach a test."""
     for name in list(os.environ):
         if name.startswith(("GRADLENS_", "OTEL_", "SLURM_", "KUBERNETES_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("GRADLENS_DIRECTORY", str(tmp_path_factory.mktemp("runs")))
 
 
 @pytest.fixture

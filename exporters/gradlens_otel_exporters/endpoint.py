@@ -7,6 +7,8 @@ from gradlens_otel.guard import Guard
 from gradlens_otel.records import Identity, Snapshot
 from gradlens_otel_exporters.access import read_token, tls_context
 from gradlens_otel_exporters.cache import BodyCache
+from gradlens_otel_exporters.page.live import Live, Place
+from gradlens_otel_exporters.page.routes import page_routes
 from gradlens_otel_exporters.privacy import without_paths
 from gradlens_otel_exporters.prometheus import Exposition
 from gradlens_otel_exporters.routes import Source, create_app
@@ -19,7 +21,12 @@ class Endpoint:
     """Serves from construction until `close()`."""
 
     def __init__(
-        self, settings: Settings, identity: Identity, snapshot: Callable[[], Snapshot], guard: Guard
+        self,
+        settings: Settings,
+        identity: Identity,
+        snapshot: Callable[[], Snapshot],
+        place: Place,
+        guard: Guard,
     ) -> None:
         token, tls = read_token(settings), tls_context(settings)
         self.exposition = Exposition(identity, guard)
@@ -30,9 +37,11 @@ class Endpoint:
             self.url = address_of(listener, "https" if tls else "http")
             self.bound_to: str = listener.getsockname()[0]
             # By the listener and not by the client, since a proxy beside the job makes everyone local.
-            shown = snapshot if token or on_loopback(listener) else lambda: without_paths(snapshot())
+            public = not token and not on_loopback(listener)
+            shown = (lambda: without_paths(snapshot())) if public else snapshot
+            page = page_routes(identity.run, Live(identity, snapshot, place, public), guard, live=True)
             source = Source(identity, shown, self.exposition, self.cache, self._scrapers, guard)
-            self._server = BackgroundServer(create_app(source, token), listener, tls, guard)
+            self._server = BackgroundServer(create_app(source, page, token), listener, tls, guard)
         except BaseException:
             listener.close()
             raise

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradlens_otel.catalog import Histogram
@@ -34,10 +35,16 @@ class Exporters:
     """
 
     def __init__(
-        self, settings: Settings, identity: Identity, snapshot: Callable[[], Snapshot], health: Health
+        self,
+        settings: Settings,
+        identity: Identity,
+        snapshot: Callable[[], Snapshot],
+        health: Health,
+        place: Callable[[], tuple[Path, int] | None] = lambda: None,
     ) -> None:
         self.url: str | None = None
         self._settings, self._identity, self._snapshot, self._health = settings, identity, snapshot, health
+        self._place = place
         self._pid: int | None = os.getpid()  # None once closed
         self._endpoint: Endpoint | None = None
         self._webhook: Webhook | None = None
@@ -123,7 +130,7 @@ class Exporters:
     def _start_endpoint(self, guard: Guard) -> None:
         from gradlens_otel_exporters.endpoint import Endpoint
 
-        self._endpoint = Endpoint(self._settings, self._identity, self._snapshot, guard)
+        self._endpoint = Endpoint(self._settings, self._identity, self._snapshot, self._place, guard)
         self._recorders.append(self._endpoint.exposition.record)
         self.url = self._endpoint.url
 

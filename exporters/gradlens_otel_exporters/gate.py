@@ -1,5 +1,6 @@
 """Stands before the routes: refuses what they need not see, contains their errors and charges their time."""
 
+import base64
 import hmac
 import time
 
@@ -33,7 +34,13 @@ class Gate:
         if head + len(scope["path"]) + len(scope["query_string"]) > MAX_HEAD_BYTES:
             return _refuse(431, "The request is too large.")
         if not self._admits(scope["path"], headers.get(b"authorization", b"")):
-            return _refuse(401, "This needs the bearer token.", {"WWW-Authenticate": "Bearer"})
+            # A browser cannot be given a bearer token, but it can ask for a password.
+            scheme = (
+                'Basic realm="The token is the password"'
+                if b"text/html" in headers.get(b"accept", b"")
+                else "Bearer"
+            )
+            return _refuse(401, "This needs the bearer token.", {"WWW-Authenticate": scheme})
         if scope["method"] not in ("GET", "HEAD"):
             return _refuse(405, "All routes are read-only.", {"Allow": "GET, HEAD"})
         if b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0":
@@ -44,6 +51,11 @@ class Gate:
         if self._token is None or path == "/healthz":
             return True
         scheme, _, given = authorization.partition(b" ")
+        if scheme.lower() == b"basic":
+            try:
+                return hmac.compare_digest(base64.b64decode(given).partition(b":")[2], self._token)
+            except ValueError:
+                return False
         return hmac.compare_digest(given.strip(), self._token) and scheme.lower() == b"bearer"
 
 

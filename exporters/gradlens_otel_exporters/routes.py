@@ -1,31 +1,22 @@
 """The read-only routes. They all run on the server's one thread, so none is a plain `def`."""
 
-import html
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi.responses import PlainTextResponse
 from starlette.types import ASGIApp
 
-from gradlens_otel import __version__, catalog
+from gradlens_otel import catalog
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Identity, Snapshot
 from gradlens_otel_exporters.cache import BodyCache
-from gradlens_otel_exporters.encoding import encodable, to_json
+from gradlens_otel_exporters.encoding import to_json
 from gradlens_otel_exporters.gate import Gate
 from gradlens_otel_exporters.instruments import supported
+from gradlens_otel_exporters.page.routes import Route
 from gradlens_otel_exporters.prometheus import CONTENT_TYPE, Exposition
 from gradlens_otel_exporters.scrapers import Scrapers
-
-_PAGE = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>{run} - gradlens-otel</title>
-<h1>{run}</h1><p>gradlens-otel {version}, rank {rank}</p>
-<ul>
-<li><a href="metrics">metrics</a> for Prometheus
-<li><a href="api/v1/status">status</a> and <a href="api/v1/incidents">incidents</a> as JSON
-</ul></html>
-"""
 
 
 @dataclass(frozen=True)
@@ -40,12 +31,12 @@ class Source:
     guard: Guard
 
 
-def create_app(source: Source, token: str | None) -> ASGIApp:
+def create_app(source: Source, page: Mapping[str, Route], token: str | None) -> ASGIApp:
     # Newer FastAPI reports on itself to the user's global OpenTelemetry providers unless told not to.
     silent = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
     app = FastAPI(openapi_url=None, **supported(FastAPI, telemetry=silent))
     app.state.source = source
-    for path, route in _ROUTES.items():
+    for path, route in {**_ROUTES, **page}.items():
         app.add_route(path, route, methods=["GET"])
     return Gate(app, token, source.guard)
 
@@ -64,12 +55,6 @@ async def _metrics(request: Request) -> Response:
 
 async def _healthz(_request: Request) -> Response:
     return PlainTextResponse("ok\n")
-
-
-async def _page(request: Request) -> Response:
-    identity: Identity = request.app.state.source.identity
-    run = html.escape(encodable(identity.run))
-    return HTMLResponse(_PAGE.format(run=run, rank=identity.rank, version=__version__))
 
 
 async def _status(request: Request) -> Response:
@@ -102,7 +87,6 @@ async def _json(request: Request, key: str, describe: Callable[[Snapshot], objec
 
 
 _ROUTES = {
-    "/": _page,
     "/metrics": _metrics,
     "/healthz": _healthz,
     "/api/v1/status": _status,

@@ -72,7 +72,12 @@ class BackgroundServer:
     """Serves `app` on a socket that already listens, and takes that socket over."""
 
     def __init__(
-        self, app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, guard: Guard
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        guard: Guard,
+        paced: bool = True,
     ) -> None:
         self._listener = listener
         self._guard = guard
@@ -89,6 +94,8 @@ class BackgroundServer:
         config.load()  # imports here, since a fork during an import on another thread can hang the child
         self._server = _Server(config, tls)
         self._selector = limits.PacedSelector()
+        if not paced:
+            self._selector.released.set()
         self._loop = asyncio.SelectorEventLoop(self._selector)
         for name in ("_ssock", "_csock"):  # the pair by which other threads wake the loop
             if waker := getattr(self._loop, name, None):

@@ -6,9 +6,13 @@ from gradlens_otel import __version__
 from gradlens_otel.cli.assets import assets
 from gradlens_otel.cli.demo import demo
 from gradlens_otel.cli.doctor import doctor
+from gradlens_otel.cli.explain import explain
+from gradlens_otel.cli.export import export
 from gradlens_otel.cli.profile import profile
 from gradlens_otel.cli.replay import replay
+from gradlens_otel.cli.report import report
 from gradlens_otel.cli.run import run
+from gradlens_otel.cli.serve import serve
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -20,6 +24,10 @@ def main() -> None:
 main.add_command(assets)
 main.add_command(demo)
 main.add_command(doctor)
+main.add_command(explain)
+main.add_command(export)
 main.add_command(profile)
 main.add_command(replay)
+main.add_command(report)
 main.add_command(run)
+main.add_command(serve)

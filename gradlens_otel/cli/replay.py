@@ -28,7 +28,7 @@ _COLOURS = {"critical": "red", "warning": "yellow", "info": None}
 @click.option("--step-time", metavar="NAME", help="The column of the seconds that a step took.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if a file leaves it open.")
 def replay(files: tuple[str, ...], as_json: bool, decimal: str | None, **flags: str | None) -> None:
-    """Run the detectors over training logs.
+    """Run the detectors over training logs, or stored runs.
 
     Reads CSV, TSV, JSON Lines, trainer_state.json, Lightning's metrics.csv, Weights & Biases exports and
     TensorBoard event files. Exits with 2 if a file could not be read, and otherwise with 0.
@@ -36,6 +36,7 @@ def replay(files: tuple[str, ...], as_json: bool, decimal: str | None, **flags: 
     from gradlens_otel.config import SettingError, load_settings
     from gradlens_otel.detectors.judge import Judge
     from gradlens_otel.history.logs import Log, LogError
+    from gradlens_otel.history.store.reader import is_stored
 
     figures: tuple[Figure, ...] = ("step", "loss", "grad-norm", "lr", "step-time")
     columns = {figure: name for figure in figures if (name := flags[figure.replace("-", "_")])}
@@ -49,6 +50,9 @@ def replay(files: tuple[str, ...], as_json: bool, decimal: str | None, **flags: 
     for file in files:
         log, judge = Log(Path(file), columns, decimal), Judge(detectors)
         shown = click.format_filename(file)
+        if is_stored(Path(file)):
+            failed |= not _replay_stored(file, judge, as_json)
+            continue
         try:
             rows, restarts = judge_all(log, judge)
         except LogError as error:
@@ -63,9 +67,39 @@ def replay(files: tuple[str, ...], as_json: bool, decimal: str | None, **flags: 
             for incident in incidents:
                 click.echo(_as_json(file, incident))
         else:
-            _print(shown, log, rows, incidents)
+            _print(shown, _sources(log), rows, incidents)
     if failed:
         raise SystemExit(2)
+
+
+def _replay_stored(file: str, judge: "Judge", as_json: bool) -> bool:
+    from gradlens_otel.history.store.reader import Reader, locate
+    from gradlens_otel.history.store.samples import samples_of
+    from gradlens_otel.history.store.schema import STEPS, StoreError
+
+    try:
+        reader = Reader(locate(Path(file)))
+        parts, thinned = reader.parts(STEPS, thinned=False), reader.thinned_until()
+    except StoreError as error:
+        click.echo(str(error), err=True)
+        return False
+    for place, (attempt, table) in enumerate(parts):
+        if place:
+            judge.resume(judge.state(), int(table.steps[0]), attempt.counts_on)
+        for sample in samples_of(table):
+            judge.observe(sample)
+    shown, incidents = click.format_filename(file), judge.incidents()
+    if thinned is not None:
+        click.echo(
+            f"{shown}: steps up to {thinned:,} were thinned to their extremes, and are left out.", err=True
+        )
+    if as_json:
+        for incident in incidents:
+            click.echo(_as_json(file, incident))
+    else:
+        rows = sum(len(table.steps) for _, table in parts)
+        _print(shown, "the stored whole-model figures, and none of the layers'", rows, incidents)
+    return True
 
 
 def judge_all(samples: "Iterable[Sample]", judge: "Judge") -> tuple[int, int]:
@@ -103,15 +137,19 @@ def _as_json(file: str, incident: "Incident") -> str:
     return json.dumps(fields)
 
 
-def _print(file: str, log: "Log", rows: int, incidents: "list[Incident]") -> None:
+def _sources(log: "Log") -> str:
+    read = [f'{figure} from "{name}"' for figure, name in log.columns.items()]
+    return ", ".join(read) + ("" if "step" in log.columns else "; steps are row numbers")
+
+
+def _print(file: str, sources: str, rows: int, incidents: "list[Incident]") -> None:
     counts = [
         f"{count} {severity}"
         for severity in _COLOURS
         if (count := sum(incident.severity == severity for incident in incidents))
     ]
     click.secho(f"{file}: {rows:,} rows; {', '.join(counts) or 'no incidents'}", bold=True)
-    read = [f'{figure} from "{name}"' for figure, name in log.columns.items()]
-    click.echo(f"  Read {', '.join(read)}{'' if 'step' in log.columns else '; steps are row numbers'}.")
+    click.echo(f"  Read {sources}.")
     for incident in incidents:
         end = "the end" if incident.resolved_step is None else f"{incident.resolved_step:,}"
         severity = click.style(f"{incident.severity:8}", fg=_COLOURS[incident.severity])

@@ -21,6 +21,7 @@ from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.collectors.liveness import Liveness
 from gradlens_otel.collectors.optimizers import Optimizers
 from gradlens_otel.collectors.phases import Phases
+from gradlens_otel.collectors.probes import Probed, Probes
 from gradlens_otel.collectors.sampling import Sampled, Sampler
 from gradlens_otel.collectors.scaler import ScalerFinder
 from gradlens_otel.collectors.sharing import Sharing
@@ -49,6 +50,7 @@ class Step:
     custom: dict[str, Number] = field(default_factory=dict)
     learning_rates: list[Number] = field(default_factory=list)
     sampled: Sampled | None = None
+    probed: Probed | None = None
     # Taken only when something is not finite: at the end of backward, and at log().
     weights_before: WeightNorms | None = None
     weights_after: WeightNorms | None = None
@@ -83,11 +85,12 @@ class Collection:
         self._sampling_guard = health.guard("sampling")
         self._backward = BackwardHooks(self._after_backward, self._before_reduction, self._guard)
         self._optimizers = Optimizers(self.courier)
-        self._gradients = Gradients(
-            self.courier, ScalerFinder(scaler, self.courier, self.thread), self._guard, self._spill
-        )
+        finder = ScalerFinder(scaler, self.courier, self.thread)
+        self._gradients = Gradients(self.courier, finder, self._guard, self._spill)
         self._sharing = Sharing(self._gradients, self.courier)
         self._sampler = Sampler(self.layout, every, self.courier, self._optimizers, health)
+        self.probes = Probes(self._sampler.hook, self.courier, finder, health)
+        self.flops = self._sampler.flops
         self.liveness = Liveness(self.phases, self._sampler.hook, lambda: self.thread)
         self._weights_before: WeightNorms | None = None
         self._has_read = False
@@ -100,12 +103,18 @@ class Collection:
         self._guard(self._follow_model)
         self._optimizers.attach(self._after_optimizer)
         self._sampling_guard(self._sampler.begin, full=True)
+        self.prepare_probes()
+
+    def prepare_probes(self) -> None:
+        if self.active:
+            self._sampling_guard(self.probes.prepare, self.layout, self.thread)
 
     def detach(self) -> None:
         self.active = False
         self._backward.detach()
         self._optimizers.detach()
         self._sampler.stop()
+        self.probes.stop()
         self._guard(self._read_unclipped)
         self._guard(self._gradients.finish)
 
@@ -118,6 +127,7 @@ class Collection:
         """Collect no more, and leave the hooks: another thread may be iterating over them."""
         self.active = False
         self._sampler.hook.listener = None
+        self.probes.fall_silent()
 
     def read_gradients(self) -> None:
         self._after_backward([], by_hand=True)
@@ -165,6 +175,8 @@ class Collection:
             step.weights_after = self._weights_guard(self._sampler.weights.norms, self.layout)
         rows = step.samples if isinstance(step.samples, float) else None
         step.sampled = self._sampling_guard(self._sampler.finish, self.layout, seconds, rows, urgent)
+        if self.probes.wanted:
+            step.probed = self._sampling_guard(self.probes.finish, self.layout)
         step.ticket = self.courier.sent
         self.hand_over(step)
 
@@ -228,6 +240,8 @@ class Collection:
     def _after_backward(self, fired: list[int], by_hand: bool = False) -> None:
         if self.active and self._guard(self._read, fired, by_hand) and self._sampler.busy:
             self._sampling_guard(self._sampler.after_backward, self.layout)
+        if self.probes.wanted and self.active:
+            self._sampling_guard(self.probes.after_backward, self.layout)
 
     def _read(self, fired: list[int], by_hand: bool) -> bool:
         self._has_read = True

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -9,8 +11,11 @@ from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from gradlens_otel.demo.faults import FAULTS, STALL_AFTER
+from gradlens_otel.demo.training import Training
 from gradlens_otel.guard import logger
-from gradlens_otel.monitor import watch
+from gradlens_otel.history.store.schema import StoreError
+from gradlens_otel.monitor import Monitor, watch
+from gradlens_otel.runs import open_run
 
 _COLOURS = {logging.WARNING: "yellow", logging.ERROR: "bold red"}
 
@@ -42,12 +47,16 @@ def show(name: str, steps: int) -> None:
             Progress(*columns, console=console) as progress,
         ):
             if monitor.url:
-                console.print(f"While it runs, Prometheus can scrape {monitor.url}/metrics")
+                console.print(
+                    f"Watch it live at {monitor.url}/ or have Prometheus scrape {monitor.url}/metrics"
+                )
             bar = progress.add_task("", total=steps)
             for step, batch in enumerate(monitor.track(fault.batches(training, steps, at)), 1):
                 loss = training.step(batch)
                 monitor.log(loss, samples=len(batch.targets), tokens=batch.targets.numel())
                 progress.update(bar, completed=step, description=f"loss {loss:.3f}")
+                if step % max(250, steps // 5) == 0:
+                    _save(training, monitor, step)
                 if step in (1, at - 1):
                     console.print(f"Step {step:,}: the loss is {loss:.3f}.")
                 if step == max(1, at - 1) and fault.kinds:
@@ -63,3 +72,23 @@ def show(name: str, steps: int) -> None:
             " Detectors need some 200 steps to learn what is usual: try more --steps." if fault.kinds else ""
         )
         console.print(f"No incident opened.{hint}")
+    for explanation in monitor.explain()[:1]:
+        console.print(f"[bold]Likely cause:[/] {escape(explanation.summary)} {escape(explanation.remedy)}")
+    if (folder := monitor.directory) is not None:
+        _leave_report(folder, console)
+
+
+def _save(training: Training, monitor: Monitor, step: int) -> None:
+    if (folder := monitor.directory) is not None:
+        with monitor.phase("checkpoint"), suppress(OSError, RuntimeError):
+            torch.save(training.model.state_dict(), path := folder / f"step-{step}.pt")
+            monitor.checkpoint(os.path.relpath(path))
+
+
+def _leave_report(folder: Path, console: Console) -> None:
+    try:
+        open_run(folder).report(file := folder / "report.html")
+    except (OSError, StoreError) as error:
+        console.print(f"There is no report: {error}", markup=False)
+    else:
+        console.print(f"[bold]The report:[/] {escape(file.as_uri())}")

@@ -15,6 +15,8 @@ class Checkpoints:
     def __init__(self) -> None:
         self.saved: deque[Checkpoint] = deque(maxlen=200)
         self.changed: deque[Checkpoint] = deque(maxlen=1000)  # for the run store to take
+        self.gaps: deque[float] = deque(maxlen=5)  # seconds for which the latest ones were waited
+        self.since = 0.0  # the time of the last one, or of this process's start
 
     def add(self, checkpoint: Checkpoint) -> None:
         """A path that is written again no longer holds what it did."""
@@ -24,6 +26,9 @@ class Checkpoints:
         self.saved.clear()
         self.saved.extend([*kept, checkpoint])
         self.changed.append(checkpoint)
+        if self.since:
+            self.gaps.append(checkpoint.time - self.since)
+        self.since = checkpoint.time
 
     def spoil(self, onset: int) -> None:
         """Trouble is found some steps after it begins, and a checkpoint may have been saved in between."""
@@ -38,7 +43,9 @@ class Checkpoints:
 
     def last_healthy(self, kind: Kind | None = None, onset: int = 0) -> Checkpoint | None:
         any_step = kind is None or kind in _OF_THE_PROCESS
-        return next((one for one in reversed(self.saved) if one.healthy and (any_step or one.step < onset)), None)
+        return next(
+            (one for one in reversed(self.saved) if one.healthy and (any_step or one.step < onset)), None
+        )
 
     def advice(self, checkpoint: Checkpoint | None, step: int) -> str:
         """The end of an incident's message. A run that tells of no checkpoints gets none."""

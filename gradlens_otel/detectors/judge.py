@@ -1,7 +1,7 @@
 """Runs the detectors over a run's samples, live or from a log."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -64,15 +64,29 @@ class Judge:
         self.checkpoints.add(Checkpoint(step, path, self._finite and not self._ledger.harmed, time))
         self.trail.cut()
 
-    def resume(self, state: Mapping[str, Any], step: int, *, known: bool = True) -> None:
-        """Carry on from another process's `state()`. The coming sample is `step`: the run's own count, if `known`."""
+    def resume(self, state: Mapping[str, Any], step: int, known: bool, later: Iterable[Sample] = ()) -> None:
+        """Carry on from another process's `state()`, after which that one made the steps `later`.
+
+        The coming sample is `step`. That is the run's own count if `known`, and else a count that began again.
+        """
+        since = self.checkpoints.since
         self.restore(state)
+        self.checkpoints.since = since
+        for sample in later:
+            self.trail.add(sample)
+        self.trail.cut()
         near = self.trail.around(step)
         if not known or (near and near[0].loss > self._past.losses.high):
             self._start_again(tuple(self._thresholds))  # what was usual at the end is not usual back here
         if isinstance(detector := self._detectors.get("bad_resume"), BadResume):
             detector.expect(self.trail, step, known)
-        self._rewind(step)
+        if known:
+            self._rewind(step)
+            return
+        if self.checkpoints.saved:  # it can have come back to the last one at best
+            self.trail.rewind(self.checkpoints.saved[-1].step + 1)
+        self.trail.count_again()
+        self.checkpoints.saved.clear()
 
     def observe(self, sample: Sample) -> Sequence[Incident]:
         with np.errstate(all="ignore"):  # a ruined run's figures overflow, and that is no error of ours
@@ -93,13 +107,16 @@ class Judge:
         """Oldest first. Beyond a thousand, old `info` ones go first."""
         return self._ledger.incidents()
 
-    def state(self) -> dict[str, Any]:
+    def open_incidents(self) -> list[Incident]:
+        return self._ledger.open_incidents()
+
+    def state(self, *, with_incidents: bool = True) -> dict[str, Any]:
         """Baselines and incidents, as plain JSON. Step time and memory belong to a process, and stay out."""
         return {
             "step": self._step,
             "longest_gap": self._stall.longest_gap,
             "baselines": self._past.state(),
-            "ledger": self._ledger.state(),
+            "ledger": self._ledger.state(with_incidents),
             "trail": self.trail.state(),
         }
 
@@ -118,7 +135,9 @@ class Judge:
         if self.trail.step is not None and sample.step < self.trail.step:
             self._rewind(sample.step)
         self.trail.add(sample)
-        self._finite = math.isfinite((sample.loss or 0) + (sample.gradient_norm or 0)) and not sample.nonfinite_weights
+        self._finite = (
+            math.isfinite((sample.loss or 0) + (sample.gradient_norm or 0)) and not sample.nonfinite_weights
+        )
         self._step, past = sample.step, self._past
         past.read(sample)
         findings: dict[Kind, Finding] = {}
@@ -131,7 +150,9 @@ class Judge:
         if "bad_resume" in findings and "bad_resume" not in self._ledger.open:
             # The old baselines would page for the same fault again, as a rise.
             findings = {kind: finding for kind, finding in findings.items() if kind not in _RISES}
-            self._start_again(tuple(kind for kind in self._thresholds if kind not in ("bad_resume", "nonfinite")))
+            self._start_again(
+                tuple(kind for kind in self._thresholds if kind not in ("bad_resume", "nonfinite"))
+            )
         self._findings = findings
         if not findings and not self._ledger.open:
             self._frozen = 0

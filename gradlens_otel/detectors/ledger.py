@@ -68,10 +68,14 @@ class Ledger:
             self._refresh(kind)
         return list(self._incidents.values())
 
-    def state(self) -> dict[str, Any]:
+    def open_incidents(self) -> list[Incident]:
+        return [self._refresh(kind) for kind in self.open]
+
+    def state(self, with_incidents: bool) -> dict[str, Any]:
         return {
             "count": self._count,
-            "incidents": [dict(vars(incident)) for incident in self.incidents()],
+            "incidents": [dict(vars(incident)) for incident in self.incidents()] if with_incidents else [],
+            "gaps": list(self.checkpoints.gaps),
             "checkpoints": [asdict(checkpoint) for checkpoint in self.checkpoints.saved],
         }
 
@@ -79,6 +83,7 @@ class Ledger:
         """What was open ends with the process that saw it. If the trouble lasts, it is found again."""
         self._count = int(state["count"])
         self.checkpoints.saved.extend(Checkpoint(**fields) for fields in state["checkpoints"])
+        self.checkpoints.gaps.extend(map(float, state["gaps"]))
         for fields in state["incidents"]:
             ended = {"resolved_step": step} if fields["resolved_step"] is None else {}
             self._incidents[fields["number"]] = Incident(**fields | ended)

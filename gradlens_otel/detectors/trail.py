@@ -27,6 +27,7 @@ class Trail:
     def __init__(self) -> None:
         self.stretches: list[Stretch] = []
         self.redone = 0
+        self._banked = 0.0  # seconds of steps that were numbered otherwise
         self.step: int | None = None
         self._span = 10
         self._open: list[tuple[int, float | None, float | None, float | None]] = []
@@ -34,7 +35,11 @@ class Trail:
     @property
     def seconds(self) -> float:
         """The time taken by the steps that still count."""
-        return sum(one.seconds for one in self.stretches) + sum(row[1] or 0.0 for row in self._open)
+        return (
+            self._banked
+            + sum(one.seconds for one in self.stretches)
+            + sum(row[1] or 0.0 for row in self._open)
+        )
 
     def add(self, sample: Sample) -> None:
         self.step = sample.step
@@ -55,7 +60,9 @@ class Trail:
     def around(self, step: int) -> list[Stretch]:
         """The stretches that hold `step` and the one before, or else the last."""
         lasts = [one.last for one in self.stretches]
-        return self.stretches[bisect_left(lasts, step - 1) : bisect_left(lasts, step) + 1] or self.stretches[-1:]
+        return (
+            self.stretches[bisect_left(lasts, step - 1) : bisect_left(lasts, step) + 1] or self.stretches[-1:]
+        )
 
     def rewind(self, step: int) -> None:
         """The run does `step` again: it and those after it are lost."""
@@ -68,13 +75,22 @@ class Trail:
             self.stretches[-1] = end._replace(last=step - 1, seconds=end.seconds * share)
         self.step = None
 
+    def count_again(self) -> None:
+        """The work stands, but the run numbers its steps from the start again."""
+        self._banked = self.seconds
+        self.stretches, self._open, self.step, self._span = [], [], None, 10
+
     def state(self) -> dict[str, Any]:
         stretches = [*self.stretches, *([self._summary()] if self._open else [])]
-        return {"stretches": stretches, "redone": self.redone, "span": self._span}
+        return {"stretches": stretches, "redone": self.redone, "span": self._span, "banked": self._banked}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.stretches = [Stretch(int(a), int(b), *map(float, rest)) for a, b, *rest in state["stretches"]]
-        self.redone, self._span = int(state["redone"]), int(state["span"])
+        self.redone, self._span, self._banked = (
+            int(state["redone"]),
+            int(state["span"]),
+            float(state["banked"]),
+        )
         self.step = self.stretches[-1].last if self.stretches else None
 
     def _summary(self) -> Stretch:

@@ -3,16 +3,21 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
 from gradlens_otel.collectors.collection import Collection, Step
 from gradlens_otel.collectors.internals import has_peers
 from gradlens_otel.collectors.memory import Memory, read_memory
+from gradlens_otel.collectors.nvml import Gpus
 from gradlens_otel.collectors.waits import collectives_entered
 from gradlens_otel.config import Settings
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.guard import Health
+from gradlens_otel.pipeline.archive import Archive
+from gradlens_otel.pipeline.explainer import Explainer
+from gradlens_otel.pipeline.efficiency import Efficiency
 from gradlens_otel.pipeline.figures import Figures, Interpreter
 from gradlens_otel.pipeline.gradient import Gradient
 from gradlens_otel.pipeline.history import History
@@ -20,7 +25,9 @@ from gradlens_otel.pipeline.incidents import IncidentSeries
 from gradlens_otel.pipeline.layers import LayerFigures
 from gradlens_otel.pipeline.progress import MOST_CUSTOM, Progress, Totals
 from gradlens_otel.pipeline.suspects import Suspects
-from gradlens_otel.records import Identity, Incident, Series
+from gradlens_otel.records import Identity, Incident, Layers, Series
+
+WAIT_FOR_PAST = 2.0  # seconds for which a resumed run's first steps wait for the stored baselines
 
 
 class Analysis:
@@ -30,6 +37,10 @@ class Analysis:
         self, collection: Collection, settings: Settings, identity: Identity, health: Health
     ) -> None:
         self.judge = Judge(settings.detectors, stall_after=settings.stall_after, health=health)
+        self.archive = Archive(self.judge, collection.layout, settings, identity, health)
+        self.held: list[tuple[Step, Gradient | None]] = []
+        self.explainer = Explainer(self.judge, self.archive, collection, identity.rank)
+        self.statistics: dict[str, Layers] | None = None  # the latest deep ones
         self.history = History()
         self.totals = Totals()
         self.layers = LayerFigures(settings.activations_every)
@@ -39,6 +50,8 @@ class Analysis:
         self._collection = collection
         self._interpreter = Interpreter(health)
         self._progress = Progress()
+        self._efficiency = Efficiency(collection, settings, health)
+        self._gpus = Gpus(health)
         self._suspects = Suspects() if identity.world_size > 1 else None
         self._collectives: int | None = None
         self._incidents = IncidentSeries()
@@ -50,10 +63,32 @@ class Analysis:
         self._memory_read = self._memory_judged = float("-inf")
 
     def add(self, step: Step, gradient: Gradient | None) -> None:
+        if self.held or (step.logged and not self.archive.begun):
+            self.held.append((step, gradient))
+            self.release()
+        else:
+            self._add(step, gradient)
+
+    def release(self, at_once: bool = False) -> None:
+        """The first logged step tells whether the run resumes. If it does, the past must be there first."""
+        first = self.held[0][0]
+        if (
+            at_once
+            or self.archive.is_ready_for(first.number)
+            or time.monotonic() - first.time > WAIT_FOR_PAST
+        ):
+            held, self.held = self.held, []
+            self._guard(self.archive.begin, first.number)
+            for step, gradient in held:
+                self._add(step, gradient)
+
+    def _add(self, step: Step, gradient: Gradient | None) -> None:
         if step.rebaseline:
             self.rebaseline()
             return
         if step.is_word:
+            if step.tags is not None:
+                self.archive.mark(step.tags)
             if step.checkpoint is not None:
                 self._judge_guard(self.judge.checkpoint, step.number, step.checkpoint, step.wall_time)
             return
@@ -65,9 +100,11 @@ class Analysis:
             self._note(changes)
 
     def tick(self, now: float) -> None:
+        self._guard(self._gpus.poll, self._collection.devices, now)
         if now - self._memory_read >= 0.1:
             self._memory, self._memory_read = self._memory_guard(read_memory, self._collection.devices), now
         self._note(self._judge_guard(self._check_liveness, now) or ())
+        self.explainer.tick()
         if has_peers():
             self._guard(self._collection.waits.look, self._collection.thread, now)
             self._collectives = self._guard(collectives_entered)
@@ -77,8 +114,15 @@ class Analysis:
     def rebaseline(self) -> None:
         self._note(self._judge_guard(self.judge.rebaseline) or ())
 
+    def stats(self, step: int) -> dict[str, Any]:
+        stats = self.history.stats(step) | {"dead_units": self.layers.dead_units()}
+        if self.statistics is not None:
+            stats["statistics"] = {name: layers.as_dict() for name, layers in self.statistics.items()}
+        return stats
+
     def series(self, now: float, with_layers: bool) -> dict[Metric, Series]:
-        series = self._progress.series(now) | self._incidents.series(now)
+        series = self._progress.series(now) | self._incidents.series(now) | self.archive.series(now)
+        series |= self._efficiency.series(now) | self._gpus.series(now)
         if self._memory is not None:
             series |= self._memory.series
         if (waited := self._collection.waits.seconds) is not None:
@@ -94,6 +138,7 @@ class Analysis:
         sample = figures.sample
         self.totals.add(figures)
         self._progress.add(figures)
+        self._efficiency.add(step, figures)
         self.layers.add(figures)
         if figures.logged:
             self.history.add(figures, self.layers.relu_zeros)
@@ -106,6 +151,10 @@ class Analysis:
             sample.host_memory_bytes, sample.device_memory_bytes = self._memory.host, self._memory.device
         if step.weights_after is None and (sample.skipped or figures.nonfinite):
             self._collection.suspect = True
+        self.archive.add(figures)
+        if step.probed is not None:
+            self.statistics = figures.deep or self.statistics
+            self.explainer.add(step.probed, step.number)
         return figures
 
     def _check_liveness(self, now: float) -> Sequence[Incident]:
@@ -115,5 +164,8 @@ class Analysis:
         for incident in changes:
             news = self._incidents.add(incident, time.monotonic(), self._suspects)
             self.changes.append((incident, news))
+            self._guard(self.archive.note, incident, news, self._incidents.own_loss(incident))
+            if news and incident.severity != "info":
+                self._guard(self.explainer.investigate, incident)
             if news and self.for_callbacks is not None:
                 self.for_callbacks.append(incident)

@@ -29,6 +29,8 @@ class Figures:
     learning_rates: list[float] = field(default_factory=list)
     new_round: bool = False  # of sampling
     activations: ActivationFigures | None = None
+    sampled: bool = False  # it has some figure that is not taken on every step
+    deep: dict[str, Layers] | None = None  # by series
 
     @property
     def nonfinite(self) -> list[str]:
@@ -70,6 +72,8 @@ class Interpreter:
             self._read_gradient(gradient, figures)
         if step.sampled is not None:
             _read_sampled(step, figures)
+        if step.probed is not None and step.probed.deep is not None:
+            figures.deep, figures.sampled = step.probed.deep.figures(), True
         self._trace(step, gradient, figures)
         return figures
 
@@ -129,6 +133,7 @@ class Interpreter:
         sample.nonfinite_weights = bad_before is not None or bad_after is not None
         bad = bool(figures.nonfinite)
         if (bad and not self._was_bad) or sample.skipped:
+            sample.sound_weights = before is not None and bad_before is None
             if bad_before is not None:
                 sample.origin = Origin("weight", bad_before)
             elif figures.activations and figures.activations.origin:
@@ -143,7 +148,7 @@ class Interpreter:
 def _read_sampled(step: Step, figures: Figures) -> None:
     sampled, sample = step.sampled, figures.sample
     assert sampled is not None
-    figures.new_round = sampled.full
+    figures.new_round, figures.sampled = sampled.full, True
     if sampled.activations is not None:
         figures.activations = sampled.activations.figures()
         rms = figures.activations.rms

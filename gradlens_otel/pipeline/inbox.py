@@ -59,7 +59,11 @@ class Inbox:
 
     def _shed(self, step: Step) -> None:
         if step.is_word:
-            if step.tags is not None and len(self._steps) >= 2 * CAPACITY and self._steps[-1].tags is not None:
+            if (
+                step.tags is not None
+                and len(self._steps) >= 2 * CAPACITY
+                and self._steps[-1].tags is not None
+            ):
                 self._steps[-1].tags = step.tags  # the steps between the two were dropped
                 return
         elif len(self._steps) >= CAPACITY:

@@ -38,6 +38,9 @@ class IncidentSeries:
             self._own_loss[incident.kind] = suspects.verdict(incident)
         return news
 
+    def own_loss(self, incident: Incident) -> bool | None:
+        return self._own_loss.get(incident.kind)
+
     def series(self, now: float) -> dict[Metric, Series]:
         active = {
             key: incident

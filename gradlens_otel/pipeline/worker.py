@@ -58,6 +58,8 @@ class Pipeline:
 
     def start(self, exporters: Exporters) -> None:
         self._exporters = exporters
+        if (keeper := self.analysis.archive.keeper) is not None:
+            keeper.start()
         self._thread.start()
 
     def end(self, state: State) -> None:
@@ -73,6 +75,16 @@ class Pipeline:
             self._thread.join(max(0.0, deadline - time.monotonic()))
         self._shards.stop(max(0.0, deadline - time.monotonic()))
 
+    def store_last(self) -> None:
+        """Hand the store its last batch, with the run's final state."""
+        if (keeper := self.analysis.archive.keeper) is not None:
+            with self._turn(0.5) as ours:
+                if ours:
+                    self._guard(
+                        self.analysis.archive.flush, self._ended or time.monotonic(), self.state, final=True
+                    )
+            keeper.end()
+
     def after_fork(self) -> None:
         self._forked = True
 
@@ -84,7 +96,8 @@ class Pipeline:
         while True:
             waited = time.monotonic() - began
             with self._turn(LONGEST_WAIT - waited, give_up=waited >= WAIT_FOR_RANKS) as ours:
-                if not ours or not (len(self._inbox) or len(self._shards)) or waited >= LONGEST_WAIT:
+                waiting = len(self._inbox) or len(self._shards) or self.analysis.held
+                if not ours or not waiting or waited >= LONGEST_WAIT:
                     result = getter(self.analysis)
                     break
             self._shards.hurry()
@@ -130,6 +143,8 @@ class Pipeline:
 
     def _drain(self, give_up: bool) -> None:
         self._collection.courier.land()
+        if self.analysis.held:
+            self.analysis.release(at_once=give_up)
         for _ in range(len(self._inbox)):
             if (step := self._inbox.take()) is None:
                 break
@@ -150,6 +165,8 @@ class Pipeline:
                     if ours:
                         if self._ended is None and not self._stopping:
                             self.analysis.tick(time.monotonic())
+                        if not self._stopping:
+                            self._guard(self.analysis.archive.tick, time.monotonic(), self.state)
                         self._heartbeat = time.time()
                 self._send()
             except Exception as error:

@@ -4,6 +4,7 @@ Once FOLDER/fault exists, the gradients of one block explode.
 """
 
 import itertools
+import os
 import sys
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ import gradlens_otel as gl
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 dist.init_process_group("gloo", init_method=(folder / "rendezvous").as_uri(), rank=rank, world_size=2)
+os.environ["GRADLENS_PEAK_FLOPS"] = "1e11"
 torch.manual_seed(rank)
 
 
@@ -56,3 +58,4 @@ with gl.watch(
         if step % 100 == 0:
             with monitor.phase("checkpoint"):
                 torch.save(net.state_dict(), folder / f"{rank}.pt")
+            monitor.checkpoint(folder / f"{rank}-{step}.pt")

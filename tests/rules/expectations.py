@@ -13,6 +13,8 @@ SUMMARIES = {
 }
 DASHBOARDS = {alert.name: alert.dashboard for alert in INCIDENT_ALERTS.values()} | {
     "GradlensRunDied": "run",
+    "GradlensCheckpointOverdue": "run",
+    "GradlensMFUDropped": "run",
     "GradlensRanksMissing": "ranks",
     "GradlensStraggler": "ranks",
     "GradlensMonitorFailing": "ranks",

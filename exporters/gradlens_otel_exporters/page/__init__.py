@@ -1,0 +1,1 @@
+"""The page: live, for stored runs, as one offline file, and as a figure."""

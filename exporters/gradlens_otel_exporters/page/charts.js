@@ -1,0 +1,177 @@
+// Line charts and heat maps.
+const library = new Promise((resolve, reject) => {
+  if (window.Plotly) return resolve();
+  $("library").onload = resolve;
+  $("library").onerror = () => reject(new Error("Charts need Plotly: pip install plotly"));
+});
+const CONFIG = { displayModeBar: false, responsive: true, doubleClick: "autosize", showTips: false };
+
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const narrow = () => innerWidth < 760;
+const leftMargin = () => (narrow() ? 48 : 170);
+// Plotly reads some HTML in labels.
+const inert = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+function axis(more) {
+  return { gridcolor: colour("rule"), linecolor: colour("rule"), zeroline: false, exponentformat: "e", minexponent: 5, separatethousands: true, ...more };
+}
+
+function layoutOf(height, more) {
+  return {
+    height, showlegend: false, paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
+    font: { color: colour("faint"), family: "system-ui, sans-serif", size: 11 },
+    hoverlabel: { bgcolor: colour("card"), font: { color: colour("text") } }, hovermode: "x",
+    margin: { l: 56, r: 12, t: 8, b: 26 }, ...more,
+  };
+}
+
+function stepAxis(range) {
+  return axis({ exponentformat: "none", hoverformat: ",d", ...(range ? { range: [...range] } : {}) });
+}
+
+/** A piece as a line, with a gap where it is not finite or the mark leaves it out. */
+function line({ x, y, redone }, tone, more = {}, keep = () => true) {
+  const values = Array.from(y, (value, place) => (Number.isFinite(value) && keep(x[place]) ? value : null));
+  const lone = (value, place) => value != null && values[place - 1] == null && values[place + 1] == null;
+  return {
+    type: "scatter", mode: x.length < 30 || values.some(lone) ? "lines+markers" : "lines", x, y: values,
+    line: { color: redone ? colour("redone") : tone, width: 1.3 }, marker: { size: 3 },
+    hovertemplate: `%{y:.4~g}${redone ? " (done again later)" : ""}<extra></extra>`, ...more,
+  };
+}
+
+/** Logarithmic if the values are positive and span more than a factor of twenty. */
+function scaleFor(traces) {
+  let low = Infinity, high = -Infinity;
+  for (const trace of traces) {
+    for (const value of trace.y) if (value != null) [low, high] = [Math.min(low, value), Math.max(high, value)];
+  }
+  return low > 0 && high > 20 * low ? { type: "log", dtick: Math.ceil(Math.log10(high / low) / 5) } : { type: "linear" };
+}
+
+function upright(step, tone, more) {
+  return { type: "line", x0: step, x1: step, y0: 0, y1: 1, yref: "paper", line: { color: tone, width: 1.2, ...more } };
+}
+
+function incidentShapes(incidents, lastStep) {
+  return incidents.filter((one) => one.severity !== "info").flatMap((one) => [
+    upright(one.step, colour(one.severity)),
+    {
+      type: "rect", x0: one.step, x1: Math.min(one.resolved_step ?? lastStep, lastStep), y0: 0, y1: 1, yref: "paper",
+      fillcolor: colour(one.severity), opacity: 0.07, line: { width: 0 }, layer: "below",
+    },
+  ]);
+}
+
+/** Charts above each other on one axis of steps. Each panel has a name, its pieces, and another run's. */
+function stacked(target, panels, { height, range, shapes = [], notes = [], keep, margin }) {
+  const traces = [], annotations = [...notes], share = 1 / panels.length, gap = 30 / height;
+  const layout = layoutOf(height, { xaxis: stepAxis(range), shapes, annotations, hoversubplots: "axis", margin });
+  panels.forEach(({ name, pieces = [], others = [] }, place) => {
+    const suffix = place ? place + 1 : "", yaxis = `y${suffix}`, top = 1 - place * share - gap;
+    const lines = [
+      ...others.filter((piece) => !piece.redone).map((piece) => line(piece, colour("other"), { yaxis, opacity: 0.8 })),
+      ...pieces.map((piece) => line(piece, colour("line"), { yaxis }, keep)),
+    ];
+    const bad = pieces.flatMap(({ x, y }) => [...x].filter((step, at) => !Number.isFinite(y[at]) && (keep?.(step) ?? true)));
+    traces.push(...(lines.length ? lines : [{ type: "scatter", x: [], y: [], yaxis }]));
+    const domain = [Math.max(0, 1 - (place + 1) * share), top];
+    layout[`yaxis${suffix}`] = axis({ domain, fixedrange: true, nticks: 5, ...scaleFor(lines) });
+    layout.xaxis.anchor = yaxis;
+    if (bad.length) { // along the top, on an axis of their own
+      layout[`yaxis${place + 11}`] = { overlaying: yaxis, range: [0, 1.05], visible: false, fixedrange: true };
+      traces.push({
+        type: "scatter", mode: "markers", x: bad, y: bad.map(() => 1), yaxis: `y${place + 11}`, name: "not finite",
+        marker: { symbol: "x-thin", size: 6, line: { color: colour("critical"), width: 1.2 } },
+        hovertemplate: "NaN or infinite<extra></extra>",
+      });
+    }
+    annotations.push({
+      text: `<b>${inert(titled(name))}</b>${lines.length ? "" : " was not measured"}`, showarrow: false, x: 0, y: top,
+      xref: "paper", yref: "paper", xanchor: "left", yanchor: "bottom", font: { color: colour("text"), size: 12 },
+    });
+  });
+  return Plotly.react(target, traces, layout, CONFIG);
+}
+
+/** Small charts in a grid, each drawn when it first comes near the screen. */
+function smallCharts(grid, charts) {
+  grid.watcher?.disconnect();
+  while (grid.children.length > charts.length) {
+    Plotly.purge(grid.lastChild.lastChild);
+    grid.lastChild.remove();
+  }
+  grid.watcher = new IntersectionObserver((entries, watcher) => {
+    for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+      const { traces, legend } = charts[[...grid.children].indexOf(target)];
+      const layout = layoutOf(170, { xaxis: stepAxis(view.range), yaxis: axis(scaleFor(traces)), showlegend: !!legend });
+      watcher.unobserve(target);
+      Plotly.react(target.lastChild, traces, layout, CONFIG);
+    }
+  }, { rootMargin: "200px" });
+  charts.forEach(({ title }, place) => {
+    if (!grid.children[place]) grid.append(element("div", {}, element("h3"), element("div", { style: "height:170px" })));
+    grid.children[place].firstChild.textContent = title;
+    grid.watcher.observe(grid.children[place]);
+  });
+}
+
+function median(values) {
+  const known = values.filter((value) => Number.isFinite(value) && value > 0).sort((a, b) => a - b);
+  return known.length ? known[known.length >> 1] : NaN;
+}
+
+/** Layers down, steps across. With `usualUntil`, each layer is relative to its median before that step. */
+async function heatMap(box, { layers, steps, rows }, { range, usualUntil, shapes = [], keep = () => true, onLayer }) {
+  if (!box.firstChild) box.append(element("div"), element("p", { className: "note" }));
+  const [target, caption] = box.children, kept = Array.from(steps, keep);
+  let low = Infinity, least = Infinity, high = -Infinity, anyBad = false;
+  for (const row of rows) {
+    for (const value of row) {
+      if (value === Infinity) anyBad = true;
+      else if (value === value) [low, high] = [Math.min(low, value), Math.max(high, value)];
+      if (value > 0 && value < least) least = value;
+    }
+  }
+  const relative = usualUntil != null && low >= 0, logarithmic = relative || (low >= 0 && high > 300 * least);
+  const z = rows.map((row) => {
+    const usual = relative ? median([...row].filter((_, place) => steps[place] < usualUntil)) || median([...row]) : 1;
+    return Array.from(row, (value, place) => {
+      if (!Number.isFinite(value) || !kept[place]) return null;
+      const shown = logarithmic ? Math.log10(Math.max(value, least / 10) / usual) : value;
+      return Number.isFinite(shown) ? shown : null;
+    });
+  });
+  const shared = { type: "heatmap", x: [...steps], y: layers.map((_, place) => place), hoverinfo: "none" };
+  const bar = { thickness: 10, outlinewidth: 0, xpad: 4, ...(logarithmic ? { tickprefix: "1e", tickformat: "~g" } : {}) };
+  const colours = relative
+    ? { zmin: -3, zmax: 3, colorscale: [[0, "#2563eb"], [0.5, colour("page")], [0.75, "#f59e0b"], [1, "#b91c1c"]] }
+    : { colorscale: "Viridis" };
+  if (relative) Object.assign(bar, { tickprefix: "", tickvals: [-3, -1, 0, 1, 3], ticktext: ["÷1000", "÷10", "1", "×10", "×1000"] });
+  const traces = [{ ...shared, z, colorbar: bar, showscale: !narrow(), ...colours }];
+  if (anyBad) {
+    const bad = rows.map((row) => Array.from(row, (value, place) => (value === Infinity && kept[place] ? 1 : null)));
+    traces.push({ ...shared, z: bad, showscale: false, colorscale: [[0, "#d946ef"], [1, "#d946ef"]] });
+  }
+  const height = Math.min(520, 60 + 15 * layers.length), every = Math.ceil((13 * layers.length) / (height - 34));
+  const ticks = shared.y.filter((place) => place % every === 0), room = narrow() ? 6 : 25;
+  const short = (name) => inert(name.length > room ? `…${name.slice(1 - room)}` : name);
+  await Plotly.react(target, traces, layoutOf(height, {
+    xaxis: { ...stepAxis(range), showgrid: false }, shapes, hovermode: "closest",
+    margin: { l: leftMargin(), r: narrow() ? 12 : 84, t: 8, b: 26, autoexpand: false },
+    yaxis: axis({
+      autorange: "reversed", fixedrange: true, showgrid: false, tickvals: ticks, ticktext: ticks.map((at) => short(layers[at])),
+    }),
+  }), CONFIG);
+  caption.textContent = `Point at a cell for its value.${anyBad ? " Magenta is NaN or infinity." : ""}`;
+  listen(target, "plotly_hover", ({ points: [{ pointIndex: [row, column] }] }) => {
+    caption.textContent = `${layers[row]}, step ${whole(steps[column])}: ${figure(rows[row][column])}`;
+  });
+  listen(target, "plotly_click", ({ points }) => onLayer?.(layers[points[0].pointIndex[0]]));
+  return target;
+}
+
+function listen(target, event, listener) {
+  target.removeAllListeners(event);
+  target.on(event, listener);
+}

@@ -1,0 +1,66 @@
+"""The page's HTML: served, when it asks for its figures, or as a report that holds them."""
+
+import html
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from gradlens_otel.diagnosis.stored import incidents_of, peers_of
+from gradlens_otel.history.store.reader import Reader
+from gradlens_otel_exporters.encoding import encodable, to_json
+from gradlens_otel_exporters.page import views
+
+_HERE = Path(__file__).parent
+_SCRIPTS = ("base.js", "charts.js", "incidents.js", "layers.js", "main.js")
+_REPORT_POINTS = 20_000  # of each curve, so that a report can be zoomed too
+_REPORT_CELLS = 1_500_000  # of all heat maps
+_REPORT_RECORDINGS = 10  # at each end of the list
+
+
+def chart_library() -> bytes:
+    """plotly.js, from Plotly's own package, which is slow to import."""
+    if (spec := find_spec("plotly")) is None or spec.origin is None:
+        raise FileNotFoundError("Charts need Plotly: pip install plotly")
+    return (Path(spec.origin).parent / "package_data" / "plotly.min.js").read_bytes()
+
+
+def served(title: str, live: bool) -> str:
+    return _page(title, {"live": live}, '<script src="plotly.js" async id="library"></script>')
+
+
+def report(reader: Reader, other: Reader | None) -> str:
+    figures = reader.figures()
+    cells = min(150_000, _REPORT_CELLS // max(1, len(figures)))
+    seen = [one for one in incidents_of(reader, peers_of(reader)) if one.stored.incident.severity != "info"]
+    kept = (
+        seen
+        if len(seen) <= 2 * _REPORT_RECORDINGS
+        else seen[:_REPORT_RECORDINGS] + seen[-_REPORT_RECORDINGS:]
+    )
+    held = {
+        "summary": views.summary(reader, {}),
+        "steps": views.steps(reader, {}, _REPORT_POINTS),
+        "layers": [[figure, views.layers(reader, {"figure": figure}, cells)] for figure in figures],
+        "movers": views.movers(reader, {}),
+        "recordings": [views.recording(one) for one in kept],
+        "ranks": views.ranks(reader, {}) if reader.attempt.world_size > 1 else None,
+        "other": other and {"run": other.attempt.run, "steps": views.steps(other, {}, _REPORT_POINTS)},
+    }
+    library = chart_library().decode().replace("</script", "<\\/script")
+    return _page(reader.attempt.run, {"held": held}, f"<script>{library}</script>")
+
+
+@cache
+def _template() -> list[str]:
+    def read(name: str) -> str:
+        return (_HERE / name).read_text(encoding="utf-8")
+
+    page = read("page.html").replace("/*STYLE*/", read("page.css"))
+    return page.replace("/*SCRIPT*/", "\n".join(map(read, _SCRIPTS))).split("<!--SLOT-->")
+
+
+def _page(title: str, given: dict[str, Any], library: str) -> str:
+    content = to_json(given).decode().replace("<", "\\u003c")
+    slots = (html.escape(encodable(title)), content, library, "")
+    return "".join(part + slot for part, slot in zip(_template(), slots, strict=True))

@@ -1,0 +1,87 @@
+"""A run's overview as one Plotly figure."""
+
+import html
+from typing import Any
+
+import numpy as np
+
+from gradlens_otel.history.store.reader import Reader
+from gradlens_otel_exporters.encoding import encodable
+from gradlens_otel_exporters.page.curves import MOST_SAMPLES, curves, heat, throughput_of
+from gradlens_otel_exporters.page.views import in_model_order
+
+_COLOURS = {"critical": "#d1242f", "warning": "#bf8700"}
+_HEAT_MAPS = {  # each with whether it is drawn as a logarithm
+    "gradient_norm": True,
+    "activation_rms": True,
+    "update_ratio": True,
+    "dead_units": False,
+}
+
+
+def overview(reader: Reader) -> Any:
+    from plotly.subplots import make_subplots
+
+    found, figures = curves(reader), reader.figures()
+    lines = ["loss", "grad_norm", throughput_of(found), "learning_rate"]
+    maps = [name for name in _HEAT_MAPS if name in figures]
+    titles = [*lines, *(f"{name} by layer{', log10' * _HEAT_MAPS[name]}" for name in maps)]
+    heights = [1.0] * len(lines) + [1.6] * len(maps)
+    figure = make_subplots(
+        len(titles), 1, shared_xaxes=True, subplot_titles=titles, row_heights=heights, vertical_spacing=0.035
+    )
+    for row, name in enumerate(lines, 1):
+        for curve in found.get(name, []):
+            line = {"color": "#9aa4b0" if curve.redone else "#2563eb", "width": 1.2}
+            values = np.where(np.isfinite(curve.values), curve.values, np.nan)
+            figure.add_scatter(x=curve.steps, y=values, name=name, mode="lines", line=line, row=row, col=1)
+        if name in ("loss", "grad_norm") and not any((one.values <= 0).any() for one in found.get(name, [])):
+            figure.update_yaxes(type="log", row=row, col=1)
+    for row, name in enumerate(maps, len(lines) + 1):
+        table = heat(in_model_order(reader, reader.standing(name, most_rows=MOST_SAMPLES)), 300)
+        with np.errstate(all="ignore"):
+            values = np.log10(table.values) if _HEAT_MAPS[name] else table.values
+        low, high = figure.get_subplot(row, 1).yaxis.domain
+        figure.add_heatmap(
+            x=table.steps,
+            y=[_text(layer) for layer in table.columns],
+            z=np.where(np.isfinite(values), values, np.nan),
+            name=name,
+            colorscale="Viridis",
+            colorbar={"y": (low + high) / 2, "len": high - low, "thickness": 10},
+            row=row,
+            col=1,
+        )
+        figure.update_yaxes(type="category", autorange="reversed", row=row, col=1)
+    serious = [one.incident for one in reader.incidents() if one.incident.severity in _COLOURS]
+    for incident in serious[-50:]:
+        colour = _COLOURS[incident.severity]
+        figure.add_shape(
+            type="line",
+            x0=incident.step,
+            x1=incident.step,
+            y0=0,
+            y1=1,
+            yref="paper",
+            line={"color": colour, "width": 1},
+        )
+        figure.add_annotation(
+            x=incident.step,
+            y=1,
+            yref="paper",
+            text=_text(incident.kind),
+            hovertext=_text(incident.message),
+            showarrow=False,
+            xanchor="left",
+            font={"color": colour},
+        )
+    figure.update_xaxes(title="step", row=len(titles), col=1)
+    height = int(150 * sum(heights)) + 150
+    return figure.update_layout(
+        title=_text(reader.attempt.run), height=height, showlegend=False, template="plotly_white"
+    )
+
+
+def _text(name: str) -> str:
+    """Plotly reads some HTML in labels."""
+    return html.escape(encodable(name), quote=False)

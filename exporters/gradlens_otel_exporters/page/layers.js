@@ -1,0 +1,107 @@
+// The heat map, the module tree with each layer's curves, and the layers that moved most.
+const showHeat = latestOnly(async () => {
+  const { figures, incidents } = view.summary;
+  $("heat-section").hidden = !figures.length;
+  if (!figures.length) return;
+  const chosen = [$("figure").value, "gradient_norm", figures[0]].find((name) => figures.includes(name));
+  offer($("figure"), figures.map((name) => [name, titled(name)]), chosen);
+  const [answer] = await Promise.all([source.layers(chosen), library]);
+  return async () => {
+    const shapes = incidents.filter((one) => one.severity !== "info").map((one) => upright(one.step, colour(one.severity)));
+    const target = await heatMap($("heat"), matrixOf(answer), {
+      range: view.range ?? fullRange(), usualUntil: $("relative").checked ? Infinity : null,
+      shapes, keep: markFilter(), onLayer: goToLayer,
+    });
+    listen(target, "plotly_relayout", onZoom);
+  };
+});
+
+function showTree({ modules }) {
+  const content = JSON.stringify(modules);
+  $("modules-section").hidden = !view.summary.figures.length;
+  if ($("tree").content === content) return;
+  $("tree").content = content;
+  const nodes = new Map(), top = [];
+  for (const [name, type, parameters] of modules) {
+    const node = { name, type, parameters, children: [] };
+    let path = name, parent;
+    while (!parent && path.includes(".")) parent = nodes.get((path = path.slice(0, path.lastIndexOf("."))));
+    node.short = parent ? name.slice(path.length + 1) : name;
+    (parent ?? nodes.get("(root)") ?? { children: top }).children.push(node);
+    nodes.set(name, node);
+  }
+  const total = (node) => node.children.reduce((sum, child) => sum + total(child), node.parameters);
+  const item = (node, depth) => {
+    const size = total(node) ? `, ${whole(total(node))}` : "";
+    const button = element("button", { value: node.name, onclick: () => chooseLayer(node.name) },
+      `${node.short} `, element("small", {}, node.type + size));
+    if (!node.children.length) return element("li", {}, button);
+    const list = element("ul", {}, ...node.children.map((child) => item(child, depth + 1)));
+    return element("li", {}, element("details", { open: depth < (modules.length < 60 ? 9 : 1) }, element("summary", {}, button), list));
+  };
+  $("tree").replaceChildren(element("ul", { style: "padding:0" }, ...top.map((node) => item(node, 0))));
+}
+
+function chooseLayer(name) {
+  view.layer = name;
+  showLayer().catch(complain);
+}
+
+function goToLayer(name) {
+  chooseLayer(name);
+  $("modules-section").scrollIntoView({ behavior: "smooth" });
+}
+
+const BANDS = [["min", "max", 0.1], ["p05", "p95", 0.16], ["p25", "p75", 0.26]];
+
+const showLayer = latestOnly(async () => {
+  const { modules, incidents } = view.summary, known = (name) => modules.some(([other]) => other === name);
+  view.layer = [view.layer, ...incidents.map((one) => one.layer), modules.find((one) => one[2])?.[0]].find(known) ?? null;
+  if (view.layer == null) return;
+  const name = view.layer, [curves] = await Promise.all([source.layer(name), library]);
+  return () => {
+    for (const button of $("tree").querySelectorAll("button")) {
+      button.ariaCurrent = button.value === name ? "true" : null;
+      if (button.value !== name || $("tree").shown === name) continue;
+      for (let above = button.closest("details"); above; above = above.parentElement.closest("details")) above.open = true;
+    }
+    $("tree").shown = name;
+    const keep = markFilter(), tone = colour("line"), charts = [];
+    for (const kind of [...curves.keys()].filter((series) => series.endsWith(".p50")).map((series) => series.slice(0, -4))) {
+      const take = (statistic) => {
+        const piece = curves.get(`${kind}.${statistic}`)?.[0];
+        curves.delete(`${kind}.${statistic}`);
+        return piece;
+      };
+      const traces = BANDS.flatMap(([low, high, opacity]) => {
+        const pieces = [take(low), take(high)], fillcolor = tone + Math.round(255 * opacity).toString(16);
+        return pieces.every(Boolean) ? pieces.map((piece, upper) =>
+          line(piece, tone, { mode: "lines", line: { width: 0 }, fill: upper ? "tonexty" : "none", fillcolor }, keep)) : [];
+      });
+      charts.push({ title: `${titled(kind)}: median, 50%, 90% and all values`, traces: [...traces, line(take("p50"), tone, {}, keep)] });
+    }
+    const plain = (series) => !series.includes(".");
+    const rest = [...curves].map(([series, pieces]) =>
+      ({ series, title: titled(series), traces: pieces.map((piece) => line(piece, tone, {}, keep)) }));
+    charts.unshift(...rest.filter(({ series }) => plain(series)));
+    charts.push(...rest.filter(({ series }) => !plain(series)));
+    if (!$("layer").firstChild) $("layer").append(element("h2"), element("div", { className: "grid" }));
+    $("layer").firstChild.textContent = charts.length ? name : `${name} has no figures of its own.`;
+    smallCharts($("layer").lastChild, charts);
+  };
+});
+
+const showMovers = latestOnly(async () => {
+  const { layers } = await source.movers();
+  return () => {
+    const change = ({ first, last }) => (last == null ? Infinity : first ? last / first - 1 : 0);
+    const most = layers.sort((a, b) => Math.abs(change(b)) - Math.abs(change(a)) || 0).slice(0, 10);
+    const percent = (share) => (Number.isFinite(share) ? `${share < 0 ? "" : "+"}${figure(100 * share)}%` : "not finite");
+    $("movers-section").hidden = !layers.length;
+    $("movers").replaceChildren(table(
+      ["Layer", "Change in weight norm", "First", "Last", "Median update, as a share of the weights"],
+      most.map((one) => [element("button", { onclick: () => goToLayer(one.layer) }, one.layer),
+        percent(change(one)), figure(one.first), figure(one.last), figure(one.update)]),
+    ));
+  };
+});

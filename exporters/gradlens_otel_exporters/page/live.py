@@ -1,0 +1,33 @@
+"""The run that this process is training, as the page sees it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from gradlens_otel import catalog
+from gradlens_otel.history.store.reader import Reader
+from gradlens_otel.records import Identity, Snapshot
+from gradlens_otel_exporters.page.views import VIEWS, Json, Query, without_store
+from gradlens_otel_exporters.privacy import page_without_paths
+
+Place = Callable[[], tuple[Path, int] | None]  # the store's file and the attempt in it, if all is well there
+
+
+class Live:
+    def __init__(
+        self, identity: Identity, snapshot: Callable[[], Snapshot], place: Place, public: bool
+    ) -> None:
+        self._identity, self._snapshot, self._place, self._public = identity, snapshot, place, public
+
+    def names(self) -> list[Json]:
+        return [{"name": self._identity.run}]
+
+    def answer(self, view: str, query: Query) -> object:
+        if (place := self._place()) is not None:
+            content = VIEWS[view](Reader(*place), query)
+        elif view == "summary":
+            snapshot = self._snapshot()
+            step = snapshot.series.get(catalog.STEP, {}).get(())
+            content = without_store(self._identity.run, snapshot.state, step, snapshot.incidents)
+        else:
+            raise LookupError("This run is not being stored.")
+        return page_without_paths(content) if self._public else content

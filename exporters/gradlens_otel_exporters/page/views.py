@@ -1,0 +1,198 @@
+"""What the page asks for, as JSON. Arrays go as base64 of little-endian floats, in which NaN can travel."""
+
+import base64
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from gradlens_otel.diagnosis.stored import Seen, explain_stored, incidents_of, peers_of
+from gradlens_otel.history.store.reader import Reader
+from gradlens_otel.history.store.schema import STEPS
+from gradlens_otel.history.store.tables import EMPTY, Table, measured, middle
+from gradlens_otel.records import Floats, Incident
+from gradlens_otel_exporters.page.curves import (
+    EVERYTHING,
+    MOST_SAMPLES,
+    Curve,
+    Span,
+    curves,
+    cut_down,
+    heat,
+    labels,
+    throughput_of,
+)
+
+Json = dict[str, Any]
+Query = Mapping[str, str]
+
+_MOST_INCIDENTS = 200  # above info, and as many again that are not
+_EXPLAINED = 4  # at each end of the list; the others are when they are opened
+_MOST_LABELS, _MOST_SPANS = 500, 20_000
+_DRAWN_RANKS = 16
+
+
+def summary(reader: Reader, query: Query) -> Json:
+    attempt = reader.attempt
+    seen = incidents_of(reader, peers_of(reader))
+    serious = [one for one in seen if one.stored.incident.severity != "info"]
+    minor = [one for one in seen if one.stored.incident.severity == "info"]
+    explained = {id(one) for one in serious[:_EXPLAINED] + serious[-_EXPLAINED:]}
+    if len(serious) > _MOST_INCIDENTS:
+        shown = serious[: _MOST_INCIDENTS // 2] + serious[-_MOST_INCIDENTS // 2 :]
+    else:
+        shown = serious
+    return {
+        "run": attempt.run,
+        "attempt": asdict(attempt),
+        "restarts": [{"step": one.first_step, "number": one.number} for one in reader.course[1:]],
+        "thinned_until": reader.thinned_until(),
+        "incidents": [_incident(one, id(one) in explained) for one in shown + minor[-_MOST_INCIDENTS:]],
+        "counts": {"serious": len(serious), "info": len(minor)},
+        "checkpoints": [asdict(one) for one in reader.checkpoints()[-200:]],
+        "marks": _marks(reader),
+        "modules": reader.modules(),
+        "figures": reader.figures(),
+    }
+
+
+def without_store(run: str, state: str, step: float | None, incidents: tuple[Incident, ...]) -> Json:
+    """The summary of a live run that has no store to read."""
+    serious = sum(incident.severity != "info" for incident in incidents)
+    return {
+        "run": run,
+        "attempt": {"state": state, "last_step": step},
+        "incidents": [asdict(incident) for incident in incidents[-2 * _MOST_INCIDENTS :]],
+        "counts": {"serious": serious, "info": len(incidents) - serious},
+        "unstored": True,
+    }
+
+
+def steps(reader: Reader, query: Query, points: int = 2000) -> Json:
+    found = curves(reader, _span(query), points, query.get("mark"))
+    return {
+        "curves": [[name, _curves(pieces)] for name, pieces in found.items()],
+        "throughput": throughput_of(found),
+    }
+
+
+def layers(reader: Reader, query: Query, cells: int = 150_000) -> Json:
+    table = reader.standing(query.get("figure", "gradient_norm"), span=_span(query), most_rows=MOST_SAMPLES)
+    return _matrix(
+        heat(in_model_order(reader, table), min(400, max(20, cells // max(1, len(table.columns)))))
+    )
+
+
+def layer(reader: Reader, query: Query) -> Json:
+    name, found = query.get("name", ""), []
+    for figure in reader.figures():
+        table = reader.standing(figure, [name], most_rows=10 * MOST_SAMPLES)
+        if table.columns:
+            found.append([figure, _curves([Curve(*cut_down(table.steps, table.values[0], 1000))])])
+    return {"curves": found}
+
+
+def movers(reader: Reader, query: Query) -> Json:
+    """Each layer's weight norm at the first and the last sample, and the usual size of its updates."""
+    weights = reader.standing("weight_norm", most_rows=MOST_SAMPLES)
+    updates = reader.standing("update_ratio", most_rows=5 * MOST_SAMPLES)
+    usual = {name: middle(values) for name, values in zip(updates.columns, updates.values, strict=True)}
+    rows = []
+    for name, values in zip(weights.columns, weights.values, strict=True):
+        if len(known := values[measured(values)]):
+            rows.append({"layer": name, "first": known[0], "last": known[-1], "update": usual.get(name)})
+    return {"layers": rows}
+
+
+def incident(reader: Reader, query: Query) -> Json:
+    wanted = (int(query.get("rank", reader.attempt.rank)), int(query.get("number", "")))
+    for seen in incidents_of(reader, peers_of(reader)):
+        if (seen.reader.attempt.rank, seen.stored.incident.number) == wanted:
+            return recording(seen)
+    raise LookupError("There is no such incident.")
+
+
+def recording(seen: Seen) -> Json:
+    reader, one = seen.reader, seen.stored.incident
+    tables = reader.recording(one.number)
+    whole = tables.get(STEPS) or reader.standing(
+        STEPS, span=(one.step - 200, one.detected_step + 50), most_rows=5000
+    )
+    whole = whole.only(("loss", "grad_norm", "learning_rate"))
+    pieces = [Curve(*cut_down(whole.steps, values, 2000)) for values in whole.values]
+    norms = in_model_order(reader, tables.get("gradient_norm", EMPTY))
+    return {
+        "incident": _incident(seen, explained=one.severity != "info"),
+        "curves": [[name, _curves([piece])] for name, piece in zip(whole.columns, pieces, strict=True)],
+        "layers": _matrix(heat(norms, max(100, 200_000 // max(1, len(norms.columns))))),
+    }
+
+
+def ranks(reader: Reader, query: Query) -> Json:
+    rows = []
+    for place, peer in enumerate(sorted([reader, *peers_of(reader)], key=lambda one: one.attempt.rank)):
+        attempt = peer.attempt
+        recent = peer.standing(
+            STEPS, ("loss", "step_seconds"), ((attempt.last_step or 0) - 99, EVERYTHING[1])
+        )
+        row: Json = {name: getattr(attempt, name) for name in ("rank", "host", "state", "last_step")}
+        row |= {name: middle(recent.column(name)) for name in ("loss", "step_seconds")}
+        row["incidents"] = sum(one.incident.severity != "info" for one in peer.incidents())
+        if place < _DRAWN_RANKS:
+            found = curves(peer, points=600)
+            row["curves"] = [[name, _curves(found.get(name, []))] for name in ("loss", "step_seconds")]
+        rows.append(row)
+    return {"ranks": rows}
+
+
+VIEWS: dict[str, Callable[[Reader, Query], Json]] = {
+    view.__name__: view for view in (summary, steps, layers, layer, movers, incident, ranks)
+}
+
+
+def in_model_order(reader: Reader, table: Table) -> Table:
+    places = {module.name: place for place, module in enumerate(reader.modules())}
+    return table.only(sorted(table.columns, key=lambda name: places.get(name, len(places))))
+
+
+def _span(query: Query) -> Span:
+    return float(query.get("first", EVERYTHING[0])), float(query.get("last", EVERYTHING[1]))
+
+
+def _incident(seen: Seen, explained: bool) -> Json:
+    content = asdict(seen.stored.incident) | {"rank": seen.reader.attempt.rank, "ranks": len(seen.ranks)}
+    if explained:
+        explanation = explain_stored(seen)
+        names = ("cause", "summary", "evidence", "remedy", "outlook", "outlook_summary")
+        content["explanation"] = {name: getattr(explanation, name) for name in names}
+    return content
+
+
+def _marks(reader: Reader) -> list[list[Any]]:
+    """Each label with the spans of steps that it covers."""
+    marks, ends = reader.marks()[-_MOST_SPANS:], {one.number: one.last_step or 0 for one in reader.course}
+    spans: dict[str, list[list[int]]] = {}
+    for mark, following in zip(marks, [*marks[1:], None], strict=False):
+        last = following.step - 1 if following and following.attempt == mark.attempt else ends[mark.attempt]
+        for label in labels(mark.tags):
+            known = spans.setdefault(label, [])
+            if known and known[-1][1] + 1 == mark.step:
+                known[-1][1] = last
+            else:
+                known.append([mark.step, last])
+    return [[label, known] for label, known in spans.items()][:_MOST_LABELS]
+
+
+def _encoded(values: Floats, dtype: str = "<f8") -> str:
+    return base64.b64encode(values.astype(dtype).tobytes()).decode()
+
+
+def _curves(pieces: list[Curve]) -> list[Json]:
+    return [{"x": _encoded(one.steps), "y": _encoded(one.values), "redone": one.redone} for one in pieces]
+
+
+def _matrix(table: Table) -> Json:
+    most = np.finfo(np.float32).max
+    values = np.where(np.isinf(table.values), table.values, table.values.clip(-most, most))
+    return {"layers": table.columns, "x": _encoded(table.steps), "z": _encoded(values, "<f4")}

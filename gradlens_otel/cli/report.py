@@ -1,0 +1,30 @@
+"""gradlens-otel report"""
+
+from pathlib import Path
+
+import click
+
+from gradlens_otel.cli.stored import refusing, run_arguments
+
+
+@click.command()
+@run_arguments
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="report.html",
+    show_default=True,
+)
+@click.option(
+    "--compare", metavar="RUN_DIR", type=click.Path(path_type=Path), help="A second run to overlay."
+)
+def report(run_dir: Path, rank: int | None, attempt: int | None, output: Path, compare: Path | None) -> None:
+    """Write a stored run's page as one HTML file that works offline."""
+    from gradlens_otel.runs import open_run
+
+    with refusing(output):
+        open_run(run_dir, rank=rank, attempt=attempt).report(
+            output, compare=open_run(compare) if compare else None
+        )
+    click.echo(f"Wrote {click.format_filename(output)}")

@@ -1,0 +1,33 @@
+"""What the commands on stored runs share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
+
+
+def run_arguments(command: F) -> F:
+    attempt = click.option("--attempt", type=int, help="By default the last, with those that it resumes.")
+    rank = click.option("--rank", type=int, help="By default the lowest.")
+    return click.argument("run_dir", type=click.Path(path_type=Path))(rank(attempt(command)))
+
+
+@contextmanager
+def refusing(output: Path | None = None) -> Iterator[None]:
+    """Turns a run that cannot be read, or a file that cannot be written, into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(
+            f"{output} cannot be written: {error.strerror}." if error.errno and output else str(error)
+        ) from None
+    except (ValueError, ImportError) as error:
+        raise BadInput(str(error)) from None

@@ -1,0 +1,176 @@
+"""Deep statistics of chosen layers: their inputs, outputs, weights, gradients and output gradients."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from gradlens_otel.collectors.activations import measurable
+from gradlens_otel.collectors.courier import Courier, Gathered
+from gradlens_otel.collectors.layout import Layout
+from gradlens_otel.collectors.scaler import ScalerFinder
+from gradlens_otel.collectors.statistics import channel_axis, implicit_rate, sample_of, statistics_of, widened
+from gradlens_otel.collectors.taps import Taps
+from gradlens_otel.config import SettingError, suggestion
+from gradlens_otel.guard import Health
+from gradlens_otel.records import Layers
+
+KINDS = ("input", "output", "weight", "gradient", "output_gradient")
+_SCALED = ("gradient", "output_gradient", "implicit_rate")
+_MOST_NAMES = 100  # of users' statistics
+
+Statistic = Callable[[Tensor], Any]
+
+
+class DeepSample(NamedTuple):
+    entries: list[tuple[str, str]]  # series and layer
+    values: Gathered
+
+    def figures(self) -> dict[str, Layers]:
+        by_series: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        for (series, layer), value in zip(self.entries, self.values.values().tolist(), strict=True):
+            by_series[series][layer] = value
+        return {name: Layers(tuple(one), np.array(list(one.values()))) for name, one in by_series.items()}
+
+
+def choose(layout: Layout, patterns: str) -> frozenset[str]:
+    """A name picks any module. A pattern picks those that have parameters, or no children."""
+    modules = dict(layout.modules.values())
+    plain = [name for name, one in modules.items() if one._parameters or not one._modules]
+    chosen: set[str] = set()
+    for pattern in filter(None, map(str.strip, patterns.split(","))):
+        found = [pattern] if pattern in modules else [name for name in plain if fnmatchcase(name, pattern)]
+        if not found:
+            raise SettingError(f"deep: no layer matches {pattern!r}. {suggestion(pattern, modules)[:300]}")
+        chosen.update(found)
+    return frozenset(chosen)
+
+
+class Deep:
+    """Of a module that is called several times in a step, it measures the first call."""
+
+    def __init__(self, courier: Courier, scaler: ScalerFinder, health: Health) -> None:
+        self.layers: frozenset[str] = frozenset()
+        self.statistics: dict[str, list[Statistic]] = {kind: [] for kind in KINDS}
+        self._courier, self._scaler, self._health = courier, scaler, health
+        self._taps = Taps(health.guard("deep"))
+        self._names: set[str] = set()
+        self._found: dict[tuple[str, str], dict[str, Tensor]] = {}  # by kind and layer
+        self._training: dict[str, bool] = {}  # the layers seen, and the mode that each was in
+        self._held: dict[str, tuple[Tensor, Tensor, Tensor]] = {}  # weight; samples of it and its gradient
+        self._axis: tuple[torch.Size, int] | None = None  # of the last output whose module told
+        self._scalers: set[int] = set()
+
+    def observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if layer not in self.layers:
+            if (out := measurable(output)) is not None:
+                self._channel(module, out)
+            return
+        if layer in self._training and module.training <= self._training[layer]:
+            return  # only a call in training mode replaces one in evaluation mode
+        self._training[layer] = module.training
+        fed, out = measurable(inputs), measurable(output)
+        if fed is not None and fed is not out:  # an in-place module has overwritten its input
+            self._measure("input", layer, widened(fed), self._channel(module, fed))
+        if out is not None:
+            axis = self._channel(module, out)
+            self._measure("output", layer, widened(out), axis)
+            self._taps.on_gradient(out, lambda gradient: self._output_gradient(layer, gradient, axis))
+
+    def after_backward(self, layout: Layout) -> None:
+        for layer, module in layout.modules.values():
+            if layer not in self.layers or (weight := _weight_of(module)) is None:
+                continue
+            if (values := measurable(weight.data)) is None:
+                continue
+            if ("weight", layer) not in self._found:
+                self._measure("weight", layer, widened(values), 0)
+            if (gradient := self._unscaled(weight.grad)) is not None:
+                self._measure("gradient", layer, gradient, 0)
+                self._held[layer] = (weight, widened(sample_of(values)).clone(), sample_of(gradient).clone())
+
+    def finish(self) -> DeepSample | None:
+        for layer, (weight, before, gradient) in self._held.items():
+            self._found["implicit_rate", layer] = implicit_rate(
+                widened(sample_of(weight.data)) - before, gradient
+            )
+        # The optimizer's step may have shown that another scaler is in charge than the one we divided by.
+        sure = self._scalers <= {id(self._scaler.scaler)}
+        found = {
+            (f"{kind}.{name}", layer): value
+            for (kind, layer), values in self._found.items()
+            if sure or kind not in _SCALED
+            for name, value in values.items()
+        }
+        self.discard()
+        return DeepSample(list(found), self._courier.gather(list(found.values()))) if found else None
+
+    def discard(self) -> None:
+        self._taps.remove()
+        self._found, self._training, self._held, self._scalers = {}, {}, {}, set()
+
+    def _channel(self, module: nn.Module, tensor: Tensor) -> int:
+        if (axis := channel_axis(module, tensor)) is not None:
+            self._axis = (tensor.shape, axis)
+            return axis
+        if self._axis is not None and self._axis[0] == tensor.shape:
+            return self._axis[1]
+        return 1 if tensor.ndim > 3 else tensor.ndim - 1
+
+    def _output_gradient(self, layer: str, gradient: Tensor, axis: int) -> None:
+        self._scaler.search()
+        if (unscaled := self._unscaled(gradient)) is not None:
+            self._measure("output_gradient", layer, unscaled, axis)
+
+    def _unscaled(self, gradient: Tensor | None) -> Tensor | None:
+        if (gradient := measurable(gradient)) is None or self._scaler.ambiguous:
+            return None
+        scale, scaler = self._scaler.scale(), self._scaler.scaler
+        self._scalers.add(id(scaler))
+        if scale is None or scale.unscaled:
+            return widened(gradient)
+        return widened(gradient) / scaler._scale.to(gradient.device, non_blocking=True)  # type: ignore[no-any-return]
+
+    def _measure(self, kind: str, layer: str, tensor: Tensor, channel: int) -> None:
+        found = self._found[kind, layer] = statistics_of(tensor, channel, kind not in ("weight", "gradient"))
+        defaults = set(found) | {"dead_channels", "dead_positions"}
+        for statistic in self.statistics[kind]:
+            try:
+                for name, value in _results(statistic, tensor).items():
+                    if len(self._names) < _MOST_NAMES or name in self._names:
+                        self._names.add(name)
+                        found[f"user_{name}" if name in defaults else name] = value
+            except Exception as error:
+                self._health.guard("metric").count(error)
+
+
+def _weight_of(module: nn.Module) -> Tensor | None:
+    parameters = [
+        one for one in (module._parameters.get("weight"), *module._parameters.values()) if one is not None
+    ]
+    return parameters[0] if parameters and not is_lazy(parameters[0]) else None
+
+
+def _results(statistic: Statistic, tensor: Tensor) -> dict[str, Tensor]:
+    given = statistic(tensor.clone())  # a copy, so that nothing it does reaches training
+    if given is None:
+        return {}
+    named = (
+        given if isinstance(given, Mapping) else {getattr(statistic, "__name__", "metric").strip("<>"): given}
+    )
+    results = {}
+    for name, value in named.items():
+        number = (
+            value.detach()
+            if isinstance(value, Tensor)
+            else torch.tensor(float(value), dtype=torch.float64, device="cpu")
+        )
+        if number.numel() != 1:
+            raise ValueError(f"{name} must be one number, not a tensor of shape {tuple(number.shape)}")
+        results[str(name).encode(errors="replace").decode()] = widened(number.reshape(()))
+    return results

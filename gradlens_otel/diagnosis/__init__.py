@@ -1,0 +1,1 @@
+"""From an incident's recording to its likely cause, and what to try. Floats only."""

@@ -1,0 +1,184 @@
+"""What changed around an incident, read from its recording."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from gradlens_otel.history.store.batch import Facts, Recording
+from gradlens_otel.history.store.schema import STEPS
+from gradlens_otel.history.store.tables import EMPTY, Table, measured, middle, nonfinite
+from gradlens_otel.records import Floats, Incident
+
+_RATE_JUMP = 2.5  # from one step to the next; a linear warm-up doubles at most
+_RATE_MEMORY = 100  # steps before the onset in which a change of the rate may still be its cause
+_MOVED = 10.0  # times a layer's usual gradient norm, or its usual output
+_WEIGHT_JUMP = 3.0
+_ALIGNED = 0.8
+
+
+class Change(NamedTuple):
+    step: int  # at which it showed
+    before: float
+    after: float
+    layer: str | None = None
+
+    @property
+    def factor(self) -> float:
+        return self.after / self.before if self.before else float("inf")
+
+
+@dataclass
+class Evidence:
+    """Each property is None, or empty, if the recording does not show it."""
+
+    incident: Incident
+    facts: Facts
+    recording: Recording
+    latest: Table = EMPTY  # the run's last steps
+    rank: int = 0
+    own_losses: Mapping[int, bool] = field(default_factory=dict)  # by rank: was its loss off at the onset?
+
+    def between(self, column: str, first: float = -np.inf, last: float = np.inf) -> tuple[Floats, Floats]:
+        """The steps at which a whole-model figure was measured, and its values."""
+        table = self.recording.get(STEPS, EMPTY)
+        values = table.column(column)
+        chosen = measured(values) & (table.steps >= first) & (table.steps <= last)
+        return table.steps[chosen], values[chosen]
+
+    def before(self, column: str) -> Floats:
+        return self.between(column, last=self.incident.step - 1)[1]
+
+    def during(self, column: str) -> Floats:
+        return self.between(column, self.incident.step, self.incident.detected_step)[1]
+
+    def usual(self, column: str) -> float | None:
+        return middle(self.before(column)[-50:])
+
+    @cached_property
+    def rate_jump(self) -> Change | None:
+        steps, rates = self.between(
+            "learning_rate", self.incident.step - _RATE_MEMORY, self.incident.detected_step
+        )
+        jumps = np.flatnonzero((rates[1:] > _RATE_JUMP * rates[:-1]) & (rates[:-1] > 0))
+        if not len(jumps):
+            return None
+        return Change(int(steps[jumps[0] + 1]), float(rates[jumps[0]]), float(rates[jumps[0] :].max()))
+
+    @cached_property
+    def rate_climb(self) -> Change | None:
+        """The rate had been rising, to a height that the recording had not seen before."""
+        steps, rates = self.between("learning_rate", last=self.incident.step)
+        if len(rates) < 5 or rates[-1] < rates.max() or rates[-1] <= rates[-3] or rates[-1] < 1.5 * rates[0]:
+            return None
+        return Change(int(steps[0]), float(rates[0]), float(rates[-1]))
+
+    @cached_property
+    def piling_since(self) -> int | None:
+        """Since when each gradient has been the last one plus a little, if that lasted to the detection."""
+        steps, cosines = self.between("gradient_cosine", last=self.incident.detected_step)
+        turns = np.flatnonzero(~(cosines > _ALIGNED))
+        first = turns[-1] + 1 if len(turns) else 0
+        if len(cosines) - first < 4:
+            return None
+        norms = self.between("grad_norm", steps[first] - 1, self.incident.detected_step)[1]
+        gradual = len(norms) > 2 and (norms[1:] < 4 * norms[:-1]).all()
+        return int(steps[first]) if gradual and norms[-1] > 2 * norms[0] else None
+
+    @cached_property
+    def zigzags(self) -> bool:
+        cosines = self.between("gradient_cosine", self.incident.step - 10, self.incident.detected_step)[1]
+        return len(cosines) >= 5 and (middle(cosines) or 0) < -0.5
+
+    @cached_property
+    def loss_leap(self) -> Change | None:
+        """The loss was as usual up to the onset, and far from it in the very next step."""
+        before, during = self.before("loss")[-50:], self.during("loss")
+        if len(before) < 10 or not len(during) or (usual := middle(before)) is None:
+            return None
+        margin = max(6 * (middle(np.abs(before - usual)) or 0), 0.2 * abs(usual))
+        calm = (np.abs(before[-3:] - usual) < margin).all()
+        return (
+            Change(self.incident.step, usual, float(during[0]))
+            if calm and during[0] > usual + margin
+            else None
+        )
+
+    @cached_property
+    def rose_before(self) -> bool:
+        """The gradient had already grown far in the last steps before the onset."""
+        norms = self.before("grad_norm")
+        usual = middle(norms[: max(1, len(norms) // 2)])
+        return bool(usual and (norms[-3:] > _MOVED * usual).any())
+
+    @cached_property
+    def first_to_move(self) -> tuple[int, list[str], int] | None:
+        """The step, the layers whose gradients left their range in it, furthest first, and how many there are."""
+        table, onset = self.recording.get("gradient_norm", EMPTY), self.incident.step
+        calm = table.rows(table.steps < onset - 10).values[:, -50:]
+        if calm.shape[1] < 5:
+            return None
+        calm = np.where(np.isfinite(calm), calm, 0)
+        limit = np.maximum(_MOVED * np.median(calm, axis=1), 2 * calm.max(axis=1))
+        limit = np.where(limit > 1e-6 * limit.max(), limit, np.inf)  # below that lies rounding error
+        later = table.rows((table.steps >= onset - 10) & (table.steps <= self.incident.detected_step))
+        ratios = np.where(nonfinite(later.values), np.inf, later.values / limit[:, None])
+        rows = np.flatnonzero((ratios > 1).any(axis=0))
+        if not len(rows):
+            return None
+        row = ratios[:, rows[0]]
+        moved = sorted(np.flatnonzero(row > 1), key=lambda place: -row[place])
+        return int(later.steps[rows[0]]), [table.columns[place] for place in moved], len(table.columns)
+
+    def changes(self, series: str) -> list[Change]:
+        """Of each layer, in model order: from its last sample before the onset to its first from then on."""
+        table, found = self.recording.get(series, EMPTY), []
+        for layer, values in zip(table.columns, table.values, strict=True):
+            known = measured(values)
+            before = np.flatnonzero(known & (table.steps < self.incident.step))
+            after = np.flatnonzero(known & (table.steps >= self.incident.step))
+            if len(before) and len(after):
+                found.append(
+                    Change(int(table.steps[after[0]]), values.item(before[-1]), values.item(after[0]), layer)
+                )
+        return found
+
+    @cached_property
+    def weight_jump(self) -> Change | None:
+        """One layer's weights grew abruptly, and most others' did not."""
+        changes = [one for one in self.changes("weight_norm") if one.before > 0 and np.isfinite(one.after)]
+        grown = [one for one in changes if one.factor > _WEIGHT_JUMP]
+        return (
+            max(grown, key=lambda one: one.factor) if 0 < len(grown) <= max(1, len(changes) // 10) else None
+        )
+
+    @cached_property
+    def update_change(self) -> Change | None:
+        """Of the median layer."""
+        changes = [one for one in self.changes("update_ratio") if one.before > 0 and np.isfinite(one.after)]
+        return sorted(changes, key=lambda one: one.factor)[len(changes) // 2] if changes else None
+
+    @cached_property
+    def output_jump(self) -> Change | None:
+        return next(
+            (one for one in self.changes("activation_rms") if one.before > 0 and one.factor > _MOVED), None
+        )
+
+    def last_of(self, series: str) -> dict[str, float]:
+        """Each layer's last sample up to the detection."""
+        table = self.recording.get(series, EMPTY)
+        table = table.rows(table.steps <= self.incident.detected_step)
+        known = (values[measured(values)] for values in table.values)
+        return {
+            layer: float(values[-1])
+            for layer, values in zip(table.columns, known, strict=True)
+            if len(values)
+        }
+
+    @property
+    def odd_ranks(self) -> list[int]:
+        """The ranks whose loss was off at the onset, unless all were."""
+        odd = [rank for rank, off in self.own_losses.items() if off]
+        return sorted(odd) if len(odd) < len(self.own_losses) else []

@@ -1,0 +1,146 @@
+"""An incident's evidence, likely cause and remedy, as a record and as text."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradlens_otel.diagnosis.causes import CAUSES
+from gradlens_otel.diagnosis.evidence import Evidence
+from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
+from gradlens_otel.diagnosis.rules import RULES
+from gradlens_otel.records import Incident
+
+PENDING = "The layer's gradient is taken apart in the next training step. Ask again after that."
+_BLAMED = {
+    "zero_inputs": "zero inputs",
+    "closed_activation": "a closed activation",
+    "upstream_gradient": "a vanishing upstream gradient",
+    "cancellation": "cancellation",
+}
+_OF_THE_PROCESS = ("stall", "slowdown", "memory_growth")
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Why an incident happened. docs/explain.md lists the causes."""
+
+    incident: Incident | None  # None for a layer that was asked about
+    cause: str  # "unknown" if the evidence does not decide
+    summary: str
+    evidence: tuple[str, ...]
+    remedy: str
+    outlook: Outlook = "unknown"
+    outlook_summary: str = ""
+    other_causes: tuple[str, ...] = ()  # less likely, and not ruled out
+    first_layer: str | None = None
+    blame: Mapping[str, float] | None = None  # for a near-zero gradient; the shares add up to 1
+    rank: int = 0
+
+    def __str__(self) -> str:
+        lines = [("Evidence" if not place else "", line) for place, line in enumerate(self.evidence)]
+        lines.append(("Likely cause", f"{self.cause}. {self.summary}"))
+        lines += [("Or else", f"{other}. {CAUSES[other].summary}") for other in self.other_causes]
+        lines += [("Try", self.remedy), ("Outlook", self.outlook_summary)]
+        if (incident := self.incident) is None:
+            head = f"The gradient of {self.first_layer}"
+        else:
+            where = f", on rank {self.rank}" if self.rank else ""
+            head = f"Incident {incident.number}: {incident.severity} {incident.kind} at step {incident.step:,}{where}"
+            lines.insert(0, ("What", incident.message))
+        return "\n".join([head, *(_row(label, text) for label, text in lines if text)])
+
+
+class Explanations(list[Explanation]):
+    """A list that prints as a report."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self)) or "No incident above info."
+
+
+def explain(evidence: Evidence) -> Explanation:
+    incident, blame = evidence.incident, evidence.facts.get("blame")
+    with np.errstate(all="ignore"):
+        reasons = list(RULES[incident.kind](evidence)) if incident.kind in RULES else []
+        observed = [] if incident.kind in _OF_THE_PROCESS else list(_observations(evidence))
+        outlook, outlook_summary = outlook_of(evidence)
+        moved = evidence.first_to_move
+    cause, *others = list(dict.fromkeys(cause for cause, _ in reasons)) or ["unknown"]
+    lines = [*observed, *(reason for _, reason in reasons if reason), *([blame_line(blame)] if blame else [])]
+    if not evidence.recording and incident.kind not in _OF_THE_PROCESS:
+        lines.append("Its recording is no longer kept.")
+    alone = moved[1][0] if moved and len(moved[1]) == 1 else None
+    return Explanation(
+        incident,
+        cause,
+        CAUSES[cause].summary,
+        tuple(dict.fromkeys(lines)),
+        CAUSES[cause].remedy,
+        outlook,
+        outlook_summary,
+        tuple(others),
+        incident.layer or alone,
+        blame and blame["shares"],
+        evidence.rank,
+    )
+
+
+def explain_layer(layer: str, blame: Mapping[str, Any] | None) -> Explanation:
+    """Of a layer that the user asked about."""
+    if blame is None:
+        return Explanation(None, "unknown", CAUSES["unknown"].summary, (PENDING,), "", first_layer=layer)
+    shares = blame["shares"] or {}
+    cause = next((name for name, share in shares.items() if share > 0.5), "unknown")
+    summary = f"Mostly {_BLAMED[cause]}." if cause in _BLAMED else CAUSES["unknown"].summary
+    return Explanation(
+        None, cause, summary, (blame_line(blame),), "", first_layer=layer, blame=blame["shares"]
+    )
+
+
+def blame_line(blame: Mapping[str, Any]) -> str:
+    where = f"At step {blame['step']:,}, the gradient of {blame['layer']}"
+    if not blame["shares"]:
+        return f"{where} {blame['why_not']}."
+    split = ", ".join(f"{share:.0%} to {_BLAMED[name]}" for name, share in blame["shares"].items())
+    return f"{where} was near zero. The blame goes {split}."
+
+
+def _observations(evidence: Evidence) -> Iterator[str]:
+    if change := evidence.rate_jump:
+        yield f"The learning rate jumped from {change.before:.3g} to {change.after:.3g} at step {change.step:,}."
+    elif change := evidence.rate_climb:
+        yield f"The learning rate had climbed from {change.before:.3g} at step {change.step:,} to {change.after:.3g}."
+    elif len(rates := evidence.between("learning_rate", last=evidence.incident.detected_step)[1]):
+        yield f"The learning rate was {rates[-1]:.3g}, with no jump up before."
+    if odd := evidence.odd_ranks:
+        ranks = f"rank{'s' * (len(odd) > 1)} {', '.join(map(str, odd[:8]))}{' and more' * (len(odd) > 8)}"
+        yield f"At the onset, the loss was off on {ranks} only."
+    if change := evidence.loss_leap:
+        yield f"The loss leapt from {change.before:.4g} to {change.after:.4g} in one step."
+    if moved := evidence.first_to_move:
+        step, layers, count = moved
+        if len(layers) == count > 1:
+            yield f"The gradients of all {count} layers moved together, at step {step:,}."
+        else:
+            others = f", with {len(layers) - 1} more of the {count} layers" if len(layers) > 1 else ""
+            first = evidence.incident.layer if evidence.incident.layer in layers else layers[0]
+            yield f"The gradient of {first} moved first, at step {step:,}{others}."
+    if change := evidence.weight_jump:
+        yield f"The weights of {change.layer} had grown {change.factor:,.1f}-fold by step {change.step:,}."
+    if (change := evidence.update_change) and change.factor > 3:
+        yield f"Updates were {change.factor:,.0f} times as large at step {change.step:,}, in the median layer."
+    if change := evidence.output_jump:
+        yield f"Activations had grown {change.factor:.3g}-fold by step {change.step:,}, first in {change.layer}."
+
+
+def _row(label: str, text: str) -> str:
+    return textwrap.fill(
+        text,
+        118,
+        initial_indent=f"  {label:14}",
+        subsequent_indent=" " * 16,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

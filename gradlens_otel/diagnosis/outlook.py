@@ -1,0 +1,60 @@
+"""Whether a run gets over an incident by itself."""
+
+from typing import Literal
+
+import numpy as np
+
+from gradlens_otel.diagnosis.evidence import Evidence
+from gradlens_otel.history.store.tables import measured, middle, nonfinite
+
+Outlook = Literal["recovered", "recovering", "ongoing", "rollback", "restarted", "unknown"]
+
+_HARM_THE_WEIGHTS = ("exploding_gradients", "loss_divergence", "nonfinite")
+
+
+def outlook_of(evidence: Evidence) -> tuple[Outlook, str]:
+    incident = evidence.incident
+    if evidence.facts.get("restarted"):
+        return "restarted", "It was open when the process ended, and the run has restarted since."
+    usual = evidence.usual("loss")
+    if incident.resolved_step is not None:
+        end, ended = evidence.facts.get("loss_at_end"), f"It ended at step {incident.resolved_step:,}"
+        if incident.kind in _HARM_THE_WEIGHTS and usual is not None and end is not None and _high(end, usual):
+            return "unknown", f"{ended}, but with the loss at {end:.4g}, where it had been {usual:.4g}."
+        if incident.kind == "bad_resume":
+            return "unknown", f"{ended}, since only the first steps of a resumed run are judged."
+        return "recovered", f"{ended}."
+    if incident.kind == "bad_resume":
+        return "rollback", "It needs another restart."
+    if incident.kind not in _HARM_THE_WEIGHTS:
+        return "ongoing", "It is still going on."
+    return _while_open(evidence, usual)
+
+
+def _while_open(evidence: Evidence, usual: float | None) -> tuple[Outlook, str]:
+    incident = evidence.incident
+    latest = evidence.latest.rows(evidence.latest.steps >= incident.step)
+    losses = latest.column("loss")[measured(latest.column("loss"))]
+    back = "It needs a rollback"
+    if incident.checkpoint_step is not None:
+        back += f" to step {incident.checkpoint_step:,}"
+    if (latest.column("nonfinite_weights")[-3:] == 1).any():
+        return "rollback", f"{back}: the weights are not finite."
+    if len(losses) >= 3 and nonfinite(losses[-3:]).all():
+        return "rollback", f"{back}: the loss stays not finite."
+    if len(losses) < 10 or usual is None or (now := middle(losses[-10:])) is None:
+        return "unknown", "There are too few steps to tell whether it recovers."
+    state = f"the loss is {now:.4g}, where it was {usual:.4g}"
+    if not _high(now, usual):
+        norm, usual_norm = middle(latest.column("grad_norm")[-10:]), evidence.usual("grad_norm")
+        if norm is not None and usual_norm and norm < 3 * usual_norm:
+            return "recovering", f"It is recovering: {state}, and the gradient is near its usual size."
+        return "ongoing", f"It is still going on, but {state}, so the weights may be unharmed."
+    earlier = middle(losses[: len(losses) // 2]) or np.inf
+    if now < usual + 0.5 * abs(usual) and now - usual < 0.7 * (earlier - usual):
+        return "recovering", f"It is recovering: {state}, and falling."
+    return "rollback", f"{back}: {state}."
+
+
+def _high(loss: float, usual: float) -> bool:
+    return loss > usual + 0.15 * abs(usual)

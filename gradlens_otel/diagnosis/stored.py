@@ -1,0 +1,68 @@
+"""Explains a stored run, with what all of its ranks saw."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from gradlens_otel.diagnosis.evidence import Evidence
+from gradlens_otel.diagnosis.explanation import Explanation, explain
+from gradlens_otel.history.store.reader import Reader, StoredIncident, rank_files
+from gradlens_otel.history.store.schema import STEPS, StoreError
+from gradlens_otel.history.store.tables import EMPTY
+
+_SAME_ONSET = 10  # steps by which ranks may differ over one fault
+_LATEST = 50
+
+
+class Seen(NamedTuple):
+    """An incident as the lowest rank that had it tells it, and as each rank that had it does."""
+
+    reader: Reader
+    stored: StoredIncident
+    ranks: dict[int, StoredIncident]
+
+
+def peers_of(reader: Reader) -> list[Reader]:
+    """The other ranks that can be read. An attempt that was followed by others stands alone."""
+    if reader.attempt.world_size == 1 or any(
+        one.last_step for one in reader.attempts[reader.attempt.number :]
+    ):
+        return []
+    peers = []
+    for rank, path in rank_files(reader.path.parent).items():
+        if rank != reader.attempt.rank and rank < reader.attempt.world_size:
+            with suppress(StoreError):
+                peers.append(Reader(path))
+    return peers
+
+
+def incidents_of(reader: Reader, peers: list[Reader]) -> list[Seen]:
+    """The reader's own, then those above info that only other ranks had."""
+    seen = [Seen(reader, one, {reader.attempt.rank: one}) for one in reader.incidents()]
+    serious = [one for one in seen if one.stored.incident.severity != "info"]
+    for peer in peers:
+        with suppress(StoreError):
+            for one in (one for one in peer.incidents() if one.incident.severity != "info"):
+                same = next((known for known in serious if _is_same(known, one, peer.attempt.rank)), None)
+                if same is None:
+                    same = Seen(peer, one, {})
+                    seen.append(same)
+                    serious.append(same)
+                same.ranks[peer.attempt.rank] = one
+    return seen
+
+
+def explain_stored(seen: Seen) -> Explanation:
+    reader, (_, incident, facts) = seen.reader, seen.stored
+    latest = EMPTY
+    if incident.resolved_step is None and (last := reader.attempt.last_step) is not None:
+        latest = reader.standing(STEPS, span=(last - _LATEST + 1, last))
+    own = {rank: off for rank, one in seen.ranks.items() if (off := one.facts.get("own_loss")) is not None}
+    return explain(
+        Evidence(incident, facts, reader.recording(incident.number), latest, reader.attempt.rank, own)
+    )
+
+
+def _is_same(known: Seen, other: StoredIncident, rank: int) -> bool:
+    one = known.stored.incident
+    near = abs(one.step - other.incident.step) <= _SAME_ONSET
+    return near and one.kind == other.incident.kind and rank not in known.ranks

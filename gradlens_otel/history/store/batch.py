@@ -1,0 +1,89 @@
+"""What a run hands to the store."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from gradlens_otel.history.store.tables import Table
+from gradlens_otel.records import Checkpoint, Incident
+
+Recording: TypeAlias = Mapping[str, Table]  # by series
+Facts: TypeAlias = Mapping[str, Any]  # what is known of an incident and is no figure by step
+
+
+class Module(NamedTuple):
+    name: str
+    type: str
+    parameters: int  # its own, without its children's
+    trainable: int
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One process's part of a run."""
+
+    run: str
+    rank: int
+    world_size: int
+    host: str
+    version: str
+    shape: str  # a digest of the parameters' names and shapes
+    started: float  # seconds since 1970
+    updated: float
+    state: str = "running"
+    number: int = 0  # counts from 1 within a file
+    continues: int | None = None  # the attempt that this one resumes
+    counts_on: bool = False  # its steps go on from that one's, and do not start again from 1
+    first_step: int | None = None
+    last_step: int | None = None
+    goodput: float | None = None
+    redone_steps: int = 0
+
+
+class Past(NamedTuple):
+    """What a process needs to carry on from the last one."""
+
+    attempt: Attempt
+    first_step: int  # of the attempts that led to it
+    started: float
+    baselines: dict[str, Any]
+    later: Table  # the steps that were stored after the baselines
+    incidents: list[Incident]
+
+
+@dataclass
+class Batch:
+    """Written in one transaction."""
+
+    attempt: Attempt
+    tables: list[tuple[str, Table]] = field(default_factory=list)
+    incidents: dict[int, tuple[Incident, Facts]] = field(default_factory=dict)
+    recordings: dict[int, Recording] = field(default_factory=dict)
+    checkpoints: dict[float, Checkpoint] = field(default_factory=dict)
+    marks: list[tuple[int, int, Mapping[str, object]]] = field(default_factory=list)  # number, step, tags
+    baselines: Mapping[str, Any] | None = None
+
+    def absorb(self, later: "Batch") -> None:
+        self.attempt, self.baselines = later.attempt, later.baselines or self.baselines
+        self.tables += later.tables
+        self.marks += later.marks
+        self.incidents |= later.incidents
+        self.recordings |= later.recordings
+        self.checkpoints |= later.checkpoints
+
+    def shed(self, most_bytes: int, most_entries: int) -> bool:
+        """Keep within bounds while the disk takes nothing. True if the oldest figures had to go."""
+        count = len(self.tables) + len(self.recordings)
+        size = sum(table.values.nbytes for _, table in self.tables)
+        while size > most_bytes or len(self.tables) > most_entries:
+            size -= self.tables.pop(0)[1].values.nbytes
+        while (
+            sum(table.values.nbytes for one in self.recordings.values() for table in one.values())
+            > most_bytes
+        ):
+            del self.recordings[next(iter(self.recordings))]
+        del self.marks[:-most_entries]
+        for entries in (self.incidents, self.checkpoints):
+            for key in list(entries)[:-most_entries]:
+                entries.pop(key)  # type: ignore[call-overload]
+        return len(self.tables) + len(self.recordings) < count

@@ -1,0 +1,98 @@
+"""Writes blocks: many small ones become one, and old ones are thinned."""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Sequence
+
+from gradlens_otel.history.store.schema import LOOSE, SEALED, STEPS, Columns
+from gradlens_otel.history.store.tables import Table, extreme_rows, joined, layer_outline, packed, unpacked
+
+_MOST_LOOSE = 64  # blocks of a series that wait to be joined
+_ENOUGH_CELLS = 8192  # for a block to be sealed
+_MOST_CELLS = 65536
+_OUTLINE_STEPS, _OUTLINE_SAMPLES = 256, 32  # rows to a bucket
+_THINNED_TOGETHER = 4
+_THINNED_ALONE = (
+    3  # from this level on, a block is taken only with neighbours, so that thinning comes to an end
+)
+_MONOTONIC = ("time", "mark")  # their extremes say nothing
+
+
+class Blocks:
+    """Lasts for one transaction, so that a rollback leaves nothing stale."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self._columns = Columns(db)
+
+    def text(self, content: object) -> int:
+        """The id of some JSON, which is stored once however often it is used."""
+        text = json.dumps(content)
+        digest = hashlib.sha256(text.encode()).digest()[:16]
+        if found := self._db.execute("SELECT id FROM texts WHERE digest = ?", (digest,)).fetchone():
+            return int(found[0])
+        return self._db.execute("INSERT INTO texts VALUES (NULL, ?, ?)", (digest, text)).lastrowid or 0
+
+    def append(self, attempt: int, series: str, table: Table) -> None:
+        loose = self._db.execute(
+            "SELECT id, rows FROM blocks WHERE series = ? AND attempt = ? AND level = ? ORDER BY id",
+            (series, attempt, LOOSE),
+        ).fetchall()
+        width = len(table.columns) + 1
+        if len(loose) < _MOST_LOOSE and (len(table.steps) + sum(n for _, n in loose)) * width < _ENOUGH_CELLS:
+            self._insert(None, attempt, series, table, LOOSE)
+            return
+        table = joined([*self._taken([block for block, _ in loose]), table])
+        most = max(_MOST_CELLS // width, 2 * _OUTLINE_SAMPLES)
+        for start in range(0, len(table.steps), most):
+            self._insert(None, attempt, series, table.rows(slice(start, start + most)), SEALED)
+
+    def thin(self, steps: bool) -> bool:
+        """Thin the oldest of the least thinned: of the whole-model figures, or else of the layers'."""
+        db = self._db
+        series_is = "series = ?" if steps else "series != ?"
+        candidates = db.execute(
+            f"SELECT min(id), attempt, series, level FROM blocks WHERE {series_is} "
+            "GROUP BY series, attempt, level HAVING count(*) > 1 OR level < ? "
+            "ORDER BY level < 0, level, 1",
+            (STEPS, _THINNED_ALONE),
+        ).fetchall()
+        if not candidates:
+            return False
+        first, attempt, series, level = candidates[0]
+        following = db.execute(
+            "SELECT id, level FROM blocks WHERE series = ? AND attempt = ? AND id >= ? ORDER BY id LIMIT ?",
+            (series, attempt, first, _MOST_LOOSE + 1 if level == LOOSE else _THINNED_TOGETHER),
+        ).fetchall()
+        table = joined(self._taken([block for block, _ in following]))
+        thinned = _outline(series, table, 16 * (len(table.columns) if steps else 1))
+        self._insert(first, attempt, series, thinned, max(SEALED, *(other for _, other in following)) + 1)
+        return True
+
+    def _taken(self, ids: Sequence[int]) -> list[Table]:
+        tables = []
+        for block in ids:
+            columns, data = self._db.execute(
+                "SELECT columns, data FROM blocks WHERE id = ?", (block,)
+            ).fetchone()
+            self._db.execute("DELETE FROM blocks WHERE id = ?", (block,))
+            tables.append(unpacked(self._columns[columns], data))
+        return tables
+
+    def _insert(self, block: int | None, attempt: int, series: str, table: Table, level: int) -> None:
+        bucket, outline = _OUTLINE_STEPS if series == STEPS else _OUTLINE_SAMPLES, None
+        if level == SEALED and len(table.steps) > bucket // 4:
+            outline = packed(_outline(series, table, bucket))
+        span = (table.steps.min(), table.steps.max(), len(table.steps))
+        self._db.execute(
+            "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            (block, attempt, series, self.text(table.columns), *span, level, outline, packed(table)),
+        )
+
+
+def _outline(series: str, table: Table, bucket: int) -> Table:
+    if series != STEPS:
+        return table.rows(layer_outline(table.values, bucket))
+    figures = table.only(name for name in table.columns if name not in _MONOTONIC)
+    return table.rows(extreme_rows(figures.values, bucket))

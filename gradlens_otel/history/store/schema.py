@@ -1,0 +1,97 @@
+"""The file's tables, and how one is opened."""
+
+import json
+import sqlite3
+from pathlib import Path
+
+VERSION = 1
+APPLICATION_ID = 0x474C4E53  # "GLNS"
+
+STEPS = "steps"  # the series of whole-model figures; each other series is one figure of many layers
+METRIC = "metric."  # before the name of a metric that was passed to log()
+
+TABLES = """
+CREATE TABLE attempts (id INTEGER PRIMARY KEY, modules INTEGER NOT NULL, record TEXT NOT NULL);
+CREATE TABLE texts (id INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE, content TEXT NOT NULL);
+CREATE TABLE blocks (
+    id INTEGER PRIMARY KEY, attempt INTEGER NOT NULL, series TEXT NOT NULL, columns INTEGER NOT NULL,
+    first_step REAL NOT NULL, last_step REAL NOT NULL, rows INTEGER NOT NULL, level INTEGER NOT NULL,
+    outline BLOB, data BLOB NOT NULL
+);
+CREATE INDEX blocks_by_series ON blocks (series, attempt, level, first_step, last_step, rows);
+CREATE TABLE recordings (
+    attempt INTEGER NOT NULL, incident INTEGER NOT NULL, series TEXT NOT NULL, columns INTEGER NOT NULL,
+    data BLOB NOT NULL, PRIMARY KEY (attempt, incident, series)
+);
+CREATE TABLE incidents (
+    attempt INTEGER NOT NULL, number INTEGER NOT NULL, record TEXT NOT NULL, facts TEXT NOT NULL,
+    PRIMARY KEY (attempt, number)
+) WITHOUT ROWID;
+CREATE TABLE checkpoints (
+    attempt INTEGER NOT NULL, time REAL NOT NULL, record TEXT NOT NULL, PRIMARY KEY (attempt, time)
+) WITHOUT ROWID;
+CREATE TABLE marks (
+    attempt INTEGER NOT NULL, number INTEGER NOT NULL, step REAL NOT NULL, tags TEXT NOT NULL,
+    PRIMARY KEY (attempt, number)
+) WITHOUT ROWID;
+CREATE TABLE baselines (attempt INTEGER PRIMARY KEY, content TEXT NOT NULL);
+"""
+
+# A block's level. Above SEALED, it counts how often the block was thinned.
+LOOSE, SEALED = -1, 0
+
+
+class StoreError(ValueError):
+    """A stored run cannot be read. The message names the file and the cause."""
+
+
+class NewerFormat(StoreError):
+    pass
+
+
+def connect(path: Path, mode: str, timeout: float) -> sqlite3.Connection:
+    """The journal is SQLite's plain one, since the write-ahead log does not work across hosts."""
+    db = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", timeout, isolation_level=None, uri=True)
+    try:
+        db.execute("PRAGMA trusted_schema = OFF")
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def is_blank(db: sqlite3.Connection) -> bool:
+    return not db.execute("SELECT 1 FROM sqlite_master").fetchone()
+
+
+def check(db: sqlite3.Connection, path: Path) -> None:
+    if is_blank(db):
+        raise StoreError(f"{path} is empty: nothing has been stored in it.")
+    if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+        raise StoreError(f"{path} is a database, but not a run that gradlens-otel stored.")
+    if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
+        raise NewerFormat(
+            f"{path} has format {version}, which is newer than this release reads ({VERSION}). "
+            "Upgrade gradlens-otel."
+        )
+    if db.execute("SELECT 1 FROM sqlite_master WHERE type NOT IN ('table', 'index')").fetchone():
+        raise StoreError(f"{path} holds views or triggers, which no stored run does.")
+
+
+def is_damage(error: Exception) -> bool:
+    """As against trouble with the disk or a lock, which may pass."""
+    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+    broken = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    return not isinstance(error, OSError | MemoryError) and code in broken
+
+
+class Columns(dict[int, tuple[str, ...]]):
+    """The lists of column names, read as they are needed."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def __missing__(self, key: int) -> tuple[str, ...]:
+        (content,) = self._db.execute("SELECT content FROM texts WHERE id = ?", (key,)).fetchone()
+        names = self[key] = tuple(map(str, json.loads(content)))
+        return names

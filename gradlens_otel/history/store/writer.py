@@ -1,0 +1,128 @@
+"""Writes one rank's file. Every call here may block on the disk."""
+
+import json
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gradlens_otel.history.store import schema
+from gradlens_otel.history.store.batch import Attempt, Batch, Module
+from gradlens_otel.history.store.blocks import Blocks
+from gradlens_otel.history.store.schema import STEPS
+from gradlens_otel.history.store.tables import packed
+
+_FULL, _ROOMY = (
+    0.8,
+    0.7,
+)  # of the limit: thinning begins at one and ends at the other. The rest is the journal's
+_LEFT_ALONE = 0.12  # of the limit: layer detail and recordings shrink to this before any step is thinned
+
+
+class Writer:
+    def __init__(self, path: Path, limit_bytes: float, attempt: Attempt, modules: Sequence[Module]) -> None:
+        self.path = path
+        self.over_limit = False
+        self._limit = limit_bytes
+        self.db = db = schema.connect(path, "rwc", timeout=1.0)
+        try:
+            if schema.is_blank(db):
+                db.executescript(
+                    "PRAGMA auto_vacuum = INCREMENTAL; BEGIN;"
+                    f"PRAGMA application_id = {schema.APPLICATION_ID}; PRAGMA user_version = {schema.VERSION};"
+                    f"{schema.TABLES} COMMIT;"
+                )
+            schema.check(db, path)
+            db.executescript(
+                "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF; PRAGMA cache_size = -1000"
+            )
+            with self._transaction() as blocks:
+                values = (blocks.text(modules), json.dumps(vars(attempt)))
+                self.number = db.execute("INSERT INTO attempts VALUES (NULL, ?, ?)", values).lastrowid or 0
+        except BaseException:
+            db.close()
+            raise
+
+    def write(self, batch: Batch) -> None:
+        db, attempt = self.db, self.number
+        with self._transaction() as blocks:
+            db.execute(
+                "UPDATE attempts SET record = ? WHERE id = ?", (json.dumps(vars(batch.attempt)), attempt)
+            )
+            for series, table in batch.tables:
+                blocks.append(attempt, series, table)
+            for number, (incident, facts) in batch.incidents.items():
+                self._put("incidents", number, json.dumps(vars(incident)), json.dumps(facts))
+            for number, recording in batch.recordings.items():
+                for series, table in recording.items():
+                    self._put("recordings", number, series, blocks.text(table.columns), packed(table))
+            for time, checkpoint in batch.checkpoints.items():
+                self._put("checkpoints", time, json.dumps(vars(checkpoint)))
+            for number, step, tags in batch.marks:
+                self._put("marks", number, float(step), json.dumps(tags))
+            if batch.baselines is not None:
+                db.execute("DELETE FROM baselines")
+                self._put("baselines", json.dumps(batch.baselines))
+            if self._used() > _FULL * self._limit:
+                self._make_room(blocks)
+
+    def close(self) -> None:
+        self.db.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Blocks]:
+        self.db.execute("BEGIN IMMEDIATE")
+        try:
+            yield Blocks(self.db)
+            self.db.execute("COMMIT")
+        except BaseException:
+            with suppress(sqlite3.Error):
+                self.db.execute("ROLLBACK")
+            raise
+
+    def _put(self, table: str, *values: object) -> None:
+        self.db.execute(f"REPLACE INTO {table} VALUES (?{', ?' * len(values)})", (self.number, *values))
+
+    def _one(self, query: str, *values: object) -> int:
+        return int(self.db.execute(query, values).fetchone()[0] or 0)
+
+    def _used(self) -> int:
+        return (self._one("PRAGMA page_count") - self._one("PRAGMA freelist_count")) * self._one(
+            "PRAGMA page_size"
+        )
+
+    def _make_room(self, blocks: Blocks) -> None:
+        kinds: tuple[tuple[Callable[[], bool], str], ...] = (
+            (
+                lambda: blocks.thin(steps=False),
+                f"SELECT sum(length(data)) FROM blocks WHERE series != '{STEPS}'",
+            ),
+            (self._drop_recording, "SELECT sum(length(data)) FROM recordings"),
+            (self._drop_marks, "SELECT sum(length(tags) + 20) FROM marks"),
+            (
+                lambda: blocks.thin(steps=True),
+                f"SELECT sum(length(data)) FROM blocks WHERE series = '{STEPS}'",
+            ),
+        )
+        used = self._used()
+        for left_alone in (_LEFT_ALONE * self._limit, 0):
+            for shrink, size_query in kinds:
+                floor = used - self._one(size_query) + left_alone if left_alone else 0
+                while used > max(_ROOMY * self._limit, floor) and shrink():
+                    used = self._used()
+        self.over_limit = used > self._limit
+        # Free pages are used again, so the file is cut only when it is too large. Each call frees one.
+        while self._one("PRAGMA page_count") * self._one("PRAGMA page_size") > max(_FULL * self._limit, used):
+            pages = self._one("PRAGMA page_count")
+            self.db.execute("PRAGMA incremental_vacuum(1)").fetchall()
+            if self._one("PRAGMA page_count") == pages:
+                break
+
+    def _drop_recording(self) -> bool:
+        oldest = "SELECT attempt, incident FROM recordings ORDER BY 1, 2 LIMIT 1"
+        return self.db.execute(f"DELETE FROM recordings WHERE (attempt, incident) = ({oldest})").rowcount > 0
+
+    def _drop_marks(self) -> bool:
+        """Only a run that marks nearly every step has so many."""
+        oldest = "SELECT attempt, number FROM marks ORDER BY 1, 2 LIMIT max(0, (SELECT count(*) - 1000 FROM marks) / 4)"
+        return self.db.execute(f"DELETE FROM marks WHERE (attempt, number) IN ({oldest})").rowcount > 0

@@ -1,0 +1,155 @@
+"""The worker's side of the run store: it takes over from the last attempt, and cuts batches."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import gradlens_otel
+from gradlens_otel import catalog
+from gradlens_otel.catalog import Metric, State
+from gradlens_otel.collectors.layout import Layout
+from gradlens_otel.collectors.outline import modules_of, shape_of
+from gradlens_otel.config import Settings
+from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.guard import Health
+from gradlens_otel.history.store.batch import Attempt, Batch, Past
+from gradlens_otel.history.store.keeper import Keeper
+from gradlens_otel.history.store.place import share_of
+from gradlens_otel.history.store.samples import samples_of
+from gradlens_otel.history.store.tables import middle
+from gradlens_otel.pipeline.figures import Figures
+from gradlens_otel.pipeline.inbox import emptied
+from gradlens_otel.pipeline.recorder import MOST_METRICS, Recorder
+from gradlens_otel.pipeline.recordings import Recordings
+from gradlens_otel.records import Identity, Incident, Series
+
+BATCH_SECONDS = 2.5  # with the worker's turn and the write, well within the 5 s that a kill may lose
+_IDLE_SECONDS = 20.0  # a run that makes no step still says that it is alive
+_BASELINE_SECONDS = 60.0  # the longest between two saves of the detectors' state
+
+
+class Archive:
+    """Without a store, it still keeps the recordings for `explain()`, and counts goodput."""
+
+    def __init__(
+        self, judge: Judge, layout: Layout, settings: Settings, identity: Identity, health: Health
+    ) -> None:
+        self.recordings = Recordings()
+        self.keeper: Keeper | None = None
+        self._judge = judge
+        self._restarted = identity.attempt > 0
+        self._guard = health.guard("store", background=True) if settings.store else health.guard("pipeline")
+        now, shape = time.time(), shape_of(layout) if settings.store else ""
+        who = (identity.run, identity.rank, identity.world_size, identity.host, gradlens_otel.__version__)
+        self._attempt = Attempt(*who, shape, started=now, updated=now)
+        judge.checkpoints.since = now
+        self._began = time.monotonic()
+        self._earlier_seconds = 0.0  # from the start of the run to the start of this process
+        self._recorder: Recorder | None = None
+        if settings.store:
+            limit = share_of(settings.store_megabytes * 1e6, identity.rank, identity.world_size)
+            self.keeper = Keeper(settings.directory, limit, self._attempt, modules_of(layout), self._guard)
+            self._recorder = Recorder(with_layers=identity.rank == 0)
+        self._step: int | None = None
+        self._changed: dict[int, Incident] = {}
+        self._cut = self._saved = float("-inf")
+        self._news = False
+
+    @property
+    def begun(self) -> bool:
+        return self._attempt.first_step is not None
+
+    def is_ready_for(self, step: int) -> bool:
+        """False if a run that begins at `step` may resume a stored one that is still being read."""
+        return self.keeper is None or not (step > 1 or self._restarted) or self.keeper.opened.is_set()
+
+    def begin(self, step: int) -> None:
+        self._attempt = replace(self._attempt, first_step=step)
+        if self._recorder is not None:
+            self._recorder.renumber(step)
+        past = self.keeper.past if self.keeper is not None and self.keeper.opened.is_set() else None
+        if past is None or past.attempt.shape != self._attempt.shape:
+            return
+        counts_on = step > max(1, past.first_step)
+        if counts_on or self._restarted:
+            try:
+                self._resume(past, step, counts_on)
+            except Exception as error:
+                self._guard.count(ValueError(f"the stored baselines are damaged, and start again: {error!r}"))
+
+    def add(self, figures: Figures) -> None:
+        sample = figures.sample
+        if figures.gradient is None and sample.gradient_norm is not None:  # one shard's, and not the model's
+            sample = replace(sample, gradient_norm=None, gradients=None, gradient_cosine=None)
+        self._step, self._news = sample.step, True
+        self.recordings.add(sample)
+        if self._recorder is not None:
+            self._recorder.add(figures, sample)
+
+    def mark(self, tags: dict[str, object]) -> None:
+        if self._recorder is not None:
+            self._recorder.mark(tags)
+
+    def note(self, incident: Incident, news: bool, own_loss: bool | None) -> None:
+        if news and incident.severity != "info":
+            self.recordings.begin(incident, own_loss)
+        elif (facts := self.recordings.facts.get(incident.number)) and incident.resolved_step is not None:
+            facts.setdefault("loss_at_end", middle(self.recordings.latest().column("loss")[-20:]))
+        if self.keeper is not None:
+            self._changed[incident.number] = incident
+
+    def add_facts(self, incident: Incident, **facts: Any) -> None:
+        self.recordings.facts.setdefault(incident.number, {}).update(facts)
+        self.note(incident, False, None)
+
+    def tick(self, now: float, state: State) -> None:
+        urgent = self._changed or self._judge.checkpoints.changed
+        if now - self._cut >= (0.5 if urgent else BATCH_SECONDS if self._news else _IDLE_SECONDS):
+            self.flush(now, state)
+
+    def flush(self, now: float, state: State, final: bool = False) -> None:
+        recorder, judge = self._recorder, self._judge
+        if recorder is None or self.keeper is None:
+            return
+        if final:
+            recorder.end_stretch()
+        if recorder.too_many_metrics:
+            self._guard.say_once("metrics", f"only the first {MOST_METRICS} names in metrics= are stored.")
+        progress: dict[str, Any] = {"last_step": self._step, "redone_steps": judge.trail.redone}
+        attempt = replace(
+            self._attempt, updated=time.time(), state=state, goodput=self.goodput(now), **progress
+        )
+        batch = Batch(attempt, recorder.take_tables(), marks=recorder.take_marks())
+        incidents = self._changed | {incident.number: incident for incident in judge.open_incidents()}
+        facts = self.recordings.facts
+        batch.incidents = {number: (one, dict(facts.get(number, ()))) for number, one in incidents.items()}
+        batch.recordings = self.recordings.take_changed()
+        batch.checkpoints = {checkpoint.time: checkpoint for checkpoint in emptied(judge.checkpoints.changed)}
+        due = now - self._saved >= min(_BASELINE_SECONDS, (now - self._began) / 2)
+        if self.begun and (final or batch.checkpoints or (due and self._news)):
+            batch.baselines, self._saved = judge.state(with_incidents=False), now
+        self._changed, self._cut, self._news = {}, now, False
+        self.keeper.submit(batch)
+
+    def goodput(self, now: float) -> float | None:
+        """The share of the time since the run first started that went into steps that still count."""
+        wall = self._earlier_seconds + now - self._began
+        return min(1.0, self._judge.trail.seconds / wall) if self.begun and wall > 0 else None
+
+    def series(self, now: float) -> dict[Metric, Series]:
+        checkpoints = self._judge.checkpoints
+        values: dict[Metric, float | None] = {catalog.GOODPUT: self.goodput(now)}
+        values[catalog.REDONE_STEPS] = self._judge.trail.redone
+        if (healthy := checkpoints.last_healthy()) is not None:
+            values[catalog.CHECKPOINT_STEP] = healthy.step
+        if checkpoints.gaps:
+            values[catalog.CHECKPOINT_INTERVAL] = max(checkpoints.gaps)
+            values[catalog.CHECKPOINT_AGE] = self._attempt.started + now - self._began - checkpoints.since
+        return {metric: {(): value} for metric, value in values.items() if value is not None}
+
+    def _resume(self, past: Past, step: int, counts_on: bool) -> None:
+        ledger = past.baselines["ledger"] | {"incidents": [vars(one) for one in past.incidents[-1000:]]}
+        ledger["count"] = max([ledger["count"], *(incident.number for incident in past.incidents)])
+        self._judge.resume(past.baselines | {"ledger": ledger}, step, counts_on, samples_of(past.later))
+        self._attempt = replace(self._attempt, continues=past.attempt.number, counts_on=counts_on)
+        self._earlier_seconds = max(0.0, self._attempt.started - past.started)

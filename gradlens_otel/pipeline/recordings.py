@@ -1,0 +1,107 @@
+"""The flight recorder: the latest steps in full, and a copy of those around each incident."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from gradlens_otel.history.store.batch import Recording
+from gradlens_otel.history.store.samples import table_of
+from gradlens_otel.history.store.schema import STEPS
+from gradlens_otel.history.store.tables import Table, stacked
+from gradlens_otel.records import Incident, Sample
+
+BEFORE, AFTER = 200, 50  # steps before the onset, and after the detection
+_RING = 1300  # a plateau, the slowest to be found, takes 1,000 steps
+_KEPT_BYTES = 32 << 20  # of recordings in memory, for explain()
+_SAMPLED = {
+    "weight_norm": "weight_norms",
+    "update_ratio": "update_ratios",
+    "activation_rms": "activation_rms",
+    "dead_units": "dead_units",
+}
+
+
+@dataclass
+class _Open:
+    samples: list[Sample]
+    left: int = AFTER
+    saved: int = 0  # how many of the samples the store has
+
+
+class Recordings:
+    def __init__(self) -> None:
+        self.facts: dict[int, dict[str, Any]] = {}  # by the incident's number
+        self._ring: deque[Sample] = deque(maxlen=_RING)
+        self._open: dict[int, _Open] = {}
+        self._done: dict[int, Recording] = {}
+        self._unsaved: set[int] = set()
+
+    def add(self, sample: Sample) -> None:
+        if self._open:
+            self._extend(sample)
+        self._ring.append(sample)
+
+    def begin(self, incident: Incident, own_loss: bool | None) -> None:
+        """Call after the sample that opened the incident, or made it graver, was added."""
+        earlier: list[Sample] = []
+        since: list[Sample] = []
+        step: float = math.inf
+        for sample in reversed(self._ring):
+            if sample.step > step and not earlier:  # beyond a rollback, the same numbers are other steps
+                break
+            step = sample.step
+            (since if step >= incident.step and not earlier else earlier).append(sample)
+        since.reverse()
+        before = [one for one in earlier if one.step >= incident.step - BEFORE]
+        before = before if len(before) >= BEFORE else earlier[:BEFORE]
+        self._open[incident.number] = _Open([*reversed(before), *since])
+        self._done.pop(incident.number, None)
+        origin = next((sample.origin for sample in since if sample.origin), None)
+        self.facts.setdefault(incident.number, {}).update(
+            origin=origin and list(origin),
+            sound_weights=any(sample.sound_weights for sample in since[:1]),
+            own_loss=own_loss,
+            without_gradient=list(since[-1].without_gradient) if since else [],
+        )
+        if len(self.facts) > 1000:
+            del self.facts[min(self.facts)]
+
+    def get(self, number: int) -> Recording:
+        return _tables(self._open[number].samples) if number in self._open else self._done.get(number, {})
+
+    def latest(self) -> Table:
+        return table_of(list(self._ring)[-AFTER:])
+
+    def take_changed(self) -> dict[int, Recording]:
+        """A recording is stored as it grows, since the process may not live to complete it."""
+        changed = {number: self._done[number] for number in self._unsaved if number in self._done}
+        self._unsaved.clear()
+        for number, one in self._open.items():
+            if one.saved < len(one.samples):
+                one.saved, changed[number] = len(one.samples), _tables(one.samples)
+        return changed
+
+    def _extend(self, sample: Sample) -> None:
+        is_new_step = not self._ring or self._ring[-1].step != sample.step
+        for number, one in list(self._open.items()):
+            one.left -= is_new_step
+            if one.left >= 0 and len(one.samples) < 2 * _RING:
+                one.samples.append(sample)
+                continue
+            self._done[number] = _tables(self._open.pop(number).samples)
+            self._unsaved.add(number)
+            while len(self._done) > 1 and (len(self._done) > 200 or self._bytes() > _KEPT_BYTES):
+                del self._done[next(iter(self._done))]
+
+    def _bytes(self) -> int:
+        return sum(table.values.nbytes for recording in self._done.values() for table in recording.values())
+
+
+def _tables(samples: list[Sample]) -> Recording:
+    tables = {STEPS: table_of(samples)}
+    for series, name in {"gradient_norm": "gradients", **_SAMPLED}.items():
+        tables[series] = stacked(
+            (one.step, layers) for one in samples if (layers := getattr(one, name)) is not None
+        )
+    return {series: table for series, table in tables.items() if table.values.size}
