@@ -7,7 +7,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -78,6 +78,10 @@ class ForwardHook:
             torch_modules._global_module_registration_hooks.pop(self._key, None)
             if _QUIET in warnings.filters:
                 warnings.filters.remove(_QUIET)  # type: ignore[attr-defined]
+
+    @property
+    def roots(self) -> Mapping[str, nn.Module]:
+        return self._layout.roots
 
     def any_root_training(self) -> bool:
         return any(root.training for root in self._layout.roots.values())

@@ -13,6 +13,7 @@ from torch import nn
 from gradlens_otel.collectors.activations import Activations, ActivationSample, measurable
 from gradlens_otel.collectors.courier import Courier
 from gradlens_otel.collectors.dead_units import DeadSample, DeadUnits
+from gradlens_otel.collectors.flops import Count, FlopCounter
 from gradlens_otel.collectors.forward import ForwardHook
 from gradlens_otel.collectors.internals import current_backward, is_capturing, is_transformed, unobserved
 from gradlens_otel.collectors.layout import Layout
@@ -33,6 +34,7 @@ class Sampled:
     dead_units: DeadSample | None = None
     weights: WeightNorms | None = None  # before the step's update
     update: Update | None = None
+    flops: Count | None = None
 
 
 class Sampler:
@@ -43,6 +45,8 @@ class Sampler:
     ) -> None:
         self.hook = ForwardHook(layout)
         self.weights = Weights(courier)
+        self._flops_guard = health.guard("mfu")
+        self.flops = FlopCounter(self._flops_guard)
         self.on_first_call: Callable[[], None] = lambda: None  # of a sampled step
         self._courier = courier
         self._optimizers = optimizers
@@ -71,6 +75,7 @@ class Sampler:
         self._seen_forward.clear()
         self._backwards = 0
         self._dead_units.start_step(new_round=full)
+        self.flops.begin(full)
         self.hook.attach()
         self.hook.listener = self._on_forward
 
@@ -108,11 +113,14 @@ class Sampler:
         if self.weights.compared:
             self._finish_update(layout)
         result, self._result = self._result, None
+        self.flops.seconds += seconds or 0.0
         more_rows = False
         if result is not None:
             with unobserved():
                 result.activations = self._activations_guard(self._activations.finish)
                 result.dead_units = self._dead_guard(self._dead_units.finish)
+            if self.flops.counting:
+                result.flops = self._flops_guard(self.flops.finish, layout, self.hook.compiled)
             more_rows = self._dead_units.waiting and self._schedule.every is None
             if result.full and self._backwards:
                 self._say_if_blind(layout)
@@ -142,6 +150,8 @@ class Sampler:
             self._activations_guard.unavailable(reason, message, logging.INFO)
 
     def _on_forward(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if self.flops.counting:
+            self._flops_guard(self.flops.observe, layer, module, output, self.hook.roots)
         result = self._result
         if result is None or not torch.is_grad_enabled():
             return

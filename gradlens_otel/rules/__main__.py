@@ -25,6 +25,8 @@ from gradlens_otel.rules.options import RuleOptions
 @click.option("--straggler-after", default=RuleOptions.straggler_after, help="Wait on a slow rank.")
 @click.option("--straggler-window", default=RuleOptions.straggler_window, help="Span of a rank's mean wait.")
 @click.option("--checkpoint-after", default=RuleOptions.checkpoint_after, help="Least age of an overdue one.")
+@click.option("--mfu-after", default=RuleOptions.mfu_after, help="Wait on a drop in MFU.")
+@click.option("--mfu-window", default=RuleOptions.mfu_window, help="Span of the usual MFU.")
 @click.option("--failing-after", default=RuleOptions.failing_after, help="Wait on the monitor's own failure.")
 @click.option("--unreachable-after", default=RuleOptions.unreachable_after, help="Wait on a new target.")
 @click.option(

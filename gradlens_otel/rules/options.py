@@ -34,6 +34,8 @@ class RuleOptions:
     straggler_after: str = "10m"
     straggler_window: str = "5m"
     checkpoint_after: str = "30m"
+    mfu_after: str = "15m"
+    mfu_window: str = "6h"
     failing_after: str = "5m"
     unreachable_after: str = "15m"
     unreachable_window: str = "1h"

@@ -230,6 +230,19 @@ groups:
       description: Run {{ $labels.run }} has saved no checkpoint for {{ humanizeDuration $value }}, far longer than before.
       runbook_url: docs/runbook.md#gradlenscheckpointoverdue
       dashboard_url: http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
+  - alert: GradlensMFUDropped
+    expr: |-
+      avg by (run, namespace) (avg_over_time(gradlens_model_flops_per_second[5m]))
+      / avg by (run, namespace) (quantile_over_time(0.5, gradlens_model_flops_per_second[6h] offset 15m)) < 0.8
+      and on (run, namespace) gradlens_run_state{state="running"} == 1
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: A run uses its devices less well than before.
+      description: The model FLOP/s of run {{ $labels.run }}, and so its MFU, is at {{ humanizePercentage $value }} of its usual level.
+      runbook_url: docs/runbook.md#gradlensmfudropped
+      dashboard_url: http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . }}{{ end }}
   - alert: GradlensMonitorFailing
     expr: group by (run, namespace, collector) (gradlens_collector_up{reason="errors"} == 0)
     for: 5m
