@@ -73,6 +73,8 @@ class FlopCounter:
         """None if no backward pass came through the model in this step."""
         self.counting = False
         reached = list(self._reached.values())
+        if self._guard.errors > self._errors_before:
+            return Count(None, None, "not_counted", "counting failed")
         if not reached and not compiled:
             return None
         self._counts += 1
@@ -90,6 +92,7 @@ class FlopCounter:
         return Count(2 * shares.total(), most)
 
     def _start(self) -> None:
+        self._errors_before = self._guard.errors
         self._seen: set[int] = set()
         self._reached: dict[int, tuple[str, str, int | None]] = {}
         self._unrecorded: dict[str, bool] = {}  # layers that left no node, and whether they were training

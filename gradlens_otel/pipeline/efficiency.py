@@ -64,6 +64,8 @@ class Efficiency:
     def series(self, now: float) -> dict[Metric, Series]:
         if not self._window or now - self._window[-1][0] > WINDOW + 5 * self._last_seconds:
             return {}  # a run that stands still must not show its old speed
+        if not (self._guard.enabled or self._given):
+            return {}
         recent = [second for second in self._window if second[0] > self._window[-1][0] - WINDOW]
         if not (seconds := sum(second[2] for second in recent)):
             return {}

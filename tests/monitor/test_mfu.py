@@ -252,3 +252,14 @@ def test_a_hung_gpu_holds_one_thread_and_its_old_figures_go(gpu, monkeypatch):
         assert len(calls) == 2
     finally:
         free.set()
+
+
+def test_a_count_that_failed_in_part_is_not_used(monkeypatch):
+    real, calls = flops._precision, itertools.count()
+    monkeypatch.setattr(flops, "_precision", lambda *args: real(*args) if next(calls) % 3 else 1 / 0)
+    with serve(model := mlp()) as monitor:
+        for x in rows(4, 4):
+            monitor.log(backward(model, x))
+        monitor.get_stats()
+        metrics = scrape(monitor.url)
+    assert (metrics.value(catalog.MODEL_FLOPS), reason(metrics)) == (None, "not_counted")
