@@ -221,8 +221,9 @@ RANK_WAIT = Counter(
     "Time spent waiting for other ranks, partly sampled. A straggler waits the least. On a GPU, DDP only.",
     "s",
 )
-RANK_COLLECTIVES = Counter(
-    "gradlens.rank.collectives", "Collectives entered. In a hang, the rank that stopped first has the fewest."
+RANK_COLLECTIVES = Gauge(
+    "gradlens.rank.collectives",
+    "Collectives entered in live groups. In a hang, the rank that stopped first has the fewest.",
 )
 
 CHECKPOINT_STEP = Gauge("gradlens.checkpoint.healthy_step", "Step of the last healthy checkpoint.")

@@ -109,7 +109,7 @@ class Monitor:
         """Lists with an entry for each of the latest steps: 10,000, or fewer for a model with many tensors."""
         if self._session is None:
             return History().lists()
-        return self._session.pipeline.read(lambda analysis: analysis.history).lists()
+        return self._session.pipeline.read(lambda analysis: analysis.history.copy()).lists()
 
     def incidents(self) -> list[Incident]:
         """The run's incidents, oldest first."""

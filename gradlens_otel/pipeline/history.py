@@ -19,16 +19,17 @@ class _Entry(NamedTuple):
     loss: float | None
     norm: float | None
     selection: Selection | None
-    squares: Floats | None
+    start: int  # of its squares in the ring
     nan_alert: str | None
     relu_zeros: dict[str, float]
     custom: dict[str, float]
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self, ring: Floats) -> dict[str, Any]:
         norms = {}
-        if self.selection is not None and self.squares is not None:
-            shown = self.selection.present & np.isfinite(self.squares)
-            values = zip(self.selection.names.parameters, np.sqrt(self.squares).tolist(), shown, strict=True)
+        if self.selection is not None:
+            squares = ring[self.start : self.start + len(self.selection.present)]
+            shown = self.selection.present & np.isfinite(squares)
+            values = zip(self.selection.names.parameters, np.sqrt(squares).tolist(), shown, strict=True)
             norms = {name: norm for name, norm, show in values if show}
         return {
             "step": self.step,
@@ -41,40 +42,71 @@ class _Entry(NamedTuple):
         }
 
 
-_NOTHING = _Entry(None, None, None, None, None, None, {}, {})
+_NOTHING = _Entry(None, None, None, None, 0, None, {}, {})
 
 
 class History:
-    """The latest steps, one entry for each `log()`. Dicts are built only when asked for."""
+    """The latest steps, one entry for each `log()`. Dicts are built only when asked for.
+
+    The numbers share one array. Thousands of small ones would lie between the trainer's tensors on the heap,
+    and keep hundreds of megabytes from being used again.
+    """
 
     def __init__(self) -> None:
         self._entries: deque[_Entry] = deque()
+        self._ring: Floats = np.empty(0)
+        self._width = self._end = 0
+
+    def copy(self) -> "History":
+        other = History()
+        other._entries, other._ring = self._entries.copy(), self._ring.copy()
+        return other
 
     def add(self, figures: Figures, relu_zeros: dict[str, float]) -> None:
         sample, gradient = figures.sample, figures.gradient
         alert = "Loss" if sample.loss is not None and not math.isfinite(sample.loss) else None
-        entry = _Entry(sample.step, sample.loss, None, None, None, alert, relu_zeros, figures.custom)
-        size = len(figures.custom) + len(relu_zeros) + 1
+        norm, selection, start = None, None, 0
         if gradient is not None:
             norm, squares = sample.gradient_norm, gradient.squares
             if norm is not None and not math.isfinite(norm):
                 bad = ~np.isfinite(squares)
                 first = next((position for position in gradient.reading.fired if bad[position]), bad.argmax())
                 alert = f"Gradient@{gradient.selection.names.parameters[first]}"
-            entry = _Entry(entry.step, entry.loss, norm, gradient.selection, squares, alert, *entry[-2:])
-            size += len(squares)
-        self._entries.append(entry)
+            selection, start = gradient.selection, self._keep(squares)
+        self._entries.append(
+            _Entry(sample.step, sample.loss, norm, selection, start, alert, relu_zeros, figures.custom)
+        )
+        size = self._width + len(figures.custom) + len(relu_zeros) + 1
         while len(self._entries) > min(MOST_STEPS, max(1, MOST_NUMBERS // size)):
             self._entries.popleft()
 
     def stats(self, step: int) -> dict[str, Any]:
         """The figures of `step`. They are absent if it is not the last one here."""
         if self._entries and self._entries[-1].step == step:
-            return self._entries[-1].stats()
-        return _NOTHING._replace(step=step).stats()
+            return self._entries[-1].stats(self._ring)
+        return _NOTHING._replace(step=step).stats(self._ring)
 
     def lists(self) -> dict[str, list[Any]]:
-        steps = [entry.stats() for entry in self._entries.copy()]
-        lists = {key: [stats[key] for stats in steps] for key in _NOTHING.stats()}
+        steps = [entry.stats(self._ring) for entry in self._entries]
+        lists = {key: [stats[key] for stats in steps] for key in _NOTHING.stats(self._ring)}
         lists["nan_alerts"] = lists.pop("nan_alert")
         return lists
+
+    def _keep(self, squares: Floats) -> int:
+        if len(squares) > self._width:
+            self._widen(len(squares))
+        start = self._end % len(self._ring)
+        self._ring[start : start + len(squares)] = squares
+        self._end = start + self._width
+        return start
+
+    def _widen(self, width: int) -> None:
+        rows = min(MOST_STEPS, max(1, MOST_NUMBERS // width))
+        old, entries = self._ring, list(self._entries)[-rows:]
+        self._ring, self._width, self._end = np.empty(rows * width), width, 0
+        self._entries = deque(
+            entry._replace(start=self._keep(old[entry.start : entry.start + len(entry.selection.present)]))
+            if entry.selection is not None
+            else entry
+            for entry in entries
+        )

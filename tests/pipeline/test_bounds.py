@@ -9,7 +9,7 @@ from gradlens_otel.demo.models import Transformer
 from gradlens_otel.demo.training import draw
 from gradlens_otel.pipeline import history, inbox
 from gradlens_otel.pipeline.groups import MOST_GROUPS, group_layers
-from tests.support.training import float64_norms, mlp, serve, train, watch
+from tests.support.training import float64_norms, loss_of, mlp, python, serve, train, watch
 from tests.support.web import scrape
 
 
@@ -72,6 +72,39 @@ def test_history_keeps_the_latest_steps(monkeypatch):
     with watch(model) as monitor:
         train(model, monitor, 8)
     assert monitor.get_history()["step"] == [4, 5, 6, 7, 8]
+
+
+def test_history_keeps_each_steps_norms_as_the_model_grows(monkeypatch):
+    monkeypatch.setattr(history, "MOST_NUMBERS", 60)
+    model, expected = mlp(), []
+    with watch(model) as monitor:
+        for step in range(25):
+            if step == 22:
+                model.append(nn.Linear(4, 4))
+            loss_of(model).backward()
+            expected.append(pytest.approx(float64_norms(model), rel=1e-5))
+            monitor.log(1.0)
+    kept = monitor.get_history()["grad_norm"]
+    assert len(kept) > 3
+    assert kept == expected[-len(kept) :]
+
+
+def test_history_leaves_nothing_between_the_trainers_tensors():
+    result = python("""
+        import psutil
+        from benchmarks.workloads import mlp
+        from tests.support.training import watch
+        model, inputs, _ = mlp()
+        monitor = watch(model)
+        for step in range(5001):
+            model(inputs).square().mean().backward()
+            model.zero_grad()
+            monitor.log(1.0)
+            if step in (1500, 5000):
+                print(psutil.Process().memory_info().rss >> 20)
+    """)
+    early, late = map(int, result.stdout.split())
+    assert late - early < 30
 
 
 def test_custom_names_are_capped():

@@ -100,9 +100,7 @@ def test_a_death_names_the_rank_whose_end_differs(check, ends, more):
     ],
 )
 def test_a_stall_names_the_rank_with_the_fewest_collectives(check, entered, text):
-    inputs = ranks((30,), (30,), (30,)) + by_rank(
-        "gradlens_rank_collectives_total", [f"{n}x30" for n in entered]
-    )
+    inputs = ranks((30,), (30,), (30,)) + by_rank("gradlens_rank_collectives", [f"{n}x30" for n in entered])
     inputs += by_rank("gradlens_phase", ["1x30", "1x30", "0x30"], phase="train")
     inputs += by_rank("gradlens_phase", ["0x30", "0x30", "1x30"], phase="data")
     for rank in range(3):
