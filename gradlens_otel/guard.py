@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -38,22 +39,36 @@ class Guard:
         """Call `function`. Gives None if it raised, or if the component is switched off."""
         if not self.enabled:
             return None
-        calls, start = self._calls, self._clock()
+        calls = self._calls
         nested, calls.open = calls.open, True
+        # A thread's clock takes a system call, so it is not read for time that is being counted already.
+        start = None if nested and self._clock is time.thread_time else self._clock()
         try:
             result = function(*args, **kwargs)
         except Exception as error:
             self._failed(getattr(function, "__code__", None), error)
             return None
         finally:
-            seconds = self._clock() - start
-            self.seconds += seconds
             calls.open = nested
-            if nested:
-                self.nested_seconds += seconds
+            if start is not None:
+                seconds = self._clock() - start
+                self.seconds += seconds
+                if nested:
+                    self.nested_seconds += seconds
         if self._streaks:
             self._streaks.pop(getattr(function, "__code__", None), None)
         return result
+
+    @contextmanager
+    def charged(self) -> Iterator[None]:
+        """Count a block's time, once for all the guarded calls in it."""
+        nested, self._calls.open, start = self._calls.open, True, self._clock()
+        try:
+            yield
+        finally:
+            self._calls.open = nested
+            if not nested:
+                self.seconds += self._clock() - start
 
     def count(self, error: BaseException) -> None:
         """Count an error that is no reason to give up, such as a dead collector."""

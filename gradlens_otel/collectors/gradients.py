@@ -5,6 +5,7 @@ that optimizer's parameters, so a later backward (a GAN's generator, say) cannot
 step, `log()` commits it.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -232,5 +233,5 @@ def _choose_probe(gradients: list[Tensor]) -> tuple[int, Tensor] | None:
     ends = len(usable) // 4
     position = max(usable[ends : len(usable) - ends], key=lambda i: gradients[i].numel())
     size = gradients[position].numel()
-    stride = size // _PROBED_COORDINATES | 1  # odd, so that it does not follow one column
+    stride = math.ceil(size / _PROBED_COORDINATES) | 1  # odd, so that it does not follow one column
     return position, torch.arange(0, size, stride, device=gradients[position].device)

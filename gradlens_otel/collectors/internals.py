@@ -29,8 +29,8 @@ def can_follow_backward() -> bool:
     """Whether this torch has the calls above. Runs no backward, which would start the engine's threads."""
     try:
         return (
-            _C._current_graph_task_id() == -1
-            and current_node() is None
+            isinstance(_C._current_graph_task_id(), int)
+            and current_node() is not NotImplemented
             and callable(torch.autograd.Variable._execution_engine.queue_callback)
         )
     except Exception:

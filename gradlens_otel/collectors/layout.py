@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -28,7 +29,16 @@ class Names:
 
     def by_layer(self, values: Floats) -> Floats:
         """Sum a value for each parameter into one for each layer."""
+        if self._starts is not None:
+            return np.add.reduceat(
+                values, self._starts
+            )  # it keeps the interpreter's lock, as bincount does not
         return np.bincount(self.owners, values, len(self.layers))  # type: ignore[return-value]
+
+    @cached_property
+    def _starts(self) -> NDArray[np.intp] | None:
+        steps = np.diff(self.owners, prepend=-1)
+        return np.flatnonzero(steps) if len(steps) and (steps >= 0).all() else None
 
 
 def is_a(module: object, *class_names: str) -> bool:

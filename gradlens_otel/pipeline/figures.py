@@ -14,6 +14,9 @@ from gradlens_otel.guard import Health
 from gradlens_otel.pipeline.gradient import Gradient
 from gradlens_otel.records import Floats, Layers, Origin, Sample
 
+# Unlike `dot`, this keeps the interpreter's lock. Handing that to the trainer and back costs more than a step's work.
+_sum = np.add.reduce
+
 
 @dataclass(slots=True)
 class Figures:
@@ -31,14 +34,7 @@ class Figures:
     activations: ActivationFigures | None = None
     sampled: bool = False  # it has some figure that is not taken on every step
     deep: dict[str, Layers] | None = None  # by series
-
-    @property
-    def nonfinite(self) -> list[str]:
-        """The sources that hold NaN or infinity."""
-        sample = self.sample
-        values = (("loss", sample.loss), ("gradient", sample.gradient_norm))
-        sources = [source for source, value in values if value is not None and not math.isfinite(value)]
-        return [*sources, "weight"] if sample.nonfinite_weights else sources
+    nonfinite: tuple[str, ...] = ()  # the sources that hold NaN or infinity
 
 
 class Interpreter:
@@ -79,7 +75,7 @@ class Interpreter:
 
     def _read_gradient(self, gradient: Gradient, figures: Figures) -> None:
         sample, reading = figures.sample, gradient.reading
-        norm = math.sqrt(gradient.squares.sum())
+        norm = math.sqrt(_sum(gradient.squares))
         if reading.scale is not None:
             sample.loss_scale = settle(reading.scale.factor)
             if not math.isfinite(norm):
@@ -117,12 +113,12 @@ class Interpreter:
 
     def _turn(self, direction: Floats | None) -> float | None:
         before, self._direction = self._direction, None
-        if direction is None or not 0 < (length := math.sqrt(direction.dot(direction))) < math.inf:
+        if direction is None or not 0 < (length := math.sqrt(_sum(direction * direction))) < math.inf:
             return None
         self._direction = (direction, length)
         if before is None or len(before[0]) != len(direction):
             return None
-        return float(direction.dot(before[0])) / (length * before[1])
+        return float(_sum(direction * before[0])) / (length * before[1])
 
     def _trace(self, step: Step, gradient: Gradient | None, figures: Figures) -> None:
         """Find where NaN or infinity came from. After the first bad step, all layers may be infected."""
@@ -131,6 +127,12 @@ class Interpreter:
         bad_before = before.first_nonfinite() if before else None
         bad_after = step.weights_after.first_nonfinite() if step.weights_after else None
         sample.nonfinite_weights = bad_before is not None or bad_after is not None
+        if sample.loss is not None and not math.isfinite(sample.loss):
+            figures.nonfinite += ("loss",)
+        if sample.gradient_norm is not None and not math.isfinite(sample.gradient_norm):
+            figures.nonfinite += ("gradient",)
+        if sample.nonfinite_weights:
+            figures.nonfinite += ("weight",)
         bad = bool(figures.nonfinite)
         if (bad and not self._was_bad) or sample.skipped:
             sample.sound_weights = before is not None and bad_before is None

@@ -135,7 +135,7 @@ class Pipeline:
             yield False
             return
         try:
-            with np.errstate(all="ignore"):  # NaN and overflow are figures here, not accidents
+            with self._guard.charged(), np.errstate(all="ignore"):  # NaN and overflow are figures here
                 self._drain(give_up)
                 yield True
         finally:

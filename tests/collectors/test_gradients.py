@@ -241,7 +241,8 @@ def test_parameters_that_are_replaced_or_added():
     with watch(model) as monitor:
         step_and_check(model, monitor, loss_of(model))
         model.append(nn.Linear(4, 4))
-        assert "5.bias" in step_and_check(model, monitor, loss_of(model))
+        for _ in range(3):
+            assert "5.bias" in step_and_check(model, monitor, loss_of(model))
         model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
         train(model, monitor, 1)
         step_and_check(model, monitor, loss_of(model))
