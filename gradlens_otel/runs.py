@@ -141,7 +141,7 @@ class Run:
 
     def report(self, path: str | os.PathLike[str], *, compare: "Run | None" = None) -> None:
         """Write the page as one file that needs no server and no network."""
-        content = report(self._reader(), compare and compare._reader())
+        content = report(self._reader(), None if compare is None else compare._reader())
         Path(path).expanduser().write_text(content, encoding="utf-8")
 
     def plot(self) -> Any:

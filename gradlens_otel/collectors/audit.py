@@ -55,9 +55,9 @@ def audit_dead_units(
         past_first[0] |= bool(module._parameters) and module is not model
 
     past_first, count = [False], 0
-    modes = {module: module.training for module in model.modules()}
     with ExitStack() as stack:
-        stack.callback(lambda: [setattr(module, "training", mode) for module, mode in modes.items()])
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
         # The fused path of Transformer layers calls none of their modules.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)

@@ -100,7 +100,7 @@ class Deep:
                 widened(sample_of(weight.data)) - before, gradient
             )
         # The optimizer's step may have shown that another scaler is in charge than the one we divided by.
-        sure = self._scalers <= {id(self._scaler.scaler)}
+        sure = self._scalers <= {self._scaler_in_charge()}
         found = {
             (f"{kind}.{name}", layer): value
             for (kind, layer), values in self._found.items()
@@ -113,6 +113,10 @@ class Deep:
     def discard(self) -> None:
         self._taps.remove()
         self._found, self._training, self._held, self._scalers = {}, {}, {}, set()
+
+    def _scaler_in_charge(self) -> int:
+        scaler = self._scaler.scaler
+        return id(scaler) if scaler is not None and scaler.is_enabled() else 0
 
     def _channel(self, module: nn.Module, tensor: Tensor) -> int:
         if (axis := channel_axis(module, tensor)) is not None:
@@ -131,7 +135,7 @@ class Deep:
         if (gradient := measurable(gradient)) is None or self._scaler.ambiguous:
             return None
         scale, scaler = self._scaler.scale(), self._scaler.scaler
-        self._scalers.add(id(scaler))
+        self._scalers.add(self._scaler_in_charge())
         if scale is None or scale.unscaled:
             return widened(gradient)
         return widened(gradient) / scaler._scale.to(gradient.device, non_blocking=True)  # type: ignore[no-any-return]

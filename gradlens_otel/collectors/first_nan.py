@@ -1,5 +1,6 @@
 """`diagnose`: one step under close watch, to find the first module that yields NaN or infinity."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -50,7 +51,8 @@ def diagnose(model: nn.Module | Mapping[str, nn.Module], step_fn: Callable[[], o
     if not callable(step_fn):
         raise TypeError(f"diagnose() needs a function that runs one step, not a {type(step_fn).__name__}.")
     watch = _Watch(Layout(roots_of(model)))
-    with watch.hooks:
+    with watch.hooks, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
         if hasattr(torch.compiler, "set_stance"):
             watch.hooks.enter_context(torch.compiler.set_stance("force_eager"))
         watch.hooks.enter_context(register_module_forward_pre_hook(watch.before))

@@ -84,8 +84,11 @@ class Evidence:
         if len(cosines) - first < 4:
             return None
         norms = self.between("grad_norm", steps[first] - 1, self.incident.detected_step)[1]
-        gradual = len(norms) > 2 and (norms[1:] < 4 * norms[:-1]).all()
-        return int(steps[first]) if gradual and norms[-1] > 2 * norms[0] else None
+        if len(norms) < 3 or not norms[-1] > 2 * norms[0] > 0:
+            return None
+        # Full-batch descent keeps its direction too, but it does not grow little by little.
+        gradual = (norms[1:] / norms[:-1]).max() < min(4, (norms[-1] / norms[0]) ** 0.75)
+        return int(steps[first]) if gradual else None
 
     @cached_property
     def zigzags(self) -> bool:

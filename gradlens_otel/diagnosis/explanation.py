@@ -68,7 +68,11 @@ def explain(evidence: Evidence) -> Explanation:
         outlook, outlook_summary = outlook_of(evidence)
         moved = evidence.first_to_move
     cause, *others = list(dict.fromkeys(cause for cause, _ in reasons)) or ["unknown"]
-    lines = [*observed, *(reason for _, reason in reasons if reason), *([blame_line(blame)] if blame else [])]
+    lines = [
+        *observed,
+        *(reason for _, reason in reasons if reason),
+        *([blame_line(blame)] if blame and blame["shares"] else []),
+    ]
     if not evidence.recording and incident.kind not in _OF_THE_PROCESS:
         lines.append("Its recording is no longer kept.")
     alone = moved[1][0] if moved and len(moved[1]) == 1 else None
@@ -128,11 +132,15 @@ def _observations(evidence: Evidence) -> Iterator[str]:
             first = evidence.incident.layer if evidence.incident.layer in layers else layers[0]
             yield f"The gradient of {first} moved first, at step {step:,}{others}."
     if change := evidence.weight_jump:
-        yield f"The weights of {change.layer} had grown {change.factor:,.1f}-fold by step {change.step:,}."
+        yield f"The weights of {change.layer} had grown {_fold(change.factor)} by step {change.step:,}."
     if (change := evidence.update_change) and change.factor > 3:
         yield f"Updates were {change.factor:,.0f} times as large at step {change.step:,}, in the median layer."
     if change := evidence.output_jump:
-        yield f"Activations had grown {change.factor:.3g}-fold by step {change.step:,}, first in {change.layer}."
+        yield f"Activations had grown {_fold(change.factor)} by step {change.step:,}, first in {change.layer}."
+
+
+def _fold(factor: float) -> str:
+    return "without bound" if factor == np.inf else f"{factor:,.{int(factor < 10)}f}-fold"
 
 
 def _row(label: str, text: str) -> str:

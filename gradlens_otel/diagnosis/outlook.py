@@ -47,9 +47,11 @@ def _while_open(evidence: Evidence, usual: float | None) -> tuple[Outlook, str]:
     state = f"the loss is {now:.4g}, where it was {usual:.4g}"
     if not _high(now, usual):
         norm, usual_norm = middle(latest.column("grad_norm")[-10:]), evidence.usual("grad_norm")
-        if norm is not None and usual_norm and norm < 3 * usual_norm:
-            return "recovering", f"It is recovering: {state}, and the gradient is near its usual size."
+        if norm is None or not usual_norm or norm < 3 * usual_norm:
+            return "recovering", f"It is recovering: {state}."
         return "ongoing", f"It is still going on, but {state}, so the weights may be unharmed."
+    if (jump := evidence.rate_jump) and (middle(latest.column("learning_rate")[-3:]) or 0) > jump.after / 2:
+        return "rollback", f"{back}: {state}, and the learning rate is still as high."
     earlier = middle(losses[: len(losses) // 2]) or np.inf
     if now < usual + 0.5 * abs(usual) and now - usual < 0.7 * (earlier - usual):
         return "recovering", f"It is recovering: {state}, and falling."

@@ -36,7 +36,11 @@ def _blow_up(evidence: Evidence) -> Reasons:
         yield "learning_rate", "Successive gradients point in opposite directions: each step overshoots."
     elif evidence.rate_climb:
         yield "learning_rate", ""
-    elif evidence.incident.kind == "exploding_gradients" and (moved := evidence.first_to_move):
+    elif (
+        since is None
+        and evidence.incident.kind == "exploding_gradients"
+        and (moved := evidence.first_to_move)
+    ):
         usual, losses = evidence.usual("loss"), evidence.during("loss")
         if (
             len(moved[1]) < moved[2]

@@ -1,5 +1,6 @@
 """Gathers what the run store keeps, until the next batch is cut. It does no I/O."""
 
+import struct
 from array import array
 from collections import defaultdict
 from collections.abc import Mapping
@@ -30,6 +31,7 @@ _COLUMNS = (
     "mark",
 )
 _WIDTH = len(_COLUMNS) + 1
+_ROW = struct.Struct(f"{_WIDTH}d")
 
 
 class Recorder:
@@ -38,7 +40,7 @@ class Recorder:
     def __init__(self, with_layers: bool) -> None:
         self.too_many_metrics = False
         self._with_layers = with_layers
-        self._rows = array("d")
+        self._rows = bytearray()
         self._metrics: dict[str, array[float]] = {}  # each a row's place and its value, in turn
         self._layers: defaultdict[str, list[tuple[int, Layers]]] = defaultdict(list)
         self._marks: list[tuple[int, int, Mapping[str, object]]] = []
@@ -58,24 +60,22 @@ class Recorder:
         if figures.custom:
             self._add_metrics(figures.custom)
         norm, absent = sample.gradient_norm, ABSENT
-        self._rows.fromlist(
-            [
-                sample.step,
-                figures.wall_time or absent,
-                absent if sample.loss is None else sample.loss,
-                absent if norm is None else norm,
-                absent if sample.learning_rate is None else sample.learning_rate,
-                absent if sample.step_seconds is None else sample.step_seconds,
-                absent if figures.samples is None else figures.samples,
-                absent if figures.tokens is None else figures.tokens,
-                absent if sample.gradient_cosine is None else sample.gradient_cosine,
-                absent if sample.loss_scale is None else sample.loss_scale,
-                sample.skipped or absent,
-                sample.nonfinite_weights or absent,
-                sample.host_memory_bytes or absent,
-                sample.device_memory_bytes or absent,
-                self._mark,
-            ]
+        self._rows += _ROW.pack(
+            sample.step,
+            figures.wall_time or absent,
+            absent if sample.loss is None else sample.loss,
+            absent if norm is None else norm,
+            absent if sample.learning_rate is None else sample.learning_rate,
+            absent if sample.step_seconds is None else sample.step_seconds,
+            absent if figures.samples is None else figures.samples,
+            absent if figures.tokens is None else figures.tokens,
+            absent if sample.gradient_cosine is None else sample.gradient_cosine,
+            absent if sample.loss_scale is None else sample.loss_scale,
+            sample.skipped or absent,
+            sample.nonfinite_weights or absent,
+            sample.host_memory_bytes or absent,
+            sample.device_memory_bytes or absent,
+            self._mark,
         )
         if not self._with_layers:
             return
@@ -96,8 +96,8 @@ class Recorder:
 
     def renumber(self, step: int) -> None:
         """Gradients that were applied before the first `log()` did not know the step that it would give."""
-        for place in range(0, len(self._rows), _WIDTH):
-            self._rows[place] = step
+        for place in range(0, len(self._rows), _ROW.size):
+            struct.pack_into("d", self._rows, place, step)
         self._marks = [(number, step, tags) for number, _, tags in self._marks]
         self._layers.clear()
         self._peak = None
@@ -114,7 +114,7 @@ class Recorder:
         return [(series, table) for series, table in tables if table.columns]
 
     def _take_steps(self) -> Table:
-        rows, self._rows = np.frombuffer(self._rows).reshape(-1, _WIDTH), array("d")
+        rows, self._rows = np.frombuffer(self._rows).reshape(-1, _WIDTH), bytearray()
         values = np.full((len(_COLUMNS) + len(self._metrics), len(rows)), ABSENT)
         values[: len(_COLUMNS)] = rows.T[1:]
         for column, (name, pairs) in zip(values[len(_COLUMNS) :], self._metrics.items(), strict=True):
@@ -125,7 +125,7 @@ class Recorder:
         return Table(names, rows[:, 0].copy(), values).without_empty_columns()
 
     def _add_metrics(self, metrics: Mapping[str, float]) -> None:
-        place = len(self._rows) // _WIDTH
+        place = len(self._rows) // _ROW.size
         for name, value in metrics.items():
             if (pairs := self._metrics.get(name)) is None:
                 if len(self._metrics) >= MOST_METRICS:

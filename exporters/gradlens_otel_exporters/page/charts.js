@@ -1,9 +1,18 @@
 // Line charts and heat maps.
-const library = new Promise((resolve, reject) => {
-  if (window.Plotly) return resolve();
-  $("library").onload = resolve;
-  $("library").onerror = () => reject(new Error("Charts need Plotly: pip install plotly"));
-});
+let loading;
+
+/** Plotly blocks the page for a second or more as it starts, so what is there by now is painted first. */
+function library() {
+  return (loading ??= new Promise((resolve, reject) => setTimeout(() => {
+    const onerror = () => {
+      loading = null;
+      reject(new Error("Plotly did not load, so there are no charts."));
+    };
+    document.head.append(element("script", held ? { text: $("library").text } : { src: "plotly.js", onload: resolve, onerror }));
+    if (held) resolve();
+  }, 60)));
+}
+
 const CONFIG = { displayModeBar: false, responsive: true, doubleClick: "autosize", showTips: false };
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
@@ -40,12 +49,17 @@ function line({ x, y, redone }, tone, more = {}, keep = () => true) {
   };
 }
 
-/** Logarithmic if the values are positive and span more than a factor of twenty. */
-function scaleFor(traces) {
+function boundsOf(traces) {
   let low = Infinity, high = -Infinity;
   for (const trace of traces) {
     for (const value of trace.y) if (value != null) [low, high] = [Math.min(low, value), Math.max(high, value)];
   }
+  return [low, high];
+}
+
+/** Logarithmic if the values are positive and span more than a factor of twenty. */
+function scaleFor(traces) {
+  const [low, high] = boundsOf(traces);
   return low > 0 && high > 20 * low ? { type: "log", dtick: Math.ceil(Math.log10(high / low) / 5) } : { type: "linear" };
 }
 
@@ -91,7 +105,31 @@ function stacked(target, panels, { height, range, shapes = [], notes = [], keep,
       xref: "paper", yref: "paper", xanchor: "left", yanchor: "bottom", font: { color: colour("text"), size: 12 },
     });
   });
+  target.querySelector(".sketch")?.remove();
   return Plotly.react(target, traces, layout, CONFIG);
+}
+
+/** The same panels as plain lines, to look at until Plotly has started. */
+function sketch(target, panels, height) {
+  const width = target.clientWidth, canvas = element("canvas", { width, height, className: "sketch" });
+  const pen = canvas.getContext("2d"), [first, last] = fullRange() ?? [0, 1], share = (height - 34) / panels.length;
+  pen.font = "12px system-ui, sans-serif";
+  pen.strokeStyle = colour("line");
+  pen.fillStyle = colour("text");
+  panels.forEach(({ name, pieces = [] }, place) => {
+    const lines = pieces.map((piece) => line(piece)), [low, high] = boundsOf(lines), top = 36 + place * share;
+    const scaled = scaleFor(lines).type === "log" ? Math.log : (value) => value;
+    pen.fillText(`${titled(name)}${low <= high ? `, from ${figure(low)} to ${figure(high)}` : ""}`, 58, top - 4);
+    for (const { x, y } of lines) {
+      pen.beginPath();
+      y.forEach((value, at) => value != null && pen.lineTo(
+        56 + ((width - 68) * (x[at] - first)) / (last - first),
+        top + ((share - 28) * (scaled(high) - scaled(value))) / (scaled(high) - scaled(low) || 1),
+      ));
+      pen.stroke();
+    }
+  });
+  target.replaceChildren(canvas);
 }
 
 /** Small charts in a grid, each drawn when it first comes near the screen. */
@@ -138,36 +176,50 @@ async function heatMap(box, { layers, steps, rows }, { range, usualUntil, shapes
     const usual = relative ? median([...row].filter((_, place) => steps[place] < usualUntil)) || median([...row]) : 1;
     return Array.from(row, (value, place) => {
       if (!Number.isFinite(value) || !kept[place]) return null;
-      const shown = logarithmic ? Math.log10(Math.max(value, least / 10) / usual) : value;
-      return Number.isFinite(shown) ? shown : null;
+      const scaled = logarithmic ? Math.log10(Math.max(value, least / 10) / usual) : value;
+      return Number.isFinite(scaled) ? scaled : null;
     });
   });
-  const shared = { type: "heatmap", x: [...steps], y: layers.map((_, place) => place), hoverinfo: "none" };
-  const bar = { thickness: 10, outlinewidth: 0, xpad: 4, ...(logarithmic ? { tickprefix: "1e", tickformat: "~g" } : {}) };
+  // With more layers than fit, a row shows the most extreme of several, so that no single one is lost.
+  const group = Math.ceil(layers.length / 160), firsts = layers.map((_, place) => place).filter((place) => place % group === 0);
+  const weight = (row, column) => (rows[row][column] === Infinity ? Infinity : z[row][column] == null ? -Infinity
+    : logarithmic && !relative ? z[row][column] : Math.abs(z[row][column]));
+  const shown = firsts.map((first) => Array.from(steps, (_, column) => {
+    let best = first;
+    for (let row = first + 1; row < Math.min(first + group, layers.length); row++) {
+      if (weight(row, column) > weight(best, column)) best = row;
+    }
+    return best;
+  }));
+  const cells = (value) => shown.map((chosen) => chosen.map(value));
+  const shared = { type: "heatmap", x: [...steps], y: firsts.map((_, place) => place), hoverinfo: "none" };
+  const decades = { tickprefix: "1e", dtick: Math.ceil(Math.log10(high / least) / 6) || 1 };
+  const bar = { thickness: 10, outlinewidth: 0, xpad: 4, ...(logarithmic && !relative ? decades : {}) };
   const colours = relative
     ? { zmin: -3, zmax: 3, colorscale: [[0, "#2563eb"], [0.5, colour("page")], [0.75, "#f59e0b"], [1, "#b91c1c"]] }
     : { colorscale: "Viridis" };
-  if (relative) Object.assign(bar, { tickprefix: "", tickvals: [-3, -1, 0, 1, 3], ticktext: ["÷1000", "÷10", "1", "×10", "×1000"] });
-  const traces = [{ ...shared, z, colorbar: bar, showscale: !narrow(), ...colours }];
+  if (relative) Object.assign(bar, { tickvals: [-3, -1, 0, 1, 3], ticktext: ["÷1000", "÷10", "1", "×10", "×1000"] });
+  const traces = [{ ...shared, z: cells((row, column) => z[row][column]), colorbar: bar, showscale: !narrow(), ...colours }];
   if (anyBad) {
-    const bad = rows.map((row) => Array.from(row, (value, place) => (value === Infinity && kept[place] ? 1 : null)));
+    const bad = cells((row, column) => (rows[row][column] === Infinity && kept[column] ? 1 : null));
     traces.push({ ...shared, z: bad, showscale: false, colorscale: [[0, "#d946ef"], [1, "#d946ef"]] });
   }
-  const height = Math.min(520, 60 + 15 * layers.length), every = Math.ceil((13 * layers.length) / (height - 34));
+  const height = Math.min(520, 60 + 15 * layers.length), every = Math.ceil((13 * firsts.length) / (height - 34));
   const ticks = shared.y.filter((place) => place % every === 0), room = narrow() ? 6 : 25;
   const short = (name) => inert(name.length > room ? `…${name.slice(1 - room)}` : name);
   await Plotly.react(target, traces, layoutOf(height, {
     xaxis: { ...stepAxis(range), showgrid: false }, shapes, hovermode: "closest",
     margin: { l: leftMargin(), r: narrow() ? 12 : 84, t: 8, b: 26, autoexpand: false },
     yaxis: axis({
-      autorange: "reversed", fixedrange: true, showgrid: false, tickvals: ticks, ticktext: ticks.map((at) => short(layers[at])),
+      autorange: "reversed", fixedrange: true, showgrid: false, tickvals: ticks, ticktext: ticks.map((at) => short(layers[firsts[at]])),
     }),
   }), CONFIG);
   caption.textContent = `Point at a cell for its value.${anyBad ? " Magenta is NaN or infinity." : ""}`;
   listen(target, "plotly_hover", ({ points: [{ pointIndex: [row, column] }] }) => {
-    caption.textContent = `${layers[row]}, step ${whole(steps[column])}: ${figure(rows[row][column])}`;
+    const layer = shown[row][column];
+    caption.textContent = `${layers[layer]}, step ${whole(steps[column])}: ${figure(rows[layer][column])}`;
   });
-  listen(target, "plotly_click", ({ points }) => onLayer?.(layers[points[0].pointIndex[0]]));
+  listen(target, "plotly_click", ({ points: [{ pointIndex: [row, column] }] }) => onLayer?.(layers[shown[row][column]]));
   return target;
 }
 

@@ -26,7 +26,7 @@ def chart_library() -> bytes:
 
 
 def served(title: str, live: bool) -> str:
-    return _page(title, {"live": live}, '<script src="plotly.js" async id="library"></script>')
+    return _page(title, {"live": live}, "")
 
 
 def report(reader: Reader, other: Reader | None) -> str:
@@ -48,7 +48,9 @@ def report(reader: Reader, other: Reader | None) -> str:
         "other": other and {"run": other.attempt.run, "steps": views.steps(other, {}, _REPORT_POINTS)},
     }
     library = chart_library().decode().replace("</script", "<\\/script")
-    return _page(reader.attempt.run, {"held": held}, f"<script>{library}</script>")
+    return _page(
+        reader.attempt.run, {"held": held}, f'<script type="text/plain" id="library">{library}</script>'
+    )
 
 
 @cache

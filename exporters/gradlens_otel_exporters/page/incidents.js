@@ -64,7 +64,7 @@ function showIncidents({ attempt, incidents, counts, unstored }) {
 }
 
 async function openRecording(listed) {
-  const [answer] = await Promise.all([source.incident(listed), library]);
+  const [answer] = await Promise.all([source.incident(listed), library()]);
   const incident = answer?.incident ?? listed, told = incident.explanation, dialog = $("recording");
   const facts = [["What", [incident.message]]];
   if (told) facts.push(["Evidence", told.evidence], ...advice(incident).map(([label, text]) => [label.slice(0, -1), [text]]));

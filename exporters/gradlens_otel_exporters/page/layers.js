@@ -5,7 +5,7 @@ const showHeat = latestOnly(async () => {
   if (!figures.length) return;
   const chosen = [$("figure").value, "gradient_norm", figures[0]].find((name) => figures.includes(name));
   offer($("figure"), figures.map((name) => [name, titled(name)]), chosen);
-  const [answer] = await Promise.all([source.layers(chosen), library]);
+  const [answer] = await Promise.all([source.layers(chosen), library()]);
   return async () => {
     const shapes = incidents.filter((one) => one.severity !== "info").map((one) => upright(one.step, colour(one.severity)));
     const target = await heatMap($("heat"), matrixOf(answer), {
@@ -58,7 +58,7 @@ const showLayer = latestOnly(async () => {
   const { modules, incidents } = view.summary, known = (name) => modules.some(([other]) => other === name);
   view.layer = [view.layer, ...incidents.map((one) => one.layer), modules.find((one) => one[2])?.[0]].find(known) ?? null;
   if (view.layer == null) return;
-  const name = view.layer, [curves] = await Promise.all([source.layer(name), library]);
+  const name = view.layer, [curves] = await Promise.all([source.layer(name), library()]);
   return () => {
     for (const button of $("tree").querySelectorAll("button")) {
       button.ariaCurrent = button.value === name ? "true" : null;

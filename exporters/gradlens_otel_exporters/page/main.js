@@ -20,7 +20,7 @@ function showHeader({ run, attempt, restarts = [], marks = [] }) {
 }
 
 const showOverview = latestOnly(async () => {
-  const [answer, other] = await Promise.all([source.steps(), view.other ? source.otherSteps() : null, library]);
+  const [answer, other] = await Promise.all([source.steps(), view.other ? source.otherSteps() : null]);
   return async () => {
     const { attempt, incidents, restarts, checkpoints, thinned_until } = view.summary;
     const curves = curvesOf(answer), others = other ? curvesOf(other) : new Map(), keep = markFilter();
@@ -48,6 +48,8 @@ const showOverview = latestOnly(async () => {
     }));
     const panels = main.map((name) => ({ name, pieces: visible(curves.get(name)), others: visible(others.get(name)) }));
     $("overview-section").hidden = false;
+    if (!window.Plotly) sketch($("overview"), panels, 480);
+    await library();
     await stacked($("overview"), panels, { height: 480, range, shapes, notes, keep, margin: { l: 56, r: 12, t: 8, b: 26 } });
     listen($("overview"), "plotly_relayout", onZoom);
     listen($("overview"), "plotly_clickannotation", ({ index }) => serious[index] && openRecording(serious[index]).catch(complain));
@@ -79,7 +81,7 @@ function onZoom(change) {
 const showRanks = latestOnly(async () => {
   $("ranks-section").hidden = view.summary.attempt.world_size < 2;
   if ($("ranks-section").hidden) return;
-  const [{ ranks }] = await Promise.all([source.ranks(), library]);
+  const [{ ranks }] = await Promise.all([source.ranks(), library()]);
   return () => {
     const drawn = ranks.filter((one) => one.curves).map((one) => [one.rank, curvesOf(one)]);
     smallCharts($("rank-charts"), ["loss", "step_seconds"].map((name) => ({
@@ -170,7 +172,6 @@ onChange("relative", () => showHeat());
 for (const query of ["(prefers-color-scheme: dark)", "(max-width: 760px)"]) {
   matchMedia(query).addEventListener("change", () => refresh().catch(complain));
 }
-library.catch(complain);
 start().catch(complain).finally(() => {
   document.body.dataset.ready = "yes";
   keepFresh();

@@ -49,13 +49,13 @@ class Blocks:
             self._insert(None, attempt, series, table.rows(slice(start, start + most)), SEALED)
 
     def thin(self, steps: bool) -> bool:
-        """Thin the oldest of the least thinned: of the whole-model figures, or else of the layers'."""
+        """Thin the oldest blocks of the level that takes most room: of the whole-model figures, or the layers'."""
         db = self._db
         series_is = "series = ?" if steps else "series != ?"
         candidates = db.execute(
             f"SELECT min(id), attempt, series, level FROM blocks WHERE {series_is} "
             "GROUP BY series, attempt, level HAVING count(*) > 1 OR level < ? "
-            "ORDER BY level < 0, level, 1",
+            "ORDER BY level < 0, sum(length(data)) * (1 + (level > 0)) DESC",
             (STEPS, _THINNED_ALONE),
         ).fetchall()
         if not candidates:
