@@ -1,6 +1,7 @@
 """Finds the end of a backward pass: after DDP's reduction, and before the user can clip."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -17,27 +18,42 @@ from gradlens_otel.guard import Guard
 
 _register: Any = Tensor.register_post_accumulate_grad_hook
 
+THIN_FROM = 128  # parameters
+THIN_AFTER = 20  # backward passes in a row that reached the same parameters in the same order
+_ARMING_EVERY = 16
+
 
 class BackwardHooks:
     """Calls `on_end` once for each backward pass, with the parameters' positions in the order they fired.
 
     Every parameter has a hook, since any one of them may be unused in a step. Parameter hooks are neither
     copied nor pickled, and work under torch.compile.
+
+    Hooks in Python cost a deep model 5% of a step. So once the order is steady, most become a bare `append`.
+    A pass that reaches only those is not read, but `missed` tells of it, and from then on all are in Python.
     """
 
     def __init__(
         self, on_end: Callable[[list[int]], None], before_reduction: Callable[[], None], guard: Guard
     ) -> None:
+        self.thin = False
         self._before_reduction = before_reduction
         self._on_end = on_end
         self._guard = guard
-        self._handles: list[Any] = []
-        self._fired: list[int] = []
+        self._handles: dict[int, Any] = {}  # by the parameter's id, as are the positions
+        self._positions: dict[int, int] = {}
+        self._fired: deque[Tensor] = deque()
         self._armed: set[int] = set()  # ids, not a flag: a backward that raises runs no callbacks
+        self._ids: list[int] = []  # of the last pass
+        self._order: list[int] = []
+        self._steady = 0
+        self._has_missed = False
 
     def attach(self, parameters: Sequence[Tensor]) -> None:
         self.detach()
-        for position, parameter in enumerate(parameters):
+        self._fired = deque(maxlen=16 * len(parameters))
+        self._positions = {id(parameter): position for position, parameter in enumerate(parameters)}
+        for parameter in parameters:
             with torch._C.DisableTorchFunctionSubclass():  # a lazy parameter refuses every call
                 if not (parameter.is_floating_point() or parameter.is_complex()):
                     continue
@@ -47,27 +63,31 @@ class BackwardHooks:
                 trainable = parameter.requires_grad
                 parameter.requires_grad = True
                 try:
-                    handle = _register(parameter, self._hook(position))
-                    self._handles.append(handle)
+                    self._handles[id(parameter)] = _register(parameter, self._hook)
                 finally:
                     parameter.requires_grad = trainable
 
     def detach(self) -> None:
-        for handle in self._handles:
+        for handle in self._handles.values():
             handle.remove()
         self._handles.clear()
         self._fired.clear()
+        self._ids, self._order, self._steady, self.thin = [], [], 0, False
 
-    def _hook(self, position: int) -> Callable[[Tensor], None]:
-        note, armed, arm = self._fired.append, self._armed, self._arm
+    def missed(self) -> bool:
+        """Whether a backward pass has ended unnoticed. Only thinned hooks can miss one."""
+        if not self._fired or current_backward() != -1:
+            return False
+        self._has_missed = True
+        self._fired.clear()
+        self._thin_out(())
+        return True
 
-        @untraced
-        def hook(_: Tensor) -> None:
-            note(position)
-            if current_backward() not in armed:
-                arm()
-
-        return hook
+    @untraced
+    def _hook(self, parameter: Tensor) -> None:
+        self._fired.append(parameter)
+        if current_backward() not in self._armed:
+            self._arm()
 
     @untraced
     def _arm(self, *_: object) -> None:
@@ -92,7 +112,25 @@ class BackwardHooks:
 
     @untraced
     def _finish(self) -> None:
-        fired = self._fired.copy()
+        ids = list(map(id, self._fired))
         self._fired.clear()
         self._armed.clear()
-        self._on_end(fired)
+        self._steady += 1
+        if ids != self._ids or self._steady == THIN_AFTER:
+            self._guard(self._follow_order, ids)
+        self._on_end(self._order)
+
+    def _follow_order(self, ids: list[int]) -> None:
+        if ids != self._ids:
+            self._ids, self._steady = ids, 0
+            self._order = [self._positions[one] for one in ids if one in self._positions]
+            if self.thin:
+                self._thin_out(())
+        elif len(ids) >= THIN_FROM and not self._has_missed:
+            self._thin_out(set(ids[2:-2]) - set(ids[::_ARMING_EVERY]))
+
+    def _thin_out(self, ids: Collection[int]) -> None:
+        self.thin = bool(ids)
+        for one, handle in self._handles.items():
+            if (hooks := handle.hooks_dict_ref()) is not None and handle.id in hooks:
+                hooks[handle.id] = self._fired.append if one in ids else self._hook

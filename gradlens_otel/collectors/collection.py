@@ -130,6 +130,8 @@ class Collection:
         self.probes.fall_silent()
 
     def read_gradients(self) -> None:
+        if self._backward.thin:
+            self._guard(self._backward.missed)  # this reading makes up for it
         self._after_backward([], by_hand=True)
 
     def measure_for_clipping(self) -> Measured | None:
@@ -265,6 +267,10 @@ class Collection:
         return measured
 
     def _read_unclipped(self) -> None:
+        """Settle what was left unread, before the reading is used."""
+        if self._backward.thin and self._backward.missed():
+            self._sharing.owed = None
+            self._gradients.forget()
         if self._sharing.awaiting and (owed := self._sharing.unclipped(self.layout)) is not None:
             self._note_reading(self._gradients.read(self.layout, owed, by_hand=False))
 

@@ -51,7 +51,14 @@ class Phases:
         """End a step, and give its duration. The first has none, since it includes the start-up."""
         started, self._started = self._started, True
         self._around_steps = len(self._open)
-        self._move(progress=True)
+        if started and not self._open:  # the usual case, made short
+            now, last = self._clock(), self.position
+            totals = last.seconds.copy()
+            totals[TRAIN] += now - last.since
+            self._step_seconds += now - last.since
+            self.position = Position(TRAIN, now, totals, False, now)
+        else:
+            self._move(progress=True)
         seconds, self._step_seconds = self._step_seconds, 0.0
         return seconds if started else None
 

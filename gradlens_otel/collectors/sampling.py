@@ -68,13 +68,13 @@ class Sampler:
     def busy(self) -> bool:
         return self._result is not None or self.weights.holding
 
-    def begin(self, full: bool) -> None:
+    def begin(self, full: bool, lean: bool = False) -> None:
         """Sample the coming step."""
         self._result = Sampled(full)
         self._calls.clear()
         self._seen_forward.clear()
         self._backwards = 0
-        self._dead_units.start_step(new_round=full)
+        self._dead_units.start_step(new_round=full and not lean)
         self.flops.begin(full)
         self.hook.attach()
         self.hook.listener = self._on_forward
@@ -127,7 +127,7 @@ class Sampler:
         cost = self._activations_guard.seconds + self._dead_guard.seconds + self._weights_guard.seconds
         due = self._schedule.is_due(seconds, cost, on_device=self._courier.sent > 0) or urgent
         if due or more_rows:
-            self.begin(full=due)
+            self.begin(full=due, lean=self._schedule.lean and not urgent)
         else:
             self.hook.detach()
         return result

@@ -13,6 +13,7 @@ class Schedule:
 
     def __init__(self, every: int | None) -> None:
         self.every = every
+        self.lean = False  # the round leaves out dead units, which may take many steps
         self._steps = 0
         self._round_began = 0
         self._cost_before = 0.0
@@ -30,6 +31,8 @@ class Schedule:
             # The gaps double at first, when figures change fastest.
             longest = 1 if self._steps < FIRST_STEPS else min(LONGEST_GAP, math.ceil(self._steps / 2))
             due = gap >= longest or (paid_for and (gap >= SHORTEST_DEVICE_GAP or not on_device))
+            if due:
+                self.lean = gap >= LONGEST_GAP and not paid_for and not self.lean
         if due:
             self._round_began, self._cost_before, self._seconds = self._steps, cost, 0.0
         return due
