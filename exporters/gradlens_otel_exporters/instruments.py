@@ -24,8 +24,8 @@ def supported(function: Callable[..., object], **arguments: object) -> dict[str,
 class Points:
     """Turns the series of one process into observations."""
 
-    def __init__(self, identity: Identity, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, identity: Identity, guard: Guard, empty_labels: bool = False) -> None:
+        self._guard, self._empty_labels = guard, empty_labels
         # On the points and not the resource, so that they are labels on every path to Prometheus.
         self.common = {"run": encodable(identity.run), "rank": str(identity.rank)}
 
@@ -35,7 +35,7 @@ class Points:
             try:
                 if math.isfinite(value):  # the SDK would drop it too, with a warning at every collection
                     pairs = zip(metric.labels, labels, strict=True)
-                    attributes = {name: encodable(text) for name, text in pairs if text}
+                    attributes = {name: encodable(text) for name, text in pairs if text or self._empty_labels}
                     observations.append(Observation(float(value), self.common | attributes))
             except Exception as error:  # one bad series must not take the others with it
                 self._guard.count(error)

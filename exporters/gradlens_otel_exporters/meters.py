@@ -39,9 +39,14 @@ class Meters(Generic[Reader]):
     """
 
     def __init__(
-        self, identity: Identity, guard: Guard, totals: Reader, new_reader: Callable[[], Reader]
+        self,
+        identity: Identity,
+        guard: Guard,
+        totals: Reader,
+        new_reader: Callable[[], Reader],
+        empty_labels: bool = False,
     ) -> None:
-        self._points = Points(identity, guard)
+        self._points = Points(identity, guard, empty_labels)
         self._resource = _describe(identity)
         self._new_reader = new_reader
         self._series: Mapping[Metric, Series] = {}

@@ -35,7 +35,9 @@ class Exposition:
     """Renders snapshots, on one thread only: the reader shares an unlocked queue between collections."""
 
     def __init__(self, identity: Identity, guard: Guard, *, target_info: bool = True) -> None:
-        self._meters = Meters(identity, guard, _Reader(target_info), _Reader)
+        # Older readers mix up the labels of a metric unless all its series have the same ones.
+        older = not supported(PrometheusMetricReader, registry=None)
+        self._meters = Meters(identity, guard, _Reader(target_info), _Reader, empty_labels=older)
 
     def record(self, metric: Histogram, values: Sequence[float]) -> None:
         self._meters.record(metric, values)

@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.internals import current_backward, is_capturing, is_transformed, untraced
+from gradlens_otel.collectors.internals import (
+    current_backward,
+    is_capturing,
+    is_transformed,
+    never_compiled_alone,
+)
 from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.collectors.products import Formula, formula_of
 from gradlens_otel.guard import Guard
@@ -99,7 +104,7 @@ class FlopCounter:
         self._missed: dict[str, bool] = {}
 
     def _await(self, node: Any, formula: Formula) -> None:
-        shapes = [earlier and earlier._input_metadata[place].shape for earlier, place in node.next_functions]
+        shapes = [earlier and _shape(earlier, place) for earlier, place in node.next_functions]
         result, name = node._input_metadata[0], type(node).__name__
         entry = (name, _precision(result.dtype, name), formula(node, shapes, result.shape))
         node.register_prehook(_Arrival(self._reached, node._sequence_nr(), entry).note)
@@ -112,9 +117,15 @@ class _Arrival(NamedTuple):
     number: int
     entry: object
 
-    @untraced
+    @never_compiled_alone
     def note(self, _: object) -> None:
-        self.reached[self.number] = self.entry
+        if not torch.compiler.is_dynamo_compiling():  # by compiled autograd, which leaves the step uncounted
+            self.reached[self.number] = self.entry
+
+
+def _shape(node: Any, place: int) -> Any:
+    """In torch 2.4, a leaf's node has no metadata."""
+    return node._input_metadata[place].shape if hasattr(node, "_input_metadata") else node.variable.shape
 
 
 def _multiplies(module: nn.Module) -> bool:

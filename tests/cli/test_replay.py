@@ -21,7 +21,9 @@ def diverged():
 
 
 def replay(*arguments, **options):
-    return CliRunner().invoke(main, ["replay", *arguments], catch_exceptions=False, **options)
+    runner = CliRunner()
+    runner.mix_stderr = False  # for click 8.1
+    return runner.invoke(main, ["replay", *arguments], catch_exceptions=False, **options)
 
 
 def found(result):

@@ -80,7 +80,7 @@ def test_two_models_and_optimizers_make_one_step(tmp_path):
 @pytest.mark.parametrize("wrap", ["nn.parallel.DistributedDataParallel(model)", "fully_shard(model)"])
 def test_under_torchrun(wrap, tmp_path):
     script = f"""
-        from torch.distributed.fsdp import fully_shard
+        from tests.support.sharding import fully_shard
         torch.distributed.init_process_group("gloo")
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
         model = {wrap}
