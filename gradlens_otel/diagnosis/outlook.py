@@ -38,6 +38,8 @@ def _while_open(evidence: Evidence, usual: float | None) -> tuple[Outlook, str]:
     back = "It needs a rollback"
     if incident.checkpoint_step is not None:
         back += f" to step {incident.checkpoint_step:,}"
+        if len(latest.steps) and (lost := int(latest.steps[-1]) - incident.checkpoint_step) > 1:
+            back += f", now {lost:,} steps back"
     if (latest.column("nonfinite_weights")[-3:] == 1).any():
         return "rollback", f"{back}: the weights are not finite."
     if len(losses) >= 3 and nonfinite(losses[-3:]).all():

@@ -10,6 +10,7 @@ from gradlens_otel.history.store.schema import STEPS, StoreError
 from gradlens_otel.history.store.tables import EMPTY
 
 _SAME_ONSET = 10  # steps by which ranks may differ over one fault
+_CLOCKS_APART = 60  # seconds; a file that ended before that is left from an older run of the same name
 _LATEST = 50
 
 
@@ -31,7 +32,8 @@ def peers_of(reader: Reader) -> list[Reader]:
     for rank, path in rank_files(reader.path.parent).items():
         if rank != reader.attempt.rank and rank < reader.attempt.world_size:
             with suppress(StoreError):
-                peers.append(Reader(path))
+                if (peer := Reader(path)).attempt.updated > reader.course[0].started - _CLOCKS_APART:
+                    peers.append(peer)
     return peers
 
 

@@ -92,7 +92,9 @@ class Recordings:
             self._done[number] = _tables(self._open.pop(number).samples)
             self._unsaved.add(number)
             while len(self._done) > 1 and (len(self._done) > 200 or self._bytes() > _KEPT_BYTES):
-                del self._done[next(iter(self._done))]
+                oldest = next(iter(self._done))
+                del self._done[oldest]
+                self._unsaved.discard(oldest)
 
     def _bytes(self) -> int:
         return sum(table.values.nbytes for recording in self._done.values() for table in recording.values())

@@ -50,6 +50,17 @@ def test_a_stall_in_the_loader_is_its_fault_and_one_elsewhere_is_unknown():
     assert [one.cause for one in monitor.explain()] == ["data_loader", "unknown"]
 
 
+def test_a_slowdown_in_the_loader_is_its_fault():
+    def loader():
+        for seconds in [0.005] * 200 + [0.06] * 50:
+            yield time.sleep(seconds)
+
+    with watch(nn.Linear(1, 1), detectors={"slowdown": {"factor": 4, "lost_seconds": 0.5}}) as monitor:
+        for _ in monitor.track(loader()):
+            monitor.log(1.0)
+    assert [(one.incident.kind, one.cause) for one in monitor.explain()] == [("slowdown", "data_loader")]
+
+
 @pytest.mark.parametrize(
     ("after", "outlook"),
     [

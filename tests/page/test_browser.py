@@ -69,7 +69,7 @@ def test_a_ruined_run(visit, served, runs, tmp_path, form, scheme, width):
     assert [step for step, loss in drawn(page, "#overview").items() if loss] == list(range(101, 201))
 
 
-@pytest.mark.parametrize("form", ["served", "report"])
+@pytest.mark.parametrize("form", [pytest.param("served", marks=pytest.mark.slow), "report"])
 def test_hostile_names_stay_text(visit, served, runs, tmp_path, form):
     page = visit(address(served, runs, tmp_path, form, HOSTILE[0]), 900)
     page.locator("#more").scroll_into_view_if_needed()

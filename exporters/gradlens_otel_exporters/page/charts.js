@@ -60,7 +60,9 @@ function boundsOf(traces) {
 /** Logarithmic if the values are positive and span more than a factor of twenty. */
 function scaleFor(traces) {
   const [low, high] = boundsOf(traces);
-  return low > 0 && high > 20 * low ? { type: "log", dtick: Math.ceil(Math.log10(high / low) / 5) } : { type: "linear" };
+  if (low === high) return { type: "linear", range: low < 0 ? [2 * low, 0] : [0, 2 * low || 1] };
+  if (!(low > 0 && high > 20 * low)) return { type: "linear" };
+  return { type: "log", tickformat: ",~g", dtick: high < 60 * low ? "D2" : Math.ceil(Math.log10(high / low) / 5) };
 }
 
 function upright(step, tone, more) {
@@ -142,7 +144,7 @@ function smallCharts(grid, charts) {
   grid.watcher = new IntersectionObserver((entries, watcher) => {
     for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
       const { traces, legend } = charts[[...grid.children].indexOf(target)];
-      const layout = layoutOf(170, { xaxis: stepAxis(view.range), yaxis: axis(scaleFor(traces)), showlegend: !!legend });
+      const layout = layoutOf(170, { xaxis: stepAxis(view.range), yaxis: axis({ automargin: true, ...scaleFor(traces) }), showlegend: !!legend });
       watcher.unobserve(target);
       Plotly.react(target.lastChild, traces, layout, CONFIG);
     }

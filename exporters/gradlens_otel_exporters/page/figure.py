@@ -36,7 +36,9 @@ def overview(reader: Reader) -> Any:
             values = np.where(np.isfinite(curve.values), curve.values, np.nan)
             figure.add_scatter(x=curve.steps, y=values, name=name, mode="lines", line=line, row=row, col=1)
         if name in ("loss", "grad_norm") and not any((one.values <= 0).any() for one in found.get(name, [])):
-            figure.update_yaxes(type="log", row=row, col=1)
+            figure.update_yaxes(type="log", tickformat="~g", nticks=4, row=row, col=1)
+        else:
+            figure.update_yaxes(rangemode="tozero", row=row, col=1)
     for row, name in enumerate(maps, len(lines) + 1):
         table = heat(in_model_order(reader, reader.standing(name, most_rows=MOST_SAMPLES)), 300)
         with np.errstate(all="ignore"):
@@ -48,6 +50,7 @@ def overview(reader: Reader) -> Any:
             z=np.where(np.isfinite(values), values, np.nan),
             name=name,
             colorscale="Viridis",
+            **({} if _HEAT_MAPS[name] else {"zmin": 0, "zmax": 1}),
             colorbar={"y": (low + high) / 2, "len": high - low, "thickness": 10},
             row=row,
             col=1,
