@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from gradlens_otel.collectors.internals import (
     current_backward,
     current_node,
     has_peers,
+    never_compiled_alone,
     queue_callback,
     untraced,
 )
@@ -83,8 +85,10 @@ class BackwardHooks:
         self._thin_out(())
         return True
 
-    @untraced
+    @never_compiled_alone
     def _hook(self, parameter: Tensor) -> None:
+        if is_dynamo_compiling():  # by compiled autograd, whose graph must not break here
+            return
         self._fired.append(parameter)
         if current_backward() not in self._armed:
             self._arm()

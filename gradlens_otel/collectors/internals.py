@@ -52,6 +52,14 @@ def untraced(function: F) -> F:
     return function
 
 
+def never_compiled_alone(function: F) -> F:
+    """As `untraced`, but code that is being compiled may inline it, and so needs no graph break."""
+    marked = untraced(function)
+    if marked is function:
+        del function._torchdynamo_disable  # type: ignore[attr-defined]
+    return marked
+
+
 def is_transformed() -> bool:
     """Whether tensors are being traced or mapped over, so that they hold no values to measure."""
     return _C._get_tracing_state() is not None or bool(_C._are_functorch_transforms_active())

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gradlens_otel.collectors import backward
 from gradlens_otel.collectors.backward import THIN_AFTER, THIN_FROM
-from tests.support.training import assert_norms, float64_norms, watch
+from tests.support.training import assert_norms, float64_norms, loss_of, mlp, train, watch
 
 
 class Deep(nn.Module):
@@ -68,3 +69,20 @@ def test_a_missed_backward_gives_no_stale_figure_and_is_the_last(thinned):
     for _ in range(THIN_AFTER + 3):
         step(model, monitor, model())
     assert_norms(monitor, step(model, monitor, model(), lone()))
+
+
+@pytest.mark.parametrize("steps", [1, THIN_AFTER + 3])
+def test_compiled_autograd_that_begins_later_breaks_no_graph_and_gives_no_stale_figure(steps, monkeypatch):
+    from torch._dynamo import compiled_autograd
+
+    monkeypatch.setattr(backward, "THIN_FROM", 1)
+    enable = getattr(compiled_autograd, "_enable", None) or compiled_autograd.enable
+    model = mlp()
+    with watch(model) as monitor:
+        train(model, monitor, steps)
+        torch.compiler.reset()
+        with enable(torch.compile(backend="eager", fullgraph=True)):
+            loss_of(model).backward()
+        monitor.log(1.0)
+    assert float64_norms(model)
+    assert monitor.get_stats()["global_grad_norm"] is None
