@@ -5,18 +5,17 @@ that optimizer's parameters, so a later backward (a GAN's generator, say) cannot
 step, `log()` commits it.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from gradlens_otel.collectors.courier import Courier, Gathered, is_readable, settle
+from gradlens_otel.collectors.direction import Direction
 from gradlens_otel.collectors.internals import current_backward, has_peers, is_capturing, unobserved
 from gradlens_otel.collectors.layout import Layout, Names
 from gradlens_otel.collectors.norms import Norms
@@ -27,8 +26,6 @@ from gradlens_otel.guard import Guard
 from gradlens_otel.records import Floats
 
 _gradient_of = attrgetter("grad")
-
-_PROBED_COORDINATES = 256
 
 
 class Selection(NamedTuple):
@@ -85,7 +82,7 @@ class Gradients:
         self._parts: list[Part] = []
         self._key: object = None
         self._selection: Selection | None = None
-        self._probe: tuple[int, Tensor] | None = None
+        self._probe: Direction | None = None
         self._inside_backward = -1  # the backward pass during which an optimizer stepped
 
     def read(self, layout: Layout, fired: list[int], by_hand: bool) -> Reading | None:
@@ -200,7 +197,7 @@ class Gradients:
             has_gradient = np.array([gradient is not None for gradient in gradients])
             trainable = np.array([parameter.requires_grad for parameter in layout.parameters])
             self._key, self._selection = key, Selection(layout.names, has_gradient, trainable)
-            self._probe = _choose_probe(present)
+            self._probe = Direction(present, self._courier)
             self._norms = Norms(self._courier)
         return self._selection
 
@@ -208,8 +205,8 @@ class Gradients:
         if self._probe is None:
             return None
         try:
-            return self._courier.fetch(present[self._probe[0]].take(self._probe[1]))
-        except (RuntimeError, IndexError):  # a gradient has become sparse, or smaller
+            return self._probe(present)
+        except (RuntimeError, IndexError):
             self._key = None
             return None
 
@@ -223,15 +220,3 @@ def _was_skipped(reading: Reading, now: Scale | None, parts: list[Part]) -> bool
     if reading.scale is None or now is None or reading.scale.updates == now.updates:
         return False
     return not any(part.reading is reading for part in parts)
-
-
-def _choose_probe(gradients: list[Tensor]) -> tuple[int, Tensor] | None:
-    """Evenly spread coordinates of the largest gradient, leaving out the model's ends, where embeddings are."""
-    usable = [i for i, one in enumerate(gradients) if one.layout is torch.strided and one.is_floating_point()]
-    if not usable:
-        return None
-    ends = len(usable) // 4
-    position = max(usable[ends : len(usable) - ends], key=lambda i: gradients[i].numel())
-    size = gradients[position].numel()
-    stride = math.ceil(size / _PROBED_COORDINATES) | 1  # odd, so that it does not follow one column
-    return position, torch.arange(0, size, stride, device=gradients[position].device)

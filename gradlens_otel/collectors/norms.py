@@ -37,11 +37,13 @@ class Norms:
 
     def total(self) -> float | Tensor:
         """The norm of all that the last call read. It stays on the device, if that is where they are."""
-        squares = 0.0 if self._on_host is None else float(self._on_host.dot(self._on_host))
+        on_host = 0.0 if self._on_host is None else math.hypot(*self._on_host.tolist())
+        if on_host == math.inf and self._on_host is not None:
+            on_host = float(self._on_host.max())  # hypot lets infinity hide NaN
         if not self._on_devices:
-            return math.sqrt(squares)
+            return on_host
         norms = torch.cat([some.to(self._on_devices[0]) for some in self._on_devices])
-        return (norms.dot(norms) + squares).sqrt()
+        return (norms.dot(norms) + on_host * on_host).sqrt()
 
     def __call__(self, tensors: Sequence[Tensor]) -> Gathered:
         if len(tensors) == self._count:
@@ -129,6 +131,12 @@ class _HostPlan:
             for place, rows, tail in large
         ]
         self._owners = np.array(owners, dtype=np.intp)
+        self._spans: list[slice] | None = (
+            None  # of each tensor's slots, if there are few enough for plain Python
+        )
+        if len(positions) <= 32 and size <= 512 and not self._other:
+            starts = [owners.index(place) for place in range(len(positions))]
+            self._spans = [slice(start, start + owners.count(place)) for place, start in enumerate(starts)]
 
     def read(self, tensors: Sequence[Tensor]) -> tuple[Floats, bool]:
         """The norms, and whether all are finite."""
@@ -144,6 +152,11 @@ class _HostPlan:
             elif not tensor.is_contiguous():
                 tensor = flat(tensor)
             vector_norm(tensor.view(rows, ROW), 2, 1, out=out)
+        if self._spans is not None:  # between a step's products, each further kind of call misses the cache
+            slots = self._partial.tolist()
+            few = [math.hypot(*slots[span]) for span in self._spans]
+            if sum(few) < math.inf and min(few) > _TINY:
+                return np.array(few), True
         partial = self._partial.astype(np.float64)
         norms: Floats = np.sqrt(np.bincount(self._owners, partial * partial, len(self.positions)))
         for place in self._other:

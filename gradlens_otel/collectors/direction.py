@@ -1,0 +1,45 @@
+"""A fixed sample of the gradient's coordinates, which shows how it turns from step to step."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradlens_otel.collectors import courier as couriers
+from gradlens_otel.records import Floats
+
+_COORDINATES = 256
+
+
+class Direction:
+    """Evenly spread coordinates of the largest gradient, leaving out the model's ends, where embeddings are."""
+
+    def __init__(self, gradients: list[Tensor], courier: couriers.Courier) -> None:
+        self._courier = courier
+        self._buffer: Tensor | None = None
+        usable = [
+            i for i, one in enumerate(gradients) if one.layout is torch.strided and one.is_floating_point()
+        ]
+        ends = len(usable) // 4
+        self._position = max(
+            usable[ends : len(usable) - ends], key=lambda i: gradients[i].numel(), default=None
+        )
+        if self._position is None:
+            return
+        chosen = gradients[self._position]
+        stride = math.ceil(chosen.numel() / _COORDINATES) | 1  # odd, so that it does not follow one column
+        with torch.inference_mode(False):
+            self._places = torch.arange(0, chosen.numel(), stride, device=chosen.device)
+            if couriers.on_host(chosen) and chosen.dtype is torch.float32:
+                self._buffer = chosen.new_empty(len(self._places))
+                self._array = self._buffer.numpy()
+
+    def __call__(self, gradients: list[Tensor]) -> Floats | None:
+        """Raises if that gradient has become sparse, smaller or of another type."""
+        if self._position is None:
+            return None
+        if self._buffer is None:
+            return self._courier.fetch(gradients[self._position].take(self._places))
+        torch.take(gradients[self._position], self._places, out=self._buffer)
+        return self._array.astype(np.float64)
