@@ -1,7 +1,9 @@
 import contextlib
+import functools
 import os
 
 import pytest
+from click.testing import CliRunner, Result
 
 # Tests run side by side, and their models are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -10,6 +12,12 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.stack import Stack  # noqa: E402
 from tests.support.tools import PROMETHEUS_VERSIONS, tool  # noqa: E402
 from tests.support.web import Receiver  # noqa: E402
+
+if hasattr(
+    CliRunner(), "mix_stderr"
+):  # click 8.1, whose runner is made to keep stderr apart as later ones do
+    CliRunner.__init__ = functools.partialmethod(CliRunner.__init__, mix_stderr=False)
+    Result.output = property(lambda result: result.stdout + result.stderr)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -21,9 +21,7 @@ def diverged():
 
 
 def replay(*arguments, **options):
-    runner = CliRunner()
-    runner.mix_stderr = False  # for click 8.1
-    return runner.invoke(main, ["replay", *arguments], catch_exceptions=False, **options)
+    return CliRunner().invoke(main, ["replay", *arguments], catch_exceptions=False, **options)
 
 
 def found(result):

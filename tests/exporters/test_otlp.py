@@ -45,7 +45,11 @@ def test_the_same_series_arrive_as_by_scraping(start, backend, monkeypatch, capl
     known = {"run", "rank"}.union(*(metric.labels for metric in catalog.METRICS))
 
     def key(name, labels):
-        return name, float(labels.get("le", 0)), *sorted(pair for pair in labels.items() if pair[0] in known)
+        return (
+            name,
+            float(labels.get("le", 0)),
+            *sorted(pair for pair in labels.items() if pair[0] in known and pair[1]),
+        )
 
     def pushed():
         found = backend.query(f'{{run="{protocol}"}}')
