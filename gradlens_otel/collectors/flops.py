@@ -43,6 +43,7 @@ class FlopCounter:
         self.counting = False
         self._guard = guard
         self._counts = 0
+        self._shapeless = False
         self.seconds = 0.0  # of training, since the last count began
         self._cost_before = 0.0
         self._start()
@@ -80,6 +81,9 @@ class FlopCounter:
         reached = list(self._reached.values())
         if self._guard.errors > self._errors_before:
             return Count(None, None, "not_counted", "counting failed")
+        if self._shapeless:
+            self.wanted, stored = False, _stored_precision(layout.parameters)
+            return Count(None, stored, "old_torch", "this torch's autograd graph shows no shapes")
         if not reached and not compiled:
             return None
         self._counts += 1
@@ -104,7 +108,10 @@ class FlopCounter:
         self._missed: dict[str, bool] = {}
 
     def _await(self, node: Any, formula: Formula) -> None:
-        shapes = [earlier and _shape(earlier, place) for earlier, place in node.next_functions]
+        if not all(hasattr(one, "_input_metadata") for one, _ in ((node, 0), *node.next_functions) if one):
+            self._shapeless = True  # torch 2.4
+            return
+        shapes = [earlier and earlier._input_metadata[place].shape for earlier, place in node.next_functions]
         result, name = node._input_metadata[0], type(node).__name__
         entry = (name, _precision(result.dtype, name), formula(node, shapes, result.shape))
         node.register_prehook(_Arrival(self._reached, node._sequence_nr(), entry).note)
@@ -121,11 +128,6 @@ class _Arrival(NamedTuple):
     def note(self, _: object) -> None:
         if not torch.compiler.is_dynamo_compiling():  # by compiled autograd, which leaves the step uncounted
             self.reached[self.number] = self.entry
-
-
-def _shape(node: Any, place: int) -> Any:
-    """In torch 2.4, a leaf's node has no metadata."""
-    return node._input_metadata[place].shape if hasattr(node, "_input_metadata") else node.variable.shape
 
 
 def _multiplies(module: nn.Module) -> bool:

@@ -44,6 +44,12 @@ def isolated() -> Iterator[None]:
         if "torch._dynamo" in sys.modules:
             stance = getattr(torch.compiler, "set_stance", None)
             stack.enter_context(stance("force_eager") if stance else torch._dynamo.config.patch(disable=True))
+            frames: Any = torch._dynamo.eval_frame
+            if not stance and hasattr(
+                frames, "set_eval_frame"
+            ):  # in torch 2.4, so would a call while disabled
+                stack.callback(setattr, frames, "set_eval_frame", frames.set_eval_frame)
+                frames.set_eval_frame = lambda callback: None
         yield
 
 
