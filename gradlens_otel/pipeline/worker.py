@@ -164,7 +164,7 @@ class Pipeline:
                 with self._turn(LONGEST_WAIT) as ours:
                     if ours:
                         if self._ended is None and not self._stopping:
-                            self.analysis.tick(time.monotonic())
+                            self._tick()
                         if not self._stopping:
                             self._guard(self.analysis.archive.tick, time.monotonic(), self.state)
                         self._heartbeat = time.time()
@@ -173,6 +173,13 @@ class Pipeline:
                 self._guard.count(error)
             self._wake.wait(interval * next(uneven))
             self._wake.clear()
+
+    def _tick(self) -> None:
+        """An error here must not keep the batches from the store, or they would pile up."""
+        try:
+            self.analysis.tick(time.monotonic())
+        except Exception as error:
+            self._guard.count(error)
 
     def _send(self) -> None:
         self._send_durations()

@@ -45,9 +45,8 @@ def isolated() -> Iterator[None]:
             stance = getattr(torch.compiler, "set_stance", None)
             stack.enter_context(stance("force_eager") if stance else torch._dynamo.config.patch(disable=True))
             frames: Any = torch._dynamo.eval_frame
-            if not stance and hasattr(
-                frames, "set_eval_frame"
-            ):  # in torch 2.4, so would a call while disabled
+            # In torch 2.4, so would a call while the compiler is disabled.
+            if not stance and hasattr(frames, "set_eval_frame"):
                 stack.callback(setattr, frames, "set_eval_frame", frames.set_eval_frame)
                 frames.set_eval_frame = lambda callback: None
         yield
