@@ -1,0 +1,1 @@
+"""A long run in bad surroundings. docs/endurance.md gives the method."""
