@@ -26,6 +26,10 @@ def _blow_up(evidence: Evidence) -> Reasons:
     yield from _left_out(evidence, evidence.incident.layer)
     if (since := evidence.piling_since) is not None:
         yield "gradients_not_cleared", f"Since step {since:,}, each gradient is the one before plus a little."
+    elif (
+        "zero_grad()" in evidence.incident.message and not evidence.loss_leap
+    ):  # the detector sees slower piles
+        yield "gradients_not_cleared", ""
     yield from _ranks(evidence)
     if evidence.loss_leap:
         if evidence.weight_jump:
