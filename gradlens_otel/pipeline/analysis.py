@@ -16,8 +16,8 @@ from gradlens_otel.config import Settings
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.guard import Health
 from gradlens_otel.pipeline.archive import Archive
-from gradlens_otel.pipeline.explainer import Explainer
 from gradlens_otel.pipeline.efficiency import Efficiency
+from gradlens_otel.pipeline.explainer import Explainer
 from gradlens_otel.pipeline.figures import Figures, Interpreter
 from gradlens_otel.pipeline.gradient import Gradient
 from gradlens_otel.pipeline.history import History
