@@ -21,7 +21,7 @@ def train():
         optimizer.zero_grad()
     with tempfile.TemporaryDirectory() as folder:
         torch.save(model.state_dict(), f"{folder}/model.pt")
-        ray.train.report({"loss": loss.item()}, ray.train.Checkpoint.from_directory(folder))
+        ray.train.report({"loss": loss.item()}, checkpoint=ray.train.Checkpoint.from_directory(folder))
 
 
 ray.init(address="local", num_cpus=3, include_dashboard=False)

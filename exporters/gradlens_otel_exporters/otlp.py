@@ -14,6 +14,7 @@ from opentelemetry.sdk.metrics.export import (
     MetricExportResult,
     MetricsData,
 )
+from opentelemetry.sdk.metrics.view import ExplicitBucketHistogramAggregation
 
 from gradlens_otel.catalog import Histogram
 from gradlens_otel.guard import Guard
@@ -56,10 +57,15 @@ class Otlp:
                 vars(sys.modules[name])["random"] = random.Random()
         self._variables = _variables()
         self._first = model = self._new_exporter()  # also does its imports, which must not overlap a fork
+        # In SDK 1.30, the exporter's explicit buckets would replace ours.
+        preferred = (model._preferred_aggregation or {}).items()
+        aggregation = {
+            kind: one for kind, one in preferred if type(one) is not ExplicitBucketHistogramAggregation
+        }
 
         def new_reader() -> InMemoryMetricReader:
             limits = supported(InMemoryMetricReader, cardinality_limits=NO_CARDINALITY_LIMITS)
-            return InMemoryMetricReader(model._preferred_temporality, model._preferred_aggregation, **limits)
+            return InMemoryMetricReader(model._preferred_temporality, aggregation, **limits)
 
         self._meters = Meters(identity, guard, new_reader(), new_reader)
         self.repeater = Repeater(guard, _interval(guard), self._push, self._last_push)

@@ -46,6 +46,7 @@ class BackwardHooks:
         self._positions: dict[int, int] = {}
         self._fired: deque[Tensor] = deque()
         self._armed: set[int] = set()  # ids, not a flag: a backward that raises runs no callbacks
+        self._passing: list[Any] = []  # handles of hooks on nodes, which may outlive the pass
         self._ids: list[int] = []  # of the last pass
         self._order: list[int] = []
         self._steady = 0
@@ -70,8 +71,9 @@ class BackwardHooks:
                     parameter.requires_grad = trainable
 
     def detach(self) -> None:
-        for handle in self._handles.values():
+        for handle in (*self._handles.values(), *self._passing):
             handle.remove()
+        self._passing.clear()
         self._handles.clear()
         self._fired.clear()
         self._ids, self._order, self._steady, self.thin = [], [], 0, False
@@ -106,7 +108,7 @@ class BackwardHooks:
     def _after_pass(self) -> None:
         if (node := current_node()) is not None:
             # Reentrant checkpointing runs a backward inside a node. The outer one is what counts.
-            self._guard(node.register_hook, self._arm)
+            self._guard(self._arm_after, node)
         elif has_peers():
             # DDP finishes its all-reduce in a callback of its own; queuing twice puts ours after it.
             self._guard(queue_callback, self._finish)
@@ -114,8 +116,16 @@ class BackwardHooks:
         else:
             self._finish()
 
+    def _arm_after(self, node: Any) -> None:
+        node.register_hook(self._arm)
+        # An older torch does not call a hook that was added while its node ran.
+        if following := next((one for one, _ in node.next_functions if one is not None), None):
+            self._passing.append(following.register_prehook(self._arm))
+
     @untraced
     def _finish(self) -> None:
+        while self._passing:
+            self._passing.pop().remove()
         ids = list(map(id, self._fired))
         self._fired.clear()
         self._armed.clear()

@@ -54,10 +54,11 @@ def untraced(function: F) -> F:
 
 def never_compiled_alone(function: F) -> F:
     """As `untraced`, but code that is being compiled may inline it, and so needs no graph break."""
-    marked = untraced(function)
-    if marked is function:
+    if untraced(function) is function:
         del function._torchdynamo_disable  # type: ignore[attr-defined]
-    return marked
+    else:  # an older torch, whose wrapper cannot be inlined
+        _C._dynamo.eval_frame.skip_code(function.__code__)
+    return function
 
 
 def is_transformed() -> bool:

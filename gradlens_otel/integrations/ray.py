@@ -33,12 +33,10 @@ def monitored(train_func: Callable[P, T], **settings: Any) -> Callable[P, T]:
 def _follow_reports(loop: Any) -> None:
     saving = loop.in_phase("checkpoint", _stored)
 
-    def report(
-        original: Callable[..., Any], metrics: Any, checkpoint: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        if checkpoint is None:
-            return original(metrics, checkpoint, *args, **kwargs)
-        return saving(original, metrics, checkpoint, *args, **kwargs)
+    def report(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("checkpoint", args[1] if len(args) > 1 else None) is None:
+            return original(*args, **kwargs)
+        return saving(original, *args, **kwargs)
 
     loop.patches.function(sys.modules["ray.train"], "report", report)
 
