@@ -36,7 +36,7 @@ def create_app(source: Source, page: Mapping[str, Route], token: str | None) -> 
     silent = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
     app = FastAPI(openapi_url=None, **supported(FastAPI, telemetry=silent))
     app.state.source = source
-    for path, route in {**_ROUTES, **page}.items():
+    for path, route in {**ROUTES, **page}.items():
         app.add_route(path, route, methods=["GET"])
     return Gate(app, token, source.guard)
 
@@ -86,7 +86,7 @@ async def _json(request: Request, key: str, describe: Callable[[Snapshot], objec
     return Response(body, media_type="application/json")
 
 
-_ROUTES = {
+ROUTES = {
     "/metrics": _metrics,
     "/healthz": _healthz,
     "/api/v1/status": _status,
