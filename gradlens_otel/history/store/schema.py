@@ -51,7 +51,9 @@ class NewerFormat(StoreError):
 
 def connect(path: Path, mode: str, timeout: float) -> sqlite3.Connection:
     """The journal is SQLite's plain one, since the write-ahead log does not work across hosts."""
-    db = sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", timeout, isolation_level=None, uri=True)
+    db = sqlite3.connect(
+        f"{path.absolute().as_uri()}?mode={mode}", timeout=timeout, isolation_level=None, uri=True
+    )
     try:
         db.execute("PRAGMA trusted_schema = OFF")
     except BaseException:
