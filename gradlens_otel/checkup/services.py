@@ -64,11 +64,7 @@ def check_prometheus(url: str, process: Process | None) -> Iterator[Result]:
         yield Result("prometheus", "ok", f"Prometheus {version}")
         yield _scraping(url, process)
         yield _rules(url)
-        if count := len(_api(url, "alertmanagers")["activeAlertmanagers"]):
-            yield Result("alertmanager", "ok", f"Prometheus sends alerts to {count}")
-        else:
-            fix = "Add one under `alerting`, as in deploy/prometheus/prometheus.yml."
-            yield Result("alertmanager", "warning", "Prometheus knows none, so alerts reach nobody", fix)
+        yield _alertmanager([one["url"] for one in _api(url, "alertmanagers")["activeAlertmanagers"]])
     except (OSError, *_MALFORMED) as error:
         fix = "Give the address of Prometheus's own page, such as http://localhost:9090, with any user:password@."
         yield _no_answer("prometheus", "Prometheus", error, fix)
@@ -114,6 +110,25 @@ def _rules(url: str) -> Result:
     if absent := sorted(wanted - set(loaded)):
         return Result("rules", "warning", f"not loaded: {', '.join(absent)}", _RULES)
     return Result("rules", "ok", f"all {len(wanted)} alerts are loaded")
+
+
+def _alertmanager(urls: list[str]) -> Result:
+    """Prometheus lists one that it was told of, whether or not it runs."""
+    detail = "Prometheus knows none, so alerts reach nobody"
+    fix = "Add one under `alerting`, as in deploy/prometheus/prometheus.yml."
+    for url in urls[:3]:
+        base = url.partition("/api/")[0]
+        shown = urlsplit(base).netloc.rpartition("@")[2]
+        try:
+            _get(base, "/-/ready")
+        except OSError as error:
+            detail = f"Prometheus sends alerts to {shown}, which does not answer from here: {error}"
+            fix = (
+                "Start it. If only Prometheus can reach it, check its prometheus_notifications_errors_total."
+            )
+        else:
+            return Result("alertmanager", "ok", f"Prometheus sends alerts to {shown}, which answers")
+    return Result("alertmanager", "warning", detail, fix)
 
 
 def _no_answer(check: str, who: str, error: Exception, fix: str) -> Result:

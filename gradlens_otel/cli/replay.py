@@ -61,7 +61,7 @@ def replay(files: tuple[str, ...], as_json: bool, decimal: str | None, **flags: 
             failed = True
             continue
         incidents = judge.incidents()
-        for note in _notes(log, restarts, incidents):
+        for note in _notes(log, rows, restarts, incidents):
             click.echo(f"{shown}: {note}", err=True)
         if as_json:
             for incident in incidents:
@@ -121,7 +121,11 @@ def judge_all(samples: "Iterable[Sample]", judge: "Judge") -> tuple[int, int]:
     return rows, restarts
 
 
-def _notes(log: "Log", restarts: int, incidents: "list[Incident]") -> Iterable[str]:
+def _notes(log: "Log", rows: int, restarts: int, incidents: "list[Incident]") -> Iterable[str]:
+    from gradlens_otel.detectors.series import ARMED_AFTER
+
+    if rows <= ARMED_AFTER:
+        yield f"has too few rows to judge a rise or a fall: a baseline takes {ARMED_AFTER}."
     if log.cut:
         yield f"{log.unit} {log.cut} is cut short, and was left out."
     if restarts:
@@ -152,6 +156,8 @@ def _print(file: str, sources: str, rows: int, incidents: "list[Incident]") -> N
     click.echo(f"  Read {sources}.")
     for incident in incidents:
         end = "the end" if incident.resolved_step is None else f"{incident.resolved_step:,}"
+        if incident.resolved_step is not None and incident.resolved_step < incident.step:
+            end += " after the run went back"
         severity = click.style(f"{incident.severity:8}", fg=_COLOURS[incident.severity])
         click.echo(f"  {severity}  {incident.kind}, step {incident.step:,} to {end}")
         click.echo(textwrap.indent(incident.message, " " * 12))

@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,46 +20,17 @@ from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.collectors.liveness import Liveness
 from gradlens_otel.collectors.optimizers import Optimizers
 from gradlens_otel.collectors.phases import Phases
-from gradlens_otel.collectors.probes import Probed, Probes
-from gradlens_otel.collectors.sampling import Sampled, Sampler
+from gradlens_otel.collectors.probes import Probes
+from gradlens_otel.collectors.sampling import Sampler
 from gradlens_otel.collectors.scaler import ScalerFinder
 from gradlens_otel.collectors.sharing import Sharing
+from gradlens_otel.collectors.step import Number, Step
 from gradlens_otel.collectors.waits import Waits
 from gradlens_otel.collectors.weights import WeightNorms
 from gradlens_otel.guard import Health
-from gradlens_otel.records import Floats
 
-Number = float | Floats  # an array stands for a number that is still on its way from a device
-
-
-@dataclass(slots=True)
-class Step:
-    """What the worker gets. Its arrays are valid once the courier has landed `ticket` copies."""
-
-    number: int
-    time: float
-    gradient: list[Part]
-    logged: bool = False  # False for a gradient that was applied between two calls of log()
-    ticket: int = 0
-    wall_time: float = 0.0
-    seconds: float | None = None
-    loss: Number | None = None
-    samples: Number | None = None
-    tokens: Number | None = None
-    custom: dict[str, Number] = field(default_factory=dict)
-    learning_rates: list[Number] = field(default_factory=list)
-    sampled: Sampled | None = None
-    probed: Probed | None = None
-    # Taken only when something is not finite: at the end of backward, and at log().
-    weights_before: WeightNorms | None = None
-    weights_after: WeightNorms | None = None
-    rebaseline: bool = False  # no step at all, but the user's word that a planned change comes here
-    checkpoint: str | None = None  # no step either: a checkpoint was saved to this path
-    tags: dict[str, object] | None = None  # nor this: the labels of the steps that follow
-
-    @property
-    def is_word(self) -> bool:
-        return self.rebaseline or self.checkpoint is not None or self.tags is not None
+_MOST_COMPLAINTS = 100  # since the names of metrics have no bound
+_STEPS_WITHOUT_LOG = 200
 
 
 class Collection:
@@ -94,6 +64,7 @@ class Collection:
         self.liveness = Liveness(self.phases, self._sampler.hook, lambda: self.thread)
         self._weights_before: WeightNorms | None = None
         self._has_read = False
+        self._spills = 0
         self._tags: dict[str, object] = {}
         self._sampler.on_first_call = self._before_first_backward
         self._steps_unread = 0  # optimizer steps since the last reading
@@ -162,7 +133,7 @@ class Collection:
                     raise ValueError("reading it would wait for the device")
                 self.step = int(step)
             except Exception as error:
-                self._values_guard.count(ValueError(f"log() ignores step: {error}"))
+                self._ignore("step", error)
 
     def log(self, loss: object, metrics: object, samples: object, tokens: object) -> None:
         self.thread = threading.get_ident()
@@ -186,6 +157,9 @@ class Collection:
         self, step: Step, loss: object, metrics: object, samples: object, tokens: object
     ) -> None:
         step.loss = self._number("loss", loss)
+        if not self._has_read and getattr(loss, "requires_grad", False) and not self._guard.reason:
+            message = "log() came before any backward(). Call it last, or steps show the gradients of the one before."
+            self._values_guard.say_once("order", message)
         if samples is not None:
             step.samples = self._number("samples", samples)
         if tokens is not None:
@@ -199,16 +173,19 @@ class Collection:
             )
             step.custom = {name: number for name, number in numbers if number is not None}
         else:
-            self._values_guard.count(
-                TypeError(f"log(): metrics must be a dict, not {type(metrics).__name__}")
-            )
+            self._ignore("metrics", f"it must be a dict, not {type(metrics).__name__}")
 
     def _number(self, name: str, value: object) -> Number | None:
         try:
             return None if value is None else self.courier.number(value)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-            self._values_guard.count(ValueError(f"log() ignores {name}: {error}"))
+            self._ignore(name, error)
             return None
+
+    def _ignore(self, argument: str, why: object) -> None:
+        self._values_guard.errors += 1
+        if self._values_guard.errors <= _MOST_COMPLAINTS:
+            self._values_guard.say_once(argument, f"log() ignores {argument}: {why}")
 
     def _follow_model(self) -> None:
         """Scan the model and hook its parameters: at the start, and whenever they have been replaced."""
@@ -315,6 +292,12 @@ class Collection:
         return parts
 
     def _spill(self, parts: list[Part]) -> None:
+        self._spills += 1
+        if self._spills == _STEPS_WITHOUT_LOG and not self.phases.started:
+            message = (
+                f"{self._spills} steps were made with no call of log(), so the loss and speed are unknown."
+            )
+            self._values_guard.say_once("unlogged", message)
         step = Step(self.step + 1, time.monotonic(), parts, ticket=self.courier.sent)
         step.weights_before, self._weights_before = self._weights_before, None
         self.hand_over(step)

@@ -79,7 +79,9 @@ class DeadUnits:
             return
         if layer not in self._hooked:
             self._hooked.add(layer)
-            self._windows.pop(layer, None)  # of gradient columns, from a step whose forward came before the hook
+            self._windows.pop(
+                layer, None
+            )  # of gradient columns, from a step whose forward came before the hook
         if fed.requires_grad:  # otherwise it is data, whose constant features are nobody's fault
             rows = fed[None] if fed.ndim == 1 else fed
             others = [d for d in range(rows.ndim) if d != axis + rows.ndim - fed.ndim]

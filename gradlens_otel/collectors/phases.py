@@ -30,7 +30,7 @@ class Phases:
         self.position = Position(STARTUP, now, dict.fromkeys((STARTUP, TRAIN, DATA), 0.0), True, now)
         self._open: list[str] = []
         self._around_steps = 0  # a phase that is open at a step, such as an epoch, is part of the steps
-        self._started = False
+        self.started = False
         self._step_seconds = 0.0
 
     def enter(self, name: str) -> str:
@@ -49,7 +49,7 @@ class Phases:
 
     def step(self) -> float | None:
         """End a step, and give its duration. The first has none, since it includes the start-up."""
-        started, self._started = self._started, True
+        started, self.started = self.started, True
         self._around_steps = len(self._open)
         if started and not self._open:  # the usual case, made short
             now, last = self._clock(), self.position
@@ -66,8 +66,8 @@ class Phases:
         now, last = self._clock(), self.position
         if not last.declared:
             self._step_seconds += now - last.since
-        phase = TRAIN if self._started else STARTUP
-        declared = not self._started
+        phase = TRAIN if self.started else STARTUP
+        declared = not self.started
         if self._open:
             phase = PAUSED if PAUSED in self._open else self._open[-1]
             declared |= any(name != DATA for name in self._open[self._around_steps :])

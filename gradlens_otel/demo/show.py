@@ -55,7 +55,7 @@ def show(name: str, steps: int) -> None:
                 loss = training.step(batch)
                 monitor.log(loss, samples=len(batch.targets), tokens=batch.targets.numel())
                 progress.update(bar, completed=step, description=f"loss {loss:.3f}")
-                if step % max(250, steps // 5) == 0:
+                if step % max(50, steps // 5) == 0:
                     _save(training, monitor, step)
                 if step in (1, at - 1):
                     console.print(f"Step {step:,}: the loss is {loss:.3f}.")

@@ -53,4 +53,7 @@ class Checkpoints:
             return " No checkpoint from before then is known to be healthy." if self.saved else ""
         at_risk = max(0, step - checkpoint.step)
         steps = "1 step is" if at_risk == 1 else f"{at_risk:,} steps are"
-        return f" Last healthy checkpoint: step {checkpoint.step:,} ({checkpoint.path}), so {steps} at risk."
+        return (
+            f" Last healthy checkpoint: step {checkpoint.step:,} ({checkpoint.path}), "
+            f"so {steps} at risk at step {step:,}."
+        )

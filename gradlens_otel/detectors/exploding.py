@@ -110,7 +110,10 @@ class Exploding:
         if self._weights.layer is not None and self._weights.step >= high.onset:
             layer = self._weights.layer
         where = f", starting in {layer}," if layer else ""
-        message = f"Gradients exploded at step {high.onset:,}{where} and reached {size} their usual size."
+        message = (
+            f"Gradients exploded at step {high.onset:,}{where} and reached {size} their usual size "
+            f"by step {self._samples[-1].step:,}."
+        )
         return high.open(message, self._limit, layer)
 
     def _crept(self, sample: Sample, past: Baselines) -> Finding | None:
@@ -188,7 +191,7 @@ class Exploding:
                 self._column, self._streaks = column, None
                 message = (
                     f"Gradients in {name} exploded at step {high.onset:,} and reached "
-                    f"{times(high.peak, layers.median[column])} their usual size."
+                    f"{times(high.peak, layers.median[column])} their usual size by step {self._samples[-1].step:,}."
                 )
                 return high.open(message, self._layer_limits.item(column) / 2, name)
         return None

@@ -104,7 +104,7 @@ class Ledger:
                 self.checkpoints.spoil(finding.step)
             if safe := self.checkpoints.last_healthy(kind, finding.step):
                 incident = replace(incident, checkpoint_step=safe.step, checkpoint_path=safe.path)
-            self._advice[kind] = self.checkpoints.advice(safe, step)
+            self._advice[kind] = "" if kind == "slowdown" else self.checkpoints.advice(safe, step)
         self._incidents[number] = incident
         if len(self._incidents) > KEPT:
             ended = [old for old in self._incidents.values() if old.resolved_step is not None]

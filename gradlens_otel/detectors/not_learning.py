@@ -61,7 +61,8 @@ class NotLearning:
             (
                 {layer: since for layer, since in self._still.items() if layer not in self._zero},
                 self._still_count - self.update_steps,
-                "The weights of {} have not changed since step {:,}; check that the optimizer holds them.",
+                "The weights of {} have not changed since step {:,}; check that the optimizer holds them, "
+                "and steps before zero_grad().",
             ),
         ):
             if stuck := [layer for layer, (count, _) in layers.items() if count <= until]:

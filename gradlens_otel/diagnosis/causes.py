@@ -65,6 +65,11 @@ CAUSES = {
         "The layer is connected to the loss, but something multiplies its gradient by zero.",
         "Look for a mask, a gate or a loss weight of zero after it, and for inputs that are all zero.",
     ),
+    "no_update": Cause(
+        "The optimizer changes no weight at all.",
+        "Check that optimizer.step() is called, after backward() and before zero_grad(); that the optimizer was "
+        "made from this model's parameters; and that its learning rate is not zero.",
+    ),
     "tiny_updates": Cause(
         "The updates are too small to change the weights.",
         "Raise the learning rate, or check that the schedule has not run out.",

@@ -22,7 +22,7 @@ def outlook_of(evidence: Evidence) -> tuple[Outlook, str]:
         if incident.kind in _HARM_THE_WEIGHTS and usual is not None and end is not None and _high(end, usual):
             return "unknown", f"{ended}, but with the loss at {end:.4g}, where it had been {usual:.4g}."
         if incident.kind == "bad_resume":
-            return "unknown", f"{ended}, since only the first steps of a resumed run are judged."
+            return "unknown", f"{ended}: the loss came back, or the steps that are judged ran out."
         return "recovered", f"{ended}."
     if incident.kind == "bad_resume":
         return "rollback", "It needs another restart."
@@ -47,16 +47,18 @@ def _while_open(evidence: Evidence, usual: float | None) -> tuple[Outlook, str]:
     if len(losses) < 10 or usual is None or (now := middle(losses[-10:])) is None:
         return "unknown", "There are too few steps to tell whether it recovers."
     state = f"the loss is {now:.4g}, where it was {usual:.4g}"
+    norm, usual_norm = middle(latest.column("grad_norm")[-10:]), evidence.usual("grad_norm")
     if not _high(now, usual):
-        norm, usual_norm = middle(latest.column("grad_norm")[-10:]), evidence.usual("grad_norm")
         if norm is None or not usual_norm or norm < 3 * usual_norm:
-            return "recovering", f"It is recovering: {state}."
+            return "recovering", f"It is recovering at step {int(latest.steps[-1]):,}: {state}."
         return "ongoing", f"It is still going on, but {state}, so the weights may be unharmed."
     if (jump := evidence.rate_jump) and (middle(latest.column("learning_rate")[-3:]) or 0) > jump.after / 2:
         return "rollback", f"{back}: {state}, and the learning rate is still as high."
     earlier = middle(losses[: len(losses) // 2]) or np.inf
     if now < usual + 0.5 * abs(usual) and now - usual < 0.7 * (earlier - usual):
-        return "recovering", f"It is recovering: {state}, and falling."
+        if norm is not None and usual_norm and norm >= 10 * usual_norm:
+            return "ongoing", f"It is still going on: the gradients stay high, though {state}, and falling."
+        return "recovering", f"It is recovering at step {int(latest.steps[-1]):,}: {state}, and falling."
     return "rollback", f"{back}: {state}."
 
 

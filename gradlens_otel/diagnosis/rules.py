@@ -119,7 +119,7 @@ def _left_out(evidence: Evidence, layer: str | None) -> Reasons:
         if any(updates.values()):
             yield "not_in_optimizer", f"{layer} has a gradient and does not move, while other layers do."
         else:
-            yield "tiny_updates", "No layer moves at all; check too that optimizer.step() is called."
+            yield "no_update", "There are gradients, and no layer moves."
 
 
 def _not_learning(evidence: Evidence) -> Reasons:

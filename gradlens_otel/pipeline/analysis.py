@@ -7,10 +7,11 @@ from typing import Any
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
-from gradlens_otel.collectors.collection import Collection, Step
+from gradlens_otel.collectors.collection import Collection
 from gradlens_otel.collectors.internals import has_peers
 from gradlens_otel.collectors.memory import Memory, read_memory
 from gradlens_otel.collectors.nvml import Gpus
+from gradlens_otel.collectors.step import Step
 from gradlens_otel.collectors.waits import collectives_entered
 from gradlens_otel.config import Settings
 from gradlens_otel.detectors.judge import Judge

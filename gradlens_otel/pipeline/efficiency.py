@@ -9,9 +9,10 @@ import torch
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
-from gradlens_otel.collectors.collection import Collection, Step
+from gradlens_otel.collectors.collection import Collection
 from gradlens_otel.collectors.flops import Count
 from gradlens_otel.collectors.peaks import peak_flops
+from gradlens_otel.collectors.step import Step
 from gradlens_otel.config import Settings
 from gradlens_otel.guard import Health
 from gradlens_otel.pipeline.figures import Figures
@@ -72,6 +73,9 @@ class Efficiency:
         speed = sum(second[1] for second in recent) / seconds
         series: dict[Metric, Series] = {catalog.MODEL_FLOPS: {(): speed}}
         if self._peak is not None:
+            if speed > self._peak:
+                hint = "peak_flops and the flops_per_* settings count single operations, such as 312e12"
+                self._guard.say_once("above", f"MFU is above 100%, so a figure is wrong: {hint}.")
             series |= {catalog.PEAK_FLOPS: {(): self._peak}, catalog.MFU: {(): speed / self._peak}}
         return series
 

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradlens_otel.collectors.activations import ActivationFigures
-from gradlens_otel.collectors.collection import Step
 from gradlens_otel.collectors.courier import settle
 from gradlens_otel.collectors.gradients import Selection
+from gradlens_otel.collectors.internals import has_peers
+from gradlens_otel.collectors.step import Step
 from gradlens_otel.guard import Health
 from gradlens_otel.pipeline.gradient import Gradient
 from gradlens_otel.records import Floats, Layers, Origin, Sample
@@ -166,4 +167,6 @@ def _read_sampled(step: Step, figures: Figures) -> None:
 def _backward_origin(gradient: Gradient) -> Origin | None:
     names, finite = gradient.selection.names, np.isfinite(gradient.squares)
     first = next((position for position in gradient.reading.fired if not finite[position]), None)
+    if has_peers() and first == gradient.reading.fired[0]:
+        return None  # NaN in another rank's forward pass looks just the same
     return None if first is None else Origin("backward", names.layers[names.owners[first]])

@@ -6,8 +6,8 @@ from contextlib import suppress
 from threading import Event
 from typing import TypeVar
 
-from gradlens_otel.collectors.collection import Step
 from gradlens_otel.collectors.courier import Courier
+from gradlens_otel.collectors.step import Step
 from gradlens_otel.guard import Health
 from gradlens_otel.pipeline.figures import Interpreter
 from gradlens_otel.pipeline.gradient import assemble

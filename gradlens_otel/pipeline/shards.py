@@ -9,8 +9,8 @@ from weakref import WeakSet
 
 import numpy as np
 
-from gradlens_otel.collectors.collection import Step
 from gradlens_otel.collectors.layout import Names
+from gradlens_otel.collectors.step import Step
 from gradlens_otel.distributed.exchange import Exchange, Ticket
 from gradlens_otel.guard import Health
 from gradlens_otel.pipeline.gradient import Gradient

@@ -50,7 +50,12 @@ def profile(
     with isolated():
         replica = Replica(model)
         trace = Trace(replica.model)
-        trace.run(example, meta=devices == {"meta"})
+        try:
+            trace.run(example, meta=devices == {"meta"})
+        except ProfileError as error:
+            if example.args and all(type(one) is int for one in example.args):
+                error.add_note(f"Give tensors, not a shape: torch.randn{tuple(example.args)}.")
+            raise
         tips = list(_tips.model_tips(replica.model, trace, bool(devices - {"cpu"}) if gpu is None else gpu))
         if optimizer is not None:
             tips += _tips.optimizer_tips(optimizer)

@@ -92,3 +92,8 @@ def test_a_pipe_is_read_without_importing_torch(bad):
     assert "loss_divergence" in done.stdout
     assert "numpy" in imported
     assert not imported & {"torch", "opentelemetry", "fastapi", "tensorboard"}
+
+
+def test_a_log_that_is_too_short_to_judge_says_so(tmp_path):
+    assert "too few rows" in replay(write(tmp_path / "short.csv", healthy()[:15])).stderr
+    assert "too few rows" not in replay(write(tmp_path / "long.csv", healthy())).stderr

@@ -55,10 +55,13 @@ def test_a_missing_token_is_named_on_both_sides(stack):
         )
 
 
-def test_rules_that_are_not_loaded_fail(tmp_path):
+def test_rules_that_are_not_loaded_and_a_dead_alertmanager_are_named(tmp_path):
     (tmp_path / "rules.yml").write_text("groups: []")
     with closing(Stack(tmp_path, "prometheus-3", rules=tmp_path / "rules.yml", ports=0)) as stack:
+        stack.alertmanager.kill()
+        stack.alertmanager.wait()
         found = doctor("--prometheus", stack.url)
+    assert "does not answer" in found["alertmanager"]
     assert found["rules"].startswith("failed: none of the alerts is loaded")
     assert "any run" in found["scraping"]
 

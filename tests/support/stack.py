@@ -84,5 +84,6 @@ class Stack:
         config_file.write_text(yaml.safe_dump(config))
         command = [program, f"--config.file={config_file}", f"--web.listen-address={address}", *flags]
         log_file = self._directory / f"{name}.log"
-        self._started.enter_context(running(command, log_file, lambda: answers(f"http://{address}/-/ready")))
+        started = running(command, log_file, lambda: answers(f"http://{address}/-/ready"))
+        setattr(self, name, self._started.enter_context(started))
         return address

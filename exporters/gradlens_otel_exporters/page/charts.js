@@ -73,7 +73,7 @@ function incidentShapes(incidents, lastStep) {
   return incidents.filter((one) => one.severity !== "info").flatMap((one) => [
     upright(one.step, colour(one.severity)),
     {
-      type: "rect", x0: one.step, x1: Math.min(one.resolved_step ?? lastStep, lastStep), y0: 0, y1: 1, yref: "paper",
+      type: "rect", x0: one.step, x1: Math.max(one.step, Math.min(one.resolved_step ?? lastStep, lastStep)), y0: 0, y1: 1, yref: "paper",
       fillcolor: colour(one.severity), opacity: 0.07, line: { width: 0 }, layer: "below",
     },
   ]);

@@ -18,9 +18,9 @@ function showVerdict({ attempt, incidents, counts }) {
     [tone, headline] = ["critical", ending];
     lines.push(["", `Its last stored step is ${whole(attempt.last_step)}, and no incident was open.`]);
   } else if (serious.length) {
-    const last = serious.at(-1);
+    const last = serious.findLast((one) => one.severity === "critical") ?? serious.at(-1);
     [tone, headline] = ["warning", `Nothing is open now, after ${counted(counts.serious, "incident")}`];
-    lines.push(["Last:", `${titled(last.kind)} at step ${whole(last.step)}.`], ...advice(last).slice(0, 2));
+    lines.push([last === serious.at(-1) ? "Last:" : "Gravest:", `${titled(last.kind)} at step ${whole(last.step)}.`], ...advice(last).slice(0, 2));
   } else if (attempt.last_step == null) {
     [tone, headline] = ["info", "No step has been logged"];
   } else {

@@ -12,7 +12,7 @@ function showHeader({ run, attempt, restarts = [], marks = [] }) {
     attempt.last_step != null && `step ${whole(attempt.last_step)}`,
     attempt.world_size > 1 && `rank ${attempt.rank} of ${attempt.world_size}`,
     restarts.length && counted(restarts.length, "restart"),
-    attempt.redone_steps && `${counted(attempt.redone_steps, "step")} done twice`,
+    attempt.redone_steps && `${counted(attempt.redone_steps, "step")} lost to going back`,
     attempt.goodput != null && `goodput ${Math.round(100 * attempt.goodput)}%`,
   ].filter(Boolean).join(" · ");
   $("mark-control").hidden = !marks.length;

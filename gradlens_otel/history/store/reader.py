@@ -57,7 +57,9 @@ def locate(path: Path, rank: int | None = None) -> Path:
     try:
         if not path.is_dir():
             if not path.exists():
-                raise StoreError(f"{path}: there is no such run.")
+                usual = Path("gradlens-runs") / path
+                hint = f" Did you mean {usual}?" if usual.is_dir() else ""
+                raise StoreError(f"{path}: there is no such run.{hint}")
             if rank is None:
                 return path
             path = path.parent
