@@ -4,9 +4,9 @@ import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradlens_otel as gl
@@ -19,7 +19,7 @@ if sys.argv[1] == "tensor":
     parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
 else:
     model = (
-        fully_shard(model, mesh=mesh)
+        dist.fsdp.fully_shard(model, mesh=mesh)
         if sys.argv[1] == "fsdp2"
         else nn.parallel.DistributedDataParallel(model)
     )

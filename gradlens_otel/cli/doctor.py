@@ -67,7 +67,7 @@ def _results(endpoint: str | None, prometheus: str | None) -> Iterator[Result]:
     except SettingError as error:
         yield Result("settings", "failed", str(error), "Correct that setting, or watch() will raise.")
     else:
-        yield Result("settings", "ok", "all are valid")
+        yield Result("settings", "ok", "those that are known have valid values")
         yield from check_outputs(settings, port=endpoint is None)
         with contextlib.suppress(SettingError):  # reported above
             token = read_token(settings)

@@ -1,5 +1,6 @@
 """Finds the end of a backward pass: after DDP's reduction, and before the user can clip."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -20,7 +21,8 @@ from gradlens_otel.guard import Guard
 
 _register: Any = Tensor.register_post_accumulate_grad_hook
 
-THIN_FROM = 128  # parameters
+# Parameters. With an older torch, compiled autograd may fail to trace a bare `append`.
+THIN_FROM = 128 if torch.__version__ >= "2.13" else sys.maxsize
 THIN_AFTER = 20  # backward passes in a row that reached the same parameters in the same order
 _ARMING_EVERY = 16
 

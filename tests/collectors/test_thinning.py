@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradlens_otel.collectors import backward
-from gradlens_otel.collectors.backward import THIN_AFTER, THIN_FROM
+from gradlens_otel.collectors.backward import THIN_AFTER
 from tests.support.training import assert_norms, float64_norms, loss_of, mlp, train, watch
 
 
@@ -14,7 +14,7 @@ class Deep(nn.Module):
     def __init__(self, reentrant=False):
         super().__init__()
         torch.manual_seed(0)
-        self.layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(THIN_FROM // 2))
+        self.layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(64))
         self.spare, self.reentrant = nn.Linear(2, 2), reentrant
 
     def forward(self):
