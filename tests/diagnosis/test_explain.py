@@ -141,7 +141,9 @@ def blame_of(model, shape=(64, 8), loss=lambda y: (y - torch.randn_like(y)).squa
 
 
 @pytest.mark.parametrize("shape", [(64, 8), (8, 8, 8)])
-@pytest.mark.parametrize("activation", [torch.relu, torch.relu_, nn.GELU(), nn.Sigmoid()], ids=str)
+@pytest.mark.parametrize(
+    "activation", [torch.relu, torch.relu_, nn.GELU(), nn.Sigmoid()], ids=["relu", "relu_", "GELU", "Sigmoid"]
+)
 @pytest.mark.parametrize("cause", ["zero_inputs", "closed_activation", "upstream_gradient"])
 def test_the_blame_for_a_near_zero_gradient(cause, activation, shape):
     torch.manual_seed(0)
