@@ -48,7 +48,7 @@ SAME = {
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
     "latin-1 title": ("Résumé\n" + CLEAN).encode("latin-1"),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "title": "Training loss\n\n" + CLEAN,
     "title that is a column's name": "loss,,\n" + CLEAN,
     "export details": 'sep=,\nRun,"llama, 7b"\nLearning rate,0.001\n' + CLEAN,
@@ -160,7 +160,7 @@ def test_the_decimal_mark_can_be_given(log):
         ("step,loss\n4,1\n3,2\n2,3\n1,4\n", 3, "backwards"),
         (b"PK\x03\x04" + bytes(50), None, "Save the log as CSV"),
         (bytes(range(256)), None, "neither text"),
-        (gzip.compress(CLEAN.encode())[:-12], None, "cannot read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], None, "cannot read"),
         pytest.param(CLEAN + "1" * (LINE_LIMIT + 1) + "\n", 7, "1,048,576", id="long line"),
     ],
 )
