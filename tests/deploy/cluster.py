@@ -10,7 +10,7 @@ import subprocess
 import yaml
 from cloudcoil.models.prometheus_operator import v1, v1alpha1
 
-from tests.support.tools import missing, output_of, running, tool
+from tests.support.tools import missing, output_of, running, tool, wait_for
 
 POD_ADDRESS = "192.0.2.10"  # reserved for examples, and given to the namespace's own interface
 OPERATOR_KINDS = {
@@ -114,7 +114,16 @@ class Cluster:
             lambda: self.succeeds(tool("kubernetes", "kubectl"), "get", "--raw", "/readyz"),
         )
         self.apply(*(definition(plural, model) for plural, model in OPERATOR_KINDS.items()))
-        self.kubectl("wait", "--for", "condition=established", "crd", "--all")
+        # It fails, and does not wait, on a definition that has no status yet.
+        established = (
+            tool("kubernetes", "kubectl"),
+            "wait",
+            "--for",
+            "condition=established",
+            "crd",
+            "--all",
+        )
+        wait_for(lambda: self.succeeds(*established), 60, "the definitions")
         controllers = "--controllers=job-controller,garbage-collector-controller"
         flags = [f"--kubeconfig={self.kubeconfig}", "--secure-port=0", "--leader-elect=false", controllers]
         self.start("controllers", [tool("kubernetes", "kube-controller-manager"), *flags])

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import http.client
 import socket
 import ssl
@@ -136,7 +137,9 @@ def test_idle_connections_are_bounded_and_cannot_lock_a_scraper_out(start, monke
         assert [client.recv(1) for client in idle[:30]] == [b""] * 30
 
 
-def test_a_busy_client_gets_only_a_small_share_of_the_processor(start, monkeypatch):
+def test_a_busy_client_gets_only_a_small_share_of_the_processor(start, monkeypatch, request):
+    gc.disable()  # a collection of the test runner's whole heap could fall on the server's thread
+    request.addfinalizer(gc.enable)
     monkeypatch.setattr(limits, "BURST_SECONDS", 0.01)
     run = start(series={catalog.LAYER_GRADIENT_NORM: {(f"layer {index}",): 1 for index in range(300)}})
     fetch(f"{run.url}/metrics")

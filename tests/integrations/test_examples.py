@@ -53,6 +53,7 @@ def test_all_ranks_stop_at_the_same_step(tmp_path):
     assert [metrics.value("gradlens_incident_own_loss", kind="nonfinite") for metrics in ranks] == [0, 1]
 
 
+@pytest.mark.slow
 def test_ray(tmp_path):
     command = [sys.executable, EXAMPLES / "with_ray.py"]
     result, ranks = run_program(command, tmp_path, RAY_USAGE_STATS_ENABLED="0")
