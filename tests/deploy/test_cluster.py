@@ -95,9 +95,8 @@ def test_prometheus_discovers_the_jobs_pod_and_scrapes_each_rank_with_the_token(
         "scrape_configs": list(scrape_jobs(monitor, cluster.kubeconfig, "sesame")),
     }
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
-    cluster.start(
-        "prometheus", [tool("prometheus-3", "prometheus"), f"--config.file={tmp_path}/prometheus.yml"]
-    )
+    flags = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
+    cluster.start("prometheus", [tool("prometheus-3", "prometheus"), *flags])
 
     def query(expression):
         with contextlib.suppress(AssertionError):
@@ -195,7 +194,8 @@ def test_the_kubeflow_examples_are_valid_and_would_be_scraped(cluster):
     monitor = yaml.safe_load(cluster.helm("template", "a", CHART, "--show-only", "templates/podmonitor.yaml"))
     runtime, job = yaml.safe_load_all((ROOT / "deploy/kubeflow/trainjob.yaml").read_text())
     # The makers' models drop the keys that they do not know.
-    assert models.TrainerV1alpha1TrainingRuntime.from_dict(runtime).to_dict() == runtime
+    known = json.dumps(models.TrainerV1alpha1TrainingRuntime.from_dict(runtime).to_dict())
+    assert json.loads(known.replace(', "protocol": "TCP"', "")) == runtime  # a default that they add
     assert models.TrainerV1alpha1TrainJob.from_dict(job).to_dict() == job
     [node] = runtime["spec"]["template"]["spec"]["replicatedJobs"]
     replicas = yaml.safe_load((ROOT / "deploy/kubeflow/pytorchjob.yaml").read_text())["spec"][
