@@ -53,7 +53,7 @@ class Past(NamedTuple):
 
 @dataclass
 class Batch:
-    """Written in one transaction."""
+    """Written in one transaction, unless it is a large backlog."""
 
     attempt: Attempt
     tables: list[tuple[str, Table]] = field(default_factory=list)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import sqlite3
 from collections.abc import Sequence
+from itertools import takewhile
 
 from gradlens_otel.history.store.schema import LOOSE, SEALED, STEPS, Columns
 from gradlens_otel.history.store.tables import Table, extreme_rows, joined, layer_outline, packed, unpacked
@@ -60,11 +61,15 @@ class Blocks:
         ).fetchall()
         if not candidates:
             return False
-        first, attempt, series, level = candidates[0]
+        newest = db.execute(  # the latest steps are the last to go
+            "SELECT max(id) FROM blocks WHERE series = ? AND level = ?", (STEPS, SEALED)
+        ).fetchone()[0]
+        first, attempt, series, level = min(candidates, key=lambda one: (one[3] == LOOSE, one[0] == newest))
         following = db.execute(
             "SELECT id, level FROM blocks WHERE series = ? AND attempt = ? AND id >= ? ORDER BY id LIMIT ?",
             (series, attempt, first, _MOST_LOOSE + 1 if level == LOOSE else _THINNED_TOGETHER),
         ).fetchall()
+        following = [*following[:1], *takewhile(lambda one: one[0] != newest, following[1:])]
         table = joined(self._taken([block for block, _ in following]))
         thinned = _outline(series, table, 16 * (len(table.columns) if steps else 1))
         self._insert(first, attempt, series, thinned, max(SEALED, *(other for _, other in following)) + 1)

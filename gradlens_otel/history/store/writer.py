@@ -4,6 +4,7 @@ import json
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 
 from gradlens_otel.history.store import schema
@@ -12,10 +13,9 @@ from gradlens_otel.history.store.blocks import Blocks
 from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.history.store.tables import packed
 
-_FULL, _ROOMY = (
-    0.8,
-    0.7,
-)  # of the limit: thinning begins at one and ends at the other. The rest is the journal's
+# Of the limit: thinning begins at one and ends at the other. The rest is the journal's.
+_FULL, _ROOMY = 0.8, 0.7
+_PIECE = 0.02  # of the limit, in one transaction
 _LEFT_ALONE = 0.12  # of the limit: layer detail and recordings shrink to this before any step is thinned
 
 
@@ -44,6 +44,8 @@ class Writer:
             raise
 
     def write(self, batch: Batch) -> None:
+        """If this raises, `batch` holds what is still to be written."""
+        self._write_backlog(batch)
         db, attempt = self.db, self.number
         with self._transaction() as blocks:
             db.execute(
@@ -58,13 +60,33 @@ class Writer:
                     self._put("recordings", number, series, blocks.text(table.columns), packed(table))
             for time, checkpoint in batch.checkpoints.items():
                 self._put("checkpoints", time, json.dumps(vars(checkpoint)))
-            for number, step, tags in batch.marks:
-                self._put("marks", number, float(step), json.dumps(tags))
+            self._put_marks(batch)
             if batch.baselines is not None:
                 db.execute("DELETE FROM baselines")
                 self._put("baselines", json.dumps(batch.baselines))
             if self._used() > _FULL * self._limit:
                 self._make_room(blocks)
+
+    def _write_backlog(self, batch: Batch) -> None:
+        """What piled up while the disk took nothing goes in pieces, or it and its journal would pass the limit."""
+        while True:
+            sizes = accumulate(table.values.nbytes for _, table in batch.tables)
+            count = next(
+                (n for n, size in enumerate(sizes, 1) if size > _PIECE * self._limit), len(batch.tables)
+            )
+            if count == len(batch.tables):
+                return
+            with self._transaction() as blocks:
+                for series, table in batch.tables[:count]:
+                    blocks.append(self.number, series, table)
+                self._put_marks(batch)
+                if self._used() > _FULL * self._limit:
+                    self._make_room(blocks)
+            del batch.tables[:count], batch.marks[:]
+
+    def _put_marks(self, batch: Batch) -> None:
+        for number, step, tags in batch.marks:
+            self._put("marks", number, float(step), json.dumps(tags))
 
     def close(self) -> None:
         self.db.close()

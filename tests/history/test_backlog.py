@@ -1,0 +1,30 @@
+import numpy as np
+
+from gradlens_otel.history.store.batch import Attempt, Batch
+from gradlens_otel.history.store.reader import Reader
+from gradlens_otel.history.store.tables import Table
+from gradlens_otel.history.store.writer import Writer
+
+
+def test_a_backlog_and_its_journal_stay_under_the_cap_and_keep_the_extremes(tmp_path):
+    attempt, random, sizes = (
+        Attempt("run", 0, 1, "host", "1", "", 0, 0, first_step=0),
+        np.random.default_rng(0),
+        [],
+    )
+    writer = Writer(tmp_path / "rank-0.sqlite", 2e6, attempt, [])
+    writer.db.set_trace_callback(
+        lambda _: sizes.append(sum(file.stat().st_size for file in tmp_path.iterdir()))
+    )
+    names, values = tuple("abcdefg"), random.random((7, 150_000))
+    tables = [
+        ("steps", Table(names, np.arange(start, start + 2000.0), values[:, start : start + 2000].copy()))
+        for start in range(0, 150_000, 2000)
+    ]
+    for start in range(0, len(tables), 25):
+        writer.write(Batch(attempt, tables[start : start + 25]))
+    writer.close()
+    assert 1e6 < max(sizes) < 2e6
+    [(_, stored)] = Reader(writer.path).parts("steps", thinned=True)
+    assert stored.column("a").max() == values[0].max()
+    assert len(set(stored.steps)) == len(stored.steps)
