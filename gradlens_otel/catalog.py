@@ -27,6 +27,8 @@ Severity = Literal["info", "warning", "critical"]
 State = Literal["running", "finished", "stopped", "failed"]
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
+BLOW_UPS: tuple[Kind, ...] = ("exploding_gradients", "loss_divergence", "nonfinite")  # harm the weights
+OF_THE_PROCESS: tuple[Kind, ...] = ("stall", "slowdown", "memory_growth")  # say nothing of the model
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # mildest first
 STATES: tuple[State, ...] = get_args(State)
 

@@ -3,12 +3,11 @@
 from collections import deque
 from dataclasses import replace
 
-from gradlens_otel.catalog import Kind
+from gradlens_otel.catalog import BLOW_UPS, OF_THE_PROCESS, Kind
 from gradlens_otel.records import Checkpoint
 
 # While one of these is open, the weights are not worth keeping.
-HARMFUL: tuple[Kind, ...] = ("exploding_gradients", "loss_divergence", "nonfinite", "bad_resume")
-_OF_THE_PROCESS: tuple[Kind, ...] = ("stall", "slowdown", "memory_growth")
+HARMFUL: tuple[Kind, ...] = (*BLOW_UPS, "bad_resume")
 
 
 class Checkpoints:
@@ -42,7 +41,7 @@ class Checkpoints:
         self.saved = deque((one for one in self.saved if one.step < step), self.saved.maxlen)
 
     def last_healthy(self, kind: Kind | None = None, onset: int = 0) -> Checkpoint | None:
-        any_step = kind is None or kind in _OF_THE_PROCESS
+        any_step = kind is None or kind in OF_THE_PROCESS
         return next(
             (one for one in reversed(self.saved) if one.healthy and (any_step or one.step < onset)), None
         )

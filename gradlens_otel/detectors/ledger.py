@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from gradlens_otel.catalog import SEVERITIES, Kind, Severity
+from gradlens_otel.catalog import BLOW_UPS, SEVERITIES, Kind, Severity
 from gradlens_otel.detectors.checkpoints import HARMFUL, Checkpoints
 from gradlens_otel.detectors.finding import Finding
 from gradlens_otel.records import Checkpoint, Incident
@@ -11,7 +11,6 @@ from gradlens_otel.records import Checkpoint, Incident
 KEPT = 1000
 
 # One fault often shows as all three in turn. The first pages, and stays open until the last has ended.
-_BLOW_UP: tuple[Kind, ...] = ("exploding_gradients", "loss_divergence", "nonfinite")
 
 # A finding waits, unreported, while a blow-up or one of these more telling incidents is open.
 _EXPLAINED_BY: dict[Kind, tuple[Kind, ...]] = {
@@ -43,7 +42,7 @@ class Ledger:
     def update(self, findings: dict[Kind, Finding], step: int) -> list[Incident]:
         """Bring the incidents in line with all that the detectors now see, and give those that changed."""
         changed = []
-        blown_up = any(kind in findings and findings[kind].severity == "critical" for kind in _BLOW_UP)
+        blown_up = any(kind in findings and findings[kind].severity == "critical" for kind in BLOW_UPS)
         for kind, (finding, _) in list(self.open.items()):
             if kind == self.leader and blown_up:
                 continue
@@ -89,12 +88,12 @@ class Ledger:
             self._incidents[fields["number"]] = Incident(**fields | ended)
 
     def _severity(self, kind: Kind, finding: Finding) -> Severity:
-        follows = kind in _BLOW_UP and self.leader not in (None, kind) and not finding.fatal
+        follows = kind in BLOW_UPS and self.leader not in (None, kind) and not finding.fatal
         return "info" if follows else finding.severity
 
     def _record(self, kind: Kind, finding: Finding, number: int, step: int) -> Incident:
         severity = self._severity(kind, finding)
-        if severity == "critical" and kind in _BLOW_UP:
+        if severity == "critical" and kind in BLOW_UPS:
             self.leader = self.leader or kind
         self.open[kind] = (finding, number)
         incident = Incident(kind, severity, finding.step, step, finding.message, number=number)

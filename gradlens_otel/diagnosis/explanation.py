@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradlens_otel.catalog import OF_THE_PROCESS
 from gradlens_otel.diagnosis.causes import CAUSES
 from gradlens_otel.diagnosis.evidence import Evidence
 from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
@@ -20,7 +21,6 @@ _BLAMED = {
     "upstream_gradient": "a vanishing upstream gradient",
     "cancellation": "cancellation",
 }
-_OF_THE_PROCESS = ("stall", "slowdown", "memory_growth")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def explain(evidence: Evidence) -> Explanation:
     incident, blame = evidence.incident, evidence.facts.get("blame")
     with np.errstate(all="ignore"):
         reasons = list(RULES[incident.kind](evidence)) if incident.kind in RULES else []
-        observed = [] if incident.kind in _OF_THE_PROCESS else list(_observations(evidence))
+        observed = [] if incident.kind in OF_THE_PROCESS else list(_observations(evidence))
         outlook, outlook_summary = outlook_of(evidence)
         moved = evidence.first_to_move
     cause, *others = list(dict.fromkeys(cause for cause, _ in reasons)) or ["unknown"]
@@ -73,7 +73,7 @@ def explain(evidence: Evidence) -> Explanation:
         *(reason for _, reason in reasons if reason),
         *([blame_line(blame)] if blame and blame["shares"] else []),
     ]
-    if not evidence.recording and incident.kind not in _OF_THE_PROCESS:
+    if not evidence.recording and incident.kind not in OF_THE_PROCESS:
         lines.append("Its recording is no longer kept.")
     alone = moved[1][0] if moved and len(moved[1]) == 1 else None
     return Explanation(

@@ -4,12 +4,11 @@ from typing import Literal
 
 import numpy as np
 
+from gradlens_otel.catalog import BLOW_UPS
 from gradlens_otel.diagnosis.evidence import Evidence
 from gradlens_otel.history.store.tables import measured, middle, nonfinite
 
 Outlook = Literal["recovered", "recovering", "ongoing", "rollback", "restarted", "unknown"]
-
-_HARM_THE_WEIGHTS = ("exploding_gradients", "loss_divergence", "nonfinite")
 
 
 def outlook_of(evidence: Evidence) -> tuple[Outlook, str]:
@@ -19,14 +18,14 @@ def outlook_of(evidence: Evidence) -> tuple[Outlook, str]:
     usual = evidence.usual("loss")
     if incident.resolved_step is not None:
         end, ended = evidence.facts.get("loss_at_end"), f"It ended at step {incident.resolved_step:,}"
-        if incident.kind in _HARM_THE_WEIGHTS and usual is not None and end is not None and _high(end, usual):
+        if incident.kind in BLOW_UPS and usual is not None and end is not None and _high(end, usual):
             return "unknown", f"{ended}, but with the loss at {end:.4g}, where it had been {usual:.4g}."
         if incident.kind == "bad_resume":
             return "unknown", f"{ended}: the loss came back, or the steps that are judged ran out."
         return "recovered", f"{ended}."
     if incident.kind == "bad_resume":
         return "rollback", "It needs another restart."
-    if incident.kind not in _HARM_THE_WEIGHTS:
+    if incident.kind not in BLOW_UPS:
         return "ongoing", "It is still going on."
     return _while_open(evidence, usual)
 

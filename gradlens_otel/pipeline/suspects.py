@@ -4,9 +4,9 @@ import math
 import statistics
 from collections import deque
 
+from gradlens_otel.catalog import BLOW_UPS
 from gradlens_otel.records import Incident, Sample
 
-_KINDS = ("nonfinite", "exploding_gradients", "loss_divergence")
 _SPREADS = 8  # median deviations above the median
 
 
@@ -21,7 +21,7 @@ class Suspects:
     def verdict(self, incident: Incident) -> bool | None:
         """Whether the loss at the onset was non-finite or outlying. None if that cannot be told."""
         loss = next((loss for step, loss in self._losses if step == incident.step), None)
-        if loss is None or incident.kind not in _KINDS:
+        if loss is None or incident.kind not in BLOW_UPS:
             return None
         if incident.kind == "nonfinite" or not math.isfinite(loss):
             return not math.isfinite(loss)
