@@ -51,8 +51,6 @@ class Writer:
             db.execute(
                 "UPDATE attempts SET record = ? WHERE id = ?", (json.dumps(vars(batch.attempt)), attempt)
             )
-            for series, table in batch.tables:
-                blocks.append(attempt, series, table)
             for number, (incident, facts) in batch.incidents.items():
                 self._put("incidents", number, json.dumps(vars(incident)), json.dumps(facts))
             for number, recording in batch.recordings.items():
@@ -60,12 +58,10 @@ class Writer:
                     self._put("recordings", number, series, blocks.text(table.columns), packed(table))
             for time, checkpoint in batch.checkpoints.items():
                 self._put("checkpoints", time, json.dumps(vars(checkpoint)))
-            self._put_marks(batch)
             if batch.baselines is not None:
                 db.execute("DELETE FROM baselines")
                 self._put("baselines", json.dumps(batch.baselines))
-            if self._used() > _FULL * self._limit:
-                self._make_room(blocks)
+            self._put_figures(blocks, batch, len(batch.tables))
 
     def _write_backlog(self, batch: Batch) -> None:
         """What piled up while the disk took nothing goes in pieces, or it and its journal would pass the limit."""
@@ -77,16 +73,17 @@ class Writer:
             if count == len(batch.tables):
                 return
             with self._transaction() as blocks:
-                for series, table in batch.tables[:count]:
-                    blocks.append(self.number, series, table)
-                self._put_marks(batch)
-                if self._used() > _FULL * self._limit:
-                    self._make_room(blocks)
+                self._put_figures(blocks, batch, count)
             del batch.tables[:count], batch.marks[:]
 
-    def _put_marks(self, batch: Batch) -> None:
+    def _put_figures(self, blocks: Blocks, batch: Batch, count: int) -> None:
+        """The first `count` tables and the marks. It comes last in a transaction, since it makes room."""
+        for series, table in batch.tables[:count]:
+            blocks.append(self.number, series, table)
         for number, step, tags in batch.marks:
             self._put("marks", number, float(step), json.dumps(tags))
+        if self._used() > _FULL * self._limit:
+            self._make_room(blocks)
 
     def close(self) -> None:
         self.db.close()
