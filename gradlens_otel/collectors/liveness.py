@@ -1,14 +1,13 @@
 """Looks at the training thread from outside, once a step is overdue."""
 
 import os
-import sys
 import sysconfig
 from collections.abc import Callable
-from traceback import walk_stack
 from types import FrameType
 
 from gradlens_otel.collectors.forward import ForwardHook
 from gradlens_otel.collectors.phases import PAUSED, Phases
+from gradlens_otel.collectors.stacks import stack_of
 from gradlens_otel.records import Activity
 
 _OVERDUE = 0.25  # share of the stall limit after which we look for other signs of life
@@ -31,8 +30,7 @@ class Liveness:
         progress = max(position.progress, self._hook.last_call, self._moved)
         if position.phase == PAUSED or now - progress < _OVERDUE * stall_limit:
             return Activity(position.phase, position.declared, progress)
-        top = sys._current_frames().get(self._thread())
-        frames = [frame for frame, _ in walk_stack(top)] if top is not None else []
+        frames = stack_of(self._thread())
         compiling = any(_module(frame) in _COMPILER for frame in frames)
         if not compiling:
             self._hook.attach()  # the training thread takes it off at its next step

@@ -3,12 +3,12 @@
 import gc
 import sys
 from itertools import islice
-from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
 
 from gradlens_otel.collectors.courier import Courier
+from gradlens_otel.collectors.stacks import stack_of
 from gradlens_otel.records import Floats
 
 GradScaler = torch.amp.GradScaler
@@ -61,7 +61,7 @@ class ScalerFinder:
         if self._searched:
             return
         self._searched = True
-        frames = (frame for frame, _ in walk_stack(sys._current_frames().get(self._thread)))
+        frames = stack_of(self._thread)
         callers = (f for f in frames if not f.f_globals.get("__name__", "").startswith(_NOT_CALLERS))
         if any("scale" in frame.f_code.co_names for frame in islice(callers, 8)):
             found = [scaler for scaler in instances(GradScaler) if _in_use(scaler)]

@@ -1,16 +1,14 @@
 """Time spent waiting for other ranks. Steps take equally long on all, but a straggler hardly waits."""
 
-import sys
 import time
 from collections import deque
-from itertools import islice
-from traceback import walk_stack
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from gradlens_otel.collectors.internals import is_capturing
+from gradlens_otel.collectors.stacks import stack_of
 
 _COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 _DDP_BROADCAST = "_distributed_broadcast_coalesced"
@@ -55,13 +53,13 @@ class Waits:
     def look(self, thread: int, now: float) -> None:
         """Call from another thread, at moments unrelated to the steps."""
         before, self._looked = self._looked, now
-        if self._on_host and before is not None and (top := sys._current_frames().get(thread)):
-            frames = (frame for frame, _ in islice(walk_stack(top), 4))
-            if any(
-                f.f_globals.get("__name__") in _COLLECTIVES or f.f_code.co_name == _DDP_BROADCAST
-                for f in frames
-            ):
-                self._sampled += min(now - before, 1.0)
+        if not self._on_host or before is None:
+            return
+        if any(
+            f.f_globals.get("__name__") in _COLLECTIVES or f.f_code.co_name == _DDP_BROADCAST
+            for f in stack_of(thread, 4)
+        ):
+            self._sampled += min(now - before, 1.0)
 
 
 def _event() -> Any:

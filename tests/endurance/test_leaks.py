@@ -47,6 +47,8 @@ MANY = """
 
     for count in range(50):
         use(count)
+    gc.collect()
+    gc.freeze()  # or most of the time goes into scanning torch's own objects
     before = usage()
     references = [reference for count in range(50, 1050) for reference in use(count)]
     gc.collect()
