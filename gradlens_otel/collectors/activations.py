@@ -14,6 +14,7 @@ from gradlens_otel.collectors.norms import ROW
 from gradlens_otel.records import Origin
 
 _SATURATED = 0.99  # of the way from the middle of the range to either end
+_MOST_FLAGS = 1 << 24  # bytes of extra memory
 
 
 def measurable(value: Any) -> Tensor | None:
@@ -82,13 +83,13 @@ class Activations:
     def observe(self, layer: str, module: nn.Module, fed: Tensor | None, output: Tensor | None) -> None:
         if fed is not None and unit_axis(module, fed) is not None:
             if fed.requires_grad:
-                self._add("nonzero_input", layer, fed, torch.count_nonzero(fed))
+                self._add("nonzero_input", layer, fed, _nonzero(fed))
             else:
                 self._add("raw_input", layer, fed, *torch.aminmax(fed))
         if output is None:
             return
         if isinstance(module, nn.ReLU):
-            self._add("nonzero_output", layer, output, torch.count_nonzero(output))
+            self._add("nonzero_output", layer, output, _nonzero(output))
         elif isinstance(module, nn.Tanh | nn.Sigmoid):
             centred = output.abs() if isinstance(module, nn.Tanh) else (output - 0.5).abs_().mul_(2)
             self._add("saturated", layer, output, torch.count_nonzero(centred > _SATURATED))
@@ -109,8 +110,15 @@ class Activations:
         self._scalars += scalars
 
 
+def _nonzero(tensor: Tensor) -> Tensor:
+    """On a CPU, torch counts floats with a branch for each, which is 13 times slower after a ReLU."""
+    return torch.count_nonzero(tensor.bool() if tensor.is_cpu and tensor.numel() <= _MOST_FLAGS else tensor)
+
+
 def _norm(tensor: Tensor) -> Tensor:
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     if tensor.numel() > 16 * ROW:  # one long float32 sum loses digits
+        if tensor.is_contiguous() and not tensor.numel() % ROW:
+            tensor = tensor.view(-1, ROW)  # an image's own rows are too short to be summed fast
         tensor = vector_norm(tensor, dim=-1, dtype=dtype)
     return vector_norm(tensor, dtype=dtype)  # type: ignore[no-any-return]

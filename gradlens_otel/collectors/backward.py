@@ -22,7 +22,7 @@ from gradlens_otel.guard import Guard
 _register: Any = Tensor.register_post_accumulate_grad_hook
 
 # Parameters. With an older torch, compiled autograd may fail to trace a bare `append`.
-THIN_FROM = 128 if torch.__version__ >= "2.13" else sys.maxsize
+THIN_FROM = 48 if torch.__version__ >= "2.13" else sys.maxsize
 THIN_AFTER = 20  # backward passes in a row that reached the same parameters in the same order
 _ARMING_EVERY = 16
 

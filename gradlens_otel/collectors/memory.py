@@ -1,5 +1,7 @@
 """Memory of the process and of torch's GPU allocator. It reads counters, and resets or initialises nothing."""
 
+import functools
+import os
 from typing import NamedTuple
 
 import psutil
@@ -24,9 +26,12 @@ class Memory(NamedTuple):
     series: dict[Metric, Series]
 
 
+_process = functools.cache(psutil.Process)
+
+
 def read_memory(devices: frozenset[int]) -> Memory:
     """`devices` are the CUDA devices that hold the model, which proves that CUDA is initialised."""
-    host = float(psutil.Process().memory_info().rss)
+    host = float(_process(os.getpid()).memory_info().rss)
     series: dict[Metric, Series] = {catalog.HOST_MEMORY: {(): host}}
     stats = {(str(device),): torch.cuda.memory_stats(device) for device in sorted(devices)}
     for metric, key in _ALLOCATOR.items():

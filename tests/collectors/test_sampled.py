@@ -102,3 +102,18 @@ def test_the_budget_sets_the_pace(cost, gap):
             rounds.append(step)
             spent += cost
     assert rounds[-1] - rounds[-2] == pytest.approx(gap, abs=1)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_large_images(layout):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 2, 1))
+    x = torch.randn(8, 3, 32, 32).to(memory_format=layout)
+    with serve(model) as monitor:
+        model(x).sum().backward()
+        monitor.log(1.0)
+        metrics = scrape(monitor.url)
+    output = model[0](x).detach().double()
+    rms, zeros = output.square().mean().sqrt().item(), (output <= 0).double().mean().item()
+    assert metrics.value("gradlens_layer_activation_rms", layer="0") == pytest.approx(rms, rel=1e-5)
+    assert metrics.by("layer", "gradlens_layer_sparsity_ratio") == pytest.approx({"2": zeros})
