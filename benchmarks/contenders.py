@@ -24,6 +24,9 @@ class Bare:
     def log(self, loss):
         pass
 
+    def warmed_up(self):
+        pass
+
     def idle(self):
         return contextlib.nullcontext()
 
@@ -68,6 +71,9 @@ class Ours(Bare):
         self._open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
         self._open(f"{self.monitor.url}/metrics").read()
         self._scraped = time.process_time()
+
+    def warmed_up(self):
+        self.monitor.rebaseline()  # or whole batches would read as a slowdown
 
     def idle(self):
         return self.monitor.phase("idle")
