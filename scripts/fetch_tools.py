@@ -22,6 +22,7 @@ from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+TEMPLATES = "/usr/share/prometheus/alertmanager"
 RELEASES = "https://github.com/prometheus/{project}/releases/download/v{release}"
 
 
@@ -67,6 +68,25 @@ def from_debian(tool: Tool, work: Path) -> None:
         run(["dpkg", "-x", package.name, "unpacked"], work)
     for program in (work / "unpacked/usr/bin").iterdir():
         program.rename(work / program.name.removeprefix("prometheus-"))
+
+
+def alertmanager_from_debian(tool: Tool, work: Path) -> None:
+    """Debian's build reads its templates from a fixed folder, in which only root could put them.
+
+    So that path is replaced by one of the same length, and a wrapper opens our folder under it.
+    """
+    from_debian(tool, work)
+    if not (templates := work / "unpacked" / TEMPLATES[1:]).is_dir():
+        return
+    share = work / "ready" / "share"
+    share.parent.mkdir()
+    templates.rename(share)
+    for name in tool.programs:
+        program = (work / name).rename(share / name)
+        moved = "/proc/self/fd/9".ljust(len(TEMPLATES), "/")
+        program.write_bytes(program.read_bytes().replace(TEMPLATES.encode(), moved.encode()))
+        (work / name).write_text(f'#!/bin/sh\nat="${{0%/*}}/share"\nexec "$at/{name}" "$@" 9<"$at"\n')
+        (work / name).chmod(0o755)
 
 
 def from_release(tool: Tool, work: Path, releases: str = RELEASES) -> None:
@@ -124,7 +144,14 @@ GRAFANA = ("@grafana/schema@13.2.3", "@grafana/data@13.2.3")
 WANTED = (
     Tool("prometheus-2", PROMETHEUS, from_debian, ("prometheus",), "bookworm", "2.42.0"),
     Tool("prometheus-3", PROMETHEUS, from_debian, PROMETHEUS, "forky", "3.5.0"),
-    Tool("alertmanager", ALERTMANAGER, from_debian, ("prometheus-alertmanager",), "trixie", "0.28.1"),
+    Tool(
+        "alertmanager",
+        ALERTMANAGER,
+        alertmanager_from_debian,
+        ("prometheus-alertmanager",),
+        "trixie",
+        "0.28.1",
+    ),
     Tool("node-exporter", ("node-exporter",), from_debian, ("prometheus-node-exporter",), "bookworm"),
     Tool("victoria-metrics", ("victoria-metrics",), from_debian, ("victoria-metrics",), "trixie"),
     Tool("rotel", ("rotel-agent",), from_wheel, ("rotel==0.0.1a15",)),
@@ -147,11 +174,11 @@ def fetch(tool: Tool) -> None:
     with tempfile.TemporaryDirectory(dir=TOOLS) as temporary:
         work = Path(temporary)
         tool.source(tool, work)
-        (work / "ready").mkdir()
+        (work / "ready").mkdir(exist_ok=True)
         for program in tool.programs:
-            if (work / program).is_file():  # one that was built for a newer system fails here
-                run([str(work / program), "--help"], work)
-            shutil.move(work / program, work / "ready")
+            ready = (work / program).rename(work / "ready" / program)
+            if ready.is_file():  # one that was built for a newer system fails here
+                run([str(ready), "--help"], work)
         (work / "ready").rename(TOOLS / tool.folder)
 
 
