@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gradlens_otel.detectors.baseline import Baselines
-from gradlens_otel.detectors.finding import Finding, listed
+from gradlens_otel.detectors.finding import Finding, listed, named
 from gradlens_otel.records import Sample
 
 
@@ -39,7 +39,7 @@ class DeadUnits:
             layers = sorted(self._dead, key=lambda layer: self._dead[layer] < worst - 0.1)
             others = f", as have many of those feeding {listed(layers[1:])}" if layers[1:] else ""
             message = (
-                f"{self._dead[layers[0]]:.0%} of the units feeding {layers[0]} have stopped firing "
+                f"{self._dead[layers[0]]:.0%} of the units feeding {named(layers[0])} have stopped firing "
                 f"by step {sample.step:,}{others}."
             )
             self._finding = Finding("warning", sample.step, message, layers[0])

@@ -60,7 +60,10 @@ class Divergence:
         if not losses.version and past.negative:
             return None
         usual = losses.level if losses.version else self._first
-        message = f"The loss rose from {usual:.4g} to {high.peak:.4g} at step {high.onset:,} and stayed high"
+        message = (
+            f"The loss rose from {usual:.4g} at step {high.onset:,}, "
+            f"reached {high.peak:.4g} by step {sample.step:,} and stayed high"
+        )
         return high.open(message + (HINT if piling_up(past, high.onset) else "."), self._limit)
 
     def _patience(self, past: Baselines) -> int:

@@ -10,7 +10,7 @@ from gradlens_otel.detectors.accumulation import HINT, Accumulation, piling_up
 from gradlens_otel.detectors.baseline import Baselines
 from gradlens_otel.detectors.culprit import WeightJumps, culprit
 from gradlens_otel.detectors.excursion import Excursion
-from gradlens_otel.detectors.finding import Finding, times
+from gradlens_otel.detectors.finding import Finding, named, times
 from gradlens_otel.detectors.series import RECENT, WINDOW
 from gradlens_otel.records import Floats, Sample
 
@@ -109,7 +109,7 @@ class Exploding:
                 layer = found[0]
         if self._weights.layer is not None and self._weights.step >= high.onset:
             layer = self._weights.layer
-        where = f", starting in {layer}," if layer else ""
+        where = f", starting in {named(layer)}," if layer else ""
         message = (
             f"Gradients exploded at step {high.onset:,}{where} and reached {size} their usual size "
             f"by step {self._samples[-1].step:,}."
@@ -129,7 +129,7 @@ class Exploding:
         high.onset, high.peak, high.peak_step = self._calm_step, max(norms.values[-RECENT:]), sample.step
         message = (
             f"Gradients crept to {times(norms.recent_median, usual)} their usual size between steps "
-            f"{high.onset:,} and {sample.step:,}{f', most of all in {layer}' if layer else ''}"
+            f"{high.onset:,} and {sample.step:,}{f', most of all in {named(layer)}' if layer else ''}"
         )
         ending = HINT if piling_up(past, sample.step) else "."
         return high.open(message + ending, self.creep_factor * usual / 2, layer)
@@ -190,7 +190,7 @@ class Exploding:
                     high.extend(norm, step)
                 self._column, self._streaks = column, None
                 message = (
-                    f"Gradients in {name} exploded at step {high.onset:,} and reached "
+                    f"Gradients in {named(name)} exploded at step {high.onset:,} and reached "
                     f"{times(high.peak, layers.median[column])} their usual size by step {self._samples[-1].step:,}."
                 )
                 return high.open(message, self._layer_limits.item(column) / 2, name)

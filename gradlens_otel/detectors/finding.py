@@ -38,7 +38,12 @@ def times(value: float, usual: float) -> str:
     return f"{ratio:.1f}x" if ratio < 10 else f"{ratio:,.0f}x" if ratio < 1e6 else f"{ratio:.0e}x"
 
 
+def named(layer: str) -> str:
+    """A Sequential's layers are numbered, and a bare number would not read as one."""
+    return f"layer {layer}" if layer[:1].isdigit() else layer
+
+
 def listed(layers: Sequence[str]) -> str:
     """Up to three layers by name, and a count of the rest."""
-    shown = [*layers[:3], *([f"{len(layers) - 3} more"] if len(layers) > 3 else [])]
+    shown = [*map(named, layers[:3]), *([f"{len(layers) - 3} more"] if len(layers) > 3 else [])]
     return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"

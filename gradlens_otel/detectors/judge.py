@@ -42,6 +42,7 @@ class Judge:
         self._stall = Stall(**self._thresholds.pop("stall", {}))
         self._stall.fixed = stall_after
         self._stalled: Finding | None = None
+        self._ticked = 0.0
         self._health = health
         self._ledger = Ledger()
         self._step = 0
@@ -95,6 +96,7 @@ class Judge:
     def tick(self, now: float, activity: Activity) -> Sequence[Incident]:
         if not self._stall_on:
             return ()
+        self._ticked = now
         before, self._stalled = self._stalled, self._stall.tick(now, activity, self._step)
         return () if self._stalled is before else self._update()
 
@@ -140,6 +142,9 @@ class Judge:
         )
         self._step, past = sample.step, self._past
         past.read(sample)
+        self._ledger.unrest.observe(sample, past)
+        if self._stalled is not None and sample.step_seconds and (sample.time or 0) > self._ticked:
+            self._stalled = None  # the next tick would end it too, but many steps later
         findings: dict[Kind, Finding] = {}
         for kind, detector in self._detectors.items():
             try:

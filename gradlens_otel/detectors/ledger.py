@@ -6,11 +6,10 @@ from typing import Any
 from gradlens_otel.catalog import BLOW_UPS, SEVERITIES, Kind, Severity
 from gradlens_otel.detectors.checkpoints import HARMFUL, Checkpoints
 from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.unrest import Unrest
 from gradlens_otel.records import Checkpoint, Incident
 
 KEPT = 1000
-
-# One fault often shows as all three in turn. The first pages, and stays open until the last has ended.
 
 # A finding waits, unreported, while a blow-up or one of these more telling incidents is open.
 _EXPLAINED_BY: dict[Kind, tuple[Kind, ...]] = {
@@ -25,7 +24,7 @@ _EXPLAINED_BY: dict[Kind, tuple[Kind, ...]] = {
 
 
 class Ledger:
-    """The incidents of one run."""
+    """The incidents of one run. Of the blow-ups, the first pages, and stays open until the last has ended."""
 
     def __init__(self) -> None:
         self.open: dict[Kind, tuple[Finding, int]] = {}  # with the incident's number
@@ -33,6 +32,7 @@ class Ledger:
         self._incidents: dict[int, Incident] = {}
         self._count = 0
         self.checkpoints = Checkpoints()
+        self.unrest = Unrest()
         self._advice: dict[Kind, str] = {}
 
     @property
@@ -100,7 +100,9 @@ class Ledger:
         self._advice[kind] = ""
         if severity != "info":
             if kind in HARMFUL:
-                self.checkpoints.spoil(finding.step)
+                self.checkpoints.spoil(
+                    self.unrest.first_doubted(finding.step) if kind in BLOW_UPS else finding.step
+                )
             if safe := self.checkpoints.last_healthy(kind, finding.step):
                 incident = replace(incident, checkpoint_step=safe.step, checkpoint_path=safe.path)
             self._advice[kind] = "" if kind == "slowdown" else self.checkpoints.advice(safe, step)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gradlens_otel.catalog import SEVERITIES, Severity
 from gradlens_otel.detectors.baseline import Baselines
-from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.finding import Finding, named
 from gradlens_otel.records import Origin, Sample
 
 _ORIGINS = {
@@ -96,7 +96,7 @@ class NonFinite:
         ):
             return
         if origin is not None:
-            where = ", " + _ORIGINS[origin.source].format(origin.layer)
+            where = ", " + _ORIGINS[origin.source].format(named(origin.layer))
         else:
             where = "; the evidence of where it began is gone" if live else ""
         finding = self._finding = old or Finding(severity, self._onset, "")

@@ -100,6 +100,7 @@ CAUSES = {
     ),
     "unknown": Cause(
         "The evidence does not decide.",
-        "See this kind's section of the runbook, and the incident's recording on the page.",
+        "Look at the incident's recording on the monitor's page, and at its alert's section of docs/runbook.md.",
     ),
 }
+UNEXPLAINED_STALL = "Look at the line that the incident names. `py-spy dump --pid PID` shows every thread."

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gradlens_otel.catalog import OF_THE_PROCESS
-from gradlens_otel.diagnosis.causes import CAUSES
+from gradlens_otel.detectors.finding import named
+from gradlens_otel.diagnosis.causes import CAUSES, UNEXPLAINED_STALL
 from gradlens_otel.diagnosis.evidence import Evidence
 from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
 from gradlens_otel.diagnosis.rules import RULES
@@ -81,7 +82,7 @@ def explain(evidence: Evidence) -> Explanation:
         cause,
         CAUSES[cause].summary,
         tuple(dict.fromkeys(lines)),
-        CAUSES[cause].remedy,
+        UNEXPLAINED_STALL if (incident.kind, cause) == ("stall", "unknown") else CAUSES[cause].remedy,
         outlook,
         outlook_summary,
         tuple(others),
@@ -129,14 +130,18 @@ def _observations(evidence: Evidence) -> Iterator[str]:
             yield f"The gradients of all {count} layers moved together, at step {step:,}."
         else:
             others = f", with {len(layers) - 1} more of the {count} layers" if len(layers) > 1 else ""
-            first = evidence.incident.layer if evidence.incident.layer in layers else layers[0]
-            yield f"The gradient of {first} moved first, at step {step:,}{others}."
+            blamed = evidence.incident.layer
+            first = blamed if blamed in layers else layers[0]
+            yield f"The gradient of {named(first)} moved first, at step {step:,}{others}."
+            if blamed and blamed != first and evidence.loss_leap and len(layers) == count - 1:
+                yield f"That of {named(blamed)} did not: weights that grow scale every gradient but their own."
     if change := evidence.weight_jump:
-        yield f"The weights of {change.layer} had grown {_fold(change.factor)} by step {change.step:,}."
+        yield f"The weights of {named(change.layer or '')} had grown {_fold(change.factor)} by step {change.step:,}."
     if (change := evidence.update_change) and change.factor > 3:
         yield f"Updates were {change.factor:,.0f} times as large at step {change.step:,}, in the median layer."
     if change := evidence.output_jump:
-        yield f"Activations had grown {_fold(change.factor)} by step {change.step:,}, first in {change.layer}."
+        where = named(change.layer or "")
+        yield f"Activations had grown {_fold(change.factor)} by step {change.step:,}, first in {where}."
 
 
 def _fold(factor: float) -> str:

@@ -70,6 +70,15 @@ def test_a_stall_gives_the_phase_and_the_line_and_ends_with_progress():
     assert (ended.number, ended.resolved_step, ended.peak) == (stall.number, 8, 800)
 
 
+def test_a_stall_ends_at_the_first_step_made_after_it():
+    judge = Judge(stall_after=10)
+    judge.tick(11, Activity("train", False, 0.0))
+    assert not judge.observe(Sample(7, 1.0, step_seconds=0.1, time=0.0))  # it was still on its way
+    (ended,) = judge.observe(Sample(8, 1.0, step_seconds=12.0, time=12.0))
+    assert ended.resolved_step == 8
+    assert not judge.tick(13, Activity("train", False, 12.0))
+
+
 def test_a_declared_phase_has_a_longer_limit_but_still_pages():
     judge, saving = Judge(stall_after=10), Activity("checkpoint", True, 0.0)
     assert not judge.tick(60, saving)
