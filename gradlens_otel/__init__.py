@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gradlens_otel.collectors.audit import audit_dead_units
     from gradlens_otel.collectors.first_nan import diagnose
+    from gradlens_otel.config import SettingError
     from gradlens_otel.history.store.schema import StoreError
     from gradlens_otel.monitor import Monitor, watch
     from gradlens_otel.profiler import profile
@@ -20,6 +21,7 @@ __all__ = [
     "Incident",
     "Monitor",
     "Run",
+    "SettingError",
     "StopTraining",
     "StoreError",
     "audit_dead_units",
@@ -33,6 +35,7 @@ _HOMES = {
     "Incident": "records",
     "Monitor": "monitor",
     "Run": "runs",
+    "SettingError": "config",
     "StopTraining": "records",
     "StoreError": "history.store.schema",
     "audit_dead_units": "collectors.audit",
@@ -44,6 +47,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name in ("profiler", "tools"):
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -17,7 +17,9 @@ PREFIX = "GRADLENS_"
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a table"}
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a dict"}
+_FOUND = "The optimizer is found by itself, and is not passed."
+_HINTS = {"name": "Did you mean 'run'?", "optimizer": _FOUND, "optimizers": _FOUND}
 
 
 class SettingError(ValueError, TypeError):
@@ -109,7 +111,8 @@ def _checked(given: Mapping[str, object], source: str) -> dict[str, object]:
     values = {}
     for name, value in given.items():
         if name not in _FIELDS:
-            raise SettingError(f"{source}: there is no setting {name!r}. {suggestion(str(name), _FIELDS)}")
+            hint = _HINTS.get(name) or suggestion(str(name), _FIELDS)
+            raise SettingError(f"{source}: there is no setting {name!r}. {hint}")
         if value is not None:
             values[name] = _validate(_FIELDS[name], value, source)
     return values

@@ -30,7 +30,8 @@ MODULES = (
     *(f".integrations.{name}" for name in ("accelerate", "lightning", "ray", "transformers")),
 )
 RESULTS = (ByLayer, Checkpoint, Diagnosis, Explanation, Units)  # which users get, and do not import
-_NEVER_MADE_BY_USERS = ("Profile", "Run", "Table")
+SET_ON_INSTANCES = ("Run.name", "Run.rank", "tools.Recorder.bytes", "tools.Recorder.dropped")
+_NEVER_MADE_BY_USERS = ("Hooks", "Profile", "Run", "Table")
 
 
 def _parameters(name, function):
@@ -85,6 +86,7 @@ def surface():
     for module in (import_module(f"gradlens_otel{suffix}") for suffix in MODULES):
         for name in module.__all__:
             lines += _python(f"python {module.__name__}.{name}", getattr(module, name))
+    lines += (f"python gradlens_otel.{name}" for name in SET_ON_INSTANCES)
     for result in RESULTS:
         lines += _python(f"result {result.__name__}", result)
     lines += (f"setting {one.name}" for one in dataclasses.fields(Settings))

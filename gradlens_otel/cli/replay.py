@@ -50,7 +50,9 @@ def replay(files: tuple[str, ...], as_json: bool, decimal: str | None, **flags: 
     for file in files:
         log, judge = Log(Path(file), columns, decimal), Judge(detectors)
         shown = click.format_filename(file)
-        if is_stored(Path(file)):
+        if is_stored(Path(file)) or any(
+            map(is_stored, Path(file).glob("*/"))
+        ):  # a folder of runs gets a hint
             failed |= not _replay_stored(file, judge, as_json)
             continue
         try:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from gradlens_otel.cli.stored import refusing, run_arguments
+from gradlens_otel.cli.stored import BadInput, refusing, run_arguments
 
 
 @click.command()
@@ -23,6 +23,8 @@ def report(run_dir: Path, rank: int | None, attempt: int | None, output: Path, c
     """Write a stored run's page as one HTML file that works offline."""
     from gradlens_otel.runs import open_run
 
+    if output.suffix.lower() == ".pdf":
+        raise BadInput(f"{output}: a report is HTML. For a PDF, print it from a browser.")
     with refusing(output):
         open_run(run_dir, rank=rank, attempt=attempt).report(
             output, compare=open_run(compare) if compare else None

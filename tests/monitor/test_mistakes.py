@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import gradlens_otel as gl
 from tests.support.training import loss_of, mlp, serve, train, watch
 from tests.support.web import scrape
 
@@ -16,6 +17,12 @@ def test_a_loop_with_no_log(caplog):
             optimizer.step()
             optimizer.zero_grad()
     assert len([message for message in caplog.messages if "no call of log()" in message]) == 1
+
+
+@pytest.mark.parametrize(("name", "hint"), [("name", "'run'"), ("optimizer", "found by itself")])
+def test_settings_of_other_tools(name, hint):
+    with pytest.raises(gl.SettingError, match=hint):
+        gl.watch(mlp(), **{name: "x"})
 
 
 def test_log_before_backward(caplog):
