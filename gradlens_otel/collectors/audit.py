@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from gradlens_otel.collectors.activations import measurable
 from gradlens_otel.collectors.dead_units import unit_axis
+from gradlens_otel.collectors.internals import eagerly
 from gradlens_otel.collectors.layout import Layout, roots_of
 from gradlens_otel.records import Floats
 
@@ -61,8 +62,7 @@ def audit_dead_units(
         # The fused path of Transformer layers calls none of their modules.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        if hasattr(torch.compiler, "set_stance"):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(eagerly())
         stack.enter_context(torch.no_grad())
         stack.enter_context(register_module_forward_pre_hook(note_layer))
         model.eval()

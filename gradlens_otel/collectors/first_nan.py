@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from gradlens_otel.collectors.courier import is_readable
-from gradlens_otel.collectors.internals import current_backward, is_transformed, unobserved
+from gradlens_otel.collectors.internals import current_backward, eagerly, is_transformed, unobserved
 from gradlens_otel.collectors.layout import ROOT, Layout, roots_of
 from gradlens_otel.tensors import tensors_in
 
@@ -53,8 +53,7 @@ def diagnose(model: nn.Module | Mapping[str, nn.Module], step_fn: Callable[[], o
     watch = _Watch(Layout(roots_of(model)))
     with watch.hooks, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
-        if hasattr(torch.compiler, "set_stance"):
-            watch.hooks.enter_context(torch.compiler.set_stance("force_eager"))
+        watch.hooks.enter_context(eagerly())
         watch.hooks.enter_context(register_module_forward_pre_hook(watch.before))
         watch.hooks.enter_context(register_module_forward_hook(watch.after))
         try:

@@ -1,6 +1,8 @@
 """The private corners of torch that the collectors rely on, kept in one place."""
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -59,6 +61,22 @@ def never_compiled_alone(function: F) -> F:
     else:  # an older torch, whose wrapper cannot be inlined
         _C._dynamo.eval_frame.skip_code(function.__code__)
     return function
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Compiled code runs as written, and as compiled again afterwards."""
+    with ExitStack() as stack:
+        if hasattr(torch.compiler, "set_stance"):  # from torch 2.6 on
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        else:
+            dynamo: Any = importlib.import_module("torch._dynamo")
+            stack.enter_context(dynamo.config.patch(disable=True))
+            # In torch 2.4, a call while the compiler is disabled would leave a function eager for good.
+            if hasattr(frames := dynamo.eval_frame, "set_eval_frame"):
+                stack.callback(setattr, frames, "set_eval_frame", frames.set_eval_frame)
+                frames.set_eval_frame = lambda callback: None
+        yield
 
 
 def is_transformed() -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
+from gradlens_otel.collectors.internals import eagerly
 from gradlens_otel.tensors import map_tensors, tensors_in
 from gradlens_otel.tools._random import kept_random_state
 
@@ -42,13 +43,7 @@ def isolated() -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         # One call under a dispatch mode would leave a compiled function running eagerly for good.
         if "torch._dynamo" in sys.modules:
-            stance = getattr(torch.compiler, "set_stance", None)
-            stack.enter_context(stance("force_eager") if stance else torch._dynamo.config.patch(disable=True))
-            frames: Any = torch._dynamo.eval_frame
-            # In torch 2.4, so would a call while the compiler is disabled.
-            if not stance and hasattr(frames, "set_eval_frame"):
-                stack.callback(setattr, frames, "set_eval_frame", frames.set_eval_frame)
-                frames.set_eval_frame = lambda callback: None
+            stack.enter_context(eagerly())
         yield
 
 

@@ -63,6 +63,26 @@ def test_the_other_sources():
     assert found(torch.compile(model, backend="eager")) == ("2", "weight")
 
 
+@pytest.mark.parametrize("warm", [True, False])
+def test_a_compiled_model_is_looked_into_and_stays_compiled(warm):
+    torch.compiler.reset()
+    graphs, runs = [], []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: runs.append(1) or graph(*inputs)
+
+    plain, x = mlp(), torch.randn(32, 8)
+    model = torch.compile(plain, backend=backend, fullgraph=True)
+    if warm:
+        model(x)
+    assert repr(gl.audit_dead_units(model, [x])) == repr(gl.audit_dead_units(plain, [x])) != "{}"
+    plain[2].bias.data[3] = math.nan
+    assert found(model, x) == ("2", "weight")
+    model(x)
+    assert (len(graphs), len(runs)) == (1, 1 + warm)
+
+
 def test_an_update_that_ruins_the_weights():
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters(), eps=0)
