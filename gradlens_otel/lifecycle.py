@@ -1,6 +1,7 @@
 """How monitors end when nobody closes them: at exit, on SIGTERM, and in a forked child."""
 
 import atexit
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -93,6 +94,20 @@ def _at_exit() -> None:
 def _close_with_child(pid: int) -> None:
     """A child of multiprocessing ends without exit handlers. The cache makes this once for each process."""
     Finalize(None, lambda: _close_all(sys.exception()), exitpriority=0)
+    with contextlib.suppress(AttributeError, RuntimeError):  # the latter, if the process is already ending
+        threading._register_atexit(_close_if_child_failed)  # type: ignore[attr-defined]
+
+
+def _close_if_child_failed() -> None:
+    """A newer Python has dropped the child's exception before any handler runs, and keeps only its status.
+
+    That is a variable of the frame that ran the child, which is among the callers here.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_qualname != "BaseProcess._bootstrap":
+        frame = frame.f_back
+    if frame is not None and (status := frame.f_locals.get("exitcode")):
+        _close_all(SystemExit(status))
 
 
 def _close_all(error: BaseException | None) -> None:

@@ -56,14 +56,28 @@ def test_state_and_exit_status(use, setup, ending, state, status):
             process.kill()
 
 
-@pytest.mark.parametrize(("ending", "state"), [("pass", "finished"), ("1 / 0", "failed")])
-def test_a_forked_trainer_is_closed_too(ending, state, tmp_path):
+@pytest.mark.parametrize(
+    ("method", "ending", "state"),
+    [
+        ("fork", "pass", "finished"),
+        ("fork", "1 / 0", "failed"),
+        ("fork", "raise SystemExit(0)", "finished"),
+        ("fork", "raise SystemExit(3)", "failed"),
+        ("spawn", "1 / 0", "failed"),
+        ("forkserver", "1 / 0", "failed"),
+    ],
+)
+def test_a_trainer_in_a_child_process_is_closed_too(method, ending, state, tmp_path):
+    train = (
+        "import torch, gradlens_otel as gl;"
+        f"monitor = gl.watch(torch.nn.Linear(1, 1), serve=False, store=False, textfile={str(tmp_path)!r});"
+        f"{ending}"
+    )
     script = f"""
-        import multiprocessing, torch, gradlens_otel as gl
-        def train():
-            monitor = gl.watch(torch.nn.Linear(1, 1), serve=False, store=False, textfile={str(tmp_path)!r})
-            {ending}
-        multiprocessing.get_context("fork").Process(target=train).start()
+        import multiprocessing, torch, gradlens_otel
+        child = multiprocessing.get_context({method!r}).Process(target=exec, args=({train!r}, {{}}))
+        child.start()
+        child.join()
     """
     python(script)
     (file,) = tmp_path.glob("*.prom")
