@@ -1,6 +1,7 @@
 """Deep statistics and the audit, against numpy."""
 
 import copy
+import gc
 import pickle
 
 import numpy as np
@@ -41,6 +42,7 @@ def statistics(monitor, kind, layer):
 @pytest.mark.parametrize("scale", [None, 1024.0])
 @pytest.mark.parametrize("convolution", [False, True])
 def test_every_kind_matches_numpy_despite_in_place_relu_scaling_and_clipping(convolution, scale):
+    gc.collect()  # beside an earlier test's scaler, the first step's scale is unsure and its figures left out
     torch.manual_seed(0)
     make = (lambda a, b: nn.Conv1d(a, b, 1)) if convolution else nn.Linear
     model, channel = nn.Sequential(make(6, 8), nn.ReLU(inplace=True), make(8, 3)), 1 if convolution else 2

@@ -163,6 +163,7 @@ def test_compiled(when):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 def test_scripted():
     model = torch.jit.script(mlp())
     with watch(model) as monitor:

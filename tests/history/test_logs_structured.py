@@ -67,7 +67,7 @@ def test_trainer_state_gives_neither_evaluations_nor_the_closing_mean(tmp_path):
         ),
         pytest.param('[{"a": "' + "x" * 2 * LINE_LIMIT + '"}]', 1, "limit", id="long entry"),
         pytest.param('{"a": "' + "x" * LINE_LIMIT + '"}\n', 1, "limit", id="long line"),
-        pytest.param('{"a":' * 10_000, 1, "nested too deeply", id="deep"),
+        pytest.param('{"a":' * 150_000, 1, "nested too deeply", id="deep"),
         ('{"loss": true}\n', 1, "not a number"),
         ('{"loss": [2.5, 2.4]}\n', 1, "not a number"),
         ('{\n "loss": 2.5\n}\n', 1, "an object a line"),

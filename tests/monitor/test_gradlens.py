@@ -12,7 +12,7 @@ from tests.support.training import mlp, python, watch
 
 
 def test_gradlens_readme_example_runs_with_only_its_import_changed():
-    examples = re.findall(r"```python\n(.*?)```", metadata("gradlens").get_payload(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", metadata("gradlens")["Description"], re.DOTALL)
     example = next(example for example in examples if "get_history" in example)
     result = python(
         example.replace("import gradlens as", "import gradlens_otel as"),

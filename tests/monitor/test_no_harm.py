@@ -82,6 +82,8 @@ def test_bit_identical(recompute, every):
 )
 def test_bit_identical_when_compiled_with_no_warning_and_at_most_one_more_graph(when, backend, caplog):
     state, graphs = outcome(False, when, backend=backend)
+    # Without a GPU, a CUDA build of torch says so when it first compiles.
+    caplog.records[:] = [one for one in caplog.records if one.name != "torch.utils.cpp_extension"]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         watched_state, watched_graphs = outcome(True, when, backend=backend, activations_every=2)

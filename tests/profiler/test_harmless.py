@@ -98,6 +98,7 @@ def test_a_compiled_model_is_counted_and_stays_compiled(how):
     assert all(one.grad is None for one in model.parameters())
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
 def test_a_scripted_model_is_counted_as_a_whole():
     model = torch.jit.script(mlp())
     result = gl.profile(model, torch.randn(4, 8))
