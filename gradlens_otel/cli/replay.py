@@ -1,5 +1,6 @@
 """`gradlens-otel replay`: the detectors, over logs that other programs wrote."""
 
+import glob
 import json
 import math
 import textwrap
@@ -50,9 +51,7 @@ def replay(files: tuple[str, ...], as_json: bool, decimal: str | None, **flags: 
     for file in files:
         log, judge = Log(Path(file), columns, decimal), Judge(detectors)
         shown = click.format_filename(file)
-        if is_stored(Path(file)) or any(
-            map(is_stored, Path(file).glob("*/"))
-        ):  # a folder of runs gets a hint
+        if is_stored(Path(file)) or glob.glob(f"{glob.escape(file)}/*/rank-0.sqlite"):  # that gets a hint
             failed |= not _replay_stored(file, judge, as_json)
             continue
         try:

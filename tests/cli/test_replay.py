@@ -58,6 +58,15 @@ def test_a_bad_file_exits_with_2_and_the_others_are_still_judged(tmp_path, bad):
     assert "directory" in third
 
 
+def test_a_folder_of_runs_and_a_report_as_pdf_get_a_hint(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/rank-0.sqlite").touch()
+    result = replay(str(tmp_path))
+    assert (result.exit_code, f"such as {tmp_path / 'a'}." in result.stderr) == (2, True)
+    result = CliRunner().invoke(main, ["report", str(tmp_path / "a"), "-o", str(tmp_path / "a.pdf")])
+    assert (result.exit_code, "a report is HTML" in result.stderr) == (2, True)
+
+
 def test_flags_name_columns(tmp_path):
     path = write(tmp_path / "run.csv", diverged(), "t,objective,g")
     assert found(replay(path, "--step", "t", "--loss", "objective", "--json")) == [("loss_divergence", 400)]

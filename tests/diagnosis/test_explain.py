@@ -98,7 +98,7 @@ def test_the_layer_that_moved_first_is_named(tmp_path):
     result = CliRunner().invoke(main, ["explain", str(monitor.directory), "--json"])
     [told] = map(json.loads, result.stdout.splitlines())
     assert (told["cause"], told["first_layer"]) == ("unstable_layer", "2")
-    assert "The gradient of 2 moved first, at step 201." in told["evidence"]
+    assert "The gradient of layer 2 moved first, at step 201." in told["evidence"]
     assert CliRunner().invoke(main, ["explain", str(monitor.directory)]).stdout == f"{monitor.explain()}\n"
 
 
