@@ -2,7 +2,6 @@
 
 import gc
 import sys
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -61,9 +60,14 @@ class ScalerFinder:
         if self._searched:
             return
         self._searched = True
-        frames = stack_of(self._thread)
-        callers = (f for f in frames if not f.f_globals.get("__name__", "").startswith(_NOT_CALLERS))
-        if any("scale" in frame.f_code.co_names for frame in islice(callers, 8)):
+        # No frame is kept in a variable, or this one would hold itself, and so its callers' gradients.
+        # In torch 2.4, collecting such a cycle breaks a DTensor that is still in use.
+        callers = [
+            frame.f_code
+            for frame in stack_of(self._thread)
+            if not frame.f_globals.get("__name__", "").startswith(_NOT_CALLERS)
+        ]
+        if any("scale" in code.co_names for code in callers[:8]):
             found = [scaler for scaler in instances(GradScaler) if _in_use(scaler)]
             self.scaler = found[0] if len(found) == 1 else None
             self.ambiguous = len(found) > 1

@@ -4,11 +4,12 @@ import gc
 import re
 import threading
 import traceback
+import weakref
 
 import pytest
 
 from gradlens_otel.collectors.stacks import stack_of
-from tests.support.training import ROOT, python
+from tests.support.training import ROOT, loss_of, mlp, python, watch
 
 # Freeing a `threading.local` takes the lock that `sys._current_frames()` holds. The thresholds move the
 # collection through every allocation of the call.
@@ -52,6 +53,19 @@ def test_the_stack_is_pythons_own_and_the_collector_is_left_as_it_was(collecting
     assert [frame.f_code.co_name for frame in frames] == ["stack_of", *expected]
     assert len(stack_of(threading.get_ident(), 2)) == 2
     assert stack_of(-1) == []
+
+
+def test_the_search_for_a_scaler_leaves_no_gradient_in_a_cycle():
+    with watch(model := mlp()) as monitor:
+        gc.disable()
+        try:
+            loss_of(model).backward()
+            monitor.log(1.0)
+            gradient = weakref.ref(model[0].weight.grad)
+            model.zero_grad()
+            assert gradient() is None
+        finally:
+            gc.enable()
 
 
 def test_nothing_else_reads_other_threads_frames():
