@@ -32,6 +32,11 @@ class Layers(NamedTuple):
         return dict(zip(self.names, self.values.tolist(), strict=True))
 
 
+def named(layer: str) -> str:
+    """A Sequential's layers are numbered, and a bare number would not read as one."""
+    return f"layer {layer}" if layer[:1].isdigit() else layer
+
+
 class Origin(NamedTuple):
     """Where NaN or infinity first appeared in a step."""
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from gradlens_otel.detectors.baseline import Baselines
-from gradlens_otel.detectors.finding import Finding, listed, named
-from gradlens_otel.records import Sample
+from gradlens_otel.detectors.finding import Finding, listed
+from gradlens_otel.records import Sample, named
 
 
 @dataclass

@@ -10,9 +10,9 @@ from gradlens_otel.detectors.accumulation import HINT, Accumulation, piling_up
 from gradlens_otel.detectors.baseline import Baselines
 from gradlens_otel.detectors.culprit import WeightJumps, culprit
 from gradlens_otel.detectors.excursion import Excursion
-from gradlens_otel.detectors.finding import Finding, named, times
+from gradlens_otel.detectors.finding import Finding, times
 from gradlens_otel.detectors.series import RECENT, WINDOW
-from gradlens_otel.records import Floats, Sample
+from gradlens_otel.records import Floats, Sample, named
 
 _ABRUPT = 4.0  # over the step before. Healthy gradients that grow take many steps to do it
 _GROSS = 50.0

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from gradlens_otel.catalog import Severity
 from gradlens_otel.detectors.baseline import Baselines
-from gradlens_otel.records import Sample
+from gradlens_otel.records import Sample, named
 
 
 @dataclass(slots=True)
@@ -36,11 +36,6 @@ def times(value: float, usual: float) -> str:
     """A ratio as people say it: 2.5x, 340x, 1e+12x."""
     ratio = value / usual if usual > 0 else float("inf")
     return f"{ratio:.1f}x" if ratio < 10 else f"{ratio:,.0f}x" if ratio < 1e6 else f"{ratio:.0e}x"
-
-
-def named(layer: str) -> str:
-    """A Sequential's layers are numbered, and a bare number would not read as one."""
-    return f"layer {layer}" if layer[:1].isdigit() else layer
 
 
 def listed(layers: Sequence[str]) -> str:

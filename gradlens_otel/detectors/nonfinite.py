@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from gradlens_otel.catalog import SEVERITIES, Severity
 from gradlens_otel.detectors.baseline import Baselines
-from gradlens_otel.detectors.finding import Finding, named
-from gradlens_otel.records import Origin, Sample
+from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.records import Origin, Sample, named
 
 _ORIGINS = {
     "weight": "first in the weights of {}",

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from gradlens_otel.catalog import OF_THE_PROCESS
-from gradlens_otel.detectors.finding import named
 from gradlens_otel.diagnosis.causes import CAUSES, UNEXPLAINED_STALL
 from gradlens_otel.diagnosis.evidence import Evidence
 from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
 from gradlens_otel.diagnosis.rules import RULES
-from gradlens_otel.records import Incident
+from gradlens_otel.records import Incident, named
 
 PENDING = "The layer's gradient is taken apart in the next training step. Ask again after that."
 _BLAMED = {

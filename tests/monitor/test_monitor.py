@@ -192,10 +192,10 @@ def test_rebaseline_ends_an_incident_which_a_slow_scrape_still_sees():
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("weight", "weights of 2"),
-        ("forward", "output of 2"),
-        ("input", "input of 0"),
-        ("backward", "backward pass of 2"),
+        ("weight", "weights of layer 2"),
+        ("forward", "output of layer 2"),
+        ("input", "input of layer 0"),
+        ("backward", "backward pass of layer 2"),
     ],
 )
 def test_nonfinite_names_its_origin(source, words):
