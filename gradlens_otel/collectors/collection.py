@@ -114,9 +114,11 @@ class Collection:
 
     def checkpoint(self, path: object) -> None:
         text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
-        self.hand_over(
-            Step(self.step, time.monotonic(), [], False, self.courier.sent, time.time(), checkpoint=text)
-        )
+        step = Step(self.step, time.monotonic(), [], wall_time=time.time(), checkpoint=text)
+        if self.active and threading.get_ident() == self.thread:  # no step has tried these weights yet
+            step.weights_after = self._weights_guard(self._sampler.weights.norms, self.layout)
+        step.ticket = self.courier.sent
+        self.hand_over(step)
 
     def mark(self, tags: Mapping[str, object]) -> None:
         merged = self._tags | {name: _tag(value) for name, value in tags.items()}

@@ -29,7 +29,7 @@ class Step:
     learning_rates: list[Number] = field(default_factory=list)
     sampled: Sampled | None = None
     probed: Probed | None = None
-    # Taken only when something is not finite: at the end of backward, and at log().
+    # Taken only when something is not finite: at the end of backward, and at log(). Also for a checkpoint.
     weights_before: WeightNorms | None = None
     weights_after: WeightNorms | None = None
     rebaseline: bool = False  # no step at all, but the user's word that a planned change comes here

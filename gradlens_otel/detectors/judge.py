@@ -61,8 +61,8 @@ class Judge:
     def checkpoints(self) -> Checkpoints:
         return self._ledger.checkpoints
 
-    def checkpoint(self, step: int, path: str, time: float) -> None:
-        self.checkpoints.add(Checkpoint(step, path, self._finite and not self._ledger.harmed, time))
+    def checkpoint(self, step: int, path: str, time: float, sound: bool = True) -> None:
+        self.checkpoints.add(Checkpoint(step, path, sound and self._finite and not self._ledger.harmed, time))
         self.trail.cut()
 
     def resume(self, state: Mapping[str, Any], step: int, known: bool, later: Iterable[Sample] = ()) -> None:

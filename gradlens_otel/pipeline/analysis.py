@@ -91,7 +91,8 @@ class Analysis:
             if step.tags is not None:
                 self.archive.mark(step.tags)
             if step.checkpoint is not None:
-                self._judge_guard(self.judge.checkpoint, step.number, step.checkpoint, step.wall_time)
+                sound = step.weights_after is None or step.weights_after.first_nonfinite() is None
+                self._judge_guard(self.judge.checkpoint, step.number, step.checkpoint, step.wall_time, sound)
             return
         figures = self._guard(self._record, step, gradient)
         if figures is None:  # the last figures must not pass for this step's

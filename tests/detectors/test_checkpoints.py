@@ -9,7 +9,7 @@ from torch import nn
 
 from gradlens_otel.detectors.judge import Judge
 from tests.detectors.runs import assign, during, healthy, scale
-from tests.support.training import watch
+from tests.support.training import mlp, train, watch
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,20 @@ def test_a_ruined_checkpoint_is_not_named(kind, rate, factor, jump):
                 monitor.checkpoint(f"{step}.pt")
     assert loss_of(saved[200]) < math.log(5) < loss_of(saved[300]) / 2
     assert {one.checkpoint_step for one in monitor.incidents() if one.severity == "critical"} == {200}
+
+
+@pytest.mark.parametrize(("poisoned", "expected"), [("before", 20), ("after", 40)])
+def test_weights_that_became_nan_around_the_save(poisoned, expected):
+    with watch(model := mlp()) as monitor:
+        train(model, monitor, 20)
+        monitor.checkpoint("20.pt")
+        train(model, monitor, 20)
+        if poisoned == "before":
+            model[2].weight.data[0, 0] = math.nan
+        monitor.checkpoint("40.pt")
+        model[2].weight.data[0, 0] = math.nan
+        train(model, monitor, 3)
+    assert [one.checkpoint_step for one in monitor.incidents() if one.kind == "nonfinite"] == [expected]
 
 
 def named_by(samples):
