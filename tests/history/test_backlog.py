@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from gradlens_otel.history.store.batch import Attempt, Batch
 from gradlens_otel.history.store.reader import Reader
@@ -6,7 +7,8 @@ from gradlens_otel.history.store.tables import Table
 from gradlens_otel.history.store.writer import Writer
 
 
-def test_a_backlog_and_its_journal_stay_under_the_cap_and_keep_the_extremes(tmp_path):
+@pytest.mark.parametrize(("rows", "together"), [(2000, 25), (10_000, 1), (30_000, 3), (300, 1)])
+def test_a_backlog_and_its_journal_stay_under_the_cap_and_keep_the_extremes(tmp_path, rows, together):
     attempt, random, sizes = (
         Attempt("run", 0, 1, "host", "1", "", 0, 0, first_step=0),
         np.random.default_rng(0),
@@ -18,11 +20,11 @@ def test_a_backlog_and_its_journal_stay_under_the_cap_and_keep_the_extremes(tmp_
     )
     names, values = tuple("abcdefg"), random.random((7, 150_000))
     tables = [
-        ("steps", Table(names, np.arange(start, start + 2000.0), values[:, start : start + 2000].copy()))
-        for start in range(0, 150_000, 2000)
+        ("steps", Table(names, np.arange(start, start + rows, 1.0), values[:, start : start + rows].copy()))
+        for start in range(0, 150_000, rows)
     ]
-    for start in range(0, len(tables), 25):
-        writer.write(Batch(attempt, tables[start : start + 25]))
+    for start in range(0, len(tables), together):
+        writer.write(Batch(attempt, tables[start : start + together]))
     writer.close()
     assert 1e6 < max(sizes) < 2e6
     [(_, stored)] = Reader(writer.path).parts("steps", thinned=True)

@@ -11,10 +11,10 @@ from gradlens_otel.history.store import schema
 from gradlens_otel.history.store.batch import Attempt, Batch, Module
 from gradlens_otel.history.store.blocks import Blocks
 from gradlens_otel.history.store.schema import STEPS
-from gradlens_otel.history.store.tables import packed
+from gradlens_otel.history.store.tables import Table, packed
 
 # Of the limit: thinning begins at one and ends at the other. The rest is the journal's.
-_FULL, _ROOMY = 0.8, 0.7
+_FULL, _ROOMY = 0.7, 0.65
 _PIECE = 0.02  # of the limit, in one transaction
 _LEFT_ALONE = 0.12  # of the limit: layer detail and recordings shrink to this before any step is thinned
 
@@ -64,12 +64,12 @@ class Writer:
             self._put_figures(blocks, batch, len(batch.tables))
 
     def _write_backlog(self, batch: Batch) -> None:
-        """What piled up while the disk took nothing goes in pieces, or it and its journal would pass the limit."""
+        """A backlog, or a fast run's batch, goes in pieces, or it and its journal would pass the limit."""
+        most = _PIECE * self._limit
+        batch.tables[:] = [(series, piece) for series, table in batch.tables for piece in _cut(table, most)]
         while True:
             sizes = accumulate(table.values.nbytes for _, table in batch.tables)
-            count = next(
-                (n for n, size in enumerate(sizes, 1) if size > _PIECE * self._limit), len(batch.tables)
-            )
+            count = next((n for n, size in enumerate(sizes, 1) if size > most / 2), len(batch.tables))
             if count == len(batch.tables):
                 return
             with self._transaction() as blocks:
@@ -145,3 +145,8 @@ class Writer:
         """Only a run that marks nearly every step has so many."""
         oldest = "SELECT attempt, number FROM marks ORDER BY 1, 2 LIMIT max(0, (SELECT count(*) - 1000 FROM marks) / 4)"
         return self.db.execute(f"DELETE FROM marks WHERE (attempt, number) IN ({oldest})").rowcount > 0
+
+
+def _cut(table: Table, most_bytes: float) -> list[Table]:
+    rows = max(1, int(most_bytes // (8 * (len(table.columns) + 1))))
+    return [table.rows(slice(start, start + rows)) for start in range(0, len(table.steps), rows)]
