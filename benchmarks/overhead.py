@@ -1,6 +1,6 @@
 """The time that the monitor and its rivals add to a training step.
 
-python -m benchmarks.overhead [--seconds 8] [--repeats 4] [--workload NAME]... [--contender NAME]...
+python -m benchmarks.overhead [--seconds 8] [--repeats 3] [--workload NAME]... [--contender NAME]...
 
 Each contender trains in a process of its own, since some use global hooks. They take short turns in random
 order, and each turn is charged the CPU time of the whole process, so background threads count.
@@ -105,7 +105,7 @@ def added(times, base):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seconds", type=float, default=8, help="of training, for each process")
-    parser.add_argument("--repeats", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--warm-up", type=int, default=WARM_UP_STEPS)
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
     parser.add_argument("--contender", action="append", choices=CONTENDERS)
