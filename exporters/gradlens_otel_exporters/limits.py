@@ -13,7 +13,7 @@ REQUEST_SECONDS = 5.0  # for a TLS handshake, and again for a request's head
 RESPONSE_TURNS = 5  # further such periods for a client that is reading its answer
 MAX_HEAD_BYTES = 16384
 
-CPU_SHARE = 0.03  # of one core, for the whole server
+CPU_SHARE = 0.015  # of one core, for the whole server
 BURST_SECONDS = 0.3  # of CPU time that may be spent ahead of that share
 MAX_PAUSE_SECONDS = 0.25
 
