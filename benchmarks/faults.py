@@ -5,8 +5,10 @@ python -m benchmarks.faults [--seeds 3] [--fault NAME]... [--model NAME]... [--v
 
 import argparse
 import logging
+import multiprocessing
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -34,6 +36,17 @@ def trial(name: str, model: str, seed: int) -> tuple[int, list[gl.Incident]]:
     return at, found
 
 
+def set_up() -> None:
+    torch.set_num_threads(1)
+    logging.getLogger("gradlens_otel").setLevel(logging.CRITICAL)
+
+
+def trial_alone(name: str, model: str, seed: int) -> tuple[int, list[gl.Incident]]:
+    """In a new process, since a leak would first fill the heap that the last one left."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), set_up) as pool:
+        return pool.submit(trial, name, model, seed).result()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
@@ -42,8 +55,7 @@ def main() -> int:
     parser.add_argument("--model", action="append", choices=MODELS)
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    logging.getLogger("gradlens_otel").setLevel(logging.CRITICAL)
+    set_up()
     print(
         "| fault | right | kind found | layer named | steps to detection | other incidents |\n|---|---|---|---|---|---|"
     )
@@ -54,7 +66,7 @@ def main() -> int:
         kinds, layers, others, delays, right = Counter(), Counter(), Counter(), [], 0
         for model in models:
             for seed in range(options.first_seed, options.first_seed + options.seeds):
-                at, found = trial(name, model, seed)
+                at, found = (trial_alone if name == "memory_leak" else trial)(name, model, seed)
                 if options.verbose:
                     print(name, model, seed, *found, sep="\n    ", file=sys.stderr)
                 fair = [one for one in found if one.kind in fault.kinds and one.detected_step >= at - 1]
