@@ -1,6 +1,5 @@
 """`gradlens-otel replay`: the detectors, over logs that other programs wrote."""
 
-import glob
 import json
 import math
 import textwrap
@@ -37,7 +36,7 @@ def replay(files: tuple[str, ...], as_json: bool, decimal: str | None, **flags: 
     from gradlens_otel.config import SettingError, load_settings
     from gradlens_otel.detectors.judge import Judge
     from gradlens_otel.history.logs import Log, LogError
-    from gradlens_otel.history.store.reader import is_stored
+    from gradlens_otel.history.store.reader import is_stored, runs_in
 
     figures: tuple[Figure, ...] = ("step", "loss", "grad-norm", "lr", "step-time")
     columns = {figure: name for figure in figures if (name := flags[figure.replace("-", "_")])}
@@ -51,7 +50,7 @@ def replay(files: tuple[str, ...], as_json: bool, decimal: str | None, **flags: 
     for file in files:
         log, judge = Log(Path(file), columns, decimal), Judge(detectors)
         shown = click.format_filename(file)
-        if is_stored(Path(file)) or glob.glob(f"{glob.escape(file)}/*/rank-0.sqlite"):  # that gets a hint
+        if is_stored(Path(file)) or runs_in(Path(file)):  # a folder of runs is refused with a hint
             failed |= not _replay_stored(file, judge, as_json)
             continue
         try:

@@ -45,9 +45,8 @@ class Blocks:
             self._insert(None, attempt, series, table, LOOSE)
             return
         table = joined([*self._taken([block for block, _ in loose]), table])
-        most = max(_MOST_CELLS // width, 2 * _OUTLINE_SAMPLES)
-        for start in range(0, len(table.steps), most):
-            self._insert(None, attempt, series, table.rows(slice(start, start + most)), SEALED)
+        for piece in table.pieces(max(_MOST_CELLS // width, 2 * _OUTLINE_SAMPLES)):
+            self._insert(None, attempt, series, piece, SEALED)
 
     def thin(self, steps: bool) -> bool:
         """Thin the oldest blocks of the level that takes most room: of the whole-model figures, or the layers'."""

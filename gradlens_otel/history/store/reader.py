@@ -44,6 +44,14 @@ def rank_files(folder: Path) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
+def runs_in(folder: Path) -> list[str]:
+    """The names of the runs that a folder holds."""
+    try:
+        return sorted(file.parent.name for file in folder.glob("*/rank-0.sqlite"))
+    except OSError:
+        return []
+
+
 def is_stored(path: Path) -> bool:
     """Whether a path names a stored run, as against another program's log."""
     try:
@@ -64,7 +72,7 @@ def locate(path: Path, rank: int | None = None) -> Path:
                 return path
             path = path.parent
         if not (files := rank_files(path)):
-            runs = sorted(file.parent.name for file in path.glob("*/rank-0.sqlite"))
+            runs = runs_in(path)
             hint = f" Name one of the runs in it, such as {path / runs[-1]}." if runs else ""
             raise StoreError(f"{path} holds no rank-N.sqlite, so it is not a run's folder.{hint}")
     except OSError as error:

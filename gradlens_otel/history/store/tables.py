@@ -46,6 +46,9 @@ class Table(NamedTuple):
     def rows(self, chosen: Rows | NDArray[np.bool_] | slice) -> "Table":
         return Table(self.columns, self.steps[chosen], self.values[:, chosen])
 
+    def pieces(self, rows: int) -> list["Table"]:
+        return [self.rows(slice(start, start + rows)) for start in range(0, len(self.steps), rows)]
+
     def only(self, names: Iterable[str]) -> "Table":
         places = {name: place for place, name in enumerate(self.columns)}
         kept = tuple(name for name in names if name in places)

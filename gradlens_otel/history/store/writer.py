@@ -148,5 +148,4 @@ class Writer:
 
 
 def _cut(table: Table, most_bytes: float) -> list[Table]:
-    rows = max(1, int(most_bytes // (8 * (len(table.columns) + 1))))
-    return [table.rows(slice(start, start + rows)) for start in range(0, len(table.steps), rows)]
+    return table.pieces(max(1, int(most_bytes // (8 * (len(table.columns) + 1)))))
