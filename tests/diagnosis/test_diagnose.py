@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradlens_otel as gl
-from tests.support.training import mlp
+from tests.support.training import counting_backend, mlp
 
 
 class Apply(nn.Module):
@@ -65,13 +65,7 @@ def test_the_other_sources():
 
 @pytest.mark.parametrize("warm", [True, False])
 def test_a_compiled_model_is_looked_into_and_stays_compiled(warm):
-    torch.compiler.reset()
-    graphs, runs = [], []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return lambda *inputs: runs.append(1) or graph(*inputs)
-
+    backend, graphs, runs = counting_backend()
     plain, x = mlp(), torch.randn(32, 8)
     model = torch.compile(plain, backend=backend, fullgraph=True)
     if warm:

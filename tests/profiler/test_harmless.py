@@ -11,7 +11,7 @@ from torch import nn
 
 import gradlens_otel as gl
 from gradlens_otel.profiler import ProfileError
-from tests.support.training import mlp
+from tests.support.training import counting_backend, mlp
 
 
 class Restless(nn.Module):
@@ -68,13 +68,7 @@ def test_profiling_between_forward_and_backward_changes_no_gradient():
 
 @pytest.mark.parametrize("how", ["wrapper", "in place", "child", "forward", "function"])
 def test_a_compiled_model_is_counted_and_stays_compiled(how):
-    torch.compiler.reset()
-    graphs, runs = [], []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return lambda *inputs: runs.append(1) or graph(*inputs)
-
+    backend, graphs, runs = counting_backend()
     model, x, options = mlp(), torch.randn(4, 8), {"backend": backend, "fullgraph": True}
     if how == "wrapper":
         model = torch.compile(model, **options)

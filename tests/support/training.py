@@ -56,6 +56,18 @@ def assert_norms(monitor, expected):
     assert stats["global_grad_norm"] == pytest.approx(math.hypot(*expected.values()), rel=1e-5, abs=0)
 
 
+def counting_backend():
+    """Resets the compiler. Gives a backend, the graphs that it gets, and a list with an item for each run."""
+    torch.compiler.reset()
+    graphs, runs = [], []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: runs.append(1) or graph(*inputs)
+
+    return backend, graphs, runs
+
+
 def python(script, *, wait=True, **environ):
     """Run a script in a process of its own. Gives the result, or the process if `wait` is false."""
     command = [sys.executable, "-c", textwrap.dedent(script)]
