@@ -22,7 +22,7 @@ from benchmarks.contenders import CONTENDERS, USUAL_CONTENDERS
 from benchmarks.workloads import USUAL, WORKLOADS
 
 TURN_SECONDS = 0.25  # the worker's own pace, since each turn ends with its work
-# Left alone, glibc settles on other thresholds in each process, and page faults then differ by 10% of a step.
+# Left alone, glibc adapts these in each process, so that some would take more page faults than others.
 STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 WARM_UP_STEPS = 450  # the monitor samples a run's first 400 steps more often than the rest
 
