@@ -1,16 +1,17 @@
 """The endpoint's token and certificate. Trouble with either raises, so nothing is served without them."""
 
 import ssl
-from pathlib import Path
 
 from gradlens_otel.config import SettingError, Settings
+from gradlens_otel.paths import absolute
 
 
 def read_token(settings: Settings) -> str | None:
     if settings.token_file is None:
         return settings.token and settings.token.strip()
+    path = absolute(settings.token_file)
     try:
-        raw = Path(settings.token_file).expanduser().read_bytes()
+        raw = path.read_bytes()
         token = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", "it is not text")
@@ -27,8 +28,8 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
     def no_password() -> str:  # OpenSSL would ask on the terminal, and hang the job
         raise OSError("the key is encrypted")
 
-    certificate = Path(settings.tls_certificate).expanduser()
-    key = Path(settings.tls_key).expanduser() if settings.tls_key else certificate
+    certificate = absolute(settings.tls_certificate)
+    key = absolute(settings.tls_key) if settings.tls_key else certificate
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     try:

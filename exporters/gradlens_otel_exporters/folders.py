@@ -6,6 +6,8 @@ import os
 import re
 from pathlib import Path
 
+from gradlens_otel.paths import absolute
+
 PREFIX = "gradlens-"
 
 
@@ -15,12 +17,15 @@ class SharedFile:
     def __init__(self, directory: str, name: str, suffix: str, stale_after: float) -> None:
         digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
         readable = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[:80]
-        self.path = Path(directory).expanduser().absolute() / f"{PREFIX}{readable}-{digest}{suffix}"
+        self.path = Path(directory, f"{PREFIX}{readable}-{digest}{suffix}")
+        with contextlib.suppress(OSError):  # each write tries again, and tells
+            self.path = absolute(str(self.path))
         # Strict, so that no file of the user's can match. The last part is a write that was cut short.
         self._ours = re.compile(rf"{PREFIX}.*-[0-9a-f]{{8}}{re.escape(suffix)}(\.\d+\.tmp)?")
         self._stale_after = stale_after
 
     def write(self, content: bytes) -> None:
+        self.path = absolute(str(self.path))
         self.path.parent.mkdir(parents=True, exist_ok=True)
         partial = self.path.with_name(f"{self.path.name}.{os.getpid()}.tmp")
         try:

@@ -38,6 +38,10 @@ class Attempt:
     last_step: int | None = None
     goodput: float | None = None
     redone_steps: int = 0
+    heartbeat: float | None = None  # the most seconds between two writes; release 0.1 does not say
+    error_type: str | None = None  # of the exception that a failed attempt ended with
+    error_message: str | None = None
+    unwatched: str | None = None  # why nothing is being judged
 
 
 class Past(NamedTuple):

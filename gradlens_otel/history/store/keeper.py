@@ -1,8 +1,9 @@
 """The store's own thread. Whatever the disk does, callers here never wait for it unless they ask to."""
 
 import ctypes
-import itertools
+import errno
 import os
+import sqlite3
 import threading
 import time
 from collections.abc import Sequence
@@ -10,40 +11,46 @@ from pathlib import Path
 from weakref import WeakSet
 
 from gradlens_otel.guard import Guard
-from gradlens_otel.history.store import schema
 from gradlens_otel.history.store.batch import Attempt, Batch, Module, Past
-from gradlens_otel.history.store.place import Claim, folder_name
-from gradlens_otel.history.store.reader import Reader
-from gradlens_otel.history.store.schema import NewerFormat, StoreError
-from gradlens_otel.history.store.writer import Writer
+from gradlens_otel.history.store.rank_file import RankFile
 
 HUNG_SECONDS = 30.0
 _BACKLOG_BYTES, _BACKLOG_ENTRIES = 16 << 20, 20_000  # kept in memory while the disk takes nothing
 _FORK_WAIT = 0.25
+_SOON, _LATER = 0.2, 2.0  # seconds until the next try: while trouble is new or close() waits, and after that
+_HURRY_SECONDS = 5.0
+_MOST_LEFT = 8  # closed runs that still wait for the disk, each with its thread and backlog
+# A directory that has given only these is set up wrongly, which is not worth a wait at every close().
+_LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST)
 
 _keepers: "WeakSet[Keeper]" = WeakSet()
+_left: "list[Keeper]" = []  # oldest first
 
 
 class Keeper:
     def __init__(
         self, directory: str, limit_bytes: float, attempt: Attempt, modules: Sequence[Module], guard: Guard
     ) -> None:
-        self.opened = threading.Event()  # the first try to open the file is over, and `past` is final
-        self.past: Past | None = None
+        self.opened = threading.Event()  # the first try to open the file is over
         self.place: tuple[Path, int] | None = None  # the file, and this process's attempt in it
-        self._folder = Path(os.path.abspath(os.path.expanduser(directory)), folder_name(attempt.run))
-        self._limit, self._attempt, self._modules, self._guard = limit_bytes, attempt, modules, guard
-        self._writer: Writer | None = None
-        self._claim: Claim | None = None
+        self._file = RankFile(directory, limit_bytes, attempt, modules, guard)
+        self._guard = guard
         self._pending: Batch | None = None
         self._pending_lock = threading.Lock()
         self._busy = threading.Lock()
         self._busy_since: float | None = None
         self._held_for_fork = False
         self._wake = threading.Event()
-        self._ending = False
+        self._ending = self._given_up = self._never_writable = False
+        self._hurry_until = 0.0
+        self._released = threading.Event()  # close() need not wait any longer
+        self._earlier = list(_left)
         self._thread = threading.Thread(target=self._run, name="gradlens-store", daemon=True)
         _keepers.add(self)
+
+    @property
+    def past(self) -> Past | None:
+        return self._file.past
 
     @property
     def working(self) -> bool:
@@ -59,14 +66,22 @@ class Keeper:
             self._trouble(f"it has not answered for {HUNG_SECONDS:.0f} seconds")
 
     def end(self) -> None:
-        self._ending = True
+        """What is still to be written is tried until it is, for as long as the process lives."""
+        self._ending, self._hurry_until = True, time.monotonic() + _HURRY_SECONDS
         self._wake.set()
 
     def wait(self, seconds: float) -> None:
-        if self._thread.is_alive():
-            self._thread.join(max(0.0, seconds))
-        if self._thread.is_alive():
+        if not self._thread.is_alive():
+            return
+        if not self._released.wait(max(0.0, seconds)):
             self._trouble("it did not answer before the run ended")
+        elif not self._never_writable:
+            self._thread.join(_SOON)
+            return
+        _left[:] = [*(one for one in _left if one._thread.is_alive()), self]
+        for oldest in _left[:-_MOST_LEFT]:
+            oldest._given_up = True
+            oldest._wake.set()
 
     def _queue(self, batch: Batch, newest: bool) -> None:
         with self._pending_lock:
@@ -82,104 +97,81 @@ class Keeper:
             ending = self._ending
             with self._busy:
                 self._busy_since = time.monotonic()
-                self._guard(self._turn)
+                with self._guard.charged():
+                    done = self._turn()
+                if over := (ending and done) or self._given_up:
+                    self._file.close()
+                    self._pending, self._earlier = None, []
                 self._busy_since = None
-                self.opened.set()
-                if ending:
-                    self._guard(self._close)
-                    return
-            self._wake.wait()
+            self.opened.set()
+            if over or (ending and self._never_writable):
+                self._released.set()
+            if over:
+                return
+            if done and not self._ending:
+                self._hurry_until = 0.0
+            elif not self._hurry_until:
+                self._hurry_until = time.monotonic() + _HURRY_SECONDS
+            self._wake.wait(None if done else _SOON if time.monotonic() < self._hurry_until else _LATER)
             self._wake.clear()
 
-    def _turn(self) -> None:
-        batch = None
+    def _turn(self) -> bool:
+        """True if all that was handed over is in the file."""
+        self._never_writable = False
         try:
-            if self._writer is not None and not self._writer.path.exists():
-                self._close()  # someone deleted the folder, and what follows is still worth keeping
-            writer = self._writer = self._writer or self._open()
-            self.place = (writer.path, writer.number)
-            self.opened.set()
-            with self._pending_lock:
-                batch, self._pending = self._pending, None
-            if batch is not None:
-                writer.write(batch)
+            self._follow_earlier()
+            return self._write()
         except Exception as error:
-            if batch is not None:
+            refused = getattr(error, "errno", None) in _LASTING or _is_read_only(error)
+            self._never_writable = refused and self.place is None
+            self._trouble(getattr(error, "strerror", None) or str(error))
+            return False
+
+    def _follow_earlier(self) -> None:
+        """A closed run of the same name that still waits for the disk goes first, so attempts keep their order."""
+        for other in self._earlier:
+            if (other._file.folder, other._file.name) == (self._file.folder, self._file.name):
+                other._wake.set()
+                deadline = time.monotonic() + _LATER
+                while other._thread.is_alive() and time.monotonic() < deadline:
+                    other._thread.join(_SOON / 4)
+                    if other._never_writable:
+                        return
+                if other._thread.is_alive():
+                    raise OSError(errno.EBUSY, "the attempt before it is still to be written")
+        self._earlier = []
+
+    def _write(self) -> bool:
+        if (writer := self._file.open()) is None:
+            return False
+        self.place = (writer.path, writer.number)
+        self.opened.set()
+        with self._pending_lock:
+            batch, self._pending = self._pending, None
+        if batch is not None:
+            try:
+                writer.write(batch)
+            except Exception as error:
                 self._queue(batch, newest=False)
-            if self._writer is not None and schema.is_damage(error):
-                self._set_aside(self._writer.path, error)
-                self._close()
-            else:
-                self._trouble(getattr(error, "strerror", None) or str(error))
-            return
+                if self._file.failed(error):
+                    return False
+                raise
+            self._file.attempt, self.place = batch.attempt, (writer.path, writer.number)
         self._guard.available()
         if writer.over_limit:
             self._guard.say_once(
                 "limit", f"{writer.path} is above store_megabytes: incidents are never dropped."
             )
-
-    def _open(self) -> Writer:
-        why = ""
-        for count in itertools.count(1):
-            folder = self._folder.with_name(f"{self._folder.name}~{count}") if why else self._folder
-            path = folder / f"rank-{self._attempt.rank}.sqlite"
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                self._claim = Claim(path)
-                writer = self._continue(path)
-            except (BlockingIOError, NewerFormat) as error:
-                self._close()
-                why = why or (
-                    "a newer release wrote" if isinstance(error, NewerFormat) else "another run is writing"
-                )
-            except BaseException:
-                self._close()
-                raise
-            else:
-                break
-        if why:
-            self._guard.say_once("twin", f"{why} {self._folder}, so this one is stored in {folder}.")
-        return writer
-
-    def _continue(self, path: Path) -> Writer:
-        try:
-            if path.exists() and path.stat().st_size and not self.opened.is_set():
-                self.past = self._past(path)
-            return Writer(path, self._limit, self._attempt, self._modules)
-        except NewerFormat:
-            raise
-        except Exception as error:
-            if not schema.is_damage(error.__cause__ if isinstance(error.__cause__, Exception) else error):
-                raise
-            self._set_aside(path, error)
-        return Writer(path, self._limit, self._attempt, self._modules)
-
-    def _past(self, path: Path) -> Past | None:
-        try:
-            return Reader(path).past()
-        except StoreError as error:
-            if error.__cause__ is not None:
-                raise
-            return None  # it is empty or not ours, which the writer will find too
-
-    def _set_aside(self, path: Path, error: Exception) -> None:
-        aside = path.with_name(f"{path.name}.damaged-{time.time_ns()}")
-        path.rename(aside)
-        self._guard.say_once("damaged", f"a damaged run store is now {aside}, and a new one begins. {error}")
-
-    def _close(self) -> None:
-        writer, claim, self._writer, self._claim = self._writer, self._claim, None, None
-        try:
-            if writer is not None:
-                writer.close()
-        finally:
-            if claim is not None:
-                claim.release()
+        return not self._file.is_displaced()
 
     def _trouble(self, cause: str) -> None:
         self._guard.errors += 1
-        message = f"the run cannot be stored in {self._folder} for now, and training goes on: {cause}."
+        message = f"the run cannot be stored in {self._file.folder} for now, and training goes on: {cause}."
         self._guard.unavailable("unwritable", message)
+
+
+def _is_read_only(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_READONLY
 
 
 def _before_fork() -> None:
@@ -199,9 +191,10 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     for keeper in list(_keepers):
-        if keeper._writer is not None:  # closing it here would roll back the parent's transaction
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(keeper._writer.db))
+        if keeper._file.writer is not None:  # closing it here would roll back the parent's transaction
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(keeper._file.writer.db))
     _keepers.clear()
+    _left.clear()
 
 
 if hasattr(os, "register_at_fork"):

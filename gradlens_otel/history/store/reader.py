@@ -1,28 +1,31 @@
 """Reads one rank's file. It holds no handle between calls, so that the run may go on writing."""
 
+import functools
 import json
 import math
 import re
-import shutil
+import reprlib
 import sqlite3
-import sys
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, ParamSpec, TypeVar, get_args
 
-from gradlens_otel.history.store import schema
 from gradlens_otel.history.store.batch import Attempt, Facts, Module, Past
+from gradlens_otel.history.store.reading import Overtaken, reading
 from gradlens_otel.history.store.schema import SEALED, STEPS, Columns, StoreError
 from gradlens_otel.history.store.tables import Table, joined, unpacked
 from gradlens_otel.records import Checkpoint, Incident
 
 T = TypeVar("T", Attempt, Incident, Checkpoint)
+P = ParamSpec("P")
+R = TypeVar("R")
 
-SILENT_SECONDS = 60  # after which a run that still says `running` counts as lost
+# A run that still says `running` counts as lost after so many heartbeats, or seconds if it names no heartbeat.
+SILENT_HEARTBEATS, SILENT_SECONDS = 3, 60
+_AHEAD_SECONDS = 60  # a write that is dated further ahead is by another clock, and no sign of life
 _RANK_FILE = re.compile(r"rank-(\d+)\.sqlite", re.ASCII)
 
 
@@ -82,31 +85,45 @@ def locate(path: Path, rank: int | None = None) -> Path:
     return files[min(files) if rank is None else rank]
 
 
-class Reader:
-    """One attempt and those that it resumes. By default that is the last attempt that made a step."""
+def _again_if_overtaken(method: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(method)
+    def read(*arguments: P.args, **options: P.kwargs) -> R:
+        for _ in range(4):
+            with suppress(Overtaken):
+                return method(*arguments, **options)
+        return method(*arguments, **options)
 
+    return read
+
+
+class Reader:
+    """One attempt, by default the last, and those that it resumes.
+
+    An attempt that has made no step has not yet said what it resumes, so it follows the last one that made a step.
+    """
+
+    @_again_if_overtaken
     def __init__(self, path: Path, attempt: int | None = None) -> None:
         self.path = path
-        with self._reading() as db:
+        with reading(path) as db:
             rows = db.execute("SELECT id, record FROM attempts ORDER BY id").fetchall()
             by_number = {number: replace(_record(Attempt, text), number=number) for number, text in rows}
             if not by_number:
                 raise StoreError(f"{path} is empty: nothing has been stored in it.")
+            last = max(by_number)
             for number, one in by_number.items():
-                silent = number != max(by_number) or time.time() - one.updated > SILENT_SECONDS
-                if one.state == "running" and silent:
+                if one.state == "running" and (number != last or _is_silent(one)):
                     by_number[number] = replace(one, state="lost")
-            self.attempts = list(by_number.values())
-            if attempt is None:
-                attempt = max(by_number, key=lambda number: (by_number[number].last_step is not None, number))
-            if attempt not in by_number:
-                raise StoreError(
-                    f"{path} has no attempt {attempt}. Its attempts go from 1 to {max(by_number)}."
-                )
-            self.attempt = by_number[attempt]
-            self.course = [self.attempt]  # oldest first
-            while (before := self.course[0].continues or 0) in by_number and before < self.course[0].number:
-                self.course.insert(0, by_number[before])
+        self.attempts = list(by_number.values())
+        if attempt is not None and attempt not in by_number:
+            raise StoreError(f"{path} has no attempt {attempt}. Its attempts go from 1 to {last}.")
+        self.attempt = by_number[last if attempt is None else attempt]
+        so_far = (one for one in reversed(self.attempts) if one.number <= self.attempt.number)
+        # The attempt of the latest steps: this one, unless it has made none and an earlier one has.
+        self.stepped = next((one for one in so_far if one.last_step is not None), self.attempt)
+        self.course = [self.stepped] if self.stepped is self.attempt else [self.stepped, self.attempt]
+        while (before := self.course[0].continues or 0) in by_number and before < self.course[0].number:
+            self.course.insert(0, by_number[before])  # oldest first
         self._ours = f"attempt IN ({', '.join(str(one.number) for one in self.course)})"
 
     def standing_until(self, attempt: int) -> float:
@@ -118,6 +135,7 @@ class Reader:
             until = min(until, math.inf if later.first_step is None else later.first_step)
         return until
 
+    @_again_if_overtaken
     def parts(
         self,
         series: str,
@@ -130,7 +148,7 @@ class Reader:
         where = "series = ? AND attempt = ? AND last_step >= ? AND first_step <= ?"
         where += "" if thinned else f" AND level <= {SEALED}"
         parts = []
-        with self._reading() as db:
+        with reading(self.path) as db:
             names, keys = Columns(db), [(series, one.number, *span) for one in self.course]
             rows = sum(
                 db.execute(f"SELECT total(rows) FROM blocks WHERE {where}", key).fetchone()[0] for key in keys
@@ -151,47 +169,66 @@ class Reader:
         parts = self.parts(series, *arguments, **options)
         return joined([table.rows(table.steps < self.standing_until(one.number)) for one, table in parts])
 
+    @_again_if_overtaken
     def figures(self) -> list[str]:
         """The series that hold a figure for each layer."""
-        with self._reading() as db:
+        with reading(self.path) as db:
             found = db.execute(f"SELECT DISTINCT series FROM blocks WHERE {self._ours} ORDER BY 1")
             return [str(series) for (series,) in found if series != STEPS]
 
+    @_again_if_overtaken
     def thinned_until(self) -> int | None:
         """The last step of the stretch whose whole-model figures are down to their extremes."""
-        with self._reading() as db:
+        with reading(self.path) as db:
             query = f"SELECT max(last_step) FROM blocks WHERE series = ? AND {self._ours} AND level > ?"
             (step,) = db.execute(query, (STEPS, SEALED)).fetchone()
             return None if step is None else int(step)
 
+    @_again_if_overtaken
     def incidents(self) -> list[StoredIncident]:
-        ends = {one.number: one.last_step or 0 for one in self.course[:-1]}
+        """One that was open as its attempt ended is over if a later attempt has made a step."""
+        ends = {one.number: one.last_step or 0 for one in self.course if one.number < self.stepped.number}
         found = []
-        with self._reading() as db:
+        with reading(self.path) as db:
+            shift = self._shift(db)
             for attempt, record, facts in db.execute(
                 f"SELECT attempt, record, facts FROM incidents WHERE {self._ours} ORDER BY attempt, number"
             ):
                 incident, known = _record(Incident, record), dict(json.loads(facts))
                 if incident.resolved_step is None and attempt in ends:
                     incident, known["restarted"] = replace(incident, resolved_step=ends[attempt]), True
+                if attempt > self.stepped.number:
+                    incident = replace(incident, number=incident.number + shift)
                 found.append(StoredIncident(attempt, incident, known))
         return found
 
+    @_again_if_overtaken
     def recording(self, number: int) -> dict[str, Table]:
-        with self._reading() as db:
+        with reading(self.path) as db:
             names = Columns(db)
-            query = f"SELECT series, columns, data FROM recordings WHERE {self._ours} AND incident = ?"
-            return {name: unpacked(names[key], blob) for name, key, blob in db.execute(query, (number,))}
-
-    def checkpoints(self) -> list[Checkpoint]:
-        with self._reading() as db:
             rows = db.execute(
-                f"SELECT time, record FROM checkpoints WHERE {self._ours} ORDER BY time, attempt"
+                f"SELECT series, columns, data FROM recordings WHERE {self._ours} "
+                "AND incident + (attempt > ?) * ? = ?",
+                (self.stepped.number, self._shift(db), number),
             )
-            return list({saved: _record(Checkpoint, record) for saved, record in rows}.values())
+            return {name: unpacked(names[key], blob) for name, key, blob in rows}
 
+    def _shift(self, db: sqlite3.Connection) -> int:
+        """Until its first step, an attempt counts its incidents from 1. Here they follow the earlier ones."""
+        query = f"SELECT max(number) FROM incidents WHERE {self._ours} AND attempt <= ?"
+        return int(db.execute(query, (self.stepped.number,)).fetchone()[0] or 0)
+
+    @_again_if_overtaken
+    def checkpoints(self) -> list[Checkpoint]:
+        """In the order of saving. A later attempt may store one again, to say that it is not healthy."""
+        with reading(self.path) as db:
+            rows = db.execute(f"SELECT record FROM checkpoints WHERE {self._ours} ORDER BY attempt, time")
+            saved = (_record(Checkpoint, record) for (record,) in rows)
+            return list({(one.time, one.step): one for one in saved}.values())
+
+    @_again_if_overtaken
     def marks(self) -> list[Mark]:
-        with self._reading() as db:
+        with reading(self.path) as db:
             rows = db.execute(
                 f"SELECT attempt, number, step, tags FROM marks WHERE {self._ours} ORDER BY 1, 2"
             )
@@ -200,67 +237,34 @@ class Reader:
                 for attempt, number, step, tags in rows
             ]
 
+    @_again_if_overtaken
     def modules(self) -> list[Module]:
-        with self._reading() as db:
+        with reading(self.path) as db:
             query = "SELECT content FROM texts JOIN attempts ON modules = texts.id WHERE attempts.id = ?"
-            (content,) = db.execute(query, (self.attempt.number,)).fetchone()
+            (content,) = db.execute(query, (self.stepped.number,)).fetchone()
             return [
                 Module(str(name), str(kind), int(a), int(b)) for name, kind, a, b, *_ in json.loads(content)
             ]
 
+    @_again_if_overtaken
     def past(self) -> Past | None:
-        with self._reading() as db:
+        with reading(self.path) as db:
             found = db.execute(
-                "SELECT content FROM baselines WHERE attempt = ?", (self.attempt.number,)
+                "SELECT content FROM baselines WHERE attempt = ?", (self.stepped.number,)
             ).fetchone()
             if not found or (first := self.course[0].first_step) is None:
                 return None
             baselines = dict(json.loads(found[0]))
             since = int(baselines["step"]) + 1
         parts = self.parts(STEPS, ("loss", "learning_rate", "step_seconds"), (since, math.inf))
-        later = joined([table for one, table in parts if one is self.attempt])
-        incidents = [one.incident for one in self.incidents()]
-        return Past(self.attempt, first, self.course[0].started, baselines, later, incidents)
-
-    @contextmanager
-    def _reading(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with ExitStack() as stack:
-                try:
-                    db = self._begin(self.path, stack)
-                except sqlite3.OperationalError:
-                    # A killed run left a journal to roll back, and the folder is read-only.
-                    if not (journal := Path(f"{self.path}-journal")).exists() or _is_locked():
-                        raise
-                    folder = stack.enter_context(tempfile.TemporaryDirectory())
-                    shutil.copyfile(journal, Path(folder, journal.name))
-                    db = self._begin(shutil.copyfile(self.path, Path(folder, self.path.name)), stack)
-                yield db
-        except StoreError:
-            raise
-        except (
-            sqlite3.Error,
-            OSError,
-            ValueError,
-            TypeError,
-            LookupError,
-            ArithmeticError,
-            RecursionError,
-        ) as error:
-            what = "is damaged, or is not a stored run" if schema.is_damage(error) else "cannot be read"
-            raise StoreError(f"{self.path} {what}: {error}.") from error
-
-    def _begin(self, path: Path, stack: ExitStack) -> sqlite3.Connection:
-        # Opened for writing where that is allowed, since only then does SQLite undo a write that was cut short.
-        db = stack.enter_context(closing(schema.connect(path, "rw", timeout=5.0)))
-        db.execute("PRAGMA query_only = ON")
-        db.execute("BEGIN")
-        schema.check(db, self.path)
-        return db
+        later = joined([table for one, table in parts if one is self.stepped])
+        incidents = [one.incident for one in self.incidents() if one.attempt <= self.stepped.number]
+        return Past(self.stepped, first, self.course[0].started, baselines, later, incidents)
 
 
-def _is_locked() -> bool:
-    return getattr(sys.exception(), "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+def _is_silent(attempt: Attempt) -> bool:
+    most = SILENT_SECONDS if attempt.heartbeat is None else SILENT_HEARTBEATS * attempt.heartbeat
+    return not -_AHEAD_SECONDS <= time.time() - attempt.updated <= most
 
 
 def _record(kind: type[T], text: str) -> T:
@@ -268,7 +272,7 @@ def _record(kind: type[T], text: str) -> T:
     content = dict(json.loads(text))
     for field in fields(kind):
         if field.name in content and not _fits(content[field.name], field.type):
-            raise ValueError(f"{field.name} cannot be {content[field.name]!r}")
+            raise ValueError(f"{field.name} cannot be {reprlib.repr(content[field.name])}")
     return kind(**{field.name: content[field.name] for field in fields(kind) if field.name in content})
 
 

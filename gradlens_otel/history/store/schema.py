@@ -40,6 +40,9 @@ CREATE TABLE baselines (attempt INTEGER PRIMARY KEY, content TEXT NOT NULL);
 # A block's level. Above SEALED, it counts how often the block was thinned.
 LOOSE, SEALED = -1, 0
 
+# What a record or a block raises that is not what was stored.
+BAD_CONTENT = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
+
 
 class StoreError(ValueError):
     """A stored run cannot be read. The message names the file and the cause."""
@@ -62,6 +65,10 @@ def connect(path: Path, mode: str, timeout: float) -> sqlite3.Connection:
     return db
 
 
+def journal_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}-journal")
+
+
 def is_blank(db: sqlite3.Connection) -> bool:
     return not db.execute("SELECT 1 FROM sqlite_master").fetchone()
 
@@ -81,10 +88,11 @@ def check(db: sqlite3.Connection, path: Path) -> None:
 
 
 def is_damage(error: Exception) -> bool:
-    """As against trouble with the disk or a lock, which may pass."""
-    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+    """As against trouble with the disk, a lock, memory or descriptors, which may pass."""
     broken = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-    return not isinstance(error, OSError | MemoryError) and code in broken
+    if isinstance(error, sqlite3.Error):
+        return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF in broken
+    return isinstance(error, BAD_CONTENT)
 
 
 class Columns(dict[int, tuple[str, ...]]):

@@ -126,7 +126,8 @@ def extreme_rows(values: Floats, bucket: int) -> Rows:
                 ]
                 picks.append((measured(part) & ~finite).argmax(axis=2))
             chosen += [(pick + offsets).ravel() for pick in picks]
-    return np.unique(np.concatenate(chosen))
+    # Not np.unique, whose first call imports a module, which takes a file descriptor.
+    return np.flatnonzero(np.bincount(np.concatenate(chosen)))
 
 
 def layer_outline(values: Floats, bucket: int) -> Rows:

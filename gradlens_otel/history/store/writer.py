@@ -1,15 +1,18 @@
 """Writes one rank's file. Every call here may block on the disk."""
 
 import json
+import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
 from gradlens_otel.history.store import schema
 from gradlens_otel.history.store.batch import Attempt, Batch, Module
 from gradlens_otel.history.store.blocks import Blocks
+from gradlens_otel.history.store.entry import Entry
 from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.history.store.tables import Table, packed
 
@@ -20,12 +23,22 @@ _LEFT_ALONE = 0.12  # of the limit: layer detail and recordings shrink to this b
 
 
 class Writer:
-    def __init__(self, path: Path, limit_bytes: float, attempt: Attempt, modules: Sequence[Module]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        limit_bytes: float,
+        attempt: Attempt,
+        modules: Sequence[Module],
+        entry: Entry | None = None,
+    ) -> None:
+        """With the `entry` of an earlier writer, it goes on with that one's attempt if the file has it."""
         self.path = path
         self.over_limit = False
-        self._limit = limit_bytes
+        self.number = 0
+        self._limit, self._modules, self._entry = limit_bytes, modules, entry or Entry()
         self.db = db = schema.connect(path, "rwc", timeout=1.0)
         try:
+            self._opened = path.stat()
             if schema.is_blank(db):
                 db.executescript(
                     "PRAGMA auto_vacuum = INCREMENTAL; BEGIN;"
@@ -36,21 +49,23 @@ class Writer:
             db.executescript(
                 "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF; PRAGMA cache_size = -1000"
             )
-            with self._transaction() as blocks:
-                values = (blocks.text(modules), json.dumps(vars(attempt)))
-                self.number = db.execute("INSERT INTO attempts VALUES (NULL, ?, ?)", values).lastrowid or 0
+            with self._transaction(attempt):
+                pass
         except BaseException:
             db.close()
             raise
 
+    def is_in_place(self) -> bool:
+        """False once the file that is open has been moved, deleted or replaced."""
+        try:
+            return os.path.samestat(self._opened, self.path.stat())
+        except OSError:
+            return False
+
     def write(self, batch: Batch) -> None:
         """If this raises, `batch` holds what is still to be written."""
         self._write_backlog(batch)
-        db, attempt = self.db, self.number
-        with self._transaction() as blocks:
-            db.execute(
-                "UPDATE attempts SET record = ? WHERE id = ?", (json.dumps(vars(batch.attempt)), attempt)
-            )
+        with self._transaction(batch.attempt) as blocks:
             for number, (incident, facts) in batch.incidents.items():
                 self._put("incidents", number, json.dumps(vars(incident)), json.dumps(facts))
             for number, recording in batch.recordings.items():
@@ -59,7 +74,7 @@ class Writer:
             for time, checkpoint in batch.checkpoints.items():
                 self._put("checkpoints", time, json.dumps(vars(checkpoint)))
             if batch.baselines is not None:
-                db.execute("DELETE FROM baselines")
+                self.db.execute("DELETE FROM baselines")
                 self._put("baselines", json.dumps(batch.baselines))
             self._put_figures(blocks, batch, len(batch.tables))
 
@@ -72,7 +87,8 @@ class Writer:
             count = next((n for n, size in enumerate(sizes, 1) if size > most / 2), len(batch.tables))
             if count == len(batch.tables):
                 return
-            with self._transaction() as blocks:
+            # The run does not read as ended until its last piece is in.
+            with self._transaction(replace(batch.attempt, state="running")) as blocks:
                 self._put_figures(blocks, batch, count)
             del batch.tables[:count], batch.marks[:]
 
@@ -89,15 +105,26 @@ class Writer:
         self.db.close()
 
     @contextmanager
-    def _transaction(self) -> Iterator[Blocks]:
+    def _transaction(self, attempt: Attempt) -> Iterator[Blocks]:
         self.db.execute("BEGIN IMMEDIATE")
         try:
-            yield Blocks(self.db)
-            self.db.execute("COMMIT")
+            blocks = Blocks(self.db)
+            self.number, made = self._entry.write(self.db, attempt, lambda: blocks.text(self._modules))
+            yield blocks
+            self._commit()
+            self._entry.made = made
         except BaseException:
             with suppress(sqlite3.Error):
                 self.db.execute("ROLLBACK")
             raise
+
+    def _commit(self) -> None:
+        try:
+            self.db.execute("COMMIT")
+        except sqlite3.OperationalError as error:
+            # The last act is to delete the journal. If it went with its folder, all is written nonetheless.
+            if error.sqlite_errorcode != sqlite3.SQLITE_IOERR_DELETE_NOENT:
+                raise
 
     def _put(self, table: str, *values: object) -> None:
         self.db.execute(f"REPLACE INTO {table} VALUES (?{', ?' * len(values)})", (self.number, *values))
