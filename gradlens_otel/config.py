@@ -3,15 +3,17 @@
 import difflib
 import math
 import os
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any, cast, get_args, get_origin
+from typing import Any, TypeVar, cast, get_args, get_origin
 
-import yaml
-
+from gradlens_otel import bounds
+from gradlens_otel.bounds import PastLimit, clipped, shown
 from gradlens_otel.guard import logger
+from gradlens_otel.paths import absolute
+
+T = TypeVar("T")
 
 PREFIX = "GRADLENS_"
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
@@ -20,10 +22,16 @@ _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a dict"}
 _FOUND = "The optimizer is found by itself, and is not passed."
 _HINTS = {"name": "Did you mean 'run'?", "optimizer": _FOUND, "optimizers": _FOUND}
+# The most text in a setting. The run's name is on every series, and `deep` may list every layer.
+_CHARACTERS = {"run": bounds.NAME_CHARACTERS, "host": bounds.NAME_CHARACTERS, "deep": bounds.MOST_BYTES}
+_USUAL_CHARACTERS = 8192
 
 
 class SettingError(ValueError, TypeError):
     """A setting is unknown or has a wrong value. It is both kinds of error, as it covers both causes."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(clipped(part, 1500) if isinstance(part, str) else part for part in parts))
 
 
 def _setting(default: Any, *, secret: bool = False, **limits: Any) -> Any:
@@ -77,49 +85,73 @@ _FIELDS = {setting.name: setting for setting in fields(Settings)}
 
 def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
     """Merge the three sources. An argument that is None counts as not given."""
-    values: dict[str, Any] = {}
-    if path := environ.get(PREFIX + "CONFIG"):
-        values |= _checked(_read_file(Path(path)), path)
+    path = environ.get(PREFIX + "CONFIG", "")
+    in_file = _read_file(path) if path else {}
+    values: dict[str, Any] = _checked(in_file or {}, path)
     values |= _from_environment(environ)
     values |= _checked(arguments, "watch()")
+    if in_file is None and not values.keys() & {"token", "token_file"}:
+        values["serve"] = False  # the file may have asked for a token
     return Settings(**values)
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
     """A sentence that points from an unknown name to the nearest valid one."""
     names = list(valid)
-    if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.5):
+    # Comparing takes time by the square of the length, and so long a name is no slip of the hand.
+    if len(name) <= 200 and (nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.5)):
         return f"Did you mean {nearest[0]!r}?"
-    return f"The valid names are {', '.join(names)}."
+    return f"The valid names are {clipped(', '.join(names), 1000)}."
 
 
-def _read_file(path: Path) -> Mapping[str, object]:
-    if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
-        raise SettingError(f"{path}: {PREFIX}CONFIG must name a .toml, .yaml or .yml file.")
+def _read_file(name: str) -> Mapping[str, object] | None:
+    """None, with a warning, if the directory that the name starts from is gone."""
+    if (suffix := Path(name).suffix.lower()) not in (".toml", ".yaml", ".yml"):
+        raise SettingError(f"{name}: {PREFIX}CONFIG must name a .toml, .yaml or .yml file.")
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        content = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text)
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise SettingError(f"{path}: cannot read the settings: {error}") from None
+        path = absolute(os.path.join(os.curdir, name))
+    except OSError as error:
+        message = "gradlens-otel: the settings in %s are left out, and nothing is served without a token: %s."
+        logger.warning(message, clipped(name, 200), error.strerror)
+        return None
+    try:
+        content = (bounds.parse_toml if suffix == ".toml" else bounds.parse_yaml)(bounds.read_text(path))
+    except PastLimit as error:
+        raise SettingError(f"{name}: the file {error}.") from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise SettingError(f"{name}: cannot read the settings: {cause}") from None
     if not isinstance(content, dict | None):
-        raise SettingError(f"{path}: expected settings as names with values, not a {type(content).__name__}.")
+        raise SettingError(f"{name}: expected settings as names with values, not a {type(content).__name__}.")
     return content or {}
+
+
+def _bounded(name: str, value: T, source: str) -> T:
+    """Every value passes this before it is parsed, validated or shown."""
+    try:
+        bounds.check(value, _CHARACTERS.get(name, _USUAL_CHARACTERS))
+        if name == "deep":  # matching a pattern can take time by the square of its length
+            for text in value if isinstance(value, list | tuple | set) else [value]:
+                for pattern in text.split(",") if isinstance(text, str) else ():
+                    bounds.check(pattern, bounds.NAME_CHARACTERS)
+    except PastLimit as error:
+        raise SettingError(f"{source}: {name} {error}.") from None
+    return value
 
 
 def _checked(given: Mapping[str, object], source: str) -> dict[str, object]:
     values = {}
     for name, value in given.items():
-        if name not in _FIELDS:
+        if _bounded("a setting's name", name, source) not in _FIELDS:
             hint = _HINTS.get(name) or suggestion(str(name), _FIELDS)
-            raise SettingError(f"{source}: there is no setting {name!r}. {hint}")
+            raise SettingError(f"{source}: there is no setting {shown(name)}. {hint}")
         if value is not None:
-            values[name] = _validate(_FIELDS[name], value, source)
+            values[name] = _validate(_FIELDS[name], _bounded(name, value, source), source)
     return values
 
 
 def _from_environment(environ: Mapping[str, str]) -> dict[str, object]:
-    values = {}
+    values: dict[str, object] = {}
     for variable, text in environ.items():
         if not variable.startswith(PREFIX) or variable == PREFIX + "CONFIG" or not text:
             continue
@@ -127,10 +159,16 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, object]:
             continue
         name = variable.removeprefix(PREFIX).lower()
         if name in _FIELDS:
-            values[name] = _validate(_FIELDS[name], _parse(_type_of(_FIELDS[name]), text), variable)
+            try:
+                value = _parse(_type_of(_FIELDS[name]), _bounded(name, text, variable))
+            except PastLimit as error:
+                raise SettingError(f"{variable}: {name} {error}.") from None
+            values[name] = _validate(_FIELDS[name], _bounded(name, value, variable), variable)
         else:
             hint = suggestion(variable, (PREFIX + known.upper() for known in _FIELDS))
-            logger.warning("gradlens-otel: %s is not a setting, and is ignored. %s", variable, hint)
+            logger.warning(
+                "gradlens-otel: %s is not a setting, and is ignored. %s", clipped(variable, 200), hint
+            )
     return values
 
 
@@ -149,8 +187,10 @@ def _parse(kind: type, text: str) -> object:
     try:
         if kind is bool:
             return _BOOLEANS[text.strip().lower()]
-        return yaml.safe_load(text) if kind is dict else kind(text)
-    except (KeyError, TypeError, ValueError, yaml.YAMLError):
+        return bounds.parse_yaml(text) if kind is dict else kind(text)
+    except PastLimit:
+        raise
+    except (KeyError, TypeError, ValueError):
         return text
 
 
@@ -158,8 +198,8 @@ def _validate(setting: Field[Any], value: Any, source: str) -> object:
     kind, limits = _type_of(setting), setting.metadata
 
     def refusal(need: str) -> SettingError:
-        shown = f", not {value!r}" if setting.repr else ""
-        return SettingError(f"{source}: {setting.name} must be {need}{shown}.")
+        given = f", not {shown(value)}" if setting.repr else ""
+        return SettingError(f"{source}: {setting.name} must be {need}{given}.")
 
     if "method" in limits:
         if not callable(getattr(value, limits["method"], None)):

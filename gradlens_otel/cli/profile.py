@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import click
-import yaml
+
+from gradlens_otel.bounds import parse_yaml
 
 _INPUT = re.compile(r"(?:([A-Za-z_]\w*)=)?([1-9][0-9]*(?:[x,][1-9][0-9]*)*)(?::(\w+))?")
 
@@ -128,7 +129,7 @@ def _build(target: str, options: dict[str, str], device: str | None) -> Any:
 def _value(text: str) -> object:
     with contextlib.suppress(ValueError):
         return json.loads(text)  # YAML takes 1e-5 for text
-    return None if text == "None" else yaml.safe_load(text)
+    return None if text == "None" else parse_yaml(text)
 
 
 def _example(inputs: tuple[str, ...], model: Any) -> tuple[list[Any], dict[str, Any]]:

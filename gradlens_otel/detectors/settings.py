@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from gradlens_otel.bounds import shown
 from gradlens_otel.catalog import Kind
 from gradlens_otel.config import SettingError, suggestion
 from gradlens_otel.detectors.bad_resume import BadResume
@@ -21,6 +22,8 @@ from gradlens_otel.detectors.slowdown import Slowdown
 from gradlens_otel.detectors.spike import Spike
 from gradlens_otel.detectors.stall import Stall
 from gradlens_otel.detectors.vanishing import Vanishing
+
+_MOST_STEPS = 1e18  # a window's length has to fit a machine word
 
 # Causes come before their effects: of two that open in one step, the first is the one reported.
 DETECTORS: dict[Kind, type[Any]] = {
@@ -46,7 +49,7 @@ def thresholds(overrides: Mapping[str, Any]) -> dict[Kind, dict[str, float]]:
     for kind in overrides:
         if kind not in DETECTORS:
             raise SettingError(
-                f"detectors: there is no detector {kind!r}. {suggestion(str(kind), DETECTORS)}"
+                f"detectors: there is no detector {shown(kind)}. {suggestion(str(kind), DETECTORS)}"
             )
     return {
         kind: _checked(kind, given) for kind in DETECTORS if (given := overrides.get(kind, True)) is not False
@@ -57,12 +60,16 @@ def _checked(kind: Kind, given: object) -> dict[str, float]:
     if given is True:
         return {}
     if not isinstance(given, Mapping):
-        raise SettingError(f"detectors: {kind} must be true, false or a table of thresholds, not {given!r}.")
+        raise SettingError(
+            f"detectors: {kind} must be true, false or a table of thresholds, not {shown(given)}."
+        )
     types = {field.name: field.type for field in fields(DETECTORS[kind])}
     checked = {}
     for name, value in given.items():
         if name not in types:
-            raise SettingError(f"detectors: {kind} has no threshold {name!r}. {suggestion(str(name), types)}")
+            raise SettingError(
+                f"detectors: {kind} has no threshold {shown(name)}. {suggestion(str(name), types)}"
+            )
         checked[name] = _number(f"{kind}.{name}", value, whole=types[name] is int)
     return checked
 
@@ -74,6 +81,8 @@ def _number(name: str, value: object, *, whole: bool) -> float:
     except ValueError:
         number = math.nan
     if math.isfinite(number) and least < number <= most and (number.is_integer() or not whole):
+        if whole and number > _MOST_STEPS:
+            raise SettingError(f"detectors: {name} must be at most {_MOST_STEPS:g}, not {shown(value)}.")
         return int(number) if whole else number
     need = f"a {'whole ' * whole}number above {least}" + (" and at most 1" if most == 1 else "")
-    raise SettingError(f"detectors: {name} must be {need}, not {value!r}.")
+    raise SettingError(f"detectors: {name} must be {need}, not {shown(value)}.")
