@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
+from gradlens_otel.bounds import shown
 from gradlens_otel.config import suggestion
 from gradlens_otel.history.logs.numbers import is_missing
 from gradlens_otel.history.logs.source import LogError, Row
@@ -12,6 +13,7 @@ from gradlens_otel.history.logs.source import LogError, Row
 # Each is also the flag that names its column, but for `split`, which says whether a row is from training.
 Figure: TypeAlias = Literal["step", "loss", "grad-norm", "lr", "step-time", "split"]
 
+NAME_LIMIT = 1000  # characters; a longer name is no figure's
 _NAMES_KEPT = 10_000
 _HELD_OUT = re.compile(r"val|valid\w*|eval\w*|test\w*|dev|holdout|held|heldout|ood|[ve]loss|val\w*loss")
 _TRAINING = {"train", "training", "trn", "tr"}
@@ -42,6 +44,7 @@ _PATTERNS: dict[Figure, tuple[str, ...]] = {
     ),
     "split": (r"split|mode|phase|stage|subset|set|type|event",),
 }
+_ANY_PATTERN = re.compile("|".join(pattern for some in _PATTERNS.values() for pattern in some))
 
 
 def words(name: str) -> list[str]:
@@ -53,12 +56,13 @@ def is_held_out(name: str) -> bool:
     return any(_HELD_OUT.fullmatch(word) for word in words(name))
 
 
+@lru_cache(maxsize=_NAMES_KEPT)
 def meaning(name: str) -> tuple[Figure, int] | None:
     """The figure that a name stands for, and how far down the list of its spellings it is."""
     run, _, metric = name.rpartition(" - ")  # Weights & Biases puts the run's name first
-    if len(name) > 200 or is_held_out(metric) or _HELD_OUT.fullmatch(run.lower()):
-        return None
     parts = [word for word in words(metric) if word not in _FILLER]
+    if not _ANY_PATTERN.fullmatch(" ".join(parts)) or is_held_out(metric) or _HELD_OUT.fullmatch(run.lower()):
+        return None
     for figure, patterns in _PATTERNS.items():
         for rank, pattern in enumerate(patterns):
             if re.fullmatch(pattern, " ".join(parts)) and not _NOT_A_LOSS.intersection(
@@ -74,13 +78,15 @@ class Names(dict[str, bool]):
     def __init__(self, given: Mapping[Figure, str]) -> None:
         super().__init__()
         self.candidates: dict[str, tuple[Figure, int]] = {}
+        self._figures: set[Figure] = set()  # that have a candidate
         self._given = given
 
     def __missing__(self, name: str) -> bool:
         found = self.meaning(name)
         if found is not None and len(self.candidates) < _NAMES_KEPT:
             self.candidates[name] = found
-        if len(self) < _NAMES_KEPT and len(name) < 1000:
+            self._figures.add(found[0])
+        if len(self) < _NAMES_KEPT and len(name) < NAME_LIMIT:
             self[name] = found is not None
         return found is not None
 
@@ -88,18 +94,18 @@ class Names(dict[str, bool]):
         for figure, given in self._given.items():
             if name.casefold() == given.strip().casefold():
                 return figure, int(name != given)
-        found = meaning(name)
+        found = meaning(name) if len(name) <= 200 else None
         return None if found is None or found[0] in self._given else found
 
     def choose(self, figure: Figure, rows: Sequence[Row]) -> str | None:
         """The best name for a figure. One that is logged more often beats a summary, such as an epoch's."""
+        if figure not in self._figures:
+            return None
         scores = {}
         for name, (meant, rank) in self.candidates.items():
             if meant == figure:
                 filled = sum(not is_missing(values.get(name)) for _, values in rows)
                 scores[name] = (not filled, rank, -filled, _TRAINING.isdisjoint(words(name)))
-        if not scores:
-            return None
         best = min(scores, key=scores.__getitem__)
         rivals = [
             name
@@ -117,7 +123,7 @@ class Names(dict[str, bool]):
         for figure, name in self._given.items():
             if figure not in chosen:
                 raise LogError(
-                    f"there is no column {name!r} for --{figure}. {suggestion(name, list(self)[:50])}"
+                    f"there is no column {shown(name)} for --{figure}. {suggestion(name, list(self)[:50])}"
                 )
         if "loss" not in chosen and "grad-norm" not in chosen:
             among = f" among {_listed(list(self))}" if self else ""

@@ -2,12 +2,13 @@
 
 import json
 import re
+import reprlib
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from gradlens_otel.history.logs.columns import Names
-from gradlens_otel.history.logs.source import LINE_LIMIT, LogError, Row, is_remark, lines
+from gradlens_otel.history.logs.columns import NAME_LIMIT, Names
+from gradlens_otel.history.logs.source import LINE_LIMIT, LogError, Row, is_remark, lines, only_remarks
 
 _REMARKS = r"(?:\s|(?:#|//|```).*\n)*+"
 _START = re.compile(_REMARKS + r"(?:\{\s*[\"'}]|(?P<list>\[)\s*(?=[{\]]))")
@@ -40,10 +41,12 @@ class Entries:
         values = {}
         for key, value in entry.items():
             if type(value) is dict:
-                if depth:
+                if depth and len(prefix) + len(key) < NAME_LIMIT:
                     values.update(self._wanted(value, f"{prefix}{key}/", depth - 1))
             elif self._names[name := prefix + key]:
-                values[name] = value
+                if type(value) is list and (len(value) != 1 or type(value[0]) in (list, dict)):
+                    value = reprlib.repr(value)  # it is no number, and only a message needs it
+                values[name] = value[0] if type(value) is list else value
         return values
 
     def _lines(self) -> Iterator[tuple[int, object]]:
@@ -56,8 +59,9 @@ class Entries:
                     raise ValueError("more follows the object")
             except (ValueError, RecursionError) as error:
                 if is_remark(line):
+                    yield count, {}
                     continue
-                if count > 1 and all(map(is_remark, source)):
+                if count > 1 and only_remarks(source):
                     self.cut = count
                     return
                 raise LogError(
@@ -69,6 +73,7 @@ class Entries:
 
     def _list(self, at: int) -> Iterator[tuple[int, object]]:
         text, line, counted = self._head, 1, 0
+        waited = 0  # characters that were read since the last entry
         while True:
             at = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
             line, counted = line + text.count("\n", counted, at), at
@@ -82,18 +87,19 @@ class Entries:
                 if text.find("\n", fault, len(text.rstrip())) >= 0 or isinstance(error, RecursionError):
                     where = line + text.count("\n", at, fault)
                     raise LogError(f"this is not JSON ({_cause(error)}).", where) from None
-                if len(text) - at > LINE_LIMIT:
+                if len(text) - at > LINE_LIMIT or waited > 2 * LINE_LIMIT:
                     raise LogError(
                         f"an entry is not JSON, or is longer than the limit of {LINE_LIMIT:,} characters.",
                         line,
                     ) from None
                 if more := next(self._rest, ""):
-                    text, at, counted = text[at:] + more, 0, 0
+                    text, at, counted, waited = text[at:] + more, 0, 0, waited + len(more)
                     continue
                 if "]" in text[fault:]:
                     raise LogError(f"this is not JSON ({_cause(error)}).", line) from None
                 self.cut = line
                 return
+            waited = 0
             yield line, entry
 
 

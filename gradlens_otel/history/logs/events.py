@@ -11,6 +11,7 @@ from gradlens_otel.history.logs.source import LINE_LIMIT, LogError, Row
 
 _HEADER = struct.Struct("<QI")  # a record's length, and the checksum of that
 _FOOTER = 4
+_LONGEST = 2**31  # that a protobuf message can be
 
 
 def is_events(head: bytes) -> bool:
@@ -37,9 +38,13 @@ class Events:
                 event = parse(record)
             except DecodeError:
                 raise LogError("the event is damaged.", count) from None
-            for value in event.summary.value:
+            for value in (values := event.summary.value):
                 if names[tag := value.tag] and (scalar := value.simple_value or _scalar(value)) is not None:
                     yield count, {"step": event.step, tag: scalar} if stepped else {tag: scalar}
+                else:
+                    yield count, {}
+            if not values:
+                yield count, {}
 
     def _records(self) -> Iterator[tuple[int, bytes]]:
         read, count = self._stream.read, 0
@@ -48,7 +53,7 @@ class Events:
             if len(header) < _HEADER.size or not any(header):
                 self.cut = count
                 return
-            if (length := _length(header)) is None:
+            if (length := _length(header)) is None or length > _LONGEST:
                 raise LogError("the event's length is damaged.", count)
             if length > LINE_LIMIT:
                 left = length + _FOOTER
@@ -74,9 +79,11 @@ def _scalar(value: Any) -> float | None:
         return 0.0 if kind == "simple_value" else None
     if len(plain := value.tensor.float_val or value.tensor.double_val) == 1:
         return float(plain[0])
+    if any(side.size != 1 for side in value.tensor.tensor_shape.dim):
+        return None  # a histogram; one value with a huge shape would be repeated to fill it
     from tensorboard.util.tensor_util import make_ndarray
 
     try:
         return float(make_ndarray(value.tensor).item())
     except (TypeError, ValueError, KeyError):
-        return None  # text, or a histogram
+        return None  # text

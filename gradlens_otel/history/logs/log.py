@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, get_args
@@ -12,11 +12,12 @@ from gradlens_otel.history.logs.columns import Figure, Names, is_held_out, words
 from gradlens_otel.history.logs.entries import Entries, is_json
 from gradlens_otel.history.logs.events import Events, is_events
 from gradlens_otel.history.logs.numbers import decimal_mark, number
-from gradlens_otel.history.logs.source import LogError, Row, chunks, lines, opened
+from gradlens_otel.history.logs.source import LogError, Row, chunks, lines, opened, with_values
 from gradlens_otel.history.logs.table import Table
 from gradlens_otel.records import Sample
 
 _LOOK_AHEAD = 1000  # rows from which the columns and the decimal mark are told
+_LOOK_AHEAD_BYTES, _CELL_BYTES = 32 * 2**20, 100
 _MEASURED: tuple[Figure, ...] = ("step", "loss", "grad-norm", "lr", "step-time")
 
 
@@ -41,8 +42,8 @@ class Log:
     def __iter__(self) -> Iterator[Sample]:
         with opened(self.path) as stream:
             source = self._source(stream)
-            rows = filter(lambda row: row[1], source)
-            ahead = list(islice(rows, _LOOK_AHEAD))
+            rows = with_values(source, stream)
+            ahead = _look_ahead(rows)
             self._choose(ahead)
             if isinstance(source, Table):
                 self._names.check(self.columns)
@@ -145,6 +146,8 @@ class Log:
                 elif (given := read_step(get(step_name), line)) is not None:
                     if not (math.isfinite(given) and given.is_integer()):
                         raise LogError(f'"{step_name}" is {given}, which is not a whole number.', line)
+                    if abs(given) > 2**63:
+                        raise LogError(f'"{step_name}" is {given}, which is too large for a step.', line)
                     if given < step and line == source.cut:
                         raise LogError("cut short")
                     step = int(given)
@@ -163,6 +166,16 @@ class Log:
         self.cut = source.cut
         if held is not None:
             yield held
+
+
+def _look_ahead(rows: Iterator[Row]) -> list[Row]:
+    ahead, size = [], 0
+    for row in rows:
+        ahead.append(row)
+        size += sum(_CELL_BYTES + len(name) + len(str(value)) for name, value in row[1].items())
+        if len(ahead) == _LOOK_AHEAD or size > _LOOK_AHEAD_BYTES:
+            break
+    return ahead
 
 
 def _merged(held: Sample, new: Sample) -> bool:

@@ -8,6 +8,7 @@ _MISSING = {"", "-", "--", "n/a", "#n/a", "na", "<na>", "none", "null"}
 _WRAPPED = re.compile(r"(?:tensor|array|np\.float\d+)\(\[?(.*?)\]?(?:, \w+=.*)?\)", re.IGNORECASE)
 _GAPS = re.compile(r"(?<=\d)[\s'\u2019\ufffd](?=\d{3}(?!\d))")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
+_LONGEST = 256  # characters; the patterns are slow on long text, which is no number
 _OTHER = {".": ",", ",": "."}
 
 
@@ -29,8 +30,6 @@ def number(value: object, decimal: str | None) -> float | None:
     """
     if is_missing(value):
         return None
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
     text = _plain(str(value))
     mark = _own_mark(text)
     if mark is None and "," in text and decimal is None:
@@ -52,6 +51,8 @@ def decimal_mark(values: Iterable[object]) -> str | None:
 
 
 def _plain(text: str) -> str:
+    if len(text := text.strip()) > _LONGEST:
+        return ""
     text = unicodedata.normalize("NFKC", text).strip()
     if wrapped := _WRAPPED.fullmatch(text):
         text = wrapped[1]

@@ -5,14 +5,20 @@ import gzip
 import io
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
 LINE_LIMIT = 2**20  # characters in a line, or in an entry of a JSON list
+IDLE_LIMIT = 1_000_000  # lines, entries or events in a row that hold no figure
+# Past a first allowance, what each byte of a gzip file may stand for. A real log's digits keep it far below.
+FREE_BYTES, BYTES_FOR_EACH = 32 * 2**20, 250
+FREE_ROWS, ROWS_FOR_EACH = 100_000, 2
 _CHUNK = 2**16
 
 # Where a row is (a line, or an event's number), and those of its values that may be figures, by name.
+# What is passed over is a row too, without values, so that it counts against the limits.
 Row: TypeAlias = tuple[int, dict[str, Any]]
 
 _MARKS = (
@@ -37,18 +43,62 @@ class LogError(ValueError):
         self.line = line
 
 
+class _Counted:
+    """A pipe cannot tell its position."""
+
+    def __init__(self, stream: io.BufferedReader) -> None:
+        self._stream, self.count = stream, 0
+
+    def read(self, size: int) -> bytes:
+        self.count += len(piece := self._stream.read(size))
+        return piece
+
+
+class _Unpacked(io.RawIOBase):
+    """A gzip stream that may not stand for much more than its own size."""
+
+    def __init__(self, stream: io.BufferedReader) -> None:
+        self._packed, self._size = _Counted(stream), 0
+        self._file = gzip.GzipFile(fileobj=cast(Any, self._packed), mode="rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._size += (size := self._file.readinto(buffer))
+        self.check(self._size, FREE_BYTES, BYTES_FOR_EACH, "bytes")
+        return size
+
+    def check(self, count: int, free: int, for_each: int, what: str) -> None:
+        if count > free + for_each * self._packed.count:
+            raise LogError(
+                f"it unpacks to more than the limit of {for_each} {what} for each of its bytes. "
+                "If it is a log, unpack it first."
+            )
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[io.BufferedReader]:
     """The file's bytes, unpacked if they are gzip. Nothing seeks, so a pipe will do."""
     try:
-        with ExitStack() as stack:
-            stream = stack.enter_context(path.open("rb"))
-            if stream.peek(2).startswith(b"\x1f\x8b"):
-                unpacked = stack.enter_context(gzip.GzipFile(fileobj=stream))
-                stream = io.BufferedReader(cast(io.RawIOBase, unpacked))
-            yield stream
+        with path.open("rb") as stream:
+            packed = stream.peek(2).startswith(b"\x1f\x8b")
+            yield io.BufferedReader(_Unpacked(stream)) if packed else stream
     except (OSError, EOFError, zlib.error) as error:
         raise LogError(f"cannot read it: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def with_values(rows: Iterable[Row], stream: io.BufferedReader) -> Iterator[Row]:
+    """Leaves out the rows that have none, and refuses a stream that holds little else."""
+    raw, last = stream.raw, 0
+    for count, row in enumerate(rows, 1):
+        if not count % 1024 and isinstance(raw, _Unpacked):
+            raw.check(count, FREE_ROWS, ROWS_FOR_EACH, "rows")
+        if row[1]:
+            last = count
+            yield row
+        elif count - last > IDLE_LIMIT:
+            raise LogError(f"there is no figure here, or in the limit of {IDLE_LIMIT:,} rows before.", row[0])
 
 
 def chunks(stream: io.BufferedReader) -> Iterator[str]:
@@ -79,6 +129,11 @@ def lines(pieces: Iterable[str]) -> Iterator[str]:
 def is_remark(line: str) -> bool:
     """Empty, a comment, or the fence around pasted text."""
     return line.isspace() or line.lstrip().startswith(("#", "//", "```"))
+
+
+def only_remarks(rest: Iterator[str]) -> bool:
+    """Whether nothing else is left, within the limit."""
+    return all(map(is_remark, islice(rest, IDLE_LIMIT))) and next(rest, None) is None
 
 
 def _encoding(head: bytes) -> str:
