@@ -1,5 +1,6 @@
 """Which process of which run this is, from torch.distributed and from what launchers set."""
 
+import hashlib
 import os
 import re
 import socket
@@ -10,14 +11,16 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from gradlens_otel.bounds import NAME_CHARACTERS
 from gradlens_otel.distributed.store import connect
 from gradlens_otel.guard import logger
 from gradlens_otel.records import Identity
 
-# torchrun, Kubeflow and Ray set the first of each. srun sets the second, and sbatch alone does not.
-_RANK = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
-_LOCAL_RANK = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
-_WORLD_SIZE = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+# From the innermost launcher outwards: torchrun, Kubeflow and Ray; Open MPI; MPICH and Intel MPI; Slurm.
+# sbatch sets a rank and a local rank too, which all of mpirun's ranks inherit. Only srun sets the size.
+_RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+_WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RESTARTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 _NO_JOB_ID = ("", "none", "default", "0")
 # The first pod of a Kubeflow PyTorchJob or TrainJob, whose name begins with the job's.
@@ -29,8 +32,8 @@ def identify(run: str | None, environ: Mapping[str, str] = os.environ) -> Identi
     if dist.is_available() and dist.is_initialized():
         rank, world_size = dist.get_rank(), dist.get_world_size()
     return Identity(
-        run=run or job_name(environ) or _ray_name() or _agreed(_script_name(), world_size),
-        host=environ.get("NODE_NAME") or socket.gethostname(),
+        run=_short(run or job_name(environ) or _ray_name() or _agreed(_short(_script_name()), world_size)),
+        host=_short(environ.get("NODE_NAME") or socket.gethostname()),
         rank=rank,
         local_rank=_first(environ, _LOCAL_RANK, 0),
         world_size=max(world_size, rank + 1),
@@ -80,5 +83,13 @@ def _script_name() -> str:
     return f"{name if name and name[0] != '-' else 'python'}-{time.strftime('%Y%m%d-%H%M%S')}"
 
 
+def _short(name: str) -> str:
+    """A name is on every series, and one that the user did not choose cannot be refused."""
+    if len(name) <= NAME_CHARACTERS:
+        return name
+    return f"{name[:100]}-{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:16]}"
+
+
 def _first(environ: Mapping[str, str], names: tuple[str, ...], default: int) -> int:
-    return next((int(environ[name]) for name in names if environ.get(name, "").isdecimal()), default)
+    texts = (environ.get(name, "") for name in names)
+    return next((int(text) for text in texts if text.isdecimal() and len(text) < 10), default)
