@@ -49,4 +49,5 @@ receivers:
     pagerduty_configs:
       - routing_key_file: /etc/alertmanager/secrets/pagerduty-key
         severity: critical
-        description: "{{ range .Alerts.Firing }}{{ .Annotations.description }} {{ end }}"
+        # PagerDuty refuses an event without a summary, and nothing is firing in a resolve.
+        description: "{{ range .Alerts.Firing }}{{ .Annotations.description }} {{ else }}Resolved:{{ range .Alerts }} {{ .Labels.alertname }}{{ end }}{{ end }}"

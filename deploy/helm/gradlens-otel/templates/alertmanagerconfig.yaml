@@ -60,7 +60,8 @@ spec:
         - routingKey: {name: {{ quote .pagerduty.secretName }}, key: {{ quote .pagerduty.key }}}
           sendResolved: true
           severity: critical
-          description: {{ quote "{{ range .Alerts.Firing }}{{ .Annotations.description }} {{ end }}" }}
+          {{- /* PagerDuty refuses an event without a summary, and nothing is firing in a resolve. */}}
+          description: {{ quote "{{ range .Alerts.Firing }}{{ .Annotations.description }} {{ else }}Resolved:{{ range .Alerts }} {{ .Labels.alertname }}{{ end }}{{ end }}" }}
     {{- end }}
 {{- end }}
 {{- end }}
