@@ -30,8 +30,8 @@ _USUAL_CHARACTERS = 8192
 class SettingError(ValueError, TypeError):
     """A setting is unknown or has a wrong value. It is both kinds of error, as it covers both causes."""
 
-    def __init__(self, *parts: object) -> None:
-        super().__init__(*(clipped(part, 1500) if isinstance(part, str) else part for part in parts))
+    def __str__(self) -> str:
+        return clipped(super().__str__(), 1500)
 
 
 def _setting(default: Any, *, secret: bool = False, **limits: Any) -> Any:
