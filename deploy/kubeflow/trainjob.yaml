@@ -33,8 +33,13 @@ spec:
                       env:
                         - {name: GRADLENS_HOST, value: 0.0.0.0}
                         - {name: GRADLENS_HANDLE_SIGTERM, value: "1"}
+                        - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "55"} # or torchrun kills its ranks after 30 s
                         - name: GRADLENS_RUN
                           valueFrom: {fieldRef: {fieldPath: "metadata.labels['jobset.sigs.k8s.io/jobset-name']"}}
+                      volumeMounts:
+                        - {name: shm, mountPath: /dev/shm}
+                  volumes: # a pod's own 64 MB are too few for NCCL and DataLoader workers
+                    - {name: shm, emptyDir: {medium: Memory}}
 ---
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob

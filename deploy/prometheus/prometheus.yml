@@ -1,6 +1,6 @@
 # For a run on this machine: prometheus --config.file=deploy/prometheus/prometheus.yml
 global:
-  scrape_interval: 15s
+  scrape_interval: 15s # a stopped rank may have only 30 s to be scraped in, and one that is not pages as dead
   evaluation_interval: 15s
 
 rule_files:

@@ -3,7 +3,11 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+# The one task holds all of a node's ranks and their DataLoader workers, and would otherwise get one CPU.
+#SBATCH --cpus-per-task=32
 #SBATCH --requeue
+# Time to save and to be scraped before the time limit, after which Slurm leaves only 30 seconds.
+#SBATCH --signal=TERM@120
 set -euo pipefail
 
 export GRADLENS_HOST=0.0.0.0
@@ -11,7 +15,10 @@ export GRADLENS_PORT=0 # any free port, since jobs may share a node and each ran
 export GRADLENS_FILE_SD="${GRADLENS_FILE_SD:-/shared/gradlens-targets}" # the folder in prometheus.yml
 export GRADLENS_HANDLE_SIGTERM=1 # scancel and the time limit are then a stop, not a death
 export GRADLENS_RUN="${GRADLENS_RUN:-$SLURM_JOB_NAME-$SLURM_JOB_ID}" # the same after a requeue
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-115}" # or torchrun kills its ranks after 30 s
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-srun torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" \
+# The srun of Slurm 22.05 and 23.02 does not inherit --cpus-per-task.
+srun ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+  torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" \
   --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_node:$((20000 + SLURM_JOB_ID % 10000))" "$@"

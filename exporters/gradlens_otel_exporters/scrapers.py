@@ -1,6 +1,8 @@
 """Who scrapes the endpoint, and how often. A run that exits before its last scrape looks killed."""
 
+import contextlib
 import math
+import os
 import threading
 import time
 from collections import deque
@@ -8,9 +10,21 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from gradlens_otel.guard import logger
+
 MAX_CLIENTS = 32
 MAX_AUTOMATIC_LINGER_SECONDS = 75.0
 ASSUMED_INTERVAL_SECONDS = 60.0  # Prometheus's default, until a second scrape tells the real one
+LAUNCHER_SECONDS = 30  # from SIGTERM to SIGKILL, by the defaults of torchrun and Slurm
+
+
+def seconds_to_stop() -> float:
+    """How long the launcher lets a stopped rank live."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        with contextlib.suppress(KeyError, ValueError):
+            return float(os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"])
+        return LAUNCHER_SECONDS
+    return LAUNCHER_SECONDS if "SLURM_JOB_ID" in os.environ else math.inf
 
 
 @dataclass
@@ -19,9 +33,12 @@ class _Client:
     times: deque[float] = field(default_factory=lambda: deque(maxlen=4))
     seen: float = -math.inf  # when the newest state that it was given was true
 
+    def gaps(self) -> list[float]:
+        return [later - earlier for earlier, later in pairwise(self.times)]
+
     def expected_by(self) -> float:
         """The time after which it is no longer worth waiting for."""
-        gaps = [later - earlier for earlier, later in pairwise(self.times)]
+        gaps = self.gaps()
         if self.declared:
             return self.times[-1] + 2 * max(gaps, default=ASSUMED_INTERVAL_SECONDS) + 1
         if len(gaps) >= 2 and max(gaps) < 2 * min(gaps) + 0.1:  # a steady poll, not a person with curl
@@ -35,6 +52,7 @@ class Scrapers:
     def __init__(self) -> None:
         self._clients: dict[Hashable, _Client] = {}
         self._changed = threading.Condition()
+        self._seconds_to_stop = seconds_to_stop()  # infinite once it has been warned of
 
     def served(self, who: Hashable, *, declared: bool, state_at: float) -> None:
         with self._changed:
@@ -45,6 +63,13 @@ class Scrapers:
             if len(self._clients) > MAX_CLIENTS:
                 del self._clients[next(iter(self._clients))]
             self._changed.notify_all()
+            gaps = client.gaps()
+        if declared and len(gaps) > 1 and min(gaps) > (most := self._seconds_to_stop) + 1:
+            self._seconds_to_stop = math.inf
+            logger.warning(
+                f"gradlens-otel: this run is scraped every {min(gaps):.0f} seconds, and its launcher kills it "
+                f"{most:.0f} seconds after a stop, which may then page as a death. Scrape it every 15 seconds."
+            )
 
     def wait_for_last_scrape(self, linger: float | None, ended: float) -> None:
         """Wait until each regular scraper has seen the state after `ended`; both of a redundant pair must."""

@@ -16,6 +16,8 @@ from gradlens_otel_exporters.threads import Repeater
 INTERVAL_SECONDS = 15.0
 STALE_SECONDS = 3600.0
 AUTOMATIC_LINGER_SECONDS = 65.0  # nothing tells when the file is read, and Prometheus's default is a minute
+# torchrun and Slurm kill 30 seconds after a stop, which would leave the fault in the file for good.
+STOPPED_LINGER_SECONDS = 20.0
 
 # The file outlives the process, so in the end it holds only what stays true.
 _LASTING: tuple[catalog.Metric, ...] = (
@@ -42,9 +44,10 @@ class Textfile:
 
     def linger(self, seconds: float | None, ended: float) -> None:
         """A fault that ended the run stays in the file for long enough to be scraped."""
-        active = self._snapshot().series.get(catalog.INCIDENT_ACTIVE, {})
+        active = (last := self._snapshot()).series.get(catalog.INCIDENT_ACTIVE, {})
         if any(value and severity == "critical" for (_, severity), value in active.items()):
-            until = ended + (AUTOMATIC_LINGER_SECONDS if seconds is None else seconds)
+            automatic = STOPPED_LINGER_SECONDS if last.state == "stopped" else AUTOMATIC_LINGER_SECONDS
+            until = ended + (automatic if seconds is None else seconds)
             time.sleep(max(0.0, until - time.monotonic()))
 
     def _renew(self) -> None:

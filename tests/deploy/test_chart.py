@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from torch.distributed.launcher import LaunchConfig
 
 from gradlens_otel import __version__
 from gradlens_otel.config import load_settings
@@ -73,6 +74,23 @@ def test_the_jobs_settings_are_valid_and_its_host_names_fit_the_longest_release(
     }
     settings = load_settings({}, variables)
     assert (settings.host, settings.handle_sigterm, caplog.records) == ("0.0.0.0", True, [])
+
+
+@pytest.mark.parametrize(
+    ("values", "failed_pods"),
+    [("job.nodes=8", 48), ("job.nodes=8,job.restarts=2", 16), ("job.nodes=8,job.backoffLimit=0", 0)],
+)
+def test_a_restart_is_a_failed_pod_on_every_node(values, failed_pods):
+    assert render(*EVERYTHING, "--set", values)["Job"][0]["spec"]["backoffLimit"] == failed_pods
+
+
+def test_torchrun_waits_for_nearly_all_of_the_grace_period(monkeypatch):
+    [job] = render(*EVERYTHING, "--set", "job.terminationGracePeriodSeconds=300")["Job"]
+    for one in job["spec"]["template"]["spec"]["containers"][0]["env"]:
+        monkeypatch.setenv(one["name"], one.get("value", ""))
+    if not hasattr(config := LaunchConfig(1, 1, 1), "shutdown_timeout"):
+        pytest.skip("this torchrun always waits 30 seconds")
+    assert config.shutdown_timeout == 295
 
 
 @pytest.mark.parametrize(

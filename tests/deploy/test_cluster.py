@@ -85,6 +85,23 @@ def test_install_upgrade_and_uninstall(cluster):
     assert len(cluster.get("persistentvolumeclaims", "lifecycle")) == 1
 
 
+def test_a_job_of_the_first_release_is_not_restarted_by_an_upgrade(cluster):
+    def job():
+        values = "job.enabled=true,job.image=a,job.command={a.py}"
+        rendered = cluster.helm("template", "old", CHART, "--set", values, "--dry-run=server")
+        return next(one for one in yaml.safe_load_all(rendered) if one["kind"] == "Job")
+
+    released = "gradlens-old-ead45e"  # as chart 0.1.0 names it, by a digest of its pods
+    new = job()
+    assert "SHUTDOWN_TIMEOUT" in str(new)
+    owner = {"meta.helm.sh/release-name": "old", "meta.helm.sh/release-namespace": "default"}
+    new["metadata"] |= {"name": released, "annotations": owner}
+    new["spec"]["suspend"] = True
+    cluster.apply(new)
+    kept = job()
+    assert (kept["metadata"]["name"], "SHUTDOWN_TIMEOUT" in str(kept)) == (released, False)
+
+
 def test_prometheus_discovers_the_jobs_pod_and_scrapes_each_rank_with_the_token(cluster, tmp_path):
     cluster.helm("install", "live", CHART, *EVERYTHING, "--namespace", "training")
     [pod] = wait_for(lambda: cluster.get("pods", "training"))
@@ -203,3 +220,9 @@ def test_the_kubeflow_examples_are_valid_and_would_be_scraped(cluster):
     ]
     for owner in (node["template"]["spec"], *replicas.values()):
         check_template(cluster, owner["template"], monitor)
+        [container] = (pod := owner["template"]["spec"])["containers"]
+        volumes = {volume["name"]: volume for volume in pod["volumes"]}
+        mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
+        assert mounts["/dev/shm"]["emptyDir"] == {"medium": "Memory"}
+        variables = {one["name"]: one.get("value") for one in container["env"]}
+        assert 30 < int(variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) < pod["terminationGracePeriodSeconds"]

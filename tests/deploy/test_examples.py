@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -65,11 +66,17 @@ def test_composes_configurations_pass_their_checkers_and_name_its_services(servi
 
 
 def test_the_sbatch_script_announces_where_its_prometheus_looks(tmp_path, promtool, caplog):
-    stand_ins = {"scontrol": "printf 'node1\\nnode2\\n'", "srun": 'echo "$@"; env | grep ^GRADLENS_'}
+    stand_ins = {
+        "scontrol": "printf 'node1\\nnode2\\n'",
+        "srun": 'echo "$@"; env | grep -E "^(GRADLENS|TORCH)_"',
+    }
     for name, script in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     job = {"JOB_ID": "71", "JOB_NAME": "tune", "JOB_NODELIST": "node[1-2]", "JOB_NUM_NODES": "2"}
+    script = (ROOT / "deploy/slurm/train.sbatch").read_text()
+    asked = dict(re.findall(r"^#SBATCH --([\w-]+)=(\S+)$", script, re.M))
+    job["CPUS_PER_TASK"] = asked["cpus-per-task"]
     environment = {f"SLURM_{name}": value for name, value in job.items()} | {
         "PATH": f"{tmp_path}:{os.environ['PATH']}"
     }
@@ -77,7 +84,11 @@ def test_the_sbatch_script_announces_where_its_prometheus_looks(tmp_path, promto
         "bash", ROOT / "deploy/slurm/train.sbatch", "train.py", env=environment
     ).splitlines()
     assert command.endswith("--rdzv-endpoint=node1:20071 train.py")
-    settings = load_settings({}, dict(line.split("=", 1) for line in lines))
+    assert command.startswith(f"--cpus-per-task={asked['cpus-per-task']} torchrun ")
+    assert int(asked["cpus-per-task"]) > int(asked["gpus-per-node"])
+    variables = dict(line.split("=", 1) for line in lines)
+    assert 30 < int(variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) < int(asked["signal"].removeprefix("TERM@"))
+    settings = load_settings({}, variables)
     assert (settings.run, settings.host, settings.handle_sigterm, caplog.records) == (
         "tune-71",
         "0.0.0.0",

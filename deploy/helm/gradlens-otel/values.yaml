@@ -10,6 +10,7 @@ podMonitor:
   enabled: true
   # The most processes in one pod. The ports gradlens-0, gradlens-1 and so on are scraped where a pod has them.
   localRanks: 8
+  # A stopped rank may have only 30 seconds to be scraped in, and one that is not pages as dead.
   interval: 15s
   # Where to look for pods. Empty is everywhere.
   namespaces: []
@@ -64,8 +65,12 @@ job:
   run: ""
   nodes: 1
   processesPerNode: 1
-  backoffLimit: 6
-  # Time to save, and for Prometheus to see that the run was stopped.
+  # How often the job starts again after a fault, which fails the pod of every node.
+  restarts: 6
+  # Kubernetes' own limit, which counts failed pods. If it is not set, it is `restarts` times `nodes`.
+  backoffLimit: null
+  # Time to save, and then for a scrape that shows the run as stopped. torchrun passes on all but 5 seconds of it
+  # if it has --shutdown-timeout, as 2.13 does. An older one kills its ranks after 30 seconds.
   terminationGracePeriodSeconds: 60
   runAsUser: 65532
   readOnlyRootFilesystem: true

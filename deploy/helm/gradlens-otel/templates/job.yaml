@@ -1,4 +1,7 @@
-{{/* Takes the root and the job's name. Nothing here may depend on the chart's version, or each upgrade would restart training. */}}
+{{/*
+Takes the root, the job's name, and whether to tell torchrun the grace period.
+Nothing here may depend on the chart's version, or each upgrade would restart training.
+*/}}
 {{- define "gradlens.jobSpec" -}}
 {{- $root := index . 0 }}{{ $job := $root.Values.job }}{{ $name := include "gradlens.name" $root -}}
 completionMode: Indexed
@@ -50,6 +53,8 @@ template:
           {{- /* torch asks for the user's name and a home for its caches, and the image may know neither. */}}
           {{- $_ := merge $env (dict "HOME" "/tmp" "USER" "trainer") }}
           {{- if $root.Values.token.secretName }}{{ $_ := set $env "GRADLENS_TOKEN_FILE" "/etc/gradlens/token" }}{{ end }}
+          {{- /* As a variable, since a torchrun that lacks the flag would refuse it. */}}
+          {{- if index . 2 }}{{ $_ := set $env "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" (max 30 (sub $job.terminationGracePeriodSeconds 5)) }}{{ end }}
           {{- range $job.env }}{{ $_ := unset $env .name }}{{ end }}
           {{- range $key, $value := $env }}
           - {name: {{ $key }}, value: {{ quote $value }}}
@@ -95,7 +100,11 @@ template:
 {{- if .Values.job.enabled }}
 {{- $name := include "gradlens.name" . }}
 {{- /* A Job's pods cannot be changed, so other pods get another Job. */}}
-{{- $jobName := printf "%s-%s" $name (include "gradlens.jobSpec" (list . "job") | sha256sum | trunc 6) }}
+{{- $jobName := printf "%s-%s" $name (include "gradlens.jobSpec" (list . "job" true) | sha256sum | trunc 6) }}
+{{- /* A Job of chart 0.1.0 does not tell torchrun the grace period, which is no reason to restart it. */}}
+{{- $earlier := printf "%s-%s" $name (include "gradlens.jobSpec" (list . "job" false) | sha256sum | trunc 6) }}
+{{- $kept := not (empty (lookup "batch/v1" "Job" .Release.Namespace $earlier)) }}
+{{- if $kept }}{{ $jobName = $earlier }}{{ end }}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -104,8 +113,12 @@ metadata:
   labels:
     {{- include "gradlens.labels" . | nindent 4 }}
 spec:
+  {{- if kindIs "invalid" .Values.job.backoffLimit }}
+  backoffLimit: {{ min 2147483647 (mul .Values.job.restarts .Values.job.nodes) }}
+  {{- else }}
   backoffLimit: {{ int .Values.job.backoffLimit }}
-  {{- include "gradlens.jobSpec" (list . $jobName) | nindent 2 }}
+  {{- end }}
+  {{- include "gradlens.jobSpec" (list . $jobName (not $kept)) | nindent 2 }}
 ---
 # Gives the pods the names by which they find the first one.
 apiVersion: v1

@@ -1,0 +1,45 @@
+"""A launcher kills a stopped rank after 30 seconds."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from gradlens_otel import catalog
+from gradlens_otel.guard import Health
+from gradlens_otel.records import Identity, Snapshot
+from gradlens_otel_exporters import scrapers, textfile
+
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "none"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "interval", "warnings"),
+    [
+        (TORCHRUN, 60, 1),
+        ({"SLURM_JOB_ID": "7"}, 60, 1),
+        (TORCHRUN, 15, 0),
+        (TORCHRUN | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "115"}, 60, 0),
+        ({}, 60, 0),
+    ],
+)
+def test_scrapes_too_rare_to_see_a_stop_warn_once(monkeypatch, caplog, variables, interval, warnings):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(scrapers, "time", SimpleNamespace(monotonic=iter(range(0, 999, interval)).__next__))
+    clients = scrapers.Scrapers()
+    for _ in range(6):
+        clients.served("prometheus", declared=True, state_at=0)
+    assert caplog.text.count("may then page as a death") == warnings
+
+
+@pytest.mark.parametrize(("state", "seconds"), [("stopped", 20), ("finished", 65)])
+def test_a_stopped_run_tidies_its_textfile_before_it_is_killed(tmp_path, monkeypatch, state, seconds):
+    waits = []
+    monkeypatch.setattr(textfile, "time", SimpleNamespace(monotonic=lambda: 0, sleep=waits.append))
+    snapshot = Snapshot(state, {catalog.INCIDENT_ACTIVE: {("nonfinite", "critical"): 1}})
+    file = textfile.Textfile(
+        str(tmp_path), Identity("a", "host"), lambda: snapshot, Health().guard("textfile")
+    )
+    file.linger(None, ended=0)
+    file.repeater.end()
+    assert waits == [seconds]
