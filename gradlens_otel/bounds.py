@@ -102,7 +102,7 @@ def parse_yaml(text: str) -> object:
         raise
     except yaml.MarkedYAMLError as error:
         problem, mark = error.problem or "", error.problem_mark
-        if not problem.startswith("expected"):  # those quote only punctuation
+        if not problem.startswith(("expected", "found character")):  # those quote only punctuation
             problem = re.split("['\"]", problem)[0].strip()
         where = f" (at line {mark.line + 1}, column {mark.column + 1})" if mark else ""
         raise ValueError(problem + where) from None

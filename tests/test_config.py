@@ -24,6 +24,7 @@ def test_an_argument_beats_a_variable_which_beats_the_file(name, encoding, tmp_p
         ("a.toml", "prot = 1", "Did you mean 'port'"),
         ("a.toml", "port = ", "line 1|end of document"),
         ("a.yaml", "port: high", "port must be a whole number"),
+        ("a.yaml", "detectors:\n\tspike: false", r"'\\t'.*line 2"),
         ("a.yaml", "- port", "names with values"),
         ("a.yaml", "run: !!python/object/apply:os.getcwd []", "cannot read"),
         ("a.json", "{}", r"\.toml, \.yaml or \.yml"),

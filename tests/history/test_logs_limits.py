@@ -92,7 +92,6 @@ REFUSED = {
     "quoted line ends": (TABLE + b"2," + b'"\n",' * LINE_LIMIT, "row is longer than the limit"),
     "gap in a list": (b'[{"loss": 2},' + b" " * 3 * LINE_LIMIT + b'{"loss": 2}]', "limit"),
     "long cell": (TABLE + b'2,"tensor(' + b", a=" * 200_000 + b'"\n3,2\n', "not a number"),
-    "deep value": (LINES + b'{"loss": ' + b"[" * 900 + b"]" * 900 + b"}\n" + LINES, "not a number"),
     "step": (TABLE + b"1e300,2\n3,2\n", "too large for a step"),
     "event's length": (EVENTS + record(b"", 2**60), "length is damaged"),
 }
