@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from gradlens_otel.collectors.activations import measurable
 from gradlens_otel.collectors.dead_units import unit_axis
+from gradlens_otel.collectors.global_hooks import BEFORE_FORWARD
 from gradlens_otel.collectors.internals import eagerly
 from gradlens_otel.collectors.layout import Layout, roots_of
 from gradlens_otel.records import Floats
@@ -64,7 +64,7 @@ def audit_dead_units(
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(eagerly())
         stack.enter_context(torch.no_grad())
-        stack.enter_context(register_module_forward_pre_hook(note_layer))
+        stack.enter_context(BEFORE_FORWARD.listening(note_layer))
         model.eval()
         for batch in batches:
             past_first[0], count = False, count + 1

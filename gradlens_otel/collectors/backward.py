@@ -13,13 +13,12 @@ from gradlens_otel.collectors.internals import (
     current_backward,
     current_node,
     has_peers,
+    hook_after_accumulation,
     never_compiled_alone,
     queue_callback,
     untraced,
 )
 from gradlens_otel.guard import Guard
-
-_register: Any = Tensor.register_post_accumulate_grad_hook
 
 # Parameters. With an older torch, compiled autograd may fail to trace a bare `append`.
 THIN_FROM = 48 if torch.__version__ >= "2.13" else sys.maxsize
@@ -62,15 +61,8 @@ class BackwardHooks:
             with torch._C.DisableTorchFunctionSubclass():  # a lazy parameter refuses every call
                 if not (parameter.is_floating_point() or parameter.is_complex()):
                     continue
-                if not parameter.is_leaf or parameter.is_inference():
-                    continue
-                # torch refuses a hook on a frozen parameter, but keeps one that it has.
-                trainable = parameter.requires_grad
-                parameter.requires_grad = True
-                try:
-                    self._handles[id(parameter)] = _register(parameter, self._hook)
-                finally:
-                    parameter.requires_grad = trainable
+                if parameter.is_leaf and not parameter.is_inference():
+                    self._handles[id(parameter)] = hook_after_accumulation(parameter, self._hook)
 
     def detach(self) -> None:
         for handle in (*self._handles.values(), *self._passing):

@@ -14,8 +14,10 @@ from torch.optim import Optimizer
 from gradlens_otel.collectors.backward import BackwardHooks
 from gradlens_otel.collectors.clipping import Measured
 from gradlens_otel.collectors.courier import Courier, on_host
+from gradlens_otel.collectors.forward import ForwardHook
+from gradlens_otel.collectors.global_hooks import OPTIMIZER_STEP
 from gradlens_otel.collectors.gradients import Gradients, Part, Reading
-from gradlens_otel.collectors.internals import can_follow_backward
+from gradlens_otel.collectors.internals import can_follow_backward, dispatch_modes, is_transformed, untraced
 from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.collectors.liveness import Liveness
 from gradlens_otel.collectors.optimizers import Optimizers
@@ -58,10 +60,11 @@ class Collection:
         finder = ScalerFinder(scaler, self.courier, self.thread)
         self._gradients = Gradients(self.courier, finder, self._guard, self._spill)
         self._sharing = Sharing(self._gradients, self.courier)
-        self._sampler = Sampler(self.layout, every, self.courier, self._optimizers, health)
-        self.probes = Probes(self._sampler.hook, self.courier, finder, health)
+        hook = ForwardHook(self.layout, lambda: self.thread)
+        self._sampler = Sampler(hook, every, self.courier, self._optimizers, health)
+        self.probes = Probes(hook, self.courier, finder, health)
         self.flops = self._sampler.flops
-        self.liveness = Liveness(self.phases, self._sampler.hook, lambda: self.thread)
+        self.liveness = Liveness(self.phases, hook)
         self._weights_before: WeightNorms | None = None
         self._has_read = False
         self._spills = 0
@@ -72,7 +75,7 @@ class Collection:
     def attach(self) -> None:
         self.active = True
         self._guard(self._follow_model)
-        self._optimizers.attach(self._after_optimizer)
+        OPTIMIZER_STEP.add(self._after_optimizer)
         self._sampling_guard(self._sampler.begin, full=True)
         self.prepare_probes()
 
@@ -83,7 +86,7 @@ class Collection:
     def detach(self) -> None:
         self.active = False
         self._backward.detach()
-        self._optimizers.detach()
+        OPTIMIZER_STEP.remove(self._after_optimizer)
         self._sampler.stop()
         self.probes.stop()
         self._guard(self._read_unclipped)
@@ -91,11 +94,12 @@ class Collection:
 
     def release(self) -> None:
         """Let go of the model, so that a closed monitor keeps no memory alive."""
+        self._sampler.hook.close()
         self.layout.release()
         self._gradients.release()
 
     def fall_silent(self) -> None:
-        """Collect no more, and leave the hooks: another thread may be iterating over them."""
+        """Collect no more, and leave the hooks: a finalizer may come in the middle of a change to them."""
         self.active = False
         self._sampler.hook.listener = None
         self.probes.fall_silent()
@@ -219,6 +223,8 @@ class Collection:
             self._guard(self._follow_model)
 
     def _after_backward(self, fired: list[int], by_hand: bool = False) -> None:
+        if dispatch_modes() and is_transformed():
+            return
         if self.active and self._guard(self._read, fired, by_hand) and self._sampler.busy:
             self._sampling_guard(self._sampler.after_backward, self.layout)
         if self.probes.wanted and self.active:
@@ -265,8 +271,9 @@ class Collection:
             self._weights_before = self._weights_guard(self._sampler.weights.norms, self.layout)
         return True
 
-    def _after_optimizer(self, optimizer: Optimizer) -> None:
-        if self.active:
+    @untraced
+    def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if self.active and not (dispatch_modes() and is_transformed()):
             self._guard(self._note_optimizer, optimizer)
 
     def _note_optimizer(self, optimizer: Optimizer) -> None:

@@ -1,7 +1,8 @@
 """Brings small tensors to the host without ever waiting for a device."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -16,9 +17,12 @@ from gradlens_otel.records import Floats
 _NOT_YET = np.float32(-1.2345678e-37)
 
 
-def on_host(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values can be looked at with no wait."""
-    return tensor.is_cpu
+# Whether a tensor's values can be looked at with no wait. Ask it through this module, where tests replace it.
+on_host: Callable[[torch.Tensor], bool] = attrgetter("is_cpu")
+
+
+def gpus_of(tensors: Iterable[torch.Tensor]) -> frozenset[int]:
+    return frozenset(tensor.device.index for tensor in tensors if tensor.is_cuda)
 
 
 def is_readable(tensor: torch.Tensor) -> bool:

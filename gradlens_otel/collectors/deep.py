@@ -16,6 +16,7 @@ from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.collectors.scaler import ScalerFinder
 from gradlens_otel.collectors.statistics import channel_axis, implicit_rate, sample_of, statistics_of, widened
 from gradlens_otel.collectors.taps import Taps
+from gradlens_otel.collectors.weights import form_of
 from gradlens_otel.config import SettingError, suggestion
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Layers
@@ -62,7 +63,9 @@ class Deep:
         self._names: set[str] = set()
         self._found: dict[tuple[str, str], dict[str, Tensor]] = {}  # by kind and layer
         self._training: dict[str, bool] = {}  # the layers seen, and the mode that each was in
-        self._held: dict[str, tuple[Tensor, Tensor, Tensor]] = {}  # weight; samples of it and its gradient
+        self._held: dict[
+            str, tuple[Tensor, object, Tensor, Tensor]
+        ] = {}  # weight, form; samples of it and its gradient
         self._axis: tuple[torch.Size, int] | None = None  # of the last output whose module told
         self._scalers: set[int] = set()
 
@@ -92,13 +95,18 @@ class Deep:
                 self._measure("weight", layer, widened(values), 0)
             if (gradient := self._unscaled(weight.grad)) is not None:
                 self._measure("gradient", layer, gradient, 0)
-                self._held[layer] = (weight, widened(sample_of(values)).clone(), sample_of(gradient).clone())
+                self._held[layer] = (
+                    weight,
+                    form_of(weight),
+                    widened(sample_of(values)).clone(),
+                    sample_of(gradient).clone(),
+                )
 
     def finish(self) -> DeepSample | None:
-        for layer, (weight, before, gradient) in self._held.items():
-            self._found["implicit_rate", layer] = implicit_rate(
-                widened(sample_of(weight.data)) - before, gradient
-            )
+        for layer, (weight, form, before, gradient) in self._held.items():
+            if form == form_of(weight):
+                change = widened(sample_of(weight.data)) - before
+                self._found["implicit_rate", layer] = implicit_rate(change, gradient)
         # The optimizer's step may have shown that another scaler is in charge than the one we divided by.
         sure = self._scalers <= {self._scaler_in_charge()}
         found = {

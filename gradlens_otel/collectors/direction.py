@@ -28,6 +28,7 @@ class Direction:
         if self._position is None:
             return
         chosen = gradients[self._position]
+        self._shape = chosen.shape
         stride = math.ceil(chosen.numel() / _COORDINATES) | 1  # odd, so that it does not follow one column
         with torch.inference_mode(False):
             self._places = torch.arange(0, chosen.numel(), stride, device=chosen.device)
@@ -36,10 +37,15 @@ class Direction:
                 self._array = self._buffer.numpy()
 
     def __call__(self, gradients: list[Tensor]) -> Floats | None:
-        """Raises if that gradient has become sparse, smaller or of another type."""
+        """Raises if that gradient has become sparse, or of another shape or type."""
         if self._position is None:
             return None
+        chosen = gradients[self._position]
+        if (
+            chosen.shape != self._shape
+        ):  # on CUDA, a place out of range is an assertion that ends the training
+            raise IndexError("the gradient has been resized")
         if self._buffer is None:
-            return self._courier.fetch(gradients[self._position].take(self._places))
-        torch.take(gradients[self._position], self._places, out=self._buffer)
+            return self._courier.fetch(chosen.take(self._places))
+        torch.take(chosen, self._places, out=self._buffer)
         return self._array.astype(np.float64)

@@ -1,6 +1,5 @@
 """`diagnose`: one step under close watch, to find the first module that yields NaN or infinity."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,9 +7,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from gradlens_otel.collectors.courier import is_readable
+from gradlens_otel.collectors.global_hooks import BEFORE_FORWARD, FORWARD
 from gradlens_otel.collectors.internals import current_backward, eagerly, is_transformed, unobserved
 from gradlens_otel.collectors.layout import ROOT, Layout, roots_of
 from gradlens_otel.tensors import tensors_in
@@ -51,11 +50,7 @@ def diagnose(model: nn.Module | Mapping[str, nn.Module], step_fn: Callable[[], o
     if not callable(step_fn):
         raise TypeError(f"diagnose() needs a function that runs one step, not a {type(step_fn).__name__}.")
     watch = _Watch(Layout(roots_of(model)))
-    with watch.hooks, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
-        watch.hooks.enter_context(eagerly())
-        watch.hooks.enter_context(register_module_forward_pre_hook(watch.before))
-        watch.hooks.enter_context(register_module_forward_hook(watch.after))
+    with watch.hooks, eagerly(), BEFORE_FORWARD.listening(watch.before), FORWARD.listening(watch.after):
         try:
             loss = step_fn()
         except Exception:

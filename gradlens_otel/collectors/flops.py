@@ -77,7 +77,6 @@ class FlopCounter:
 
     def finish(self, layout: Layout, compiled: bool) -> Count | None:
         """None if no backward pass came through the model in this step."""
-        self.counting = False
         reached = list(self._reached.values())
         if self._guard.errors > self._errors_before:
             return Count(None, None, "not_counted", "counting failed")

@@ -1,11 +1,16 @@
 """The private corners of torch that the collectors rely on, kept in one place."""
 
 import importlib
+import sys
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from traceback import walk_stack
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,6 +25,11 @@ current_node: Callable[[], Any] = getattr(_C, "_current_autograd_node", lambda: 
 
 # Whether there is a process group, even of one rank.
 has_peers: Callable[[], bool] = getattr(torch.distributed, "is_initialized", bool)
+
+# How many dispatch modes this thread is under. Most tracing is one, so this is a cheap first question.
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+
+_TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 
 
 def queue_callback(callback: Callable[[], None]) -> None:
@@ -37,6 +47,23 @@ def can_follow_backward() -> bool:
         )
     except Exception:
         return False
+
+
+def on_autograd_thread() -> bool:
+    """Whether this is a thread of torch's own, on which a device's backward pass runs."""
+    python: Any = threading
+    thread = python._active.get(threading.get_ident())
+    return current_backward() != -1 and (thread is None or isinstance(thread, python._DummyThread))
+
+
+def hook_after_accumulation(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> Any:
+    """As torch's own method, which refuses a frozen parameter. Thawing one for a moment would show elsewhere."""
+    if parameter._post_accumulate_grad_hooks is None:
+        parameter._post_accumulate_grad_hooks = OrderedDict()
+    hooks: Any = parameter._post_accumulate_grad_hooks
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle
 
 
 def untraced(function: F) -> F:
@@ -63,6 +90,40 @@ def never_compiled_alone(function: F) -> F:
     return function
 
 
+def may_break_graph() -> bool:
+    """For code that is being compiled: false where a graph break is an error, as under `fullgraph`."""
+    tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return not (tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+
+
+# Dynamo calls it and does not trace it. The decorator for that would import the compiler.
+may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@contextmanager
+def compiler_idle() -> Iterator[bool]:
+    """Gives True if no thread is compiling, and then none starts to before the block ends. It does not wait."""
+    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    if lock is None or lock._is_owned():
+        yield lock is None
+        return
+    try:
+        yield lock.acquire(blocking=False)
+    finally:
+        if lock._is_owned():
+            lock.release()
+
+
+def is_first_compilation() -> bool:
+    """Whether this thread is compiling a function, and for the first time."""
+    return getattr(torch._guards.CompileContext.current_compile_id(), "frame_compile_id", None) == 0
+
+
+def is_exporting() -> bool:
+    """On any thread."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
 @contextmanager
 def eagerly() -> Iterator[None]:
     """Compiled code runs as written, and as compiled again afterwards."""
@@ -80,8 +141,17 @@ def eagerly() -> Iterator[None]:
 
 
 def is_transformed() -> bool:
-    """Whether tensors are being traced or mapped over, so that they hold no values to measure."""
-    return _C._get_tracing_state() is not None or bool(_C._are_functorch_transforms_active())
+    """Whether this thread's tensors are being traced, faked or mapped over, and so are not training's own."""
+    if _C._get_tracing_state() is not None or _C._are_functorch_transforms_active():
+        return True
+    if dispatch_modes() and any(_C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES):
+        return True
+    if _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch):
+        return True
+    fx = sys.modules.get("torch.fx._symbolic_trace")
+    return getattr(fx, "_is_fx_tracing_flag", False) and any(  # the flag does not say on which thread
+        frame.f_globals is vars(fx) for frame, _ in walk_stack(sys._getframe(1))
+    )
 
 
 def is_capturing() -> bool:
@@ -100,7 +170,7 @@ class unobserved:
     def __enter__(self) -> None:
         self._grad = torch.is_grad_enabled()
         _C._set_grad_enabled(False)
-        self._modes = _C._DisableTorchDispatch() if _C._len_torch_dispatch_stack() else None
+        self._modes = _C._DisableTorchDispatch() if dispatch_modes() else None
         if self._modes is not None:
             self._modes.__enter__()
 

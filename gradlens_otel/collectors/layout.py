@@ -92,18 +92,20 @@ class Layout:
                 measured[layer] = None
         self.opaque = _opaque_wrapper([module for _, module in found], self.parameters)
         self.names = Names(tuple(parameter_names), tuple(layers), np.array(owners, np.intp), tuple(measured))
-        tables = (table for _, module in self.modules.values() for table in _tables(module))
-        self._views = [table.values() for table in tables]
+        self._tables = [table for _, module in self.modules.values() for table in _tables(module)]
+        self._views = [table.values() for table in self._tables]
+        self._keys = list(chain.from_iterable(self._tables))
         self._reads = self._fired = 0
         self._members = [shards.get(id(member), member) for member in chain.from_iterable(self._views)]
 
     def release(self) -> None:
         self.roots, self.modules, self.parameters, self._views, self._members = {}, {}, [], [], []
+        self._tables, self._keys = [], []
 
     def is_current(self) -> bool:
-        """False once a module or parameter has come, gone or been replaced."""
+        """False once a module or parameter has come, gone, or been replaced or renamed."""
         members = list(chain.from_iterable(self._views))
-        if len(members) != len(self._members):
+        if list(chain.from_iterable(self._tables)) != self._keys:
             return False
         if all(map(is_, members, self._members)):
             return True
@@ -118,7 +120,7 @@ class Layout:
         """The same, but cheap enough for every step. A parameter that was replaced no longer fires its hook."""
         self._reads += 1
         same, self._fired = fired == self._fired and fired > 0, fired
-        if same and self._reads % 64 and sum(map(len, self._views)) == len(self._members):
+        if same and self._reads % 64 and list(chain.from_iterable(self._tables)) == self._keys:
             return True
         return self.is_current()
 

@@ -2,7 +2,6 @@
 
 import os
 import sysconfig
-from collections.abc import Callable
 from types import FrameType
 
 from gradlens_otel.collectors.forward import ForwardHook
@@ -16,12 +15,11 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 
 
 class Liveness:
-    """A forward pass is progress too, so a long validation that nobody declared is no stall."""
+    """Its forward passes are progress too, so a long validation that nobody declared is no stall."""
 
-    def __init__(self, phases: Phases, hook: ForwardHook, thread: Callable[[], int]) -> None:
+    def __init__(self, phases: Phases, hook: ForwardHook) -> None:
         self._phases = phases
         self._hook = hook
-        self._thread = thread
         self._moved = 0.0
         self._last_seen: object = None
 
@@ -30,7 +28,7 @@ class Liveness:
         progress = max(position.progress, self._hook.last_call, self._moved)
         if position.phase == PAUSED or now - progress < _OVERDUE * stall_limit:
             return Activity(position.phase, position.declared, progress)
-        frames = stack_of(self._thread())
+        frames = stack_of(self._hook.thread())
         compiling = any(_module(frame) in _COMPILER for frame in frames)
         if not compiling:
             self._hook.attach()  # the training thread takes it off at its next step

@@ -32,6 +32,7 @@ class Norms:
         self._host: _HostPlan | None = None
         self._devices: list[list[int]] = []
         self._irregular: list[int] = []
+        self._empty: list[int] = []  # on a device
         self._on_host: Floats | None = None  # the last call's results
         self._on_devices: list[Tensor] = []
 
@@ -46,7 +47,7 @@ class Norms:
         return (norms.dot(norms) + on_host * on_host).sqrt()
 
     def __call__(self, tensors: Sequence[Tensor]) -> Gathered:
-        if len(tensors) == self._count:
+        if len(tensors) == self._count and not (self._empty and any(tensors[i].numel() for i in self._empty)):
             try:
                 return self._read(tensors)
             except (RuntimeError, TypeError):
@@ -59,12 +60,13 @@ class Norms:
         self._irregular = [i for i, tensor in enumerate(tensors) if _regular(tensor) is not tensor]
         if self._irregular:
             tensors = [_regular(tensor) for tensor in tensors]
-        host, devices = [], defaultdict(list)
+        host, self._empty = [], []
+        devices: defaultdict[object, list[int]] = defaultdict(list)
         for position, tensor in enumerate(tensors):
             if couriers.on_host(tensor):
                 host.append(position)
-            elif tensor.numel():
-                devices[tensor.device, tensor.dtype].append(position)
+            else:
+                (devices[tensor.device, tensor.dtype] if tensor.numel() else self._empty).append(position)
         self._host = _HostPlan(tensors, host) if host else None
         self._devices = list(devices.values())
 
@@ -143,7 +145,7 @@ class _HostPlan:
         for position, out in self._singles:
             vector_norm(tensors[position], dtype=torch.float32, out=out)
         for pick, shape, out in self._stacks:
-            vector_norm(torch.cat(pick(tensors)).reshape(shape), 2, 1, dtype=torch.float32, out=out)
+            vector_norm(torch.stack(pick(tensors)).reshape(shape), 2, 1, dtype=torch.float32, out=out)
         for position, rows, out, tail in self._large:
             tensor = tensors[position]
             if tail is not None:

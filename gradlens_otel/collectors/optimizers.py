@@ -1,17 +1,14 @@
-"""Notices the steps of the optimizers that train the watched model."""
+"""The optimizers that train the watched model."""
 
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradlens_otel.collectors.courier import Courier
-from gradlens_otel.collectors.internals import untraced
 from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.records import Floats
 
@@ -32,41 +29,27 @@ class _Known:
 
 
 class Optimizers:
-    """One global hook, so that no optimizer needs to be passed, and none holds anything of ours."""
+    """It is told of every step in the process, so no optimizer needs to be passed or holds anything of ours."""
 
     def __init__(self, courier: Courier) -> None:
         self._courier = courier
-        self._known: dict[int, _Known] = {}  # by id
-        self._handle: Any = None
-
-    def attach(self, on_step: Callable[[Optimizer], None]) -> None:
-        @untraced
-        def hook(optimizer: Optimizer, *_: object) -> None:
-            on_step(optimizer)
-
-        self._handle = register_optimizer_step_post_hook(hook)
-
-    def detach(self) -> None:
-        if self._handle is not None:
-            self._handle.remove()
-            self._handle = None
+        # By id. Any thread's optimizer comes here, so these are replaced and never changed.
+        self._known: dict[int, _Known] = {}
+        self._unrelated: dict[int, _Known] = {}
 
     def stepped(self, optimizer: Optimizer, layout: Layout) -> Share | None:
         """Note a step. Gives None for an optimizer that has nothing to do with the model."""
         key: list[object] = [layout.names]
-        rates = []
         for group in optimizer.param_groups:
             key.append(len(group["params"]))
-            if (rate := group.get("lr")) is not None:
-                rates.append(rate if type(rate) is float else self._courier.number(rate))
-        known = self._known.get(id(optimizer))
+        known = self._known.get(id(optimizer)) or self._unrelated.get(id(optimizer))
         if known is None or known.key != key or known.optimizer() is not optimizer:
-            self._known = {other: old for other, old in self._known.items() if old.optimizer() is not None}
-            known = self._known[id(optimizer)] = _Known(
-                weakref.ref(optimizer), key, _share(optimizer, layout), []
-            )
+            known = self._meet(optimizer, key, layout)
         if known.share is not None:
-            known.rates = rates
+            rates = known.rates = []
+            for group in optimizer.param_groups:
+                if (rate := group.get("lr")) is not None:
+                    rates.append(rate if type(rate) is float else self._courier.number(rate))
         return known.share
 
     def learning_rates(self) -> list[float | Floats]:
@@ -88,6 +71,18 @@ class Optimizers:
             ):
                 mask |= known.share.mask
         return mask
+
+    def _meet(self, optimizer: Optimizer, key: object, layout: Layout) -> _Known:
+        known = _Known(weakref.ref(optimizer), key, _share(optimizer, layout), [])
+        if known.share is None and id(optimizer) not in self._known:
+            self._unrelated = _alive(self._unrelated) | {id(optimizer): known}
+        else:
+            self._known = _alive(self._known) | {id(optimizer): known}
+        return known
+
+
+def _alive(known: dict[int, _Known]) -> dict[int, _Known]:
+    return {key: one for key, one in known.items() if one.optimizer() is not None}
 
 
 def _share(optimizer: Optimizer, layout: Layout) -> Share | None:

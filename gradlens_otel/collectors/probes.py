@@ -64,7 +64,7 @@ class Probes:
             layers = [self._asked.popleft() for _ in range(len(self._asked))]
             self._blame = Blame(list(dict.fromkeys(layers)), self._courier, self._health.guard("deep"))
         if self._deep_now or self._blame is not None:
-            hook = self._hook = self._hook or ForwardHook(layout)
+            hook = self._hook = self._hook or ForwardHook(layout, self._main_hook.thread)
             hook.follow(layout)
             hook.compiled |= self._main_hook.compiled
             hook.attach()

@@ -15,6 +15,7 @@ from gradlens_otel.collectors.courier import Courier
 from gradlens_otel.collectors.dead_units import DeadSample, DeadUnits
 from gradlens_otel.collectors.flops import Count, FlopCounter
 from gradlens_otel.collectors.forward import ForwardHook
+from gradlens_otel.collectors.global_hooks import FORWARD
 from gradlens_otel.collectors.internals import current_backward, is_capturing, is_transformed, unobserved
 from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.collectors.optimizers import Optimizers, Share
@@ -41,9 +42,9 @@ class Sampler:
     """A round begins with one fully sampled step. Dead units may need some more, to see enough rows."""
 
     def __init__(
-        self, layout: Layout, every: int | None, courier: Courier, optimizers: Optimizers, health: Health
+        self, hook: ForwardHook, every: int | None, courier: Courier, optimizers: Optimizers, health: Health
     ) -> None:
-        self.hook = ForwardHook(layout)
+        self.hook = hook
         self.weights = Weights(courier)
         self._flops_guard = health.guard("mfu")
         self.flops = FlopCounter(self._flops_guard)
@@ -61,6 +62,8 @@ class Sampler:
         self._seen_forward: set[int] = set()
         self._saw_training = self._blind = False
         self._backwards = 0  # in this step
+        self._absences = 0  # of the hook, before this step
+        self._again = False  # this step stands in for one that the hook missed
         self._logged_since_hold = False
         self._samples: float | None = None
 
@@ -76,6 +79,7 @@ class Sampler:
         self._backwards = 0
         self._dead_units.start_step(new_round=full and not lean)
         self.flops.begin(full)
+        self._absences = FORWARD.absences
         self.hook.attach()
         self.hook.listener = self._on_forward
 
@@ -114,18 +118,21 @@ class Sampler:
             self._finish_update(layout)
         result, self._result = self._result, None
         self.flops.seconds += seconds or 0.0
-        more_rows = False
+        more_rows = again = False
         if result is not None:
             with unobserved():
                 result.activations = self._activations_guard(self._activations.finish)
                 result.dead_units = self._dead_guard(self._dead_units.finish)
-            if self.flops.counting:
+            unbroken = self._absences == FORWARD.absences or self.hook.compiled
+            if self.flops.counting and unbroken:
                 result.flops = self._flops_guard(self.flops.finish, layout, self.hook.compiled)
+            self.flops.counting = False
+            again = self._again = result.full and not (unbroken or self._calls or self._again)
             more_rows = self._dead_units.waiting and self._schedule.every is None
-            if result.full and self._backwards:
+            if result.full and self._backwards and unbroken:
                 self._say_if_blind(layout)
         cost = self._activations_guard.seconds + self._dead_guard.seconds + self._weights_guard.seconds
-        due = self._schedule.is_due(seconds, cost, on_device=self._courier.sent > 0) or urgent
+        due = self._schedule.is_due(seconds, cost, on_device=self._courier.sent > 0) or urgent or again
         if due or more_rows:
             self.begin(full=due, lean=self._schedule.lean and not urgent)
         else:

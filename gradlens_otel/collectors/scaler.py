@@ -12,7 +12,7 @@ from gradlens_otel.records import Floats
 
 GradScaler = torch.amp.GradScaler
 
-_OWN_FRAMES = 6  # between `confirm` and the optimizer
+_OWN_FRAMES = 5  # between `confirm` and the optimizer
 
 
 class Scale(NamedTuple):

@@ -65,7 +65,9 @@ class Weights:
 
     def __init__(self, courier: Courier) -> None:
         self._courier = courier
-        self._held: dict[int, tuple[Tensor, int, Tensor]] = {}  # by position: parameter, stride, copy
+        self._held: dict[
+            int, tuple[Tensor, int, Tensor, object]
+        ] = {}  # by position: parameter, stride, copy, form
         self._update: Update | None = None
         self._norms = Norms(courier)
 
@@ -91,16 +93,23 @@ class Weights:
         with unobserved():
             for position, parameter in trainable.items():
                 stride = _stride(parameter, limit)
-                self._held[position] = (parameter, stride, _sample(parameter, stride).clone())
+                self._held[position] = (
+                    parameter,
+                    stride,
+                    _sample(parameter, stride).clone(),
+                    form_of(parameter),
+                )
 
     def compare(self, mask: NDArray[np.bool_]) -> None:
         if self._update is None or len(mask) != len(self._update.before.names.parameters):
             return
-        positions = [position for position in self._held if mask[position]]
-        factors, changes = [], []
+        held = {position: self._held.pop(position) for position in list(self._held) if mask[position]}
+        positions, factors, changes = [], [], []
         with unobserved():
-            for position in positions:
-                parameter, stride, copy = self._held.pop(position)
+            for position, (parameter, stride, copy, form) in held.items():
+                if form != form_of(parameter):
+                    continue
+                positions.append(position)
                 changes.append(copy.sub_(_sample(parameter, stride)))
                 factors.append(parameter.numel() / copy.numel())
             if positions:
@@ -115,6 +124,11 @@ class Weights:
 
     def discard(self) -> None:
         self._held, self._update = {}, None
+
+
+def form_of(parameter: Tensor) -> object:
+    """Once this has changed, a copy from before no longer lines up with the parameter."""
+    return parameter.shape, parameter.stride(), parameter.dtype, parameter.device
 
 
 def _usable(parameter: Tensor) -> bool:

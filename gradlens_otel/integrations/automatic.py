@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gradlens_otel.collectors.internals import current_backward, untraced
+from gradlens_otel.collectors.global_hooks import OPTIMIZER_STEP
+from gradlens_otel.collectors.internals import current_backward, dispatch_modes, is_transformed, untraced
 from gradlens_otel.collectors.scaler import instances
 from gradlens_otel.guard import Health
 from gradlens_otel.integrations import discovery
@@ -35,14 +35,13 @@ class Automatic:
         self._on_start = on_start
         self._guard = Health().guard("following the loop")
         self._patches = Patches()
-        self._hook: Any = None
         self._roots: list[nn.Module] = []
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: set[int] = set()
         self._scaler: Any = None  # the one that scaled since the last backward
         self._scaled = self._pending = self._closed = False
         self._backwards = 0
-        self._thread: int | None = None
+        self._threads: set[int] = set()  # that train the model; what others do is no part of a step
         self._patches.function(torch.autograd, "backward", self._backward)
         self._patches.function(torch.amp.GradScaler, "scale", self._scale)
         self._patches.function(torch.amp.GradScaler, "update", self._update)
@@ -55,9 +54,9 @@ class Automatic:
         self.loop = loop = Loop(watch(model, **self._settings))
         self._roots = list(model.values()) if isinstance(model, dict) else [model]
         self._optimizers.update(optimizers)
-        self._thread = threading.get_ident()
+        self._threads.add(threading.get_ident())
         # Hooks run in order, so the monitor's own has seen the step by the time that this one logs it.
-        self._hook = register_optimizer_step_post_hook(self._after_optimizer)
+        OPTIMIZER_STEP.add(self._after_optimizer)
         if self._on_start is not None:
             self._on_start(loop)
         return loop
@@ -67,7 +66,7 @@ class Automatic:
         self._patches.undo()
         loop, self.loop, self._roots = self.loop, None, []
         if loop is not None:
-            self._hook.remove()
+            OPTIMIZER_STEP.remove(self._after_optimizer)
             loop.close(error)
 
     def _backward(
@@ -78,6 +77,10 @@ class Automatic:
         return original(tensors, grad_tensors, *args, **kwargs)
 
     def _note_loss(self, tensors: Any, plain: bool) -> None:
+        if self._threads and threading.get_ident() not in self._threads:
+            return
+        if dispatch_modes() and is_transformed():
+            return
         losses = (
             [tensors] if isinstance(tensors, Tensor) else tensors if isinstance(tensors, list | tuple) else []
         )
@@ -85,15 +88,15 @@ class Automatic:
         self._backwards += 1
         if self.loop is None and losses and self._backwards.bit_count() == 1:  # a search scans the heap
             self._search(losses[0])
-        if self.loop is None:
+        if (loop := self.loop) is None:
             return
-        self.loop.switch(None)
+        loop.switch(None)
         self._pending = True
         self._scaled |= scaler is not None
         for loss in losses if plain else ():
             value = loss.detach() if scaler is None else loss.detach() / scaler._scale.to(loss.device)
             # L-BFGS evaluates one loss many times over.
-            self.loop.add_loss(value, only=any(isinstance(one, LBFGS) for one in self._optimizers))
+            loop.add_loss(value, only=any(isinstance(one, LBFGS) for one in self._optimizers))
 
     def _search(self, loss: Tensor) -> None:
         if not (optimizers := discovery.optimizers()):
@@ -111,38 +114,42 @@ class Automatic:
         original(*args, **kwargs)
 
     def _scale(self, original: Call, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if scaler.is_enabled():
+        if scaler.is_enabled() and (not self._threads or threading.get_ident() in self._threads):
             self._scaler = scaler
         return original(scaler, *args, **kwargs)
 
     def _update(self, original: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if self._scaled:
+        if self._scaled and threading.get_ident() in self._threads:
             self._log()
         return result
 
     @untraced
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        if self._pending and not self._scaled:
+        if threading.get_ident() not in self._threads:
+            if optimizer in self._optimizers:
+                self._threads.add(threading.get_ident())
+        elif self._pending and not self._scaled:
             again = id(optimizer) in self._stepped
             self._stepped.add(id(optimizer))
             if again:  # so the others are not waited for in future
                 self._optimizers = weakref.WeakSet(
                     one for one in self._optimizers if id(one) in self._stepped
                 )
-            self._optimizers.add(optimizer)
+            if optimizer not in self._optimizers:  # a new set, since another thread may be in this one
+                self._optimizers = weakref.WeakSet([*self._optimizers, optimizer])
             if self._stepped.issuperset(map(id, self._optimizers)):
                 self._log()
 
     def _log(self) -> None:
         self._pending = self._scaled = False
         self._stepped.clear()
-        if self.loop is not None:
-            self.loop.log()
+        if (loop := self.loop) is not None:
+            loop.log()
 
     def _next_batch(self, original: Call, batches: Any) -> Any:
         loop = self.loop
-        if loop is None or threading.get_ident() != self._thread:
+        if loop is None or threading.get_ident() not in self._threads:
             return original(batches)
         if torch.is_grad_enabled() and any(root.training for root in self._roots):
             loop.switch(None)

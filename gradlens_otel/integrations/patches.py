@@ -1,12 +1,14 @@
 """Wraps a framework's methods where it offers no callback, and puts them back."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gradlens_otel.collectors.global_hooks import lock
 from gradlens_otel.collectors.internals import untraced
 
-_ABSENT = object()
+_functions: weakref.WeakSet[Any] = weakref.WeakSet()  # the patched ones, of all loops
 
 
 class _OnInstance:
@@ -25,7 +27,7 @@ class _OnInstance:
 
 class Patches:
     def __init__(self) -> None:
-        self._made: list[tuple[Any, str, Any, Any]] = []
+        self._made: list[tuple[Any, str, bool, Any]] = []
 
     def method(self, instance: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """Have one object's method call `wrapper(original, *args, **kwargs)`, if it has that method."""
@@ -34,25 +36,30 @@ class Patches:
 
     def function(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """The same for a function of a module or class."""
-        original = getattr(owner, name)
 
-        @functools.wraps(original)
         @untraced
         def call(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
+            return wrapper(patch.__wrapped__, *args, **kwargs)
 
-        self._set(owner, name, call)
+        with lock:
+            patch: Any = functools.update_wrapper(call, getattr(owner, name))
+            _functions.add(patch)
+            self._set(owner, name, patch)
 
     def undo(self) -> None:
         """A patch that somebody has wrapped in turn stays, so each wrapper must cope with being called later."""
-        while self._made:
-            owner, name, before, ours = self._made.pop()
-            if vars(owner).get(name) is ours:
-                if before is _ABSENT:
-                    delattr(owner, name)
-                else:
-                    setattr(owner, name, before)
+        with lock:
+            while self._made:
+                owner, name, inherited, ours = self._made.pop()
+                above: Any = vars(owner).get(name)
+                if above is ours:
+                    delattr(owner, name) if inherited else setattr(owner, name, ours.__wrapped__)
+                # Loops on several threads end in any order, so another's patch may lie over this one.
+                while above is not ours and above in _functions:
+                    if above.__wrapped__ is ours:
+                        above.__wrapped__ = ours.__wrapped__
+                    above = above.__wrapped__
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
-        self._made.append((owner, name, vars(owner).get(name, _ABSENT), value))
+        self._made.append((owner, name, name not in vars(owner), value))
         setattr(owner, name, value)

@@ -1,15 +1,14 @@
 """Calling a replica so that nothing outside it changes, and following which layer is running."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
+from gradlens_otel.collectors.global_hooks import BEFORE_FORWARD, FORWARD
 from gradlens_otel.collectors.internals import eagerly
 from gradlens_otel.tensors import map_tensors, tensors_in
 from gradlens_otel.tools._random import kept_random_state
@@ -86,15 +85,10 @@ def following(
                 hooks.enter_context(module.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(after, always_call=True))
         if scripted:  # these take no hooks of their own
-            thread = threading.get_ident()
 
             def only_scripted(hook: Callable[..., None]) -> Callable[..., None]:
-                return lambda module, *rest: (
-                    hook(module, *rest)
-                    if id(module) in scripted and threading.get_ident() == thread
-                    else None
-                )
+                return lambda module, *rest: hook(module, *rest) if id(module) in scripted else None
 
-            hooks.enter_context(torch_modules.register_module_forward_pre_hook(only_scripted(before)))
-            hooks.enter_context(torch_modules.register_module_forward_hook(only_scripted(after)))
+            hooks.enter_context(BEFORE_FORWARD.listening(only_scripted(before)))
+            hooks.enter_context(FORWARD.listening(only_scripted(after)))
         yield

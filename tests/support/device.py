@@ -1,0 +1,128 @@
+"""A device for tests that have none: every tensor counts as being on it, and is really on the CPU."""
+
+import contextlib
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradlens_otel.collectors import courier
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+_SYNCHRONISING = ("item", "tolist", "cpu", "nonzero", "masked_select", "__bool__", "__float__", "__int__")
+
+
+class Device:
+    """`waits` lists the monitor's calls that would have waited for it, and `faults` those that would have ended it."""
+
+    def __init__(self):
+        self.waits, self.faults = [], []
+        self.allocated = 0
+        self.lagging = False
+        self._copies = []
+        self._capturing = False
+
+    def catch_up(self):
+        """While `lagging`, the copies to the host arrive only here."""
+        while self._copies:
+            self._copies.pop(0)()
+
+    @contextlib.contextmanager
+    def capture(self):
+        """As a graph's capture, though the work is done. Gives the monitor's operations, which replays would repeat."""
+        with Operations() as recorded:
+            self._capturing = True
+            try:
+                yield recorded.names
+            finally:
+                self._capturing = False
+
+
+class Operations(TorchDispatchMode):
+    """The monitor's operations, and the most memory that CUDA would need for one of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.most_bytes = [], 0
+        self._patch = pytest.MonkeyPatch()
+
+    def __enter__(self):
+        self._patch.setattr(
+            torch._C, "_DisableTorchDispatch", contextlib.nullcontext
+        )  # or it would hide them
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._patch.undo()
+        return super().__exit__(*error)
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        frame = sys._getframe(1)
+        while frame.f_globals["__name__"].startswith(
+            ("torch._", "torch.utils", "torch.functional", __name__)
+        ):
+            frame = frame.f_back
+        if frame.f_globals["__name__"].startswith("gradlens_otel"):
+            self.names.append(operation.overloadpacket.__name__)
+            self.most_bytes = max(self.most_bytes, _bytes_needed(operation, args, kwargs or {}, result))
+        return result
+
+
+def _bytes_needed(operation, args, kwargs, result):
+    name = operation.overloadpacket.__name__
+    if operation.is_view:
+        return 0
+    if name == "count_nonzero":  # it is (x != 0).sum(), and that sum copies to int64
+        return 9 * args[0].numel()
+    if name == "aminmax" and not args[0].is_contiguous():
+        return args[0].nbytes
+    if name in ("sum", "linalg_vector_norm") and result.dtype not in (args[0].dtype, torch.float32):
+        return result.element_size() * args[0].numel()  # only half to single needs no copy
+    return result.nbytes if isinstance(result, torch.Tensor) else 0
+
+
+def fake_device(patch):
+    """Lasts until `patch`, a MonkeyPatch, is undone."""
+    device = Device()
+
+    def by_the_monitor():
+        return sys._getframe(2).f_globals["__name__"].startswith("gradlens_otel")
+
+    def waiting(name, real):
+        def call(*args, **kwargs):
+            if by_the_monitor():
+                device.waits.append(name)
+            return real(*args, **kwargs)
+
+        return call
+
+    def copy(to, source, non_blocking=False, real=torch.Tensor.copy_):
+        if by_the_monitor():
+            if not non_blocking:
+                device.waits.append("copy_")
+            elif device.lagging:
+                device._copies.append(partial(real, to, source.clone()))
+                return to
+        return real(to, source)
+
+    def take(tensor, places, real=torch.Tensor.take):
+        if places.numel() and int(places.max()) >= tensor.numel():
+            device.faults.append("take")  # an assertion in the kernel, which spoils the context
+        return real(tensor, places)
+
+    patch.setattr(courier, "on_host", lambda tensor: False)
+    patch.setattr(courier, "gpus_of", lambda tensors: frozenset(0 for _ in tensors))
+    for name in _SYNCHRONISING:
+        patch.setattr(torch.Tensor, name, waiting(name, getattr(torch.Tensor, name)))
+    patch.setattr(torch.Tensor, "copy_", copy)
+    patch.setattr(torch.Tensor, "take", take)
+    patch.setattr(torch.cuda, "is_initialized", lambda: device._capturing)
+    patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: device._capturing)
+    patch.setattr(torch.cuda, "get_device_name", lambda index: "a fake")
+    patch.setattr(torch.cuda, "memory_stats", lambda index: {"allocated_bytes.all.current": device.allocated})
+    patch.setitem(sys.modules, "pynvml", None)
+    return device
