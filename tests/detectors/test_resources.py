@@ -1,3 +1,6 @@
+import re
+
+import numpy as np
 import pytest
 
 from gradlens_otel.detectors.judge import Judge
@@ -15,10 +18,48 @@ def test_slower_steps_warn_until_they_are_quick_again():
     assert "1.4x" in incident.message
 
 
-def test_periodic_slow_steps_are_no_slowdown():
-    run = healthy()
-    scale(run[300::3], "step_seconds", 10)
-    assert serious(run) == []
+def paced(seconds, steps=6000):
+    noise = np.random.default_rng(0).lognormal(0, 0.05, steps)
+    return [Sample(step, step_seconds=seconds(step) * noise[step]) for step in range(1, steps)]
+
+
+@pytest.mark.parametrize("every", [3, 10, 17, 25, 50, 100, 270, 1000])
+def test_an_evaluation_that_was_always_there_is_no_slowdown(every):
+    assert serious(paced(lambda step: 0.5 if step % every else 200)) == []
+
+
+def test_lone_slow_steps_are_no_slowdown():
+    assert serious(paced(lambda step: 600 if step in (400, 420, 430, 450, 2000, 2100, 2300) else 0.5)) == []
+
+
+@pytest.mark.parametrize("share", [0.003, 0.03, 0.1])
+def test_hiccups_that_were_always_there_are_no_slowdown(share):
+    hiccups = np.random.default_rng(1).random(6000) < share
+    assert serious(paced(lambda step: 15 if hiccups[step] else 0.5)) == []
+
+
+@pytest.mark.parametrize("every", [2, 4, 18, 32, 100])
+@pytest.mark.parametrize("waited_before", [0, 0.4])
+def test_a_slowdown_in_bursts_warns_until_it_ends(every, waited_before):
+    def seconds(step):
+        wait = 3 * waited_before + 0.2 if 1000 < step <= 2000 else waited_before
+        return 0.1 + (0 if step % every else every * wait)
+
+    incident = only(paced(seconds), "slowdown", "warning")
+    slack = 2 * max(16, every)
+    assert abs(incident.step - 1000) <= slack
+    assert incident.detected_step <= 1000 + 4 * slack
+    assert 2000 < incident.resolved_step <= 2000 + 3 * slack
+    assert 2.4 < float(re.search(r"take ([\d.]+)x as long on average", incident.message)[1]) < 4
+
+
+def test_bursts_that_cost_next_to_nothing_are_no_slowdown():
+    assert serious(paced(lambda step: 0.002 if step > 500 and step % 4 == 0 else 0.0005)) == []
+
+
+def test_a_pace_in_bursts_becomes_the_usual_one():
+    run = paced(lambda step: 9 if step > 160 and step % 4 == 0 else 1)
+    assert 2160 <= only(run, "slowdown", "warning").resolved_step <= 2200
 
 
 def test_a_slower_pace_becomes_the_usual_one():
