@@ -1,7 +1,8 @@
 """For Lightning: `Trainer(callbacks=[GradlensCallback()])`."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gradlens_otel.config import load_settings
@@ -40,9 +41,10 @@ class GradlensCallback(Callback):
         self._logged = trainer.global_step
         saving = loop.in_phase("checkpoint", lambda _, filepath, *__, **___: filepath)
         loop.patches.method(trainer, "save_checkpoint", saving)
-
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._switch(None)
+        # These enclose the fetch alone. Between the batch hooks come loggers too, which wait for the device.
+        epochs = trainer.fit_loop.epoch_loop
+        loop.patches.method(epochs, "_on_before_fetch", partial(self._switch_and_call, "data"))
+        loop.patches.method(epochs, "_on_after_fetch", partial(self._switch_and_call, None))
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -54,10 +56,6 @@ class GradlensCallback(Callback):
             if trainer.global_step != self._logged:
                 self._logged = trainer.global_step
                 loop.log(trainer.global_step)
-            loop.switch("data")
-
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._switch(None)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._switch("eval")
@@ -74,6 +72,10 @@ class GradlensCallback(Callback):
     def _switch(self, phase: str | None) -> None:
         if self._loop is not None:
             self._loop.switch(phase)
+
+    def _switch_and_call(self, phase: str | None, original: Callable[[], None]) -> None:
+        self._switch(phase)
+        original()
 
     def _close(self, error: BaseException | None) -> None:
         loop, self._loop = self._loop, None

@@ -1,12 +1,15 @@
 """What every integration does on the user's behalf: add up micro-batches, open phases, and log each step."""
 
 import math
+import threading
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gradlens_otel.integrations.patches import Patches
 from gradlens_otel.monitor import Monitor
@@ -21,6 +24,8 @@ class Loop:
         self._sums: dict[str, Any] = {}
         self._phase = ExitStack()
         self._phase_name: str | None = None
+        self._stop_timing: Callable[[], object] | None = None
+        self._declared = False  # inside a call that `in_phase` wraps
 
     def add_loss(self, loss: object, only: bool = False) -> None:
         if only:
@@ -56,17 +61,40 @@ class Loop:
         """A wrapper for `patches`. For a checkpoint, `path` gives its place from the result and the arguments."""
 
         def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            with self.monitor.phase(name):
-                result = original(*args, **kwargs)
+            outer, self._declared = self._declared, True
+            try:
+                with self.monitor.phase(name):
+                    result = original(*args, **kwargs)
+            finally:
+                self._declared = outer
             if path is not None and (place := path(result, *args, **kwargs)) is not None:
                 self.monitor.checkpoint(str(place))
             return result
 
         return wrapper
 
+    def time_batches(self) -> None:
+        """Count this thread's waits for a DataLoader as `data`, but not those inside `in_phase`.
+
+        Between two steps a framework also logs, and copies the batch, and both wait for the device.
+        """
+        # The patch is on a class, and must not keep the model of a training that crashed and was never closed.
+        thread, reference, patches = threading.get_ident(), weakref.ref(self), Patches()
+
+        def next_batch(original: Callable[..., Any], batches: Any) -> Any:
+            if (loop := reference()) is None or loop._declared or threading.get_ident() != thread:
+                return original(batches)
+            with loop.monitor.phase("data"):
+                return original(batches)
+
+        patches.function(_BaseDataLoaderIter, "__next__", next_batch)
+        self._stop_timing = weakref.finalize(self, patches.undo)
+
     def close(self, error: BaseException | None = None) -> None:
         self.switch(None)
         self.patches.undo()
+        if self._stop_timing is not None:
+            self._stop_timing()
         self.monitor.__exit__(None, error, None)
 
     def _add(self, name: str, value: Any) -> None:

@@ -35,6 +35,7 @@ class GradlensCallback(TrainerCallback):
         self._close(RuntimeError("the last training never reached its end"))
         self.monitor = watch(model, **planned(state.max_steps) | self._settings)
         self._loop = loop = Loop(self.monitor)
+        loop.time_batches()
 
         def training_step(
             original: Callable[..., Any], model: Any, inputs: Any, *more: Any, **named: Any
@@ -51,16 +52,9 @@ class GradlensCallback(TrainerCallback):
         loop.patches.method(trainer, "evaluate", loop.in_phase("eval"))
         loop.patches.method(trainer, "_save_checkpoint", loop.in_phase("checkpoint"))
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        if self._loop is not None:
-            self._loop.switch(None)
-
-    on_epoch_end = on_step_begin
-
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._loop is not None:
             self._loop.log(state.global_step)
-            self._loop.switch("data")
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._loop is not None:

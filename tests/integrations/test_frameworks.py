@@ -1,6 +1,8 @@
 """Real training in each framework, held against what the framework itself computed."""
 
 import contextlib
+import functools
+import gc
 import math
 import pickle
 
@@ -9,7 +11,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from gradlens_otel import lifecycle
+from gradlens_otel.collectors import collection
+from gradlens_otel.collectors.phases import Phases
 from tests.support.endings import Endings
+from tests.support.process import torchs_state
 from tests.support.training import float64_norms, mlp
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -159,6 +165,63 @@ def test_the_nan_that_trainers_log_hides(tmp_path):
     assert [(one.kind, one.layer) for one in callback.monitor.incidents()] == [
         ("nonfinite", "transformer.h.0.mlp.c_fc")
     ]
+
+
+class Clock:
+    """It moves only when told to: by a second for a batch, and by a hundred for a wait for the device."""
+
+    def __init__(self, monkeypatch):
+        self.now = 0.0
+        monkeypatch.setattr(collection, "Phases", functools.partial(Phases, clock=lambda: self.now))
+
+    def load(self, rows):
+        self.now += 1
+        return torch.utils.data.default_collate(rows)
+
+    def wait(self, *_, **__):
+        self.now += 100
+
+
+def test_in_lightning_only_the_fetch_is_the_wait_for_data(endings, tmp_path, monkeypatch):
+    import lightning
+
+    from gradlens_otel.integrations.lightning import GradlensCallback
+
+    clock, module = Clock(monkeypatch), lightning_module()
+    module.on_train_batch_end = clock.wait
+    module.transfer_batch_to_device = lambda batch, *_: clock.wait() or batch
+    options = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    trainer = lightning.Trainer(
+        max_epochs=2, accelerator="cpu", callbacks=[GradlensCallback(**SETTINGS)], **options
+    )
+    trainer.fit(module, DataLoader(torch.randn(48, 8), batch_size=8, collate_fn=clock.load))
+    assert endings.metrics()[0].value("gradlens_phase_seconds_total", phase="data") == 12
+
+
+def test_in_transformers_only_the_fetch_is_the_wait_for_data(endings, tmp_path, monkeypatch):
+    from gradlens_otel.integrations.transformers import GradlensCallback
+
+    clock, before = Clock(monkeypatch), torchs_state()["patched"]
+    arguments = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "no"}
+    trainer = hugging_face_trainer([GradlensCallback(**SETTINGS)], tmp_path, **arguments)
+    trainer.data_collator, trainer.log = clock.load, clock.wait
+    trainer.train()
+    assert endings.metrics()[0].value("gradlens_phase_seconds_total", phase="data") == 8
+    assert torchs_state()["patched"] == before
+
+
+def test_a_trainer_that_crashed_is_not_kept(tmp_path):
+    from gradlens_otel.integrations.transformers import GradlensCallback
+
+    before = torchs_state()["patched"]
+    trainer = hugging_face_trainer([GradlensCallback(**SETTINGS)], tmp_path, save_strategy="no")
+    trainer.data_collator = lambda rows: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    del trainer
+    gc.collect()
+    assert torchs_state()["patched"] == before
+    lifecycle.close_abandoned()
 
 
 def test_accelerate(endings, tmp_path):
