@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
+from gradlens_otel.collectors import courier as couriers
 from gradlens_otel.collectors.courier import Courier, Gathered, is_readable
 from gradlens_otel.collectors.dead_units import unit_axis
 from gradlens_otel.collectors.norms import ROW
+from gradlens_otel.collectors.pieces import count, extremes, nonzero
 from gradlens_otel.records import Origin
 
 _SATURATED = 0.99  # of the way from the middle of the range to either end
-_MOST_FLAGS = 1 << 24  # bytes of extra memory
 
 
 def measurable(value: Any) -> Tensor | None:
@@ -85,16 +86,19 @@ class Activations:
             if fed.requires_grad:
                 self._add("nonzero_input", layer, fed, _nonzero(fed))
             else:
-                self._add("raw_input", layer, fed, *torch.aminmax(fed))
+                self._add("raw_input", layer, fed, *extremes(fed))
         if output is None:
             return
         if isinstance(module, nn.ReLU):
             self._add("nonzero_output", layer, output, _nonzero(output))
-        elif isinstance(module, nn.Tanh | nn.Sigmoid):
-            centred = output.abs() if isinstance(module, nn.Tanh) else (output - 0.5).abs_().mul_(2)
-            self._add("saturated", layer, output, torch.count_nonzero(centred > _SATURATED))
+        elif isinstance(module, nn.Tanh):
+            self._add("saturated", layer, output, count(lambda x: x.abs() > _SATURATED, output))
+        elif isinstance(module, nn.Sigmoid):
+            self._add(
+                "saturated", layer, output, count(lambda x: (x - 0.5).abs_().mul_(2) > _SATURATED, output)
+            )
         elif module._parameters:
-            self._add("extreme", layer, output, *torch.aminmax(output))
+            self._add("extreme", layer, output, *extremes(output))
             self._add("norm", layer, output, _norm(output))
 
     def finish(self) -> ActivationSample | None:
@@ -112,7 +116,9 @@ class Activations:
 
 def _nonzero(tensor: Tensor) -> Tensor:
     """On a CPU, torch counts floats with a branch for each, which is 13 times slower after a ReLU."""
-    return torch.count_nonzero(tensor.bool() if tensor.is_cpu and tensor.numel() <= _MOST_FLAGS else tensor)
+    if couriers.on_host(tensor) or not tensor.ndim:
+        return count(Tensor.bool, tensor)
+    return nonzero(tensor, range(tensor.ndim))
 
 
 def _norm(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from gradlens_otel.collectors.dead_units import unit_axis
 from gradlens_otel.collectors.global_hooks import BEFORE_FORWARD
 from gradlens_otel.collectors.internals import eagerly
 from gradlens_otel.collectors.layout import Layout, roots_of
+from gradlens_otel.collectors.pieces import nonzero
 from gradlens_otel.records import Floats
 
 _FAINT = 0.01  # of the mean over a layer's units, below which a smooth activation's unit counts as dead
@@ -95,15 +96,16 @@ class _Tally:
 
     def add(self, fed: Tensor, axis: int) -> None:
         by_unit = fed.movedim(axis, -1)
-        rows = by_unit.reshape(-1, by_unit.size(-1))
-        largest = rows.abs().amax(0).float()
+        rows = by_unit if by_unit.ndim > 1 else by_unit[None]
+        others = list(range(rows.ndim - 1))
+        largest = torch.maximum(rows.amax(others), -rows.amin(others)).float()
         self._largest = largest if self._largest is None else torch.maximum(self._largest, largest)
-        self._fired = self._fired + torch.count_nonzero(rows, 0)
-        positions = torch.count_nonzero(by_unit, (0, -1)) if by_unit.ndim > 2 and axis else None
+        self._fired = self._fired + nonzero(rows, others).long()
+        positions = nonzero(by_unit, (0, -1)).long() if by_unit.ndim > 2 and axis else None
         if self._rows and positions is not None:
             same = self._positions is not None and self._positions.shape == positions.shape
             positions = positions + self._positions if same and self._positions is not None else None
-        self._positions, self._rows = positions, self._rows + len(rows)
+        self._positions, self._rows = positions, self._rows + rows.numel() // rows.size(-1)
         self._cells += by_unit.size(0) * by_unit.size(-1)
 
     def units(self) -> Units:

@@ -8,11 +8,11 @@ import math
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.linalg import vector_norm
 
 from gradlens_otel.collectors.activations import measurable
-from gradlens_otel.collectors.courier import Courier, Gathered, widest_float
+from gradlens_otel.collectors.courier import Courier, Gathered
 from gradlens_otel.collectors.dead_units import unit_axis
+from gradlens_otel.collectors.pieces import wide_norm
 from gradlens_otel.collectors.taps import Taps, carrier_of
 from gradlens_otel.guard import Guard
 
@@ -141,7 +141,7 @@ class Blame:
 
     def _note(self, what: str, layer: str, tensor: Tensor, factor: float = 1.0) -> None:
         if (what, layer) not in self._norms and measurable(tensor) is not None:
-            self._norms[what, layer] = (vector_norm(tensor, dtype=widest_float(tensor.device)), factor)
+            self._norms[what, layer] = (wide_norm(tensor), factor)
 
 
 def _path(node: Any, target: object, depth: int) -> list[Any] | None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradlens_otel.collectors import courier as couriers
 from gradlens_otel.collectors.courier import Courier
 from gradlens_otel.collectors.internals import has_peers, is_capturing, unobserved
 from gradlens_otel.collectors.layout import is_a
@@ -65,7 +66,7 @@ class Clipper:
 
 def are_plain(gradients: list[Tensor]) -> bool:
     """Shards are left to torch's function, so that every rank enters the same collectives in any state."""
-    return set(map(type, gradients)) == {Tensor} and (gradients[0].is_cpu or not is_capturing())
+    return set(map(type, gradients)) == {Tensor} and (couriers.on_host(gradients[0]) or not is_capturing())
 
 
 def _scale(gradients: list[Tensor], total: float | Tensor, max_norm: float) -> Tensor:

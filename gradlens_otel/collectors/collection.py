@@ -11,15 +11,17 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradlens_otel.collectors import courier as couriers
 from gradlens_otel.collectors.backward import BackwardHooks
 from gradlens_otel.collectors.clipping import Measured
-from gradlens_otel.collectors.courier import Courier, on_host
+from gradlens_otel.collectors.courier import Courier
 from gradlens_otel.collectors.forward import ForwardHook
 from gradlens_otel.collectors.global_hooks import OPTIMIZER_STEP
 from gradlens_otel.collectors.gradients import Gradients, Part, Reading
 from gradlens_otel.collectors.internals import can_follow_backward, dispatch_modes, is_transformed, untraced
 from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.collectors.liveness import Liveness
+from gradlens_otel.collectors.names import LONGEST_PATH, Names, shortened
 from gradlens_otel.collectors.optimizers import Optimizers
 from gradlens_otel.collectors.phases import Phases
 from gradlens_otel.collectors.probes import Probes
@@ -27,11 +29,13 @@ from gradlens_otel.collectors.sampling import Sampler
 from gradlens_otel.collectors.scaler import ScalerFinder
 from gradlens_otel.collectors.sharing import Sharing
 from gradlens_otel.collectors.step import Number, Step
+from gradlens_otel.collectors.tags import Tags
 from gradlens_otel.collectors.waits import Waits
 from gradlens_otel.collectors.weights import WeightNorms
 from gradlens_otel.guard import Health
 
-_MOST_COMPLAINTS = 100  # since the names of metrics have no bound
+_MOST_COMPLAINTS = 100
+_MOST_METRICS = 1000  # names in a run
 _STEPS_WITHOUT_LOG = 200
 
 
@@ -43,16 +47,16 @@ class Collection:
     ) -> None:
         self.hand_over: Callable[[Step], None] = lambda step: None
         self.courier = Courier()
-        self.phases = Phases()
+        self._values_guard = health.guard("throughput")
+        self.phases = Phases(self._values_guard)
         self.waits = Waits()
         self.layout = Layout(roots)
         self.thread = threading.get_ident()
         self.step = 0
         self.active = False
-        self.suspect = False  # set by the worker, which is the first to know of NaN on a device
+        self.suspect = False  # of NaN. On a device the worker is the first to know, and sets it
         self.devices: frozenset[int] = frozenset()
         self._guard = health.guard("gradients")
-        self._values_guard = health.guard("throughput")
         self._weights_guard = health.guard("weights")
         self._sampling_guard = health.guard("sampling")
         self._backward = BackwardHooks(self._after_backward, self._before_reduction, self._guard)
@@ -68,13 +72,15 @@ class Collection:
         self._weights_before: WeightNorms | None = None
         self._has_read = False
         self._spills = 0
-        self._tags: dict[str, object] = {}
+        self._tags = Tags(self._values_guard)
+        self._metrics = Names("names in metrics=", _MOST_METRICS, self._values_guard)
         self._sampler.on_first_call = self._before_first_backward
         self._steps_unread = 0  # optimizer steps since the last reading
 
     def attach(self) -> None:
         self.active = True
         self._guard(self._follow_model)
+        self._sampling_guard(self._find_devices, None)
         OPTIMIZER_STEP.add(self._after_optimizer)
         self._sampling_guard(self._sampler.begin, full=True)
         self.prepare_probes()
@@ -118,6 +124,7 @@ class Collection:
 
     def checkpoint(self, path: object) -> None:
         text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
+        text = shortened(text, "checkpoints' paths", self._values_guard, LONGEST_PATH)
         step = Step(self.step, time.monotonic(), [], wall_time=time.time(), checkpoint=text)
         if self.active and threading.get_ident() == self.thread:  # no step has tried these weights yet
             step.weights_after = self._weights_guard(self._sampler.weights.norms, self.layout)
@@ -125,17 +132,16 @@ class Collection:
         self.hand_over(step)
 
     def mark(self, tags: Mapping[str, object]) -> None:
-        merged = self._tags | {name: _tag(value) for name, value in tags.items()}
-        merged = {name: value for name, value in merged.items() if value is not None}
-        if merged != self._tags:
-            self._tags = merged
-            self.hand_over(Step(self.step, time.monotonic(), [], ticket=self.courier.sent, tags=merged))
+        if self._tags.update(tags):
+            self.hand_over(
+                Step(self.step, time.monotonic(), [], ticket=self.courier.sent, tags=self._tags.live)
+            )
 
     def advance(self, step: Any) -> None:
         self.step += 1
         if step is not None:
             try:
-                if isinstance(step, Tensor) and not on_host(step):
+                if isinstance(step, Tensor) and not couriers.on_host(step):
                     raise ValueError("reading it would wait for the device")
                 self.step = int(step)
             except Exception as error:
@@ -148,12 +154,14 @@ class Collection:
         step = Step(self.step, self.phases.position.since, gradient, True, 0, time.time(), seconds)
         self._values_guard(self._note_values, step, loss, metrics, samples, tokens)
         step.weights_before, self._weights_before = self._weights_before, None
-        urgent = self.suspect or step.weights_before is not None
+        urgent = self.suspect
         if urgent or (isinstance(step.loss, float) and not math.isfinite(step.loss)):
             self.suspect, urgent = False, True
             step.weights_after = self._weights_guard(self._sampler.weights.norms, self.layout)
         rows = step.samples if isinstance(step.samples, float) else None
         step.sampled = self._sampling_guard(self._sampler.finish, self.layout, seconds, rows, urgent)
+        if step.sampled is not None:
+            self._sampling_guard(self._find_devices, loss)
         if self.probes.wanted:
             step.probed = self._sampling_guard(self.probes.finish, self.layout)
         step.ticket = self.courier.sent
@@ -174,10 +182,10 @@ class Collection:
         if metrics is None:
             return
         if isinstance(metrics, Mapping):
-            numbers = (
-                (str(name), self._number(f"metric {name!r}", value)) for name, value in metrics.items()
-            )
-            step.custom = {name: number for name, number in numbers if number is not None}
+            for given, value in metrics.items():
+                name = self._metrics.kept.get(given) or self._metrics.admit(given)
+                if name is not None and (number := self._number(f"metric {name!r}", value)) is not None:
+                    step.custom[name] = number
         else:
             self._ignore("metrics", f"it must be a dict, not {type(metrics).__name__}")
 
@@ -191,7 +199,7 @@ class Collection:
     def _ignore(self, argument: str, why: object) -> None:
         self._values_guard.errors += 1
         if self._values_guard.errors <= _MOST_COMPLAINTS:
-            self._values_guard.say_once(argument, f"log() ignores {argument}: {why}")
+            self._values_guard.say_once(argument, f"log() ignores {argument}: {str(why)[:300]}")
 
     def _follow_model(self) -> None:
         """Scan the model and hook its parameters: at the start, and whenever they have been replaced."""
@@ -207,6 +215,13 @@ class Collection:
             self._cannot_hook("compiled_autograd", "compiled autograd runs no callbacks")
         else:
             self._backward.attach(self.layout.parameters)
+
+    def _find_devices(self, loss: object) -> None:
+        """FSDP1 and DeepSpeed may keep all parameters on the host, and then only the loss shows the GPU."""
+        devices = couriers.gpus_of(self.layout.parameters)
+        if not devices and self.layout.opaque and isinstance(loss, Tensor):
+            devices = couriers.gpus_of([loss])
+        self.devices = devices
 
     def _cannot_hook(self, reason: str, why: str) -> None:
         self._backward.detach()
@@ -262,13 +277,12 @@ class Collection:
     def _note_reading(self, reading: Reading | None) -> bool:
         if reading is None:
             return False
-        if self.courier.sent:
-            self.devices = self.devices or frozenset(
-                p.device.index for p in self.layout.parameters if p.is_cuda
-            )
-        elif reading.norms.known_nonfinite:
+        if reading.norms.known_nonfinite:
             # The update is about to spread NaN to every weight, and with it the evidence.
             self._weights_before = self._weights_guard(self._sampler.weights.norms, self.layout)
+            self.suspect = True
+        elif reading.weights is not None:
+            self._weights_before = reading.weights
         return True
 
     @untraced
@@ -310,15 +324,6 @@ class Collection:
         step = Step(self.step + 1, time.monotonic(), parts, ticket=self.courier.sent)
         step.weights_before, self._weights_before = self._weights_before, None
         self.hand_over(step)
-
-
-def _tag(value: Any) -> object:
-    if isinstance(value, Tensor) and not on_host(value):
-        raise ValueError("mark() takes no tensor on a device, since reading it would wait")
-    if getattr(value, "ndim", None) == 0:
-        value = value.item()
-    plain = value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
-    return value if plain else str(value)[:1000]
 
 
 def _uses_compiled_autograd() -> bool:

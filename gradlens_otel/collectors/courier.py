@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gradlens_otel.collectors.internals import is_capturing
 from gradlens_otel.records import Floats
 
 # A buffer holds this until its copy arrives. Asking CUDA instead, even from another thread, would break a
@@ -34,20 +35,25 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
 
 
+class Capturing(ValueError):
+    """The value is not computed yet, and asking for it would become part of a CUDA graph."""
+
+
 class Gathered(NamedTuple):
     """One float for each of some tensors, in pieces from several devices."""
 
     size: int
     pieces: Sequence[tuple[Any, Floats]]  # positions, and the values that belong there
     known_nonfinite: bool = False  # only what is on the host can be known at once
+    span: slice = slice(None)  # the tensors that are meant, if others were read with them
 
     def values(self) -> Floats:
         if len(self.pieces) == 1 and len(self.pieces[0][1]) == self.size:
-            return self.pieces[0][1]
+            return self.pieces[0][1][self.span]
         values = np.zeros(self.size)
         for positions, piece in self.pieces:
             values[positions] = piece
-        return values
+        return values[self.span]
 
 
 class _Buffer(NamedTuple):
@@ -66,7 +72,7 @@ class Courier:
         self._landing = Lock()
 
     def fetch(self, tensor: torch.Tensor) -> Floats:
-        """Copy out a flat tensor that needs no gradient and that nobody else holds."""
+        """Copy out a flat tensor that needs no gradient and that nobody else holds. Not during a capture."""
         if on_host(tensor):
             if tensor.dtype is torch.bfloat16:
                 tensor = tensor.float()
@@ -98,7 +104,7 @@ class Courier:
         """A user's number or one-element tensor, as `settle` takes it."""
         if not isinstance(value, torch.Tensor):
             if isinstance(value, str | bytes):
-                raise TypeError(f"{value!r} is not a number")
+                raise TypeError(f"{value[:40]!r} is not a number")
             return float(value)  # type: ignore[arg-type]
         if value.numel() != 1:
             raise ValueError(f"a tensor of shape {tuple(value.shape)} is not one number")
@@ -106,6 +112,8 @@ class Courier:
             return float(value.item())
         if not is_readable(value):
             raise ValueError(f"a tensor on {value.device} cannot be read")
+        if is_capturing():  # which a pinned allocation would end, and whose replays would repeat the copy
+            raise Capturing("a CUDA graph is being captured")
         return self.fetch(value.detach().reshape(1))
 
     def land(self) -> None:

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from gradlens_otel.collectors.activations import measurable
 from gradlens_otel.collectors.courier import Courier, Gathered
 from gradlens_otel.collectors.layout import Layout
+from gradlens_otel.collectors.names import Names
 from gradlens_otel.collectors.scaler import ScalerFinder
 from gradlens_otel.collectors.statistics import channel_axis, implicit_rate, sample_of, statistics_of, widened
 from gradlens_otel.collectors.taps import Taps
@@ -60,7 +61,7 @@ class Deep:
         self.statistics: dict[str, list[Statistic]] = {kind: [] for kind in KINDS}
         self._courier, self._scaler, self._health = courier, scaler, health
         self._taps = Taps(health.guard("deep"))
-        self._names: set[str] = set()
+        self._names = Names("names of statistics", _MOST_NAMES, health.guard("deep"))
         self._found: dict[tuple[str, str], dict[str, Tensor]] = {}  # by kind and layer
         self._training: dict[str, bool] = {}  # the layers seen, and the mode that each was in
         self._held: dict[
@@ -79,10 +80,10 @@ class Deep:
         self._training[layer] = module.training
         fed, out = measurable(inputs), measurable(output)
         if fed is not None and fed is not out:  # an in-place module has overwritten its input
-            self._measure("input", layer, widened(fed), self._channel(module, fed))
+            self._measure("input", layer, fed, self._channel(module, fed))
         if out is not None:
             axis = self._channel(module, out)
-            self._measure("output", layer, widened(out), axis)
+            self._measure("output", layer, out, axis)
             self._taps.on_gradient(out, lambda gradient: self._output_gradient(layer, gradient, axis))
 
     def after_backward(self, layout: Layout) -> None:
@@ -92,14 +93,14 @@ class Deep:
             if (values := measurable(weight.data)) is None:
                 continue
             if ("weight", layer) not in self._found:
-                self._measure("weight", layer, widened(values), 0)
+                self._measure("weight", layer, values, 0)
             if (gradient := self._unscaled(weight.grad)) is not None:
                 self._measure("gradient", layer, gradient, 0)
                 self._held[layer] = (
                     weight,
                     form_of(weight),
                     widened(sample_of(values)).clone(),
-                    sample_of(gradient).clone(),
+                    widened(sample_of(gradient)).clone(),
                 )
 
     def finish(self) -> DeepSample | None:
@@ -145,18 +146,16 @@ class Deep:
         scale, scaler = self._scaler.scale(), self._scaler.scaler
         self._scalers.add(self._scaler_in_charge())
         if scale is None or scale.unscaled:
-            return widened(gradient)
-        return widened(gradient) / scaler._scale.to(gradient.device, non_blocking=True)  # type: ignore[no-any-return]
+            return gradient
+        return widened(gradient, copy=True).div_(scaler._scale.to(gradient.device, non_blocking=True))
 
     def _measure(self, kind: str, layer: str, tensor: Tensor, channel: int) -> None:
         found = self._found[kind, layer] = statistics_of(tensor, channel, kind not in ("weight", "gradient"))
         defaults = set(found) | {"dead_channels", "dead_positions"}
         for statistic in self.statistics[kind]:
             try:
-                for name, value in _results(statistic, tensor).items():
-                    if len(self._names) < _MOST_NAMES or name in self._names:
-                        self._names.add(name)
-                        found[f"user_{name}" if name in defaults else name] = value
+                for name, value in _results(statistic, tensor, self._names).items():
+                    found[f"user_{name}" if name in defaults else name] = value
             except Exception as error:
                 self._health.guard("metric").count(error)
 
@@ -168,15 +167,17 @@ def _weight_of(module: nn.Module) -> Tensor | None:
     return parameters[0] if parameters and not is_lazy(parameters[0]) else None
 
 
-def _results(statistic: Statistic, tensor: Tensor) -> dict[str, Tensor]:
-    given = statistic(tensor.clone())  # a copy, so that nothing it does reaches training
+def _results(statistic: Statistic, tensor: Tensor, names: Names) -> dict[str, Tensor]:
+    given = statistic(widened(tensor, copy=True))  # a copy, so that nothing it does reaches training
     if given is None:
         return {}
     named = (
         given if isinstance(given, Mapping) else {getattr(statistic, "__name__", "metric").strip("<>"): given}
     )
     results = {}
-    for name, value in named.items():
+    for key, value in named.items():
+        if (name := names.admit(key)) is None:
+            continue
         number = (
             value.detach()
             if isinstance(value, Tensor)
@@ -184,5 +185,5 @@ def _results(statistic: Statistic, tensor: Tensor) -> dict[str, Tensor]:
         )
         if number.numel() != 1:
             raise ValueError(f"{name} must be one number, not a tensor of shape {tuple(number.shape)}")
-        results[str(name).encode(errors="replace").decode()] = widened(number.reshape(()))
+        results[name] = widened(number.reshape(()))
     return results

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradlens_otel.collectors import courier as couriers
 from gradlens_otel.collectors.courier import Courier, Gathered, is_readable, settle
 from gradlens_otel.collectors.direction import Direction
 from gradlens_otel.collectors.internals import current_backward, has_peers, is_capturing, unobserved
@@ -22,6 +23,7 @@ from gradlens_otel.collectors.norms import Norms
 from gradlens_otel.collectors.optimizers import Share
 from gradlens_otel.collectors.scaler import Scale, ScalerFinder
 from gradlens_otel.collectors.spread import WHOLE, Spread, Spreads, local
+from gradlens_otel.collectors.weights import WeightNorms, is_plain
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Floats
 
@@ -48,6 +50,7 @@ class Reading:
     unknown_scale: bool
     spread: Spread
     number: int  # counts the readings
+    weights: WeightNorms | None = None  # on a device
 
 
 class Part(NamedTuple):
@@ -83,6 +86,10 @@ class Gradients:
         self._key: object = None
         self._selection: Selection | None = None
         self._probe: Direction | None = None
+        # On a device, NaN is known only after the update has spread it to every weight. So there, the calls
+        # that read the gradients read the weights too.
+        self._weights: list[Tensor] = []
+        self._weight_positions: list[int] = []
         self._inside_backward = -1  # the backward pass during which an optimizer stepped
 
     def read(self, layout: Layout, fired: list[int], by_hand: bool) -> Reading | None:
@@ -101,7 +108,7 @@ class Gradients:
         spread = WHOLE
         if distributed:
             spread, present = self.spreads.of(layout, gradients, by_hand), list(map(local, present))
-        if not present[0].is_cpu:
+        if not couriers.on_host(present[0]):
             if is_capturing():
                 return self._unreadable("cuda_graph", "backward() is in a CUDA graph; call read_gradients()")
             if not is_readable(present[0]):
@@ -109,12 +116,17 @@ class Gradients:
         self._scaler.search()
         with unobserved():
             selection = self._select(layout, gradients, present)
-            norms, direction, scale = self._norms(present), self._direction(present), self._scaler.scale()
+            norms = self._norms(present + self._weights)
+            direction, scale = self._direction(present), self._scaler.scale()
         if before is not None and _was_skipped(before, scale, self._parts):
             self._spill([Part(before, None, None)])
         self._readings += 1
         ambiguous = self._scaler.ambiguous
         self.pending = Reading(selection, norms, direction, fired, scale, ambiguous, spread, self._readings)
+        if self._weights:
+            rest = Gathered(norms.size, norms.pieces, False, slice(len(present), None))
+            trainable = [True] * len(self._weights)
+            self.pending.weights = WeightNorms(layout.names, self._weight_positions, trainable, rest)
         if self._guard.reason and spread.doubt is None:
             self._guard.available()
         return self.pending
@@ -178,6 +190,7 @@ class Gradients:
 
     def release(self) -> None:
         self._probe = self._scaler.scaler = None
+        self._weights = []
 
     def _unreadable(self, reason: str, why: str) -> Reading | None:
         self._guard.unavailable(reason, f"gradient figures are absent: {why}.")
@@ -198,7 +211,9 @@ class Gradients:
             trainable = np.array([parameter.requires_grad for parameter in layout.parameters])
             self._key, self._selection = key, Selection(layout.names, has_gradient, trainable)
             self._probe = Direction(present, self._courier)
-            self._norms = Norms(self._courier)
+            self._weight_positions = [i for i, one in enumerate(layout.parameters) if _is_read_too(one)]
+            self._weights = [layout.parameters[position] for position in self._weight_positions]
+            self._norms = Norms(self._courier, extra=len(self._weights))
         return self._selection
 
     def _direction(self, present: list[Tensor]) -> Floats | None:
@@ -213,6 +228,13 @@ class Gradients:
 
 def gradients_of(layout: Layout) -> list[Tensor]:
     return [gradient for gradient in map(_gradient_of, layout.parameters) if gradient is not None]
+
+
+def _is_read_too(parameter: Tensor) -> bool:
+    """A sparse gradient's table may be vast, and is left out."""
+    gradient = parameter.grad
+    dense = gradient is not None and not gradient.is_sparse
+    return dense and parameter.requires_grad and not couriers.on_host(parameter) and is_plain(parameter)
 
 
 def _was_skipped(reading: Reading, now: Scale | None, parts: list[Part]) -> bool:

@@ -1,6 +1,7 @@
 """L2 norms of many tensors at once, within 1e-5 of float64 whatever their type, size or magnitude."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -26,8 +27,11 @@ _TINY = 1e-13
 class Norms:
     """Reads a list of tensors that keep their types and shapes from call to call, as gradients do."""
 
-    def __init__(self, courier: Courier) -> None:
+    def __init__(self, courier: Courier, extra: int = 0) -> None:
+        """The last `extra` tensors of each list only share the others' calls."""
         self._courier = courier
+        self._extra = extra
+        self._counted: list[int] = []  # of the host's tensors, and of each device's group
         self._count = -1
         self._host: _HostPlan | None = None
         self._devices: list[list[int]] = []
@@ -37,13 +41,14 @@ class Norms:
         self._on_devices: list[Tensor] = []
 
     def total(self) -> float | Tensor:
-        """The norm of all that the last call read. It stays on the device, if that is where they are."""
-        on_host = 0.0 if self._on_host is None else math.hypot(*self._on_host.tolist())
-        if on_host == math.inf and self._on_host is not None:
-            on_host = float(self._on_host.max())  # hypot lets infinity hide NaN
+        """The norm of all that the last call read, but its `extra`. It stays on the device, if they are there."""
+        counted = [] if self._on_host is None else self._on_host[: self._counted[0]].tolist()
+        if (on_host := math.hypot(*counted)) == math.inf:
+            on_host = float(np.max(counted))  # hypot lets infinity hide NaN
         if not self._on_devices:
             return on_host
-        norms = torch.cat([some.to(self._on_devices[0]) for some in self._on_devices])
+        groups = zip(self._on_devices, self._counted[1:], strict=True)
+        norms = torch.cat([some[:count].to(self._on_devices[0]) for some, count in groups])
         return (norms.dot(norms) + on_host * on_host).sqrt()
 
     def __call__(self, tensors: Sequence[Tensor]) -> Gathered:
@@ -69,6 +74,7 @@ class Norms:
                 (devices[tensor.device, tensor.dtype] if tensor.numel() else self._empty).append(position)
         self._host = _HostPlan(tensors, host) if host else None
         self._devices = list(devices.values())
+        self._counted = [bisect_left(group, len(tensors) - self._extra) for group in (host, *self._devices)]
 
     def _read(self, tensors: Sequence[Tensor]) -> Gathered:
         if self._irregular:
@@ -85,7 +91,7 @@ class Norms:
             norms = torch._foreach_norm(group, 2, dtype=widest_float(group[0].device))
             self._on_devices.append(torch.stack(norms))
             pieces.append((positions, self._courier.fetch(self._on_devices[-1])))
-        return Gathered(len(tensors), pieces, not finite)
+        return Gathered(len(tensors), pieces, not finite, slice(len(tensors) - self._extra))
 
 
 class _HostPlan:

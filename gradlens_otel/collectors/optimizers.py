@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.optim import Optimizer
 
-from gradlens_otel.collectors.courier import Courier
+from gradlens_otel.collectors.courier import Capturing, Courier
 from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.records import Floats
 
@@ -47,9 +47,12 @@ class Optimizers:
             known = self._meet(optimizer, key, layout)
         if known.share is not None:
             rates = known.rates = []
-            for group in optimizer.param_groups:
-                if (rate := group.get("lr")) is not None:
-                    rates.append(rate if type(rate) is float else self._courier.number(rate))
+            try:
+                for group in optimizer.param_groups:
+                    if (rate := group.get("lr")) is not None:
+                        rates.append(rate if type(rate) is float else self._courier.number(rate))
+            except Capturing:  # replays call no hook, so the rates that they use stay unknown
+                rates.clear()
         return known.share
 
     def learning_rates(self) -> list[float | Floats]:

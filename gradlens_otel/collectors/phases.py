@@ -4,6 +4,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gradlens_otel.collectors.names import shortened
+from gradlens_otel.guard import Guard
+
 STARTUP, TRAIN, DATA, PAUSED, OTHER = "startup", "train", "data", "paused", "other"
 MOST_PHASES = 16  # further names are counted as OTHER, which bounds the series
 
@@ -24,7 +27,8 @@ class Position(NamedTuple):
 class Phases:
     """Kept by the training thread. Phases nest, and time goes to the innermost."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, guard: Guard, clock: Callable[[], float] = time.monotonic) -> None:
+        self._guard = guard
         self._clock = clock
         now = clock()
         self.position = Position(STARTUP, now, dict.fromkeys((STARTUP, TRAIN, DATA), 0.0), True, now)
@@ -35,8 +39,8 @@ class Phases:
 
     def enter(self, name: str) -> str:
         """Gives the name to pass to `leave`."""
-        if name not in self.position.seconds and name != PAUSED and len(self.position.seconds) >= MOST_PHASES:
-            name = OTHER
+        if name not in self.position.seconds and name != PAUSED:
+            name = self._admit(name)
         self._open.append(name)
         self._move(progress=name != DATA)
         return name
@@ -61,6 +65,14 @@ class Phases:
             self._move(progress=True)
         seconds, self._step_seconds = self._step_seconds, 0.0
         return seconds if started else None
+
+    def _admit(self, name: str) -> str:
+        name = shortened(name.encode(errors="replace").decode(), "names of phases", self._guard)
+        if name in self.position.seconds or len(self.position.seconds) < MOST_PHASES:
+            return name
+        message = f"there may be {MOST_PHASES} phases, so {name[:40]!r} and later ones count as {OTHER!r}."
+        self._guard.say_once("phases", message)
+        return OTHER
 
     def _move(self, progress: bool) -> None:
         now, last = self._clock(), self.position

@@ -77,6 +77,8 @@ class Probes:
 
     def finish(self, layout: Layout) -> Probed | None:
         """End a step, and prepare the next."""
+        if (self._deep_now or self._blame is not None) and is_capturing():
+            return None
         deep = blame = None
         self._wait -= 1
         try:

@@ -90,6 +90,8 @@ class Sampler:
         self.weights.discard()
 
     def after_backward(self, layout: Layout) -> None:
+        if is_capturing():
+            return
         if self.weights.holding and self._logged_since_hold and not self._optimizers.trained(layout).any():
             self._finish_update(layout)  # written by hand, somewhere between the last backward and this one
         result = self._result
@@ -114,6 +116,8 @@ class Sampler:
     ) -> Sampled | None:
         """End the step and prepare the next. `urgent` asks for a sample whatever the budget says."""
         self._logged_since_hold, self._samples = True, samples
+        if self._result is not None and is_capturing():
+            return None  # the sample goes on into the next step
         if self.weights.compared:
             self._finish_update(layout)
         result, self._result = self._result, None

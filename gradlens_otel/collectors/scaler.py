@@ -1,12 +1,13 @@
 """Finds the GradScaler that the loop uses, and reads its factor without waiting for the device."""
 
 import gc
+import math
 import sys
 from typing import Any, NamedTuple
 
 import torch
 
-from gradlens_otel.collectors.courier import Courier
+from gradlens_otel.collectors.courier import Capturing, Courier
 from gradlens_otel.collectors.stacks import stack_of
 from gradlens_otel.records import Floats
 
@@ -53,7 +54,10 @@ class ScalerFinder:
             return None
         states = scaler._per_optimizer_states
         unscaled = frozenset(key for key, state in states.items() if state["stage"].name != "READY")
-        return Scale(self._courier.number(scaler._scale), scaler._scale._version, unscaled)
+        try:
+            return Scale(self._courier.number(scaler._scale), scaler._scale._version, unscaled)
+        except Capturing:
+            return Scale(math.nan, scaler._scale._version, unscaled)
 
     def search(self) -> None:
         """Call during a backward pass. The first time, looks for a scaler if the caller mentions one."""

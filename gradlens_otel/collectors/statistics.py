@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+from gradlens_otel.collectors.pieces import count, extremes, variance_and_mean
+
 QUANTILES = {"p05": 0.05, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p95": 0.95}
 MOST_SORTED = 1 << 18  # elements; a larger tensor's quantiles come from an even sample of this size
 
@@ -21,8 +23,8 @@ def channel_axis(module: nn.Module, tensor: Tensor) -> int | None:
     return tensor.ndim - 1 if module._parameters else None
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+def widened(tensor: Tensor, copy: bool = False) -> Tensor:
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=copy)
 
 
 def sample_of(tensor: Tensor) -> Tensor:
@@ -30,31 +32,33 @@ def sample_of(tensor: Tensor) -> Tensor:
     stride = math.ceil(tensor.numel() / MOST_SORTED)
     while math.gcd(stride, tensor.numel()) != 1:
         stride += 1
-    return tensor.reshape(-1)[::stride]
+    if tensor.is_contiguous():
+        return tensor.view(-1)[::stride]
+    return tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
 
 
 def statistics_of(tensor: Tensor, channel: int, has_positions: bool) -> dict[str, Tensor]:
     size = tensor.numel()
-    low, high = torch.aminmax(tensor)
+    low, high = map(widened, extremes(tensor))
     # Squares of 1e-25 or 1e20 do not fit float32, and those are the cases that people look for.
-    unit = torch.maximum(low.abs(), high.abs()).clamp(min=torch.finfo(tensor.dtype).tiny)
-    variance, mean = torch.var_mean(tensor / unit, correction=0)
-    active, positive, negative = tensor != 0, torch.count_nonzero(tensor > 0), torch.count_nonzero(tensor < 0)
+    unit = torch.maximum(low.abs(), high.abs()).clamp(min=torch.finfo(low.dtype).tiny)
+    variance, mean = variance_and_mean(tensor, unit)
+    positive, negative = count(lambda x: x > 0, tensor), count(lambda x: x < 0, tensor)
     found = {
         "mean": mean * unit,
         "std": variance.sqrt() * unit,
         "min": low,
         "max": high,
         "rms": (variance + mean.square()).sqrt() * unit,
-        **{name: value + (low - low) for name, value in _quantiles(sample_of(tensor)).items()},
-        "zero_share": (size - torch.count_nonzero(active)) / size,
+        **{name: value + (low - low) for name, value in _quantiles(widened(sample_of(tensor))).items()},
+        "zero_share": count(lambda x: x == 0, tensor) / size,
         "sign_balance": (positive - negative) / (positive + negative).clamp(min=1),
     }
     if tensor.ndim > 1:
-        by_channel = active.movedim(channel, -1)
-        found["dead_channels"] = (~by_channel.flatten(0, -2).any(0)).float().mean()
+        by_channel = tensor.movedim(channel, -1)
+        found["dead_channels"] = _dead_share(by_channel, list(range(tensor.ndim - 1)))
         if has_positions and tensor.ndim > 2 and channel:
-            found["dead_positions"] = (~by_channel.any(-1).any(0)).float().mean()
+            found["dead_positions"] = _dead_share(by_channel, [0, -1])
     return found
 
 
@@ -63,6 +67,10 @@ def implicit_rate(change: Tensor, gradient: Tensor) -> dict[str, Tensor]:
     rates = -change / gradient
     rates = torch.where(rates.isfinite(), rates, torch.nan)
     return {"rms": rates.square().nanmean().sqrt(), **_quantiles(rates)}
+
+
+def _dead_share(tensor: Tensor, axes: list[int]) -> Tensor:
+    return ((tensor.amin(axes) == 0) & (tensor.amax(axes) == 0)).float().mean()
 
 
 def _quantiles(values: Tensor) -> dict[str, Tensor]:

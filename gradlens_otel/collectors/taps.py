@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from gradlens_otel.collectors.internals import is_transformed, unobserved, untraced
+from gradlens_otel.collectors.internals import is_capturing, is_transformed, unobserved, untraced
 from gradlens_otel.guard import Guard
 
 
@@ -47,7 +47,7 @@ class Taps:
     def _hook(self, listener: Callable[..., None]) -> Callable[..., None]:
         @untraced
         def hook(*gradients: object) -> None:
-            if gradients[0] is not None and not is_transformed():
+            if gradients[0] is not None and not is_transformed() and not is_capturing():
                 with unobserved():
                     self._guard(listener, *gradients)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gradlens_otel.collectors.courier import Courier, Gathered, is_readable
-from gradlens_otel.collectors.internals import unobserved
+from gradlens_otel.collectors.internals import is_capturing, unobserved
 from gradlens_otel.collectors.layout import Layout, Names
 from gradlens_otel.collectors.norms import Norms, flat
 from gradlens_otel.records import Floats, Layers
@@ -79,8 +79,10 @@ class Weights:
     def compared(self) -> bool:
         return self._update is not None and bool(self._update.changes)
 
-    def norms(self, layout: Layout) -> WeightNorms:
-        positions = [i for i, parameter in enumerate(layout.parameters) if _usable(parameter)]
+    def norms(self, layout: Layout) -> WeightNorms | None:
+        if is_capturing():
+            return None
+        positions = [i for i, parameter in enumerate(layout.parameters) if is_plain(parameter)]
         parameters = [layout.parameters[position] for position in positions]
         with unobserved():
             norms = self._norms(parameters)
@@ -103,6 +105,8 @@ class Weights:
     def compare(self, mask: NDArray[np.bool_]) -> None:
         if self._update is None or len(mask) != len(self._update.before.names.parameters):
             return
+        if is_capturing():
+            return self.discard()
         held = {position: self._held.pop(position) for position in list(self._held) if mask[position]}
         positions, factors, changes = [], [], []
         with unobserved():
@@ -131,7 +135,7 @@ def form_of(parameter: Tensor) -> object:
     return parameter.shape, parameter.stride(), parameter.dtype, parameter.device
 
 
-def _usable(parameter: Tensor) -> bool:
+def is_plain(parameter: Tensor) -> bool:
     if is_lazy(parameter) or type(parameter.data) is not Tensor or parameter.layout is not torch.strided:
         return False
     floating = parameter.is_floating_point() or parameter.is_complex()

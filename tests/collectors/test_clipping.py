@@ -7,10 +7,9 @@ import math
 import pytest
 import torch
 
-from gradlens_otel.collectors import courier
 from gradlens_otel.collectors.norms import Norms
 from gradlens_otel.collectors.sharing import TRIAL_EVERY, TRIALS
-from tests.collectors.test_device_path import as_if_on_a_device
+from tests.support.device import fake_device
 from tests.support.training import assert_norms, float64_norms, loss_of, mlp, watch
 
 SHARED = TRIALS + 3  # steps after which the read is shared
@@ -153,11 +152,10 @@ def test_nan_and_infinity_come_out_as_from_torch(bad):
 
 
 def test_on_a_device_it_waits_for_nothing(monkeypatch):
-    model = mlp()
-    with as_if_on_a_device(monkeypatch) as waits, watch(model) as monitor:
-        assert not courier.on_host(torch.ones(1))
+    model, device = mlp(), fake_device(monkeypatch)
+    with watch(model) as monitor:
         run(model, monitor, 2 * SHARED)
-    assert waits == []
+    assert device.waits == []
 
 
 def test_a_dropped_wrapper_and_a_copy_are_still_clipped():

@@ -1,41 +1,21 @@
-"""The accelerator path, run on the CPU with every synchronising call forbidden; and on a GPU, if there is one."""
+"""The accelerator path, on a fake device; and on a GPU, if there is one."""
 
-import contextlib
-import sys
 import time
 
 import pytest
 import torch
+from torch import nn
 
-from gradlens_otel.collectors import courier
-from tests.support.training import assert_norms, float64_norms, loss_of, mlp, python, serve, watch
+import gradlens_otel as gl
+from gradlens_otel.collectors import courier, pieces, statistics
+from tests.support.device import Operations, fake_device, needs_gpu
+from tests.support.training import assert_norms, float64_norms, loss_of, mlp, python, serve, train, watch
 from tests.support.web import scrape
 
-SYNCHRONISING = ("item", "tolist", "cpu", "nonzero", "masked_select", "__bool__", "__float__", "__int__")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
-
-@contextlib.contextmanager
-def as_if_on_a_device(monkeypatch):
-    """Gives the list of calls by the monitor that would have waited for a device."""
-    waits = []
-
-    def spy(name):
-        real = getattr(torch.Tensor, name)
-
-        def call(tensor, *args, **kwargs):
-            blocking = name != "copy_" or not kwargs.get("non_blocking")
-            if blocking and sys._getframe(1).f_globals["__name__"].startswith("gradlens_otel"):
-                waits.append(name)
-            return real(tensor, *args, **kwargs)
-
-        return call
-
-    with monkeypatch.context() as patch:
-        patch.setattr(courier, "on_host", lambda tensor: False)
-        for name in (*SYNCHRONISING, "copy_"):
-            patch.setattr(torch.Tensor, name, spy(name))
-        yield waits
+@pytest.fixture
+def device(monkeypatch):
+    return fake_device(monkeypatch)
 
 
 def scaled_steps(model, monitor, device="cpu", steps=12):
@@ -65,47 +45,249 @@ def check_figures(monitor, gradients, loss):
     return metrics
 
 
-def test_nothing_waits_for_the_device(monkeypatch):
+def errors(monitor):
+    return {
+        name for name, count in scrape(monitor.url).by("component", "gradlens_errors_total").items() if count
+    }
+
+
+def test_nothing_waits_for_the_device(device):
     model = mlp()
-    with as_if_on_a_device(monkeypatch) as waits, serve(model) as monitor:
-        check_figures(monitor, *scaled_steps(model, monitor))
-    assert waits == []
-
-
-def test_the_spy_sees_the_host_paths_reads(monkeypatch):
-    model = mlp()
-    with as_if_on_a_device(monkeypatch) as waits, watch(model) as monitor:
-        courier.on_host = lambda tensor: True  # undone with the rest
-        scaled_steps(model, monitor, steps=1)
-    assert "item" in waits
-
-
-def test_a_step_is_held_back_until_its_copies_arrive(monkeypatch):
-    model, copies, copy = mlp(), [], torch.Tensor.copy_
-    monkeypatch.setattr(courier, "on_host", lambda tensor: False)
     with serve(model) as monitor:
-        monkeypatch.setattr(
-            torch.Tensor, "copy_", lambda to, source, **_: copies.append((to, source.clone()))
-        )
+        check_figures(monitor, *scaled_steps(model, monitor))
+    assert device.waits == []
+
+
+def test_the_spy_sees_the_host_paths_reads(device, monkeypatch):
+    monkeypatch.setattr(courier, "on_host", lambda tensor: True)
+    model = mlp()
+    with watch(model) as monitor:
+        scaled_steps(model, monitor, steps=1)
+    assert "item" in device.waits
+
+
+def test_a_step_is_held_back_until_its_copies_arrive(device):
+    model, device.lagging = mlp(), True
+    with serve(model) as monitor:
         loss_of(model).backward()
         monitor.log(torch.tensor(1.0))
         assert scrape(monitor.url).value("gradlens_step") is None
-        for to, source in copies:
-            copy(to, source)
+        device.catch_up()
         assert_norms(monitor, float64_norms(model))
 
 
-def test_nan_on_a_device_still_pages(monkeypatch):
-    model = mlp()
-    with as_if_on_a_device(monkeypatch) as waits, watch(model) as monitor:
-        model[2].weight.data[0, 0] = torch.nan
-        for _ in range(3):
-            loss_of(model).backward()
-            monitor.log(torch.tensor(torch.nan))
-    assert [(one.kind, one.severity, one.layer) for one in monitor.incidents()] == [
-        ("nonfinite", "critical", "2")
+def spoil_a_weight(model, monitor, catch_up):
+    train(model, monitor, 5)
+    model[2].weight.data[0, 0] = torch.nan
+    train(model, monitor, 3)
+    catch_up()
+    monitor.get_stats()
+    assert model[0].weight.isnan().any()  # the update has spread it
+    assert [(one.kind, one.severity, one.step, one.layer) for one in monitor.incidents()] == [
+        ("nonfinite", "critical", 6, "2")
     ]
-    assert waits == []
+
+
+def test_a_nan_weight_is_named_on_a_step_that_is_not_sampled(device):
+    model, device.lagging = mlp(), True
+    with watch(model, activations_every=1000) as monitor:
+        spoil_a_weight(model, monitor, device.catch_up)
+    assert device.waits == []
+
+
+def test_an_ordinary_step_reads_gradients_and_weights_in_one_call(device):
+    model = mlp()
+    with watch(model, activations_every=1000) as monitor:
+        train(model, monitor, 3)
+        with Operations() as operations:
+            train(model, monitor, 1)
+    assert operations.names.count("_foreach_norm") == 1
+    assert operations.names.count("copy_") == 3  # those norms, the direction and the loss
+
+
+def shrink_a_layer(model, monitor):
+    train(model, monitor, 2)
+    model[2].weight.data, model[2].bias.data = (
+        model[2].weight.data[:3].clone(),
+        model[2].bias.data[:3].clone(),
+    )
+    model[4].weight.data = model[4].weight.data[:, :3].clone()
+    loss_of(model).backward()
+    monitor.log(1.0)
+    assert_norms(monitor, float64_norms(model))
+
+
+def test_no_place_of_a_shrunk_gradient_is_read(device):
+    model = mlp()
+    with watch(model) as monitor:
+        shrink_a_layer(model, monitor)
+    assert device.faults == []
+
+
+class Descent(torch.optim.Optimizer):
+    """Its rate is a tensor, as that of a captured optimizer is."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.sub_(parameter.grad * self.param_groups[0]["lr"])
+
+
+@pytest.mark.parametrize("first_captured", range(4), ids=["forward", "backward", "step", "log"])
+@pytest.mark.parametrize("every", [1, 1000])
+def test_a_capture_holds_nothing_of_ours(first_captured, every, device):
+    model, losses = mlp(), []
+    optimizer = Descent(model.parameters(), {"lr": torch.tensor(0.125)})
+    scaler = torch.amp.GradScaler("cpu", init_scale=1)
+    with serve(model, activations_every=every, deep="*", scaler=scaler) as monitor:
+        parts = [
+            lambda: losses.append(scaler.scale(loss_of(model))),
+            lambda: losses[-1].backward(),
+            optimizer.step,
+            lambda: (monitor.log(losses[-1], {"again": losses[-1]}), monitor.checkpoint("last.pt")),
+        ]
+
+        def run(some):
+            for part in some:
+                part()
+
+        run(parts * 2 + parts[:first_captured])
+        with device.capture() as ours:
+            run(parts[first_captured:])
+        assert ours == []
+        assert monitor.get_stats()["loss"] is None
+        if first_captured < 3:  # a scheduler may change what the replays use
+            assert not scrape(monitor.url).find("gradlens_learning_rate")
+        model.zero_grad()
+        run(parts)
+        assert_norms(monitor, float64_norms(model))
+        assert scrape(monitor.url).value("gradlens_learning_rate") == 0.125
+        assert errors(monitor) == {"throughput"}  # which counts the values that log() ignored
+
+
+def large_activations(layout):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 16, 1), nn.Tanh(), nn.Conv2d(16, 16, 1), nn.ReLU(), nn.Conv2d(16, 1, 1)
+    return nn.Sequential(*layers).to(memory_format=layout), torch.randn(1, 1, 64, 64).to(memory_format=layout)
+
+
+def sampled_figures(model, x):
+    with serve(model, deep="*") as monitor:
+        monitor.explain("2")
+        model.zero_grad()
+        model(x).mean().backward()
+        monitor.log(1.0)
+        assert not errors(monitor)
+        metrics, deep = scrape(monitor.url), monitor.get_stats()["statistics"]
+    names = ("activation_rms", "activation_max", "saturation_ratio", "sparsity_ratio")
+    found = {name: metrics.by("layer", f"gradlens_layer_{name}") for name in names} | deep
+    assert all(found.values())
+    found["rates"] = {"2": gl.audit_dead_units(model, [x])["4"].firing_rates.sum()}
+    return {(name, layer): value for name, layers in found.items() for layer, value in layers.items()}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_sampled_step_needs_no_room_of_an_activations_size(layout, monkeypatch):
+    model, x = large_activations(layout)
+    monkeypatch.setattr(statistics, "MOST_SORTED", 1000)
+    expected = sampled_figures(model, x)
+    fake_device(monkeypatch)
+    monkeypatch.setattr(pieces, "PIECE", 1000)
+    with Operations() as operations:
+        assert sampled_figures(model, x) == pytest.approx(expected, rel=1e-4, abs=1e-7)
+    assert 0 < operations.most_bytes < 16 * 64 * 64  # a byte for each element
+
+
+class DeepSpeedEngine(nn.Sequential):
+    """It is known by its name."""
+
+
+def memory_of(monitor):
+    """It is read a few times a second."""
+    deadline = time.monotonic() + 20
+    while time.monotonic() < deadline:
+        if found := scrape(monitor.url).by("device", "gradlens_gpu_memory_allocated_bytes"):
+            return found
+        time.sleep(0.02)
+    return {}
+
+
+@pytest.mark.parametrize("offloaded", [False, True])
+def test_the_gpu_is_known_where_gradients_are_not(offloaded, device, monkeypatch):
+    model, device.allocated = DeepSpeedEngine(mlp()), 4096
+    if offloaded:
+        monkeypatch.setattr(courier, "gpus_of", lambda some: frozenset(0 for one in some if not one.is_leaf))
+    with serve(model) as monitor:
+        train(model, monitor, 1)
+        assert monitor.get_stats()["global_grad_norm"] is None
+        assert memory_of(monitor) == {"0": 4096}
+
+
+@needs_gpu
+def test_on_a_gpu_memory_is_known_where_gradients_are_not():
+    model = DeepSpeedEngine(mlp()).cuda()
+    with torch.device("cuda"), serve(model) as monitor:
+        train(model, monitor, 1)
+        assert memory_of(monitor)["0"] > 0
+
+
+@needs_gpu
+def test_on_a_gpu_a_nan_weight_is_named():
+    model = mlp().cuda()
+    with torch.device("cuda"), watch(model, activations_every=1000) as monitor:
+        spoil_a_weight(model, monitor, torch.cuda.synchronize)
+
+
+@needs_gpu
+def test_on_a_gpu_a_layer_may_shrink():
+    model = mlp().cuda()
+    with torch.device("cuda"), watch(model) as monitor:
+        shrink_a_layer(model, monitor)
+
+
+@needs_gpu
+def test_on_a_gpu_a_step_is_captured_and_its_replays_spoil_no_figure():
+    model, graph, side = mlp().cuda(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.01, device="cuda"), capturable=True)
+    x = torch.randn(32, 8, device="cuda")
+
+    def step():
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        monitor.log(loss)
+        return loss.detach()
+
+    with watch(model, activations_every=1, deep="*") as monitor:
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(3):
+                step()
+                optimizer.zero_grad()
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph):
+            loss = step()
+        for _ in range(20):
+            graph.replay()
+            monitor.read_gradients()
+            monitor.log(loss)
+            expected = loss.clone()
+            graph.replay()  # a captured copy would now write over the loss
+            assert monitor.get_stats()["loss"] == expected.item()
+
+
+@needs_gpu
+@pytest.mark.parametrize("deep", [None, "*"])
+def test_on_a_gpu_a_sampled_step_needs_little_room(deep):
+    model = nn.Sequential(nn.Linear(8, 8192), nn.Tanh(), nn.ReLU(), nn.Linear(8192, 1)).cuda().bfloat16()
+    x, peaks = torch.randn(8192, 8, device="cuda", dtype=torch.bfloat16), []
+    for enabled in (False, False, True):  # the first sets up cuBLAS
+        torch.cuda.reset_peak_memory_stats()
+        with watch(model, enabled=enabled, deep=deep) as monitor:
+            model(x).mean().backward()
+            monitor.log(1.0)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[2] - peaks[1] < 64 << 20
 
 
 @needs_gpu
