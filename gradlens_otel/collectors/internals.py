@@ -10,6 +10,7 @@ from traceback import walk_stack
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -163,6 +164,7 @@ class unobserved:
     """A context in which our own operations reach neither autograd nor the user's dispatch modes.
 
     Selective checkpointing replays operations by their order, so an extra one would change the gradients.
+    Tensor subclasses keep their own dispatch: some have no memory, and reading one without it would crash.
     """
 
     __slots__ = ("_grad", "_modes")
@@ -170,7 +172,7 @@ class unobserved:
     def __enter__(self) -> None:
         self._grad = torch.is_grad_enabled()
         _C._set_grad_enabled(False)
-        self._modes = _C._DisableTorchDispatch() if dispatch_modes() else None
+        self._modes = _disable_current_modes() if dispatch_modes() else None
         if self._modes is not None:
             self._modes.__enter__()
 

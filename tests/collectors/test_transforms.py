@@ -1,5 +1,6 @@
 """Tracing, copying or changing a model works as it does with no monitor, and spoils no figure."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -12,6 +13,7 @@ from torch.func import functional_call, grad, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrizations, prune
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.device import fake_device
 from tests.support.process import torchs_state
@@ -241,12 +243,30 @@ def test_a_changed_model_is_read_truly_with_no_error(name, within_a_step, anywhe
         assert set(scrape(monitor.url).by("component", "gradlens_errors_total").values()) == {0}
 
 
-def test_a_parameter_that_was_empty_is_read_once_it_has_grown(anywhere):
-    model = nn.ParameterList([torch.ones(0), torch.ones(3), torch.ones(1)])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_model_of_fake_tensors_is_never_read(inside):
+    with (fakes := FakeTensorMode()):
+        model, x = mlp(), torch.ones(5, 8)
+    with (
+        fakes if inside else contextlib.nullcontext(),
+        FlopCounterMode(display=False),
+        serve(model, deep="*") as monitor,
+    ):
+        model(x).sum().backward()
+        monitor.log(1.0)
+        assert monitor.get_stats()["global_grad_norm"] is None
+
+
+@pytest.mark.parametrize(
+    "sizes", [[(0, 3, 1), (2, 3, 1)], [(4, 4, 4), (2, 6, 4)]], ids=["empty", "same total"]
+)
+def test_resizing_that_no_operation_refuses_is_noticed(sizes, anywhere):
+    model = nn.ParameterList(map(torch.ones, sizes[0]))
     with serve(model) as monitor:
-        for size in (0, 2):
+        for now in sizes:
             model.zero_grad()
-            model[0].data = torch.ones(size)
+            for parameter, size in zip(model, now, strict=True):
+                parameter.data = torch.ones(size)
             sum(parameter.sum() for parameter in model).backward()
             monitor.log(1.0)
         assert_norms(monitor, float64_norms(model))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradlens_otel.collectors import courier
+from gradlens_otel.collectors import courier, internals
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -51,7 +51,7 @@ class Operations(TorchDispatchMode):
 
     def __enter__(self):
         self._patch.setattr(
-            torch._C, "_DisableTorchDispatch", contextlib.nullcontext
+            internals, "_disable_current_modes", contextlib.nullcontext
         )  # or it would hide them
         return super().__enter__()
 
