@@ -221,7 +221,7 @@ class Collection:
         devices = couriers.gpus_of(self.layout.parameters)
         if not devices and self.layout.opaque and isinstance(loss, Tensor):
             devices = couriers.gpus_of([loss])
-        self.devices = devices
+        self.devices = devices or self.devices  # a model may be on the host for a while
 
     def _cannot_hook(self, reason: str, why: str) -> None:
         self._backward.detach()

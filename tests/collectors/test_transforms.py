@@ -133,11 +133,12 @@ def test_compiled_code_with_the_users_hooks_compiles_at_most_once_more(hooked):
     with (
         torch._dynamo.config.patch(skip_nnmodule_hook_guards=hooked != "guarded"),
         register(lambda _, __, output: output + 1 if isinstance(output, torch.Tensor) else None),
-        serve(model, activations_every=2) as monitor,
     ):
-        for _ in range(12):
-            assert torch.equal(compiled(X), other(X))
-            train(model, monitor, 1)
+        expected = torch.compile(lambda x: other(x), backend="eager", fullgraph=True)(X)
+        with serve(model, activations_every=2) as monitor:
+            for _ in range(12):
+                assert torch.equal(compiled(X), expected)
+                train(model, monitor, 1)
     assert len(graphs) <= 2
     assert len(runs) == 12
 
