@@ -64,7 +64,7 @@ class Probes:
             layers = [self._asked.popleft() for _ in range(len(self._asked))]
             self._blame = Blame(list(dict.fromkeys(layers)), self._courier, self._health.guard("deep"))
         if self._deep_now or self._blame is not None:
-            hook = self._hook = self._hook or ForwardHook(layout)
+            hook = self._hook = self._hook or ForwardHook(layout, self._main_hook.thread)
             hook.follow(layout)
             hook.compiled |= self._main_hook.compiled
             hook.attach()
@@ -77,6 +77,8 @@ class Probes:
 
     def finish(self, layout: Layout) -> Probed | None:
         """End a step, and prepare the next."""
+        if (self._deep_now or self._blame is not None) and is_capturing():
+            return None
         deep = blame = None
         self._wait -= 1
         try:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gradlens_otel.collectors.courier import Courier, Gathered, is_readable
-from gradlens_otel.collectors.internals import unobserved
+from gradlens_otel.collectors.internals import is_capturing, unobserved
 from gradlens_otel.collectors.layout import Layout, Names
 from gradlens_otel.collectors.norms import Norms, flat
 from gradlens_otel.records import Floats, Layers
@@ -65,7 +65,9 @@ class Weights:
 
     def __init__(self, courier: Courier) -> None:
         self._courier = courier
-        self._held: dict[int, tuple[Tensor, int, Tensor]] = {}  # by position: parameter, stride, copy
+        self._held: dict[
+            int, tuple[Tensor, int, Tensor, object]
+        ] = {}  # by position: parameter, stride, copy, form
         self._update: Update | None = None
         self._norms = Norms(courier)
 
@@ -77,8 +79,10 @@ class Weights:
     def compared(self) -> bool:
         return self._update is not None and bool(self._update.changes)
 
-    def norms(self, layout: Layout) -> WeightNorms:
-        positions = [i for i, parameter in enumerate(layout.parameters) if _usable(parameter)]
+    def norms(self, layout: Layout) -> WeightNorms | None:
+        if is_capturing():
+            return None
+        positions = [i for i, parameter in enumerate(layout.parameters) if is_plain(parameter)]
         parameters = [layout.parameters[position] for position in positions]
         with unobserved():
             norms = self._norms(parameters)
@@ -91,16 +95,25 @@ class Weights:
         with unobserved():
             for position, parameter in trainable.items():
                 stride = _stride(parameter, limit)
-                self._held[position] = (parameter, stride, _sample(parameter, stride).clone())
+                self._held[position] = (
+                    parameter,
+                    stride,
+                    _sample(parameter, stride).clone(),
+                    form_of(parameter),
+                )
 
     def compare(self, mask: NDArray[np.bool_]) -> None:
         if self._update is None or len(mask) != len(self._update.before.names.parameters):
             return
-        positions = [position for position in self._held if mask[position]]
-        factors, changes = [], []
+        if is_capturing():
+            return self.discard()
+        held = {position: self._held.pop(position) for position in list(self._held) if mask[position]}
+        positions, factors, changes = [], [], []
         with unobserved():
-            for position in positions:
-                parameter, stride, copy = self._held.pop(position)
+            for position, (parameter, stride, copy, form) in held.items():
+                if form != form_of(parameter):
+                    continue
+                positions.append(position)
                 changes.append(copy.sub_(_sample(parameter, stride)))
                 factors.append(parameter.numel() / copy.numel())
             if positions:
@@ -117,7 +130,12 @@ class Weights:
         self._held, self._update = {}, None
 
 
-def _usable(parameter: Tensor) -> bool:
+def form_of(parameter: Tensor) -> object:
+    """Once this has changed, a copy from before no longer lines up with the parameter."""
+    return parameter.shape, parameter.stride(), parameter.dtype, parameter.device
+
+
+def is_plain(parameter: Tensor) -> bool:
     if is_lazy(parameter) or type(parameter.data) is not Tensor or parameter.layout is not torch.strided:
         return False
     floating = parameter.is_floating_point() or parameter.is_complex()
