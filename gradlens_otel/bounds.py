@@ -1,5 +1,6 @@
 """Limits on the size and nesting of settings. They hold before anything is parsed in full, or validated."""
 
+import hashlib
 import os
 import re
 import reprlib
@@ -41,6 +42,14 @@ def shown(value: object) -> str:
 def clipped(text: str, most: int) -> str:
     """Without its middle, since a message begins with the place and ends with the remedy."""
     return text if len(text) <= most else f"{text[: most // 2]}...{text[3 - most // 2 :]}"
+
+
+def abbreviated(name: str, most: int) -> str:
+    """A long name gives way to its start and a digest, so that different ones stay different."""
+    if len(name) <= most:
+        return name
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
+    return f"{name[: most - len(digest) - 1]}~{digest}"
 
 
 def check(value: object, most_characters: int) -> None:

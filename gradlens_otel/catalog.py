@@ -1,7 +1,7 @@
 """Every metric, declared once. Instruments, rules, dashboards and docs/metrics.md come from here.
 
 A name must come out the same by scraping and through OTLP. So the unit `1` goes only on names that end in
-`.ratio`, and no name holds a unit word.
+`.ratio`, and a name holds a unit word only as its own unit, at its end.
 """
 
 from dataclasses import dataclass
@@ -25,12 +25,14 @@ Kind = Literal[
 ]
 Severity = Literal["info", "warning", "critical"]
 State = Literal["running", "finished", "stopped", "failed"]
+Level = Literal["healthy", "recovered", "unknown", "warning", "critical"]  # of a verdict
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 BLOW_UPS: tuple[Kind, ...] = ("exploding_gradients", "loss_divergence", "nonfinite")  # harm the weights
 OF_THE_PROCESS: tuple[Kind, ...] = ("stall", "slowdown", "memory_growth")  # say nothing of the model
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # mildest first
 STATES: tuple[State, ...] = get_args(State)
+LEVELS: tuple[Level, ...] = get_args(Level)  # best first
 
 _UNIT_SUFFIXES = {
     "s": "_seconds",
@@ -52,7 +54,8 @@ class Metric:
 
     @property
     def prometheus_name(self) -> str:
-        return self.name.replace(".", "_") + _UNIT_SUFFIXES.get(self.unit, "")
+        suffix = _UNIT_SUFFIXES.get(self.unit, "")
+        return self.name.replace(".", "_").removesuffix(suffix) + suffix
 
     def __str__(self) -> str:
         return self.prometheus_name
@@ -89,6 +92,16 @@ RUN_STATE = Gauge(
     "1 for the run's state and 0 for the others: running, finished, stopped or failed.",
     labels=("state",),
 )
+RUN_VERDICT = Gauge(
+    "gradlens.run.verdict",
+    "1 for this rank's verdict and 0 for the others: healthy, recovered, unknown, warning or critical.",
+    labels=("verdict",),
+)
+RUN_FAILURE = Gauge(
+    "gradlens.run.failure.info",
+    "Always 1, once an exception has ended the run. For annotations only.",
+    labels=("exception", "message"),
+)
 WORLD_SIZE = Gauge("gradlens.world_size", "Ranks that the job was started with.")
 RUN_START = Gauge("gradlens.run.start.timestamp", "When this process began to be monitored.", "s")
 HEARTBEAT = Gauge(
@@ -124,7 +137,7 @@ PHASE = Gauge(
     labels=("phase",),
 )
 PHASE_TIME = Counter(
-    "gradlens.phase",
+    "gradlens.phase.seconds",
     "Time spent in each phase. The phase data is the wait for a loader wrapped in track().",
     "s",
     ("phase",),
@@ -228,7 +241,9 @@ RANK_COLLECTIVES = Gauge(
     "Collectives entered in live groups. In a hang, the rank that stopped first has the fewest.",
 )
 
-CHECKPOINT_STEP = Gauge("gradlens.checkpoint.healthy_step", "Step of the last healthy checkpoint.")
+CHECKPOINT_STEP = Gauge(
+    "gradlens.checkpoint.healthy_step", "Step of the last healthy checkpoint that is still there."
+)
 CHECKPOINT_AGE = Gauge(
     "gradlens.checkpoint.age", "Time since the last call of checkpoint(), or since a restart after one.", "s"
 )

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
+from gradlens_otel.interrupts import pass_on_interrupt
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -14,6 +16,7 @@ T = TypeVar("T")
 logger = logging.getLogger("gradlens_otel")
 
 MAX_ERRORS_IN_A_ROW = 5
+FIRST_REST, LONGEST_REST = 1.0, 60.0  # seconds for which a failing component is off; it doubles each time
 
 
 class _Calls(threading.local):
@@ -21,7 +24,7 @@ class _Calls(threading.local):
 
 
 class Guard:
-    """Times one component, counts its errors, switches it off after repeats, and says so."""
+    """Times one component, counts its errors, rests it after repeats, and says so."""
 
     def __init__(self, name: str, clock: Callable[[], float], calls: _Calls | None = None) -> None:
         self.name = name
@@ -34,19 +37,21 @@ class Guard:
         self._calls = calls or _Calls()
         self._streaks: dict[object, int] = {}  # by function, or one that works would excuse one that fails
         self._said: set[str] = set()
+        self._rest = self._rest_until = 0.0
 
     def __call__(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
         """Call `function`. Gives None if it raised, or if the component is switched off."""
-        if not self.enabled:
+        if not self.enabled and not self.has_rested():
             return None
         calls = self._calls
-        nested, calls.open = calls.open, True
+        nested = calls.open
         # A thread's clock takes a system call, so it is not read for time that is being counted already.
         start = None if nested and self._clock is time.thread_time else self._clock()
         try:
+            calls.open = True
             result = function(*args, **kwargs)
         except Exception as error:
-            self._failed(getattr(function, "__code__", None), error)
+            self.failed(getattr(function, "__qualname__", None), error)
             return None
         finally:
             calls.open = nested
@@ -56,8 +61,28 @@ class Guard:
                 if nested:
                     self.nested_seconds += seconds
         if self._streaks:
-            self._streaks.pop(getattr(function, "__code__", None), None)
+            self.worked(getattr(function, "__qualname__", None))
         return result
+
+    def failed(self, key: object, error: Exception) -> None:
+        """Count an error of the work that `key` stands for."""
+        self.count(error)
+        if isinstance(error, OSError | MemoryError):  # a shortage, which may pass at any moment
+            return
+        self._streaks[key] = self._streaks.get(key, 0) + 1
+        if self._streaks[key] >= MAX_ERRORS_IN_A_ROW:
+            self.unavailable("errors", f"{self.name} is off after repeated errors, until it works again.")
+            self._rest = min(2 * self._rest or FIRST_REST, LONGEST_REST)
+            self.enabled, self.reason, self._rest_until = False, "errors", time.monotonic() + self._rest
+
+    def worked(self, key: object) -> None:
+        if self._streaks.pop(key, 0) >= MAX_ERRORS_IN_A_ROW and not self._is_failing():
+            self.enabled, self.reason, self._rest = True, "", 0.0
+
+    def has_rested(self) -> bool:
+        """Switch the component on for another try, if that is due. Its `reason` stays until the try works."""
+        self.enabled = self.enabled or time.monotonic() >= self._rest_until
+        return self.enabled
 
     @contextmanager
     def charged(self) -> Iterator[None]:
@@ -72,6 +97,7 @@ class Guard:
 
     def count(self, error: BaseException) -> None:
         """Count an error that is no reason to give up, such as a dead collector."""
+        pass_on_interrupt(error)
         self.errors += 1
         self.say_once("error", f"{self.name} failed, and training goes on: {type(error).__name__}: {error}")
         logger.debug("%s failed", self.name, exc_info=error)
@@ -83,7 +109,7 @@ class Guard:
             self.say_once(reason, message, level)
 
     def available(self) -> None:
-        if self.enabled:
+        if self.enabled and not self._is_failing():
             self.reason = ""
 
     def say_once(self, topic: str, message: str, level: int = logging.WARNING) -> None:
@@ -91,12 +117,8 @@ class Guard:
             self._said.add(topic)
             logger.log(level, "gradlens-otel: %s", message)
 
-    def _failed(self, key: object, error: Exception) -> None:
-        self.count(error)
-        self._streaks[key] = self._streaks.get(key, 0) + 1
-        if self._streaks[key] >= MAX_ERRORS_IN_A_ROW:
-            self.unavailable("errors", f"{self.name} is switched off after repeated errors.")
-            self.enabled = False
+    def _is_failing(self) -> bool:
+        return max(self._streaks.values(), default=0) >= MAX_ERRORS_IN_A_ROW
 
 
 class Health:

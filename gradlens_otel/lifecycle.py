@@ -8,24 +8,37 @@ import os
 import signal
 import sys
 import threading
+import time
+from collections.abc import Iterator
 from multiprocessing.util import Finalize
 from types import FrameType
 from typing import Any, Protocol
 
 from gradlens_otel.catalog import State
 from gradlens_otel.guard import logger
+from gradlens_otel.records import Failure
+from gradlens_otel.sigterm import Listener, die_of_sigterm
+
+GRACE = 1.0  # seconds in which the main thread may come to a SIGTERM by itself
+_LONGEST_MESSAGE = 300
 
 
 class Closable(Protocol):
     abandoned: bool  # its Monitor is gone, so nobody can log to it
 
-    def close(self, state: State) -> None: ...
+    def close(self, error: BaseException | None) -> None: ...
     def note_stop(self) -> None: ...
     def after_fork(self) -> None: ...
 
 
 _open: dict[Closable, bool] = {}  # True for those that handle SIGTERM
 _previous_handler: Any = signal.SIG_DFL
+_listener: Listener | None = None
+_ending: dict[str, int] = {}  # the thread that ends the process on SIGTERM; `setdefault` picks one
+
+
+class Terminated(KeyboardInterrupt):
+    """Stands for SIGTERM, as what ended a run."""
 
 
 def state_after(error: BaseException | None) -> State:
@@ -36,24 +49,55 @@ def state_after(error: BaseException | None) -> State:
     return "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
 
 
+def failure_of(error: BaseException) -> Failure:
+    try:
+        text = " ".join(str(error)[: 10 * _LONGEST_MESSAGE].split())
+    except Exception:
+        text = ""
+    short = text if len(text) <= _LONGEST_MESSAGE else f"{text[: _LONGEST_MESSAGE - 3]}..."
+    return Failure(type(error).__name__[:100], short)
+
+
+@contextlib.contextmanager
+def closing(session: Closable, error: BaseException | None) -> Iterator[None]:
+    """A launcher's SIGTERM kills DataLoader workers too, and torch then raises from its SIGCHLD handler.
+
+    That must neither pass for a failure, nor cut short the wait for the last scrape.
+    """
+    handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+    torchs = getattr(handler, "__module__", "") == "torch.utils.data._utils.signal_handling"
+    if not (torchs and _open.get(session) and error is not None and _on_main_thread()):
+        yield
+        return
+    try:
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        if "killed by signal: Terminated" in failure_of(error).message:
+            time.sleep(GRACE)  # Slurm signals one process after another, so ours may be still to come
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
+
+
 def close_abandoned() -> None:
     """Free the ports and models of monitors that were dropped, as when a notebook cell is run again."""
     for session in list(_open):
         if session.abandoned:
-            session.close("finished")
+            session.close(None)
 
 
 def register(session: Closable, handle_sigterm: bool) -> None:
-    global _previous_handler
+    global _previous_handler, _listener
     # Exit handlers run last in, first out: this way ours runs while torch and logging still work.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
     if multiprocessing.parent_process() is not None:
         _close_with_child(os.getpid())
-    if handle_sigterm and threading.current_thread() is not threading.main_thread():
+    if handle_sigterm and not _on_main_thread():
         logger.warning("gradlens-otel: handle_sigterm is ignored, since watch() is not on the main thread.")
     elif handle_sigterm and not any(_open.values()) and signal.getsignal(signal.SIGTERM) is not _on_sigterm:
         _previous_handler = signal.signal(signal.SIGTERM, _on_sigterm) or signal.SIG_DFL
+        with contextlib.suppress(OSError):  # no descriptor is free
+            _listener = _listener or Listener(_on_sigterm_in_native_wait)
     _open[session] = handle_sigterm
 
 
@@ -62,27 +106,67 @@ def unregister(session: Closable) -> None:
         _restore_handler()
 
 
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 def _restore_handler() -> None:
-    on_main = threading.current_thread() is threading.main_thread()
-    if on_main and signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        signal.signal(signal.SIGTERM, _previous_handler)
+    global _listener
+    if _on_main_thread():
+        if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+            signal.signal(signal.SIGTERM, _previous_handler)
+        listener, _listener = _listener, None
+        if listener is not None:
+            listener.close()
+
+
+def _is_fatal() -> bool:
+    """A handler that the user installed later may be calling ours, and then the process is theirs to end."""
+    return bool(_previous_handler == signal.SIG_DFL and signal.getsignal(signal.SIGTERM) is _on_sigterm)
+
+
+def _note_stop() -> list[Closable]:
+    sessions = [session for session, handles in list(_open.items()) if handles]
+    for session in sessions:
+        session.note_stop()
+    return sessions
 
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
-    previous = _previous_handler
-    # A handler that the user installed later may be calling ours, and then the process is theirs to end.
-    fatal = previous == signal.SIG_DFL and signal.getsignal(signal.SIGTERM) is _on_sigterm
-    for session, handles in list(_open.items()):
-        if handles:
-            session.note_stop()
-            if fatal:
-                session.close("stopped")
+    previous, fatal = _previous_handler, _is_fatal()
+    try:
+        _note_stop()
+        if fatal and _ending.setdefault("thread", threading.get_ident()) != threading.get_ident():
+            _outlast_listener()
+    finally:
+        if fatal:
+            _end_process()
     if callable(previous):
         previous(number, frame)
-    elif fatal:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
-        raise SystemExit(128 + number)  # a container's first process is immune to the default action
+
+
+def _on_sigterm_in_native_wait() -> None:
+    _note_stop()
+    time.sleep(GRACE)
+    if _is_fatal() and _ending.setdefault("thread", threading.get_ident()) == threading.get_ident():
+        _end_process()
+
+
+def _outlast_listener() -> None:
+    """The listener's thread is closing the runs, and will end the process. Training must not go on meanwhile."""
+    while True:
+        with contextlib.suppress(Exception):
+            time.sleep(1)
+
+
+def _end_process() -> None:
+    try:
+        for _ in range(8):  # once for each handler that raises before it is silenced
+            with contextlib.suppress(Exception):
+                for session in _note_stop():
+                    session.close(Terminated())
+    finally:
+        die_of_sigterm()
 
 
 def _at_exit() -> None:
@@ -112,13 +196,14 @@ def _close_if_child_failed() -> None:
 
 def _close_all(error: BaseException | None) -> None:
     for session in list(_open):
-        session.close(state_after(error))
+        session.close(error)
 
 
 def _after_fork() -> None:
     for session in _open:
         session.after_fork()
     _open.clear()
+    _ending.clear()
     _restore_handler()
 
 

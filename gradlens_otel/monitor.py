@@ -20,11 +20,10 @@ from gradlens_otel.collectors.layout import roots_of
 from gradlens_otel.collectors.phases import DATA, PAUSED
 from gradlens_otel.config import load_settings, suggestion
 from gradlens_otel.diagnosis.explanation import Explanations
-from gradlens_otel.lifecycle import state_after
 from gradlens_otel.pipeline.history import History
 from gradlens_otel.pipeline.inbox import emptied
 from gradlens_otel.pipeline.worker import LONGEST_WAIT
-from gradlens_otel.records import Incident, StopTraining
+from gradlens_otel.records import NO_VERDICT, Incident, StopTraining
 from gradlens_otel.session import Session
 from gradlens_otel.tracked import Tracked
 
@@ -70,7 +69,8 @@ class Monitor:
         """The stored run's folder, for `open_run`; None if the run is not being stored."""
         if self._session is None or (keeper := self._session.pipeline.analysis.archive.keeper) is None:
             return None
-        keeper.opened.wait(LONGEST_WAIT)
+        if not keeper.opened.is_set():
+            keeper.opened.wait(LONGEST_WAIT)
         return None if keeper.place is None else keeper.place[0].parent
 
     @untraced
@@ -115,17 +115,17 @@ class Monitor:
         """The run's incidents, oldest first."""
         if self._session is None:
             return []
-        return self._session.pipeline.read(lambda analysis: analysis.judge.incidents())
+        return self._session.pipeline.read(lambda analysis: analysis.incidents())
 
     def explain(self, layer: str | None = None) -> Explanations:
-        """For each incident above `info`: the evidence, the likely cause and what to try. Print the result.
+        """The verdict, and each incident above `info` with its evidence, cause and remedy. Print the result.
 
         With `layer`, it tells why that layer's gradient is near zero. That is measured in the step after the call.
         """
         if (session := self._session) is None:
             return Explanations()
         if layer is None:
-            found = session.pipeline.read(lambda analysis: session.guard(analysis.explainer.of_incidents))
+            found = session.pipeline.read(lambda analysis: session.guard(analysis.explain))
         elif layer in (layers := session.collection.layout.names.layers):
             found = session.pipeline.read(lambda analysis: analysis.explainer.of_layer(layer))
         else:
@@ -133,7 +133,7 @@ class Monitor:
                 f"explain(): no layer with parameters is called {layer!r}. {suggestion(layer, layers)}"
             )
         session.collection.prepare_probes()
-        return found or Explanations()
+        return Explanations(verdict=NO_VERDICT) if found is None else found
 
     def metric(self, kind: str) -> Callable[[Statistic], Statistic]:
         """A decorator that adds a statistic to the deep ones, and turns those on for all layers if they are off.
@@ -176,10 +176,10 @@ class Monitor:
     def checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Note that the step last logged was saved to `path`, so that incidents can name a healthy one.
 
-        The path is only recorded, never opened.
+        Call it once the file or folder is written. A thread of the monitor's then sees if it is changed or deleted.
         """
         if self._session is not None and self._session.live:
-            self._session.guard(self._session.collection.checkpoint, path)
+            self._session.guard(self._session.checkpoint, path)
 
     def mark(self, /, **tags: object) -> None:
         """Label the steps that follow, for filtering in the run store. Tags add up, and None removes one."""
@@ -238,14 +238,14 @@ class Monitor:
         """Remove the hooks and stop serving. The getters still work. Closing again does nothing."""
         if self._session is not None:
             # In a `finally` or `except` block, the exception says how the run ended.
-            self._session.close(state_after(sys.exception()))
+            self._session.close(sys.exception())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if self._session is not None:
-            self._session.close(state_after(error))
+            self._session.close(error)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its monitor can still be saved, and the file needs nothing of ours."""

@@ -1,13 +1,13 @@
 """What the parts of the monitor hand each other. Floats and names only, never tensors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlens_otel.catalog import Kind, Metric, Severity, State
+from gradlens_otel.catalog import Kind, Level, Metric, Severity, State
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -63,6 +63,7 @@ class Sample:
     gradients: Layers | None = None  # norms of the layers that have a gradient
     without_gradient: tuple[str, ...] = ()  # trainable layers that have none
     gradient_cosine: float | None = None  # with the previous gradient, on a fixed sample of coordinates
+    gradients_kept: bool = False  # the last update's gradients were still in `.grad` when backward began
     loss_scale: float | None = None
     skipped: bool = False  # by a scaler; such a sample has no gradient figures
     updated: bool = False  # an optimizer was seen to apply this gradient
@@ -107,6 +108,10 @@ class Incident:
     checkpoint_path: str | None = None
 
 
+# unchecked: nobody has looked, or could. missing: it was never found, as when it is on another host.
+FileState = Literal["unchecked", "present", "missing", "overwritten", "deleted"]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint that the run saved. It is healthy if no blow-up or bad resume had begun by then."""
@@ -115,6 +120,40 @@ class Checkpoint:
     path: str
     healthy: bool
     time: float  # seconds since 1970
+    file: FileState = "unchecked"
+    stamp: str = field(default="", repr=False, compare=False)  # private: what the file was when it was saved
+
+    @property
+    def lost(self) -> bool:
+        return self.file in ("overwritten", "deleted")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The exception that ended a run."""
+
+    type: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a run stands. `healthy` is given only on evidence that is current."""
+
+    level: Level
+    headline: str
+    detail: str = ""
+    incident: int | None = None  # the number of the one that it speaks of
+    failure: Failure | None = None
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, [f"{self.headline}.", self.detail, str(self.failure or "")]))
+
+
+NO_VERDICT = Verdict("unknown", "Not known to be healthy", "The monitor does not answer.")
 
 
 @dataclass(frozen=True)
@@ -136,3 +175,4 @@ class Snapshot:
     state: State
     series: Mapping[Metric, Series]
     incidents: tuple[Incident, ...] = ()
+    verdict: Verdict = NO_VERDICT

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from gradlens_otel.config import suggestion
 from gradlens_otel.diagnosis.explanation import Explanations
-from gradlens_otel.diagnosis.stored import explain_stored, incidents_of, peers_of
+from gradlens_otel.diagnosis.stored import explain_stored, incidents_of, peers_of, stored_verdict
 from gradlens_otel.history.export import write_rows
 from gradlens_otel.history.store.reader import Reader, locate, rank_files
 from gradlens_otel.history.store.rows import rows_of, step_columns
 from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.history.store.tables import Table
-from gradlens_otel.records import Checkpoint, Floats, Incident
+from gradlens_otel.records import Checkpoint, Floats, Incident, Verdict
 from gradlens_otel_exporters.page.document import report
 from gradlens_otel_exporters.page.figure import overview
 from gradlens_otel_exporters.page.views import in_model_order
@@ -55,6 +55,12 @@ class Run:
         return self._reader().attempt.state
 
     @property
+    def verdict(self) -> Verdict:
+        """How the run stands, over all its ranks."""
+        peers = peers_of(reader := self._reader())
+        return stored_verdict(reader, peers, incidents_of(reader, peers))
+
+    @property
     def ranks(self) -> list[int]:
         return list(rank_files(self._file.parent)) or [self.rank]
 
@@ -62,7 +68,7 @@ class Run:
     def attempts(self) -> list[dict[str, Any]]:
         """Every process that stored under this name and rank, oldest first."""
         names = ("number", "continues", "state", "host", "started", "updated", "first_step", "last_step")
-        names += ("goodput", "redone_steps", "world_size", "version")  # type: ignore[assignment]
+        names += ("goodput", "redone_steps", "world_size", "version", "error_type", "error_message")  # type: ignore[assignment]
         return [{name: getattr(one, name) for name in names} for one in self._reader().attempts]
 
     @property
@@ -115,7 +121,7 @@ class Run:
         return _by_layer(reader, tables.get("gradient_norm") or tables[STEPS].only(()))
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Each has `step`, `path`, `healthy` and `time`."""
+        """Each has `step`, `path`, `healthy`, `time` and `file`. One whose file is lost is not healthy."""
         return self._reader().checkpoints()
 
     def modules(self) -> list[dict[str, Any]]:
@@ -123,10 +129,11 @@ class Run:
         return [module._asdict() for module in self._reader().modules()]
 
     def explain(self) -> Explanations:
-        """For each incident above `info` on any rank: the evidence, the likely cause and what to try."""
-        reader = self._reader()
-        seen = incidents_of(reader, peers_of(reader))
-        return Explanations(explain_stored(one) for one in seen if one.stored.incident.severity != "info")
+        """The verdict, and for each incident above `info` on any rank: evidence, likely cause and what to try."""
+        peers = peers_of(reader := self._reader())
+        seen = incidents_of(reader, peers)
+        serious = (one for one in seen if one.stored.incident.severity != "info")
+        return Explanations(map(explain_stored, serious), stored_verdict(reader, peers, seen))
 
     def export(
         self,

@@ -1,13 +1,15 @@
 """The wiring of one monitor: collectors, pipeline and exporters, from start to close."""
 
+import math
+import os
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from torch import nn
 
 from gradlens_otel import lifecycle
-from gradlens_otel.catalog import State
 from gradlens_otel.collectors.collection import Collection
 from gradlens_otel.collectors.probes import EVERY
 from gradlens_otel.config import Settings
@@ -36,41 +38,59 @@ class Session:
         self.live = True
         self.abandoned = False
         self._closed = False
-        lifecycle.register(self, settings.handle_sigterm)
-        self.guard(self.pipeline.start, self.exporters)
-        self.collection.attach()
+        self._last_saved = 0.0
+        try:
+            lifecycle.register(self, settings.handle_sigterm)
+            self.guard(self.pipeline.start, self.exporters)
+            self.collection.attach()
+        except BaseException as error:  # an interrupt, after which nobody holds a monitor to close
+            self.close(error)
+            raise
+
+    def checkpoint(self, path: object) -> None:
+        text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
+        # A checkpoint is known by its time, which so must rise even if the clock is set back.
+        self._last_saved = max(time.time(), math.nextafter(self._last_saved, math.inf))
+        self.pipeline.analysis.files.follow(text, self._last_saved)
+        self.collection.checkpoint(text, self._last_saved)
 
     def place(self) -> tuple[Path, int] | None:
         """The store's file and this attempt's number in it, while it takes what it is given."""
         keeper = self.pipeline.analysis.archive.keeper
         return keeper.place if keeper is not None and keeper.working else None
 
-    def close(self, state: State) -> None:
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what ended the run, if anything did."""
         if self._closed:
             return
-        self._closed, self.live = True, False
-        deadline = time.monotonic() + CLOSE_SECONDS
-        try:
-            self.guard(self.collection.detach)
-            self.guard(self.pipeline.stop)
-        finally:  # a Ctrl-C may come during the wait
-            self.pipeline.end(state if self.pipeline.state == "running" else self.pipeline.state)
-            lifecycle.unregister(self)
-            self.guard(self.pipeline.store_last)
-            self.guard(self.exporters.close)
-            self.collection.release()
-            if (keeper := self.pipeline.analysis.archive.keeper) is not None:
-                keeper.wait(deadline - time.monotonic())
+        with lifecycle.closing(self, error), ExitStack() as later:  # which an interrupt cannot skip
+            if self._closed:  # by a signal's handler, meanwhile
+                return
+            self._closed, self.live = True, False
+            state, pipeline = lifecycle.state_after(error), self.pipeline
+            failure = lifecycle.failure_of(error) if error is not None and state == "failed" else None
+            if (keeper := pipeline.analysis.archive.keeper) is not None:
+                deadline = time.monotonic() + CLOSE_SECONDS
+                later.callback(lambda: keeper.wait(deadline - time.monotonic()))
+            later.callback(self.collection.release)
+            later.callback(self.guard, self.exporters.close)
+            later.callback(self.guard, pipeline.store_last)
+            later.callback(lifecycle.unregister, self)
+            later.callback(pipeline.end, state, failure)
+            later.callback(self.guard, pipeline.stop)
+            later.callback(self.guard, self.collection.detach)
+            if state != "failed" and not self.abandoned:
+                self.guard(self.collection.check_last_weights)
 
     def note_stop(self) -> None:
-        self.pipeline.state = "stopped"
+        self.pipeline.note_stop()
 
     def abandon(self) -> None:
         """Runs as a finalizer, on any thread and at any moment, so it only sets flags."""
         if self.live:
             self.live, self.abandoned = False, True
             self.collection.fall_silent()
-            self.pipeline.end("finished" if self.pipeline.state == "running" else self.pipeline.state)
+            self.pipeline.end("finished")
 
     def after_fork(self) -> None:
         self._closed, self.live = True, False

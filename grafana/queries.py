@@ -12,6 +12,7 @@ STATUSES = {
     "Healthy": "green",
     "Finished": "blue",
     "Stopped": "text",
+    "Unknown": "purple",
     "Warning": "orange",
     "Critical": "red",
     "Frozen": "red",
@@ -48,17 +49,25 @@ class Scope:
         def runs(series: str) -> str:
             return f"group by ({RUN}) ({series} == 1)"
 
-        stopped = self.last(catalog.RUN_STATE, 'state="stopped"')
+        def ended(series: str) -> str:
+            """It was so at the last scrape of a process, and none has started since."""
+            return (
+                f"group by ({RUN}) (({self.last(catalog.HEARTBEAT)} and ignoring (state, verdict) {series} == 1)"
+                f" >= on ({RUN}) group_left () max by ({RUN}) ({self.last(catalog.RUN_START)}))"
+            )
+
+        def verdict(level: str) -> str:
+            return ended(self.last(catalog.RUN_VERDICT, f'verdict="{level}"'))
+
+        critical, warning = 'severity="critical"', 'severity="warning"'
         conditions = {
             "Dead": dead_runs(self.selector, "$__range"),
             "Frozen": frozen_runs(self.selector, seconds(RuleOptions.frozen_after) or 0),
-            "Critical": runs(self(catalog.INCIDENT_ACTIVE, 'severity="critical"')),
-            "Warning": runs(self(catalog.INCIDENT_ACTIVE, 'severity="warning"')),
+            "Critical": f"({runs(self(catalog.INCIDENT_ACTIVE, critical))} or {verdict('critical')})",
+            "Warning": f"({runs(self(catalog.INCIDENT_ACTIVE, warning))} or {verdict('warning')})",
+            "Unknown": verdict("unknown"),
             "Healthy": runs(self(catalog.RUN_STATE, 'state="running"')),
-            "Stopped": (  # and not started again since
-                f"group by ({RUN}) (({self.last(catalog.HEARTBEAT)} and ignoring (state) {stopped} == 1)"
-                f" >= on ({RUN}) group_left () max by ({RUN}) ({self.last(catalog.RUN_START)}))"
-            ),
+            "Stopped": ended(self.last(catalog.RUN_STATE, 'state="stopped"')),
             "Finished": runs(self.last(catalog.RUN_STATE, 'state="finished"')),
         }
         return "\nor ".join(f"{runs} * {list(STATUSES).index(name)}" for name, runs in conditions.items())

@@ -19,7 +19,8 @@ RUN_BOARD = Board(
         "Health": [
             status(
                 "Status",
-                "Bad: Dead (crashed or killed), Frozen (the process no longer reports), Critical or Warning.",
+                "Bad: Dead (crashed or killed), Frozen (the process no longer reports), Critical or Warning. "
+                "Unknown: there is no step yet, or the monitor cannot judge.",
                 of.status(),
             ),
             number(
@@ -50,6 +51,18 @@ RUN_BOARD = Board(
                 {"Since step": Column(of.incidents("severity, kind, layer, rank, message"), "locale")},
                 empty="None",
                 height=5,
+            ),
+            table(
+                "Exceptions",
+                "What ended a process in this time range. Bad: any row.",
+                ("exception", "rank", "message"),
+                {
+                    "Processes": Column(
+                        f"count by (exception, rank, message) ({of.last(catalog.RUN_FAILURE)})"
+                    )
+                },
+                empty="None",
+                height=4,
             ),
         ],
         "Training": [

@@ -15,7 +15,7 @@ from gradlens_otel.collectors.first_nan import Diagnosis
 from gradlens_otel.config import Settings
 from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.diagnosis.explanation import Explanation
-from gradlens_otel.records import Checkpoint
+from gradlens_otel.records import Checkpoint, Failure, Verdict
 from gradlens_otel.rules.__main__ import main as rules
 from gradlens_otel.rules.alerts import alert_rules
 from gradlens_otel.rules.options import RuleOptions
@@ -29,9 +29,18 @@ MODULES = (
     ".profiler",
     *(f".integrations.{name}" for name in ("accelerate", "lightning", "ray", "transformers")),
 )
-RESULTS = (ByLayer, Checkpoint, Diagnosis, Explanation, Units)  # which users get, and do not import
+RESULTS = (
+    ByLayer,
+    Checkpoint,
+    Diagnosis,
+    Explanation,
+    Failure,
+    Units,
+    Verdict,
+)  # which users get, and do not import
 SET_ON_INSTANCES = ("Run.name", "Run.rank", "tools.Recorder.bytes", "tools.Recorder.dropped")
 _NEVER_MADE_BY_USERS = ("Hooks", "Profile", "Run", "Table")
+_PRIVATE = ("stamp", "lost")
 
 
 def _parameters(name, function):
@@ -54,11 +63,15 @@ def _python(name, value):
         yield from _parameters(name, value) if callable(value) else ()
         return
     if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
-        yield from (f"{name}.{field}" for field in value.__annotations__ if not field.startswith("_"))
+        yield from (
+            f"{name}.{field}" for field in value.__annotations__ if field not in _PRIVATE and field[0] != "_"
+        )
     elif "__init__" in vars(value) and value.__name__ not in _NEVER_MADE_BY_USERS:
         yield from _parameters(name, value.__init__)
     for member, attribute in vars(value).items():
-        if not member.startswith("_") and "Callback" not in name:  # whose methods are the framework's
+        if (
+            member[0] != "_" and member not in _PRIVATE and "Callback" not in name
+        ):  # whose methods are the framework's
             yield from (
                 _python(f"{name}.{member}", attribute)
                 if inspect.isfunction(attribute)

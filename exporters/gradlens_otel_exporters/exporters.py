@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from gradlens_otel.catalog import Histogram
 from gradlens_otel.config import SettingError, Settings
 from gradlens_otel.guard import Guard, Health
-from gradlens_otel.records import Identity, Incident, Snapshot
+from gradlens_otel.interrupts import pass_on_interrupt
+from gradlens_otel.records import Identity, Incident, Snapshot, Verdict
 
 if TYPE_CHECKING:
     from gradlens_otel_exporters.endpoint import Endpoint
@@ -70,13 +71,13 @@ class Exporters:
             for record in self._recorders:
                 self._guard("histograms")(record, metric, values)
 
-    def announce(self, incident: Incident) -> None:
+    def announce(self, incident: Incident, verdict: Verdict) -> None:
         """Tell that an incident opened, escalated or resolved, once the snapshot shows it. Never blocks."""
         if os.getpid() != self._pid:
             return
         self._refresh()
         if self._webhook:
-            self._webhook.announce(incident)
+            self._webhook.announce(incident, verdict)
 
     def close(self) -> None:
         """Deliver the final state, within bounds, and stop. Does nothing in a forked child."""
@@ -88,6 +89,8 @@ class Exporters:
             self._otlp.end()
         self._refresh()
         try:
+            if self._webhook:
+                self._guard("webhook")(self._webhook.announce_end, self._snapshot())
             for name, output in (("server", self._endpoint), ("textfile", self._textfile)):
                 if output:
                     self._guard(name)(output.linger, self._settings.linger, ended)
@@ -121,6 +124,7 @@ class Exporters:
         except SettingError:
             raise
         except Exception as error:
+            pass_on_interrupt(error)
             guard.errors += 1
             cause = f"{type(error).__name__}: {error}"
             guard.unavailable(

@@ -66,6 +66,7 @@ async def _status(request: Request) -> Response:
         phases = snapshot.series.get(catalog.PHASE, {})
         return asdict(request.app.state.source.identity) | {
             "state": snapshot.state,
+            "verdict": asdict(snapshot.verdict),
             "phase": next((phase for (phase,), current in phases.items() if current), None),
             "step": None if step is None else int(step),
             "loss": value(catalog.LOSS),

@@ -23,6 +23,8 @@ STOPPED_LINGER_SECONDS = 20.0
 _LASTING: tuple[catalog.Metric, ...] = (
     catalog.RUN_INFO,
     catalog.RUN_STATE,
+    catalog.RUN_VERDICT,
+    catalog.RUN_FAILURE,
     catalog.RUN_START,
     catalog.HEARTBEAT,
     catalog.STEP,
@@ -55,6 +57,6 @@ class Textfile:
         self._file.remove_stale_neighbours()
 
     def _leave(self) -> None:
-        final = self._snapshot()
+        final = without_paths(self._snapshot())
         lasting = {metric: final.series.get(metric, {}) for metric in _LASTING}
         self._file.write(self._exposition.render(replace(final, series=lasting)))

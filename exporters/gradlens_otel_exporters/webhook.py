@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from urllib.parse import unquote, urlsplit
 
-from gradlens_otel import __version__
+from gradlens_otel import __version__, catalog
 from gradlens_otel.guard import Guard
-from gradlens_otel.records import Identity, Incident
+from gradlens_otel.records import Identity, Incident, Snapshot, Verdict
 from gradlens_otel_exporters.encoding import to_json
 
 RETRY_AFTER_SECONDS = (1.0, 4.0, 15.0)
@@ -31,22 +31,39 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         """urllib would follow with a GET and no body, and that would pass for a delivery."""
 
 
-def payload(incident: Incident, identity: Identity) -> dict[str, object]:
+def payload(incident: Incident, verdict: Verdict, identity: Identity) -> dict[str, object]:
     """Slack shows `text` and ignores the rest, which is for programs."""
-    resolved = incident.resolved_step is not None
-    where = f"run {identity.run}" + (f", rank {identity.rank}" if identity.world_size > 1 else "")
-    if resolved:
-        text = f"[resolved] {incident.kind} in {where} ended at step {incident.resolved_step}."
-    else:
+    if incident.resolved_step is None:
         layer = f", layer {incident.layer}" if incident.layer else ""
-        text = f"[{incident.severity}] {incident.kind} in {where}{layer}, from step {incident.step}."
+        text = (
+            f"[{incident.severity}] {incident.kind} in {_where(identity)}{layer}, from step {incident.step}."
+        )
+        return _post_of(f"{text} {incident.message}", "firing", verdict, identity) | asdict(incident)
+    text = f"[resolved] {incident.kind} in {_where(identity)} ended at step {incident.resolved_step}."
+    rest = "" if verdict.level == "recovered" else f" The run's verdict is {verdict.level}: {verdict}"
+    return _post_of(f"{text} {incident.message}{rest}", "resolved", verdict, identity) | asdict(incident)
+
+
+def last_payload(snapshot: Snapshot, identity: Identity) -> dict[str, object]:
+    """Of a bad end. It has an incident's fields too, so that a receiver of those can read it."""
+    verdict, step = snapshot.verdict, int(snapshot.series.get(catalog.STEP, {}).get((), 0))
+    ending = asdict(Incident("stall", "critical", step, step, str(verdict))) | {"kind": "run_ended"}
+    text = f"[critical] {_where(identity)} has ended. {verdict}"
+    return _post_of(text, "firing", verdict, identity) | ending
+
+
+def _where(identity: Identity) -> str:
+    return f"run {identity.run}" + (f", rank {identity.rank}" if identity.world_size > 1 else "")
+
+
+def _post_of(text: str, status: str, verdict: Verdict, identity: Identity) -> dict[str, object]:
     return {
-        "text": html.escape(f"{text} {incident.message}", quote=False),  # to Slack, <...> is markup
-        "status": "resolved" if resolved else "firing",
+        "text": html.escape(text, quote=False),  # to Slack, <...> is markup
+        "status": status,
+        "verdict": asdict(verdict),
         "run": identity.run,
         "rank": identity.rank,
         "host": identity.host,
-        **asdict(incident),
     }
 
 
@@ -60,19 +77,23 @@ class Webhook:
         self._identity = identity
         self._guard = guard
         self._retry_after = retry_after
-        self._waiting: queue.SimpleQueue[Incident | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[dict[str, object] | None] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._abandoned = False
         self._thread = threading.Thread(target=self._run, name="gradlens-webhook", daemon=True)
         self._thread.start()
 
-    def announce(self, incident: Incident) -> None:
+    def announce(self, incident: Incident, verdict: Verdict) -> None:
         if incident.severity == "info":
             return
         if self._waiting.qsize() < MAX_WAITING:
-            self._waiting.put(incident)
+            self._waiting.put(payload(incident, verdict, self._identity))
         else:
             self._guard.count(DeliveryError(f"{MAX_WAITING} incidents are already waiting"))
+
+    def announce_end(self, snapshot: Snapshot) -> None:
+        if snapshot.verdict.level == "critical":
+            self._waiting.put(last_payload(snapshot, self._identity))
 
     def end(self) -> None:
         """Give what is waiting a last, short chance: the fault that ends a run matters most."""
@@ -86,11 +107,11 @@ class Webhook:
             self._guard.count(DeliveryError("the run ended before the address answered"))
 
     def _run(self) -> None:
-        while (incident := self._waiting.get()) is not None and not self._abandoned:
-            self._guard(self._deliver, incident)
+        while (post := self._waiting.get()) is not None and not self._abandoned:
+            self._guard(self._deliver, post)
 
-    def _deliver(self, incident: Incident) -> None:
-        body = to_json(payload(incident, self._identity))
+    def _deliver(self, post: dict[str, object]) -> None:
+        body = to_json(post)
         for pause in (*self._retry_after, None):
             try:
                 self._post(body)
@@ -108,7 +129,7 @@ class Webhook:
                 break
             if self._closing.wait(pause):
                 time.sleep(min(pause, CLOSING_RETRY_SECONDS))
-        self._guard.count(DeliveryError(f"{incident.kind} was not delivered: {cause}"))
+        self._guard.count(DeliveryError(f"{post['kind']} was not delivered: {cause}"))
         self._guard.reason = "errors"  # until a delivery works; the next incident is tried all the same
 
     def _post(self, body: bytes) -> None:

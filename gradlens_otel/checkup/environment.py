@@ -5,11 +5,11 @@ import platform
 import socket
 from collections.abc import Iterator
 from importlib import import_module, metadata
-from pathlib import Path
 
 from gradlens_otel import __version__
 from gradlens_otel.checkup import Result
 from gradlens_otel.config import SettingError, Settings
+from gradlens_otel.paths import absolute
 from gradlens_otel_exporters.access import read_token, tls_context
 from gradlens_otel_exporters.exporters import otlp_wanted
 
@@ -49,7 +49,7 @@ def check_outputs(settings: Settings, *, port: bool) -> Iterator[Result]:
         yield _access(settings)
     for name in ("directory",) * settings.store + ("file_sd", "textfile"):
         if folder := getattr(settings, name):
-            yield _folder(name, Path(folder).expanduser().absolute())
+            yield _folder(name, folder)
     if otlp_wanted():
         try:
             import_module("gradlens_otel_exporters.otlp").exporter_class()
@@ -91,9 +91,13 @@ def _access(settings: Settings) -> Result:
     return Result("access", "ok", f"{who} can read the endpoint, {'with' if tls else 'without'} TLS")
 
 
-def _folder(setting: str, folder: Path) -> Result:
+def _folder(setting: str, path: str) -> Result:
+    fix = f"Set GRADLENS_{setting.upper()} to a folder that you can write."
+    try:
+        folder = absolute(path)
+    except OSError as error:
+        return Result(setting, "failed", f"{path} cannot be found: {error.strerror}", fix)
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if existing.is_dir() and os.access(existing, os.W_OK | os.X_OK):
         return Result(setting, "ok", f"{folder} can be written")
-    fix = f"Set GRADLENS_{setting.upper()} to a folder that you can write."
     return Result(setting, "failed", f"{existing} is not a folder that can be written", fix)

@@ -4,7 +4,6 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from gradlens_otel.collectors.courier import Courier
 from gradlens_otel.collectors.internals import has_peers, is_capturing, unobserved
 from gradlens_otel.collectors.layout import is_a
 from gradlens_otel.collectors.norms import Norms
+from gradlens_otel.interrupts import pass_on_interrupt
 
 Measured = tuple[list[Tensor], float | Tensor]  # the gradients, and the norm of them all
 
@@ -54,13 +54,16 @@ class Clipper:
     def _parameters(self) -> list[Tensor]:
         return list({id(p): p for root in self._live_roots() for p in root.parameters()}.values())
 
+    @unobserved
     def _measure(self, parameters: list[Tensor]) -> Measured | None:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if are_plain(gradients):
-            with suppress(RuntimeError, TypeError), unobserved():
+            try:
                 self._courier.land()
                 self._norms(gradients)
                 return gradients, self._norms.total()
+            except (RuntimeError, TypeError) as error:
+                pass_on_interrupt(error)
         return None
 
 
@@ -69,22 +72,21 @@ def are_plain(gradients: list[Tensor]) -> bool:
     return set(map(type, gradients)) == {Tensor} and (couriers.on_host(gradients[0]) or not is_capturing())
 
 
+@unobserved
 def _scale(gradients: list[Tensor], total: float | Tensor, max_norm: float) -> Tensor:
     """With the margin that torch uses, and with its results for NaN and infinity."""
     dtype = torch.float64 if gradients[0].dtype is torch.float64 else torch.float32
     if isinstance(total, float):
         if not (factor := max_norm / (total + 1e-6)) >= 1:
-            with unobserved():
-                torch._foreach_mul_(gradients, torch.scalar_tensor(factor, dtype=dtype, device="cpu"))
+            torch._foreach_mul_(gradients, torch.scalar_tensor(factor, dtype=dtype, device="cpu"))
         return torch.scalar_tensor(math.inf if total > _LARGEST[dtype] else total, dtype=dtype, device="cpu")
     groups = defaultdict(list)
     for gradient in gradients:
         groups[gradient.device, gradient.dtype].append(gradient)
-    with unobserved():
-        factors = (max_norm / (total + 1e-6)).clamp(max=1).to(dtype)
-        for (device, _), group in groups.items():
-            torch._foreach_mul_(group, factors.to(device))
-        return total.to(dtype)
+    factors = (max_norm / (total + 1e-6)).clamp(max=1).to(dtype)
+    for (device, _), group in groups.items():
+        torch._foreach_mul_(group, factors.to(device))
+    return total.to(dtype)
 
 
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float32, torch.float64)}

@@ -1,7 +1,6 @@
 """The training thread's side of the monitor: hooks in, one `Step` out for each `log()`."""
 
 import math
-import os
 import sys
 import threading
 import time
@@ -21,18 +20,20 @@ from gradlens_otel.collectors.gradients import Gradients, Part, Reading
 from gradlens_otel.collectors.internals import can_follow_backward, dispatch_modes, is_transformed, untraced
 from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.collectors.liveness import Liveness
-from gradlens_otel.collectors.names import LONGEST_PATH, Names, shortened
+from gradlens_otel.collectors.names import Names, shortened
 from gradlens_otel.collectors.optimizers import Optimizers
 from gradlens_otel.collectors.phases import Phases
 from gradlens_otel.collectors.probes import Probes
 from gradlens_otel.collectors.sampling import Sampler
 from gradlens_otel.collectors.scaler import ScalerFinder
 from gradlens_otel.collectors.sharing import Sharing
+from gradlens_otel.collectors.soundness import check_weights
 from gradlens_otel.collectors.step import Number, Step
 from gradlens_otel.collectors.tags import Tags
 from gradlens_otel.collectors.waits import Waits
 from gradlens_otel.collectors.weights import WeightNorms
 from gradlens_otel.guard import Health
+from gradlens_otel.interrupts import pass_on_interrupt
 
 _MOST_COMPLAINTS = 100
 _MOST_METRICS = 1000  # names in a run
@@ -97,6 +98,7 @@ class Collection:
         self.probes.stop()
         self._guard(self._read_unclipped)
         self._guard(self._gradients.finish)
+        self._gradients.clearing.stop()
 
     def release(self) -> None:
         """Let go of the model, so that a closed monitor keeps no memory alive."""
@@ -122,12 +124,17 @@ class Collection:
         """It goes through the queue, so that it comes after the steps logged before it."""
         self.hand_over(Step(self.step, time.monotonic(), [], ticket=self.courier.sent, rebaseline=True))
 
-    def checkpoint(self, path: object) -> None:
-        text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
-        text = shortened(text, "checkpoints' paths", self._values_guard, LONGEST_PATH)
-        step = Step(self.step, time.monotonic(), [], wall_time=time.time(), checkpoint=text)
-        if self.active and threading.get_ident() == self.thread:  # no step has tried these weights yet
-            step.weights_after = self._weights_guard(self._sampler.weights.norms, self.layout)
+    def checkpoint(self, path: str, wall_time: float) -> None:
+        path = shortened(path, "checkpoints' paths", self._values_guard)
+        self._check_weights(Step(self.step, time.monotonic(), [], wall_time=wall_time, checkpoint=path))
+
+    def check_last_weights(self) -> None:
+        if self.phases.started or self._has_read:
+            self._check_weights(Step(self.step, time.monotonic(), [], last=True))
+
+    def _check_weights(self, step: Step) -> None:
+        if threading.get_ident() == self.thread:
+            step.soundness = self._weights_guard(check_weights, self.layout, self.courier)
         step.ticket = self.courier.sent
         self.hand_over(step)
 
@@ -145,6 +152,7 @@ class Collection:
                     raise ValueError("reading it would wait for the device")
                 self.step = int(step)
             except Exception as error:
+                pass_on_interrupt(error)
                 self._ignore("step", error)
 
     def log(self, loss: object, metrics: object, samples: object, tokens: object) -> None:
@@ -193,6 +201,7 @@ class Collection:
         try:
             return None if value is None else self.courier.number(value)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            pass_on_interrupt(error)
             self._ignore(name, error)
             return None
 

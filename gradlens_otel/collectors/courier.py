@@ -118,10 +118,13 @@ class Courier:
 
     def land(self) -> None:
         """Fill the arrays whose copies have arrived. Calls no device, and never blocks."""
-        if not self._in_flight or not self._landing.acquire(blocking=False):
-            return
+        held: list[bool] = []
         try:
-            while self._in_flight:
+            if (
+                self._in_flight
+            ):  # in one call, so that no interrupt comes between taking the lock and noting that
+                held += filter(None, map(self._landing.acquire, [False]))
+            while held and self._in_flight:
                 buffer, values = self._in_flight[0]
                 arrived = buffer.array[: len(values)]
                 if (arrived == _NOT_YET).any():
@@ -131,7 +134,8 @@ class Courier:
                 self._spare[len(buffer.array), buffer.tensor.dtype].append(buffer)
                 self.landed += 1
         finally:
-            self._landing.release()
+            if held:
+                self._landing.release()
 
 
 def settle(number: float | Floats) -> float:

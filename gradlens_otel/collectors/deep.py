@@ -176,7 +176,7 @@ def _results(statistic: Statistic, tensor: Tensor, names: Names) -> dict[str, Te
     )
     results = {}
     for key, value in named.items():
-        if (name := names.admit(key)) is None:
+        if (name := names.admit(str(key).encode(errors="replace").decode())) is None:
             continue
         number = (
             value.detach()

@@ -152,22 +152,22 @@ def _found(source: Source, layer: str | None, *details: object) -> Diagnosis:
     return Diagnosis(layer, source, _MESSAGES[source].format(shown, *details))
 
 
+@unobserved
 def _flaw(value: Any, masks: bool = False) -> str | None:
     """With `masks`, minus infinity is let pass in what needs no gradient: attention masks hold it on purpose."""
-    with unobserved():
-        flaw = None
-        for given in tensors_in(value):
-            tensor = given.to_local() if hasattr(given, "to_local") else given
-            if (
-                not tensor.is_floating_point()
-                or tensor.element_size() < 2
-                or tensor.is_nested
-                or not is_readable(tensor)
-            ):
-                continue
-            tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
-            if tensor.isnan().any():
-                return "NaN"
-            if (tensor.isposinf() if masks and not given.requires_grad else tensor.isinf()).any():
-                flaw = "infinity"
-        return flaw
+    flaw = None
+    for given in tensors_in(value):
+        tensor = given.to_local() if hasattr(given, "to_local") else given
+        if (
+            not tensor.is_floating_point()
+            or tensor.element_size() < 2
+            or tensor.is_nested
+            or not is_readable(tensor)
+        ):
+            continue
+        tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+        if tensor.isnan().any():
+            return "NaN"
+        if (tensor.isposinf() if masks and not given.requires_grad else tensor.isinf()).any():
+            flaw = "infinity"
+    return flaw

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradlens_otel.collectors import courier as couriers
+from gradlens_otel.collectors.clearing import Clearing
 from gradlens_otel.collectors.courier import Courier, Gathered, is_readable, settle
 from gradlens_otel.collectors.direction import Direction
 from gradlens_otel.collectors.internals import current_backward, has_peers, is_capturing, unobserved
@@ -25,6 +26,7 @@ from gradlens_otel.collectors.scaler import Scale, ScalerFinder
 from gradlens_otel.collectors.spread import WHOLE, Spread, Spreads, local
 from gradlens_otel.collectors.weights import WeightNorms, is_plain
 from gradlens_otel.guard import Guard
+from gradlens_otel.interrupts import pass_on_interrupt
 from gradlens_otel.records import Floats
 
 _gradient_of = attrgetter("grad")
@@ -51,6 +53,7 @@ class Reading:
     spread: Spread
     number: int  # counts the readings
     weights: WeightNorms | None = None  # on a device
+    kept: float | Floats = 0.0  # above 0 if it was added to the last update's gradient
 
 
 class Part(NamedTuple):
@@ -75,6 +78,9 @@ class Gradients:
         self, courier: Courier, scaler: ScalerFinder, guard: Guard, spill: Callable[[list[Part]], None]
     ) -> None:
         self.spreads = Spreads()
+        self.clearing = Clearing(courier, guard)
+        self._smallest = 0  # the position of the parameter that `clearing` follows
+        self._has_optimizer = False
         self._readings = 0
         self._courier = courier
         self._scaler = scaler
@@ -92,6 +98,7 @@ class Gradients:
         self._weight_positions: list[int] = []
         self._inside_backward = -1  # the backward pass during which an optimizer stepped
 
+    @unobserved
     def read(self, layout: Layout, fired: list[int], by_hand: bool) -> Reading | None:
         before, self.pending = self.pending, None
         distributed = has_peers()
@@ -114,15 +121,15 @@ class Gradients:
             if not is_readable(present[0]):
                 return self._unreadable("device", f"tensors on {present[0].device} cannot be read")
         self._scaler.search()
-        with unobserved():
-            selection = self._select(layout, gradients, present)
-            norms = self._norms(present + self._weights)
-            direction, scale = self._direction(present), self._scaler.scale()
+        selection = self._select(layout, gradients, present)
+        norms = self._norms(present + self._weights)
+        direction, scale = self._direction(present), self._scaler.scale()
         if before is not None and _was_skipped(before, scale, self._parts):
             self._spill([Part(before, None, None)])
         self._readings += 1
         ambiguous = self._scaler.ambiguous
         self.pending = Reading(selection, norms, direction, fired, scale, ambiguous, spread, self._readings)
+        self.pending.kept = self.clearing.kept(layout.parameters[self._smallest])
         if self._weights:
             rest = Gathered(norms.size, norms.pieces, False, slice(len(present), None))
             trainable = [True] * len(self._weights)
@@ -136,6 +143,7 @@ class Gradients:
             self._inside_backward, self.pending = task, None
             return
         reading = self.pending
+        self.clearing.updated = self._has_optimizer = True
         if self._scaler.confirm(optimizer) and reading is not None:
             scale = self._scaler.scale()
             reading.scale = scale and scale._replace(unscaled=frozenset())
@@ -155,6 +163,7 @@ class Gradients:
         """End the step, and give its gradient."""
         parts, pending = self._parts, self.pending
         self._parts, self.pending = [], None
+        self.clearing.updated |= not self._has_optimizer
         if pending is None:
             return parts
         if not parts:
@@ -172,10 +181,10 @@ class Gradients:
             return [Part(pending, None, None)]
         return parts
 
+    @unobserved
     def total(self) -> float | Tensor:
         """The norm of this rank's gradients, as they were at the last reading."""
-        with unobserved():
-            return self._norms.total()
+        return self._norms.total()
 
     def forget(self) -> None:
         """The gradients have moved on from the last reading, and cannot be read again."""
@@ -209,11 +218,16 @@ class Gradients:
         if key != self._key or self._selection is None:
             has_gradient = np.array([gradient is not None for gradient in gradients])
             trainable = np.array([parameter.requires_grad for parameter in layout.parameters])
-            self._key, self._selection = key, Selection(layout.names, has_gradient, trainable)
+            self._key, self._selection = None, Selection(layout.names, has_gradient, trainable)
+            self._smallest = min(
+                np.flatnonzero(has_gradient).tolist(), key=lambda i: layout.parameters[i].numel()
+            )
+            self.clearing.stop()
             self._probe = Direction(present, self._courier)
             self._weight_positions = [i for i, one in enumerate(layout.parameters) if _is_read_too(one)]
             self._weights = [layout.parameters[position] for position in self._weight_positions]
             self._norms = Norms(self._courier, extra=len(self._weights))
+            self._key = key
         return self._selection
 
     def _direction(self, present: list[Tensor]) -> Floats | None:
@@ -221,7 +235,8 @@ class Gradients:
             return None
         try:
             return self._probe(present)
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError) as error:
+            pass_on_interrupt(error)
             self._key = None
             return None
 

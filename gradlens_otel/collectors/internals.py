@@ -1,5 +1,6 @@
 """The private corners of torch that the collectors rely on, kept in one place."""
 
+import functools
 import importlib
 import sys
 import threading
@@ -12,6 +13,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
+
+from gradlens_otel.interrupts import pass_on_interrupt
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,7 +49,8 @@ def can_follow_backward() -> bool:
             and current_node() is not NotImplemented
             and callable(torch.autograd.Variable._execution_engine.queue_callback)
         )
-    except Exception:
+    except Exception as error:
+        pass_on_interrupt(error)
         return False
 
 
@@ -160,23 +164,24 @@ def is_capturing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-class unobserved:
-    """A context in which our own operations reach neither autograd nor the user's dispatch modes.
+def unobserved(function: F) -> F:
+    """The function's operations reach neither autograd nor the user's dispatch modes.
 
     Selective checkpointing replays operations by their order, so an extra one would change the gradients.
     Tensor subclasses keep their own dispatch: some have no memory, and reading one without it would crash.
+    It is no context manager, since an interrupt can come as `__exit__` begins, and would leave gradients off.
     """
 
-    __slots__ = ("_grad", "_modes")
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        grad = _C.is_grad_enabled()
+        try:
+            _C._set_grad_enabled(False)
+            if not dispatch_modes():
+                return function(*arguments, **named)
+            with _disable_current_modes():
+                return function(*arguments, **named)
+        finally:
+            _C._set_grad_enabled(grad)
 
-    def __enter__(self) -> None:
-        self._grad = torch.is_grad_enabled()
-        _C._set_grad_enabled(False)
-        self._modes = _disable_current_modes() if dispatch_modes() else None
-        if self._modes is not None:
-            self._modes.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        if self._modes is not None:
-            self._modes.__exit__(None, None, None)
-        _C._set_grad_enabled(self._grad)
+    return cast(F, call)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from gradlens_otel.bounds import NAME_CHARACTERS, abbreviated
 from gradlens_otel.records import Floats
 
 ROOT = "(root)"
@@ -76,7 +77,7 @@ class Layout:
         parameter_names, owners = [], []
         layers: dict[str, int] = {}
         measured: dict[str, None] = {}
-        found = [pair for prefix, root in roots.items() for pair in self._walk(root, prefix)]
+        found = [pair for prefix, root in roots.items() for pair in self._walk(root, _join("", prefix))]
         shards = self._shards()
         for path, module in found:
             layer = f".{path}.".partition(".parametrizations.")[0].strip(".") or ROOT
@@ -160,4 +161,4 @@ def _tables(module: nn.Module) -> list[dict[str, Any]]:
 
 
 def _join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+    return abbreviated(f"{path}.{name}" if path else name, NAME_CHARACTERS)

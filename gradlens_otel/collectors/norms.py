@@ -14,6 +14,7 @@ from torch.linalg import vector_norm
 
 from gradlens_otel.collectors import courier as couriers
 from gradlens_otel.collectors.courier import Courier, Gathered, widest_float
+from gradlens_otel.interrupts import pass_on_interrupt
 from gradlens_otel.records import Floats
 
 # torch's CPU norm sums in float32, and is 0.4% low at 50M elements. So it gets no more than this at a time.
@@ -55,8 +56,9 @@ class Norms:
         if len(tensors) == self._count and not (self._empty and any(tensors[i].numel() for i in self._empty)):
             try:
                 return self._read(tensors)
-            except (RuntimeError, TypeError):
-                pass  # a tensor has changed its device, type or size, or become sparse
+            except (RuntimeError, TypeError) as error:  # a tensor's device, type, size or layout has changed
+                pass_on_interrupt(error)
+        self._count = -1
         self._plan(tensors)
         self._count = len(tensors)
         return self._read(tensors)

@@ -70,11 +70,12 @@ class Probes:
             hook.attach()
             hook.listener = self._on_forward
 
+    @unobserved
     def after_backward(self, layout: Layout) -> None:
         if self._deep_now and self._deep is not None and not is_capturing():
-            with unobserved():
-                self._health.guard("deep")(self._deep.after_backward, layout)
+            self._health.guard("deep")(self._deep.after_backward, layout)
 
+    @unobserved
     def finish(self, layout: Layout) -> Probed | None:
         """End a step, and prepare the next."""
         if (self._deep_now or self._blame is not None) and is_capturing():
@@ -82,11 +83,10 @@ class Probes:
         deep = blame = None
         self._wait -= 1
         try:
-            with unobserved():
-                if self._deep_now and self._deep is not None:
-                    deep, self._wait = self._health.guard("deep")(self._deep.finish), self.every - 1
-                if self._blame is not None:
-                    blame = self._health.guard("deep")(self._blame.finish)
+            if self._deep_now and self._deep is not None:
+                deep, self._wait = self._health.guard("deep")(self._deep.finish), self.every - 1
+            if self._blame is not None:
+                blame = self._health.guard("deep")(self._blame.finish)
         finally:
             self.stop()
         self.wanted = self._deep is not None
@@ -109,7 +109,6 @@ class Probes:
     def _on_forward(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if not torch.is_grad_enabled() or is_transformed() or is_capturing():
             return
-        with unobserved():
-            for probe in (self._deep if self._deep_now else None, self._blame):
-                if probe is not None:
-                    self._health.guard("deep")(probe.observe, layer, module, inputs, output)
+        for probe in (self._deep if self._deep_now else None, self._blame):
+            if probe is not None:
+                self._health.guard("deep")(unobserved(probe.observe), layer, module, inputs, output)

@@ -89,6 +89,7 @@ class Sampler:
         self._activations.discard()
         self.weights.discard()
 
+    @unobserved
     def after_backward(self, layout: Layout) -> None:
         if is_capturing():
             return
@@ -99,8 +100,7 @@ class Sampler:
             return
         self._backwards += 1
         if self._backwards == 1:
-            with unobserved():
-                self._dead_guard(self._dead_units.observe_gradients, layout, self._samples)
+            self._dead_guard(self._dead_units.observe_gradients, layout, self._samples)
             if result.full:
                 result.weights = self._weights_guard(self.weights.norms, layout)
             if result.weights is not None and not self.weights.compared:
@@ -124,9 +124,8 @@ class Sampler:
         self.flops.seconds += seconds or 0.0
         more_rows = again = False
         if result is not None:
-            with unobserved():
-                result.activations = self._activations_guard(self._activations.finish)
-                result.dead_units = self._dead_guard(self._dead_units.finish)
+            result.activations = self._activations_guard(unobserved(self._activations.finish))
+            result.dead_units = self._dead_guard(unobserved(self._dead_units.finish))
             unbroken = self._absences == FORWARD.absences or self.hook.compiled
             if self.flops.counting and unbroken:
                 result.flops = self._flops_guard(self.flops.finish, layout, self.hook.compiled)
@@ -189,13 +188,13 @@ class Sampler:
         self._calls[key] += 1
         return True
 
+    @unobserved
     def _observe_units(self, layer: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        with unobserved():
-            self._dead_units.observe(layer, module, measurable(inputs))
+        self._dead_units.observe(layer, module, measurable(inputs))
 
+    @unobserved
     def _observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        with unobserved():
-            self._activations.observe(layer, module, measurable(inputs), measurable(output))
+        self._activations.observe(layer, module, measurable(inputs), measurable(output))
 
 
 def _compiler_has_run() -> bool:

@@ -67,6 +67,7 @@ class Sharing:
         self._miss()
         return None
 
+    @unobserved
     def measure(self, layout: Layout) -> Measured | None:
         """Call to clip. None if the gradients have visibly changed since backward, or are not plain tensors."""
         owed, marks = self.owed, self._marks
@@ -80,10 +81,9 @@ class Sharing:
             return None
         if owed is not None and self._gradients.read(layout, owed, by_hand=False) is not None:
             return present, self._gradients.total()
-        with unobserved():
-            norms = self._norms(present)
-            self._try(self._gradients.pending, norms)
-            return present, self._norms.total()
+        norms = self._norms(present)
+        self._try(self._gradients.pending, norms)
+        return present, self._norms.total()
 
     def _miss(self) -> None:
         self._broken = True

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from gradlens_otel.collectors.gradients import Part
 from gradlens_otel.collectors.probes import Probed
 from gradlens_otel.collectors.sampling import Sampled
+from gradlens_otel.collectors.soundness import Soundness
 from gradlens_otel.collectors.weights import WeightNorms
 from gradlens_otel.records import Floats
 
@@ -29,13 +30,15 @@ class Step:
     learning_rates: list[Number] = field(default_factory=list)
     sampled: Sampled | None = None
     probed: Probed | None = None
-    # Taken only when something is not finite: at the end of backward, and at log(). Also for a checkpoint.
+    # Taken only when something is not finite: at the end of backward, and at log().
     weights_before: WeightNorms | None = None
     weights_after: WeightNorms | None = None
     rebaseline: bool = False  # no step at all, but the user's word that a planned change comes here
     checkpoint: str | None = None  # no step either: a checkpoint was saved to this path
+    last: bool = False  # nor this: the run ends here
+    soundness: Soundness | None = None  # of the weights, at those two
     tags: dict[str, object] | None = None  # nor this: the labels of the steps that follow
 
     @property
     def is_word(self) -> bool:
-        return self.rebaseline or self.checkpoint is not None or self.tags is not None
+        return self.rebaseline or self.last or self.checkpoint is not None or self.tags is not None

@@ -10,10 +10,10 @@ from torch import Tensor
 from gradlens_otel.collectors import courier as couriers
 from gradlens_otel.collectors.names import Names, shortened
 from gradlens_otel.guard import Guard
+from gradlens_otel.interrupts import pass_on_interrupt
 
 MOST_TAGS = 100  # names in a run, each of which is a column to a reader
-# Of all live tags, as JSON. Each mark stores them all, and the smallest store must hold a thousand marks.
-MOST_BYTES = 500
+MOST_BYTES = 4096  # of all live tags, as JSON, since each mark stores them all
 
 
 class Tags:
@@ -38,6 +38,7 @@ class Tags:
                     raise ValueError(f"all tags together may take {MOST_BYTES} bytes. None removes one")
                 live[name] = value
             except (TypeError, ValueError, RuntimeError) as error:
+                pass_on_interrupt(error)
                 self._guard.say_once("tag", f"mark() ignores {name[:40]!r}: {str(error)[:200]}.")
         self.live = live
         return live != before

@@ -48,8 +48,7 @@ class Taps:
         @untraced
         def hook(*gradients: object) -> None:
             if gradients[0] is not None and not is_transformed() and not is_capturing():
-                with unobserved():
-                    self._guard(listener, *gradients)
+                self._guard(unobserved(listener), *gradients)
 
         hook.__torch_unserializable__ = True  # type: ignore[attr-defined]
         return hook

@@ -79,29 +79,30 @@ class Weights:
     def compared(self) -> bool:
         return self._update is not None and bool(self._update.changes)
 
+    @unobserved
     def norms(self, layout: Layout) -> WeightNorms | None:
         if is_capturing():
             return None
         positions = [i for i, parameter in enumerate(layout.parameters) if is_plain(parameter)]
         parameters = [layout.parameters[position] for position in positions]
-        with unobserved():
-            norms = self._norms(parameters)
+        norms = self._norms(parameters)
         return WeightNorms(layout.names, positions, [p.requires_grad for p in parameters], norms)
 
+    @unobserved
     def hold(self, layout: Layout, before: WeightNorms) -> None:
         trainable = {p: layout.parameters[p] for p in before.positions if layout.parameters[p].requires_grad}
         limit = _bytes_for_each([parameter.nbytes for parameter in trainable.values()])
         self._held, self._update = {}, Update(before, [])
-        with unobserved():
-            for position, parameter in trainable.items():
-                stride = _stride(parameter, limit)
-                self._held[position] = (
-                    parameter,
-                    stride,
-                    _sample(parameter, stride).clone(),
-                    form_of(parameter),
-                )
+        for position, parameter in trainable.items():
+            stride = _stride(parameter, limit)
+            self._held[position] = (
+                parameter,
+                stride,
+                _sample(parameter, stride).clone(),
+                form_of(parameter),
+            )
 
+    @unobserved
     def compare(self, mask: NDArray[np.bool_]) -> None:
         if self._update is None or len(mask) != len(self._update.before.names.parameters):
             return
@@ -109,15 +110,14 @@ class Weights:
             return self.discard()
         held = {position: self._held.pop(position) for position in list(self._held) if mask[position]}
         positions, factors, changes = [], [], []
-        with unobserved():
-            for position, (parameter, stride, copy, form) in held.items():
-                if form != form_of(parameter):
-                    continue
-                positions.append(position)
-                changes.append(copy.sub_(_sample(parameter, stride)))
-                factors.append(parameter.numel() / copy.numel())
-            if positions:
-                self._update.changes.append((positions, factors, Norms(self._courier)(changes)))
+        for position, (parameter, stride, copy, form) in held.items():
+            if form != form_of(parameter):
+                continue
+            positions.append(position)
+            changes.append(copy.sub_(_sample(parameter, stride)))
+            factors.append(parameter.numel() / copy.numel())
+        if positions:
+            self._update.changes.append((positions, factors, Norms(self._courier)(changes)))
 
     def finish(self, trained: NDArray[np.bool_]) -> Update | None:
         """`trained` marks the parameters of known optimizers. One that had no turn says nothing of them."""

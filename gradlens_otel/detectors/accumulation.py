@@ -5,7 +5,7 @@ import math
 from gradlens_otel.detectors.baseline import Baselines
 from gradlens_otel.records import Sample
 
-HINT = "; each gradient points the same way as the last, so check that zero_grad() is called."
+HINT = "; each gradient is added to the last, so check that zero_grad() is called."
 
 _HINT_STEPS = 5
 _STEPS = 20

@@ -20,7 +20,7 @@ class BadResume:
 
     lost_share: float = 0.25  # of the fall in the loss that the run had achieved
     rate_factor: float = 2.0
-    steps: int = 200  # for which the incident stays open, unless the loss comes back sooner
+    steps: int = 200  # for which a wrong learning rate keeps it open; after that, only a high loss does
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None
@@ -77,6 +77,10 @@ class BadResume:
                 self._open(f"its loss is {self._losses[0]:.4g}, where it was {self._was:.4g}", "checkpoint")
             elif self._seen >= _LOSSES and (self._finding is None or (self._by_loss and not high)):
                 self._left = 0
+            if high and self._finding is not None:
+                self._left = max(self._left, 1)
+        elif self._by_loss:
+            self._left = max(self._left, 1)
         return self._finding if self._left else None
 
     def _open(self, symptom: str, what: str) -> None:

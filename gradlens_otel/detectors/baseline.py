@@ -32,7 +32,7 @@ class Baselines:
         self.gradient: float | None = None
         self.row: Floats | None = None  # the layers' gradient norms, by column of `layers`
 
-        self.aligned = 0  # gradients in a row that point the same way as the one before
+        self.aligned = 0  # gradients in a row that were added to the one before, and point the same way
         self.aligned_since = 0
         self.gradient_early = 0.0  # the usual norm at the start, or while the loss first fell
         self.gradient_highest = 0.0  # the highest norm that was ever usual
@@ -86,7 +86,8 @@ class Baselines:
         if self.idle and self.row is not None:
             self._leave_out_idle(self.row)
         if sample.gradient_cosine is not None:
-            self.aligned = self.aligned + 1 if sample.gradient_cosine > _ALIGNED and not self.idle else 0
+            piles = sample.gradients_kept and sample.gradient_cosine > _ALIGNED and not self.idle
+            self.aligned = self.aligned + 1 if piles else 0
             if self.aligned == 1:
                 self.aligned_since = sample.step
         if sample.learning_rate is not None:

@@ -1,58 +1,59 @@
-"""Which saved checkpoints are safe to go back to."""
+"""The run's latest checkpoints, and which of them are safe to go back to."""
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from gradlens_otel.catalog import BLOW_UPS, OF_THE_PROCESS, Kind
-from gradlens_otel.records import Checkpoint
+from gradlens_otel.catalog import BLOW_UPS, Kind
+from gradlens_otel.history.advice import usable
+from gradlens_otel.records import Checkpoint, FileState
 
 # While one of these is open, the weights are not worth keeping.
 HARMFUL: tuple[Kind, ...] = (*BLOW_UPS, "bad_resume")
+_KEPT = 200
 
 
 class Checkpoints:
     def __init__(self) -> None:
-        self.saved: deque[Checkpoint] = deque(maxlen=200)
+        self.saved: list[Checkpoint] = []
         self.changed: deque[Checkpoint] = deque(maxlen=1000)  # for the run store to take
         self.gaps: deque[float] = deque(maxlen=5)  # seconds for which the latest ones were waited
-        self.since = 0.0  # the time of the last one, or of this process's start
+        self.since = 0.0  # of the last one, or of this process's start, on the monotonic clock
 
-    def add(self, checkpoint: Checkpoint) -> None:
+    def add(self, checkpoint: Checkpoint, now: float) -> None:
         """A path that is written again no longer holds what it did."""
-        kept = [old for old in self.saved if old.path != checkpoint.path]
-        if len(kept) >= (self.saved.maxlen or 0):  # the last healthy one must outlast any number of others
-            kept.remove(next((old for old in kept if not old.healthy), kept[0]))
-        self.saved.clear()
-        self.saved.extend([*kept, checkpoint])
+        for place, old in enumerate(self.saved):
+            if old.path == checkpoint.path:
+                self._change(place, file="overwritten")
+        if len(self.saved) >= _KEPT:  # the last healthy one must outlast any number of others
+            self.saved.remove(next((old for old in self.saved if old.lost or not old.healthy), self.saved[0]))
+        self.saved.append(checkpoint)
         self.changed.append(checkpoint)
         if self.since:
-            self.gaps.append(checkpoint.time - self.since)
-        self.since = checkpoint.time
+            self.gaps.append(now - self.since)
+        self.since = now
+
+    def follow_files(self, found: Mapping[float, tuple[FileState, str]]) -> None:
+        last_at = {one.path: one.time for one in self.saved}
+        for place, one in enumerate(self.saved):
+            if one.time in found and last_at[one.path] == one.time:
+                self._change(place, file=found[one.time][0], stamp=found[one.time][1])
 
     def spoil(self, onset: int) -> None:
         """Trouble is found some steps after it begins, and a checkpoint may have been saved in between."""
-        for place, checkpoint in enumerate(list(self.saved)):
-            if checkpoint.healthy and checkpoint.step >= onset:
-                self.saved[place] = replace(checkpoint, healthy=False)
-                self.changed.append(self.saved[place])
+        for place, checkpoint in enumerate(self.saved):
+            if checkpoint.step >= onset:
+                self._change(place, healthy=False)
 
     def rewind(self, step: int) -> None:
         """The run does `step` again, so what was saved from there on belongs to a course that it left."""
-        self.saved = deque((one for one in self.saved if one.step < step), self.saved.maxlen)
+        self.saved = [one for one in self.saved if one.step < step]
 
-    def last_healthy(self, kind: Kind | None = None, onset: int = 0) -> Checkpoint | None:
-        any_step = kind is None or kind in OF_THE_PROCESS
-        return next(
-            (one for one in reversed(self.saved) if one.healthy and (any_step or one.step < onset)), None
-        )
+    def last_healthy(self) -> Checkpoint | None:
+        return next(reversed(usable(self.saved)), None)
 
-    def advice(self, checkpoint: Checkpoint | None, step: int) -> str:
-        """The end of an incident's message. A run that tells of no checkpoints gets none."""
-        if checkpoint is None:
-            return " No checkpoint from before then is known to be healthy." if self.saved else ""
-        at_risk = max(0, step - checkpoint.step)
-        steps = "1 step is" if at_risk == 1 else f"{at_risk:,} steps are"
-        return (
-            f" Last healthy checkpoint: step {checkpoint.step:,} ({checkpoint.path}), "
-            f"so {steps} at risk at step {step:,}."
-        )
+    def _change(self, place: int, **fields: Any) -> None:
+        if any(getattr(self.saved[place], name) != value for name, value in fields.items()):
+            self.saved[place] = replace(self.saved[place], **fields)
+            self.changed.append(self.saved[place])

@@ -33,7 +33,7 @@ class Collapse:
             self._calm = self._calm + 1 if loss >= self._limit else 0
             if finding.peak is None or loss < finding.peak:
                 finding.peak, finding.peak_step = loss, sample.step
-            if self._calm >= self.recovery or self._length >= self.settle:
+            if self._calm >= self.recovery or (self._length >= self.settle and loss != 0):
                 self._finding, self._length, self._limit = None, 0, -math.inf
             return self._finding
         if losses.version != self._version and not self._length:
@@ -41,6 +41,8 @@ class Collapse:
             if losses.count >= 3 * RECENT and not past.fitted:
                 drop = max(self.fall * past.loss_size, self.deviations * losses.deviation)
                 self._limit = min(losses.median - drop, losses.low - self.fall * past.loss_size / 2)
+                if losses.low > 0 and not past.negative:  # however noisy such a loss is, it is never 0
+                    self._limit = max(self._limit, math.ulp(0))
         if loss >= self._limit or past.since_rate_drop < WINDOW:
             self._length = 0
             return None
@@ -52,9 +54,10 @@ class Collapse:
         if self._length == self.patience and (
             not on_plateau or losses.values[-min(self.patience + 1, len(losses.values))] >= losses.low
         ):
+            hint = "that batches still hold labels" if loss == 0 else "for repeated data or leaked labels"
             message = (
                 f"The loss fell from a steady {losses.median:.4g} to {loss:.4g} at step {self._onset:,}; "
-                "check for repeated data or leaked labels."
+                f"check {hint}."
             )
             self._finding, self._calm = Finding("warning", self._onset, message, None, loss, sample.step), 0
         return self._finding

@@ -5,23 +5,28 @@ import numpy as np
 from gradlens_otel.records import Floats, Layers
 
 _NEGLIGIBLE = 1e-6  # of the largest layer's norm: rounding error, whose ratios mean nothing
+_APART = 3.0  # layers that move for a common cause differ by less
 
 
-def culprit(now: Layers, usual: Floats, *, loss_jumped: bool) -> tuple[str, float] | None:
-    """The layer, and how many times its usual size its gradient is. `usual` is in the order of `now`."""
+def culprit(now: Layers, usual: Floats, *, loss_jumped: bool = False) -> str | None:
+    """The layer, if the gradients single one out. `usual` is in the order of `now`."""
     known = np.flatnonzero((usual > 0) & (now.values > _NEGLIGIBLE * now.values.max(initial=0)))
-    if not len(known):
-        return None
+    if len(known) < 2:
+        return now.names[known[0]] if len(known) else None
     ratios = now.values[known] / usual[known]
     hot = ratios >= np.sqrt(ratios.max())
     ordered = np.sort(ratios)
     if loss_jumped and len(known) > 2 and ordered[1] > 5 * max(ordered[0], 1):
         # Weights that grew scale up what passes them in both directions: every gradient but their own.
-        chosen = int(ratios.argmin())
-        return now.names[known[chosen]], float(ratios.max())
+        return now.names[int(known[ratios.argmin()])]
     # Backward carries a large gradient to every earlier layer, so the last one that has it is the source.
-    chosen = int(ratios.argmax() if hot.all() or not hot.any() else np.flatnonzero(hot)[-1])
-    return now.names[known[chosen]], float(ratios[chosen])
+    if hot.any() and not hot[-1]:
+        last = np.flatnonzero(hot)[-1]
+        if np.median(ratios[hot]) > _APART * ratios[last + 1 :].max():
+            return now.names[int(known[last])]
+    return (
+        now.names[known[ratios.argmax()]] if ordered[-1] > _APART * ordered[(len(known) - 1) // 2] else None
+    )
 
 
 class WeightJumps:

@@ -27,14 +27,14 @@ class Divergence:
     recovery: int = 30
 
     def __post_init__(self) -> None:
-        self._high = Excursion()
+        self.high = Excursion()
         self._version = 0
         self._limit = math.inf
         self._first: float | None = None
         self._best_step = 0
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
-        loss, high, losses = past.loss, self._high, past.losses
+        loss, high, losses = past.loss, self.high, past.losses
         if loss is None:
             return high.finding
         if high.finding is not None:
@@ -71,7 +71,7 @@ class Divergence:
         if not losses.version:
             return max(self.patience, LAG)
         # Five values above the highest of twelve come by chance once in 6,000 tries.
-        near = self._high.lowest < losses.level + 3 * (losses.top - losses.level)
+        near = self.high.lowest < losses.level + 3 * (losses.top - losses.level)
         return 2 * self.patience if near and losses.count < WINDOW // 2 else self.patience
 
     def _jump_limit(self, past: Baselines) -> float:
@@ -85,7 +85,7 @@ class Divergence:
 
     def _crept(self, step: int, past: Baselines) -> Finding | None:
         """Nine in ten of the newest losses are well above nine in ten of the best stretch."""
-        losses, high = past.losses, self._high
+        losses, high = past.losses, self.high
         if past.since_restart < 2 * WINDOW and losses.recent_median < losses.start:
             losses.lowest_high = max(losses.high, losses.recent_median)  # a warm restart gives loss back
         best = losses.lowest_high

@@ -12,7 +12,7 @@ from gradlens_otel.detectors.culprit import WeightJumps, culprit
 from gradlens_otel.detectors.excursion import Excursion
 from gradlens_otel.detectors.finding import Finding, times
 from gradlens_otel.detectors.series import RECENT, WINDOW
-from gradlens_otel.records import Floats, Sample, named
+from gradlens_otel.records import Floats, Layers, Sample, named
 
 _ABRUPT = 4.0  # over the step before. Healthy gradients that grow take many steps to do it
 _GROSS = 50.0
@@ -30,7 +30,7 @@ class Exploding:
     recovery: int = 30
 
     def __post_init__(self) -> None:
-        self._high = Excursion()
+        self.high = Excursion()
         self._accumulation = Accumulation()
         self._weights = WeightJumps()
         self._version = self._layers_version = 0
@@ -45,7 +45,7 @@ class Exploding:
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         if sample.weight_norms is not None:
             self._weights.observe(sample.weight_norms, sample.step)
-        norm, high = past.gradient, self._high
+        norm, high = past.gradient, self.high
         if norm is None:
             return high.finding
         self._samples.append(sample)
@@ -90,7 +90,7 @@ class Exploding:
         return bounced and past.gradient < self.factor * past.gradient_highest
 
     def _jumped(self, past: Baselines) -> Finding | None:
-        high, before = self._high, self._samples[0].gradient_norm or 0.0
+        high, before = self.high, self._samples[0].gradient_norm or 0.0
         if len(self._samples) > self.patience and high.lowest < _ABRUPT * before and past.falling:
             return None
         size = times(high.peak, past.gradients.median or past.gradient_highest)
@@ -103,10 +103,7 @@ class Exploding:
         layer = None
         if first.gradients is not None:
             jumped = first.loss is not None and first.loss > past.losses.top + past.loss_size
-            usual = dict(zip(past.layers.names, past.layers.median.tolist(), strict=True))
-            medians = np.array([usual[name] for name in first.gradients.names])
-            if found := culprit(first.gradients, medians, loss_jumped=jumped):
-                layer = found[0]
+            layer = culprit(first.gradients, past.layers.of(first.gradients.names), loss_jumped=jumped)
         if self._weights.layer is not None and self._weights.step >= high.onset:
             layer = self._weights.layer
         where = f", starting in {named(layer)}," if layer else ""
@@ -117,19 +114,19 @@ class Exploding:
         return high.open(message, self._limit, layer)
 
     def _crept(self, sample: Sample, past: Baselines) -> Finding | None:
-        norms, high = past.gradients, self._high
+        norms, high = past.gradients, self.high
         usual = self._creep_base(past)
         if norms.recent_median <= 2 * usual or not self._calm_step:
             self._calm_step = sample.step
         if usual <= 0 or norms.recent_low <= self.creep_factor * usual:
             return None
         layer = None
-        if past.row is not None and not np.isnan(growth := past.row - past.layers.lowest).all():
-            layer = past.layers.names[int(np.nanargmax(growth))]
+        if past.row is not None:
+            layer = culprit(Layers(tuple(past.layers.names), np.nan_to_num(past.row)), past.layers.lowest)
         high.onset, high.peak, high.peak_step = self._calm_step, max(norms.values[-RECENT:]), sample.step
         message = (
             f"Gradients crept to {times(norms.recent_median, usual)} their usual size between steps "
-            f"{high.onset:,} and {sample.step:,}{f', most of all in {named(layer)}' if layer else ''}"
+            f"{high.onset:,} and {sample.step:,}{f', starting in {named(layer)}' if layer else ''}"
         )
         ending = HINT if piling_up(past, sample.step) else "."
         return high.open(message + ending, self.creep_factor * usual / 2, layer)
@@ -144,7 +141,7 @@ class Exploding:
         return max(lowest, past.gradient_early / (1 if excused else self.factor))
 
     def _piled_up(self, sample: Sample, norm: float) -> Finding:
-        high, pile = self._high, self._accumulation
+        high, pile = self.high, self._accumulation
         high.onset, high.peak, high.peak_step = pile.onset, norm, sample.step
         message = f"Gradients grew to {times(norm, pile.before)} their size since step {pile.onset:,}"
         finding = high.open(message + HINT, 2 * pile.before)
@@ -170,7 +167,7 @@ class Exploding:
         return self._layer_jumped(lasting.tolist(), past) if len(lasting) else None
 
     def _layer_jumped(self, columns: list[int], past: Baselines) -> Finding | None:
-        layers, high = past.layers, self._high
+        layers, high = past.layers, self.high
         steps = [
             (sample.step, sample.gradients.as_dict())
             for sample in self._samples
@@ -189,9 +186,11 @@ class Exploding:
                 for (step, _), norm in zip(steps[1:], after, strict=True):
                     high.extend(norm, step)
                 self._column, self._streaks = column, None
+                now = Layers(tuple(steps[1][1]), np.array(list(steps[1][1].values())))
+                layer = name if culprit(now, layers.of(now.names)) else None
                 message = (
-                    f"Gradients in {named(name)} exploded at step {high.onset:,} and reached "
+                    f"Gradients{f' in {named(layer)}' if layer else ''} exploded at step {high.onset:,} and reached "
                     f"{times(high.peak, layers.median[column])} their usual size by step {self._samples[-1].step:,}."
                 )
-                return high.open(message, self._layer_limits.item(column) / 2, name)
+                return high.open(message, self._layer_limits.item(column) / 2, layer)
         return None

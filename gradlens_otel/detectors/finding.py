@@ -1,5 +1,6 @@
 """What a detector is, and what it says."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -34,7 +35,9 @@ class Detector(Protocol):
 
 def times(value: float, usual: float) -> str:
     """A ratio as people say it: 2.5x, 340x, 1e+12x."""
-    ratio = value / usual if usual > 0 else float("inf")
+    ratio = value / usual if usual > 0 else math.inf
+    if ratio == math.inf:
+        return "many times"
     return f"{ratio:.1f}x" if ratio < 10 else f"{ratio:,.0f}x" if ratio < 1e6 else f"{ratio:.0e}x"
 
 

@@ -7,20 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from gradlens_otel.catalog import Kind
+from gradlens_otel.catalog import BLOW_UPS, Kind
 from gradlens_otel.detectors.bad_resume import BadResume
 from gradlens_otel.detectors.baseline import Baselines
 from gradlens_otel.detectors.checkpoints import Checkpoints
 from gradlens_otel.detectors.finding import Detector, Finding
 from gradlens_otel.detectors.ledger import Ledger
+from gradlens_otel.detectors.nonfinite import NonFinite
+from gradlens_otel.detectors.recovery import Recovery
 from gradlens_otel.detectors.series import LAG
 from gradlens_otel.detectors.settings import DETECTORS, thresholds
 from gradlens_otel.detectors.stall import Stall
 from gradlens_otel.detectors.trail import Trail
-from gradlens_otel.guard import MAX_ERRORS_IN_A_ROW, Health
-from gradlens_otel.records import Activity, Checkpoint, Incident, Sample
+from gradlens_otel.guard import Guard, Health
+from gradlens_otel.records import Activity, Checkpoint, Incident, Origin, Sample
 
-SETTLE = 1000  # steps after which a higher loss or gradient that has stopped rising is the usual one
+SETTLE = (
+    1000  # steps after which higher gradients that have done no harm, and rise no more, are the usual ones
+)
 _RISES: tuple[Kind, ...] = ("exploding_gradients", "loss_divergence")
 
 
@@ -47,9 +51,11 @@ class Judge:
         self._ledger = Ledger()
         self._step = 0
         self._finite = True
+        self._measured = False
         self.trail = Trail()
         self._detectors: dict[Kind, Detector] = {}
         self._findings: dict[Kind, Finding] = {}
+        self._failing: dict[Kind, Guard] = {}
         self._start_again(tuple(self._thresholds))
 
     @property
@@ -61,9 +67,49 @@ class Judge:
     def checkpoints(self) -> Checkpoints:
         return self._ledger.checkpoints
 
-    def checkpoint(self, step: int, path: str, time: float, sound: bool = True) -> None:
-        self.checkpoints.add(Checkpoint(step, path, sound and self._finite and not self._ledger.harmed, time))
+    @property
+    def doubt(self) -> str | None:
+        """Why the absence of incidents proves nothing at this moment."""
+        if failing := [kind for kind, guard in self._failing.items() if guard.reason]:
+            return f"The detector {failing[0]} is failing."
+        if not self._measured:
+            return "Neither a loss nor a gradient has been seen."
+        return None
+
+    def checkpoint(self, step: int, path: str, time: float, now: float = 0.0, sound: bool = True) -> None:
+        """`time` is on the wall clock, and `now` on the monotonic one."""
+        healthy = sound and self._finite and not self._ledger.harmed and self.rising_since() is None
+        self.checkpoints.add(Checkpoint(step, path, healthy, time), now)
         self.trail.cut()
+
+    def rising_since(self) -> int | None:
+        """The onset of a rise that has not yet lasted long enough to be an incident, but is no lone value."""
+        detectors: list[Any] = [self._detectors[kind] for kind in _RISES if kind in self._detectors]
+        rises = [one.high for one in detectors if one.high.length]
+        return min(one.onset for one in rises) if sum(one.length for one in rises) > 1 else None
+
+    def weights_ruined(self, layer: str) -> Sequence[Incident]:
+        """The weights that the last step left were found not to be finite."""
+        self.checkpoints.spoil(self._step)
+        if not isinstance(detector := self._detectors.get("nonfinite"), NonFinite):
+            return ()
+        origin = None if "nonfinite" in self._findings else Origin("weight", layer)
+        sample = Sample(self._step, time=0.0, nonfinite_weights=True, origin=origin)
+        if (finding := detector.observe(sample, self._past)) is not None:
+            self._findings["nonfinite"] = finding
+        return self._update()
+
+    def advise_again(self) -> Sequence[Incident]:
+        return self._ledger.advise_again()
+
+    def as_it_stands(self, incident: Incident) -> Incident:
+        """The same change, with the latest advice."""
+        now = self._ledger.incident(incident.number)
+        same = now is not None and (now.severity, now.resolved_step) == (
+            incident.severity,
+            incident.resolved_step,
+        )
+        return now if now is not None and same else incident
 
     def resume(self, state: Mapping[str, Any], step: int, known: bool, later: Iterable[Sample] = ()) -> None:
         """Carry on from another process's `state()`, after which that one made the steps `later`.
@@ -77,7 +123,12 @@ class Judge:
             self.trail.add(sample)
         self.trail.cut()
         near = self.trail.around(step)
-        if not known or (near and near[0].loss > self._past.losses.high):
+        # From a checkpoint that was saved in the midst of trouble, the trouble must be found again.
+        harmed = any(
+            one["kind"] in BLOW_UPS and one["resolved_step"] is None and one["step"] < step
+            for one in state["ledger"]["incidents"]
+        )
+        if not known or (near and near[0].loss > self._past.losses.high and not harmed):
             self._start_again(tuple(self._thresholds))  # what was usual at the end is not usual back here
         if isinstance(detector := self._detectors.get("bad_resume"), BadResume):
             detector.expect(self.trail, step, known)
@@ -142,16 +193,24 @@ class Judge:
         )
         self._step, past = sample.step, self._past
         past.read(sample)
+        self._measured = self._measured or sample.loss is not None or sample.gradient_norm is not None
         self._ledger.unrest.observe(sample, past)
         if self._stalled is not None and sample.step_seconds and (sample.time or 0) > self._ticked:
             self._stalled = None  # the next tick would end it too, but many steps later
         findings: dict[Kind, Finding] = {}
         for kind, detector in self._detectors.items():
-            try:
-                if (finding := detector.observe(sample, past)) is not None:
-                    findings[kind] = finding
-            except Exception as error:
-                self._failed(kind, error)
+            if self._failing and kind in self._failing and not self._failing[kind].has_rested():
+                finding = self._findings.get(kind)
+            else:
+                try:
+                    finding = detector.observe(sample, past)
+                    if self._failing and kind in self._failing:
+                        self._failing.pop(kind).worked(kind)
+                except Exception as error:
+                    self._failed(kind, error)
+                    finding = self._findings.get(kind)  # an error of ours ends no trouble
+            if finding is not None:
+                findings[kind] = finding
         if "bad_resume" in findings and "bad_resume" not in self._ledger.open:
             # The old baselines would page for the same fault again, as a rise.
             findings = {kind: finding for kind, finding in findings.items() if kind not in _RISES}
@@ -160,10 +219,9 @@ class Judge:
             )
         self._findings = findings
         if not findings and not self._ledger.open:
-            self._frozen = 0
             past.learn()
             return ()
-        self._learn_or_freeze()
+        self._learn_or_freeze(sample)
         return self._update()
 
     def _rewind(self, step: int) -> None:
@@ -172,23 +230,31 @@ class Judge:
 
     def _start_again(self, kinds: tuple[Kind, ...]) -> None:
         self._past = Baselines()
+        self._recovery: Recovery | None = None  # while the baselines are frozen
         self._frozen = self._since_peak = 0
         for kind in kinds:
             self._detectors[kind] = DETECTORS[kind](**self._thresholds[kind])
             self._findings.pop(kind, None)
 
-    def _learn_or_freeze(self) -> None:
-        rises = [self._findings[kind] for kind in _RISES if kind in self._findings]
-        if not rises:
-            self._frozen = 0
+    def _learn_or_freeze(self, sample: Sample) -> None:
+        """A rise lasts until its figure is back and the loss is too, or until it has proved harmless."""
+        findings, leader = self._findings, self._ledger.leader
+        rises = [findings[kind] for kind in _RISES if kind in findings]
+        if rises and self._recovery is None:
+            self._past.forget(LAG)
+            self._recovery = Recovery(self._past, self.trail, min(rise.step for rise in rises))
+        if (recovery := self._recovery) is not None:
+            recovery.observe(sample.loss)
+            if not rises and leader in _RISES and recovery.as_good is False:
+                rises.append(findings.setdefault(leader, self._ledger.open[leader][0]))
+        if not rises or recovery is None:
+            self._recovery, self._frozen = None, 0
             self._past.learn()
             return
-        if not self._frozen:
-            self._past.forget(LAG)
         self._frozen += 1
         self._since_peak = 0 if any(rise.peak_step == self._step for rise in rises) else self._since_peak + 1
-        finite = "nonfinite" not in self._findings
-        if self._frozen >= SETTLE and self._since_peak >= SETTLE // 4 and finite:
+        held = self._frozen >= SETTLE and self._since_peak >= SETTLE // 4
+        if held and not findings.keys() & {"nonfinite", "loss_divergence"} and recovery.as_good:
             own_past = ("nonfinite", "dead_units", "not_learning", "slowdown", "memory_growth")
             self._start_again(tuple(kind for kind in self._thresholds if kind not in own_past))
 
@@ -203,10 +269,5 @@ class Judge:
     def _failed(self, kind: Kind, error: Exception) -> None:
         if self._health is None:
             raise error
-        guard = self._health.guard(f"detector_{kind}")
-        guard.count(error)
-        if guard.errors >= MAX_ERRORS_IN_A_ROW:
-            guard.unavailable("errors", f"{guard.name} is switched off after repeated errors.")
-            guard.enabled = False
-            del self._thresholds[kind]
-            self._detectors = {name: other for name, other in self._detectors.items() if name != kind}
+        self._failing[kind] = self._health.guard(f"detector_{kind}")
+        self._failing[kind].failed(kind, error)

@@ -40,6 +40,10 @@ class LayerSeries:
         row[self._columns] = layers.values
         return row
 
+    def of(self, names: tuple[str, ...]) -> Floats:
+        """The usual norms of some layers."""
+        return self.median[[self._index[name] for name in names]]
+
     def add(self, row: Floats) -> None:
         self._ring[self.count % _ROWS] = row
         self.count += 1

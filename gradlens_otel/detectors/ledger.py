@@ -7,6 +7,7 @@ from gradlens_otel.catalog import BLOW_UPS, SEVERITIES, Kind, Severity
 from gradlens_otel.detectors.checkpoints import HARMFUL, Checkpoints
 from gradlens_otel.detectors.finding import Finding
 from gradlens_otel.detectors.unrest import Unrest
+from gradlens_otel.history.advice import advised, is_outdated
 from gradlens_otel.records import Checkpoint, Incident
 
 KEPT = 1000
@@ -33,7 +34,6 @@ class Ledger:
         self._count = 0
         self.checkpoints = Checkpoints()
         self.unrest = Unrest()
-        self._advice: dict[Kind, str] = {}
 
     @property
     def harmed(self) -> bool:
@@ -62,6 +62,19 @@ class Ledger:
                     changed[-1] = self._resolve(kind, step)
         return changed
 
+    def advise_again(self) -> list[Incident]:
+        """Call when a checkpoint has changed. Gives the incidents that now send their reader elsewhere."""
+        saved, changed = self.checkpoints.saved, []
+        for one in self.incidents():
+            stale = one.resolved_step is None or (one.checkpoint_path and is_outdated(one, saved))
+            if one.severity != "info" and stale and (new := advised(one, saved)) != one:
+                self._incidents[one.number] = new
+                changed.append(new)
+        return changed
+
+    def incident(self, number: int) -> Incident | None:
+        return self._incidents.get(number)
+
     def incidents(self) -> list[Incident]:
         for kind in self.open:
             self._refresh(kind)
@@ -75,7 +88,9 @@ class Ledger:
             "count": self._count,
             "incidents": [dict(vars(incident)) for incident in self.incidents()] if with_incidents else [],
             "gaps": list(self.checkpoints.gaps),
-            "checkpoints": [asdict(checkpoint) for checkpoint in self.checkpoints.saved],
+            "checkpoints": [
+                asdict(checkpoint) for checkpoint in self.checkpoints.saved if not checkpoint.lost
+            ],
         }
 
     def restore(self, state: dict[str, Any], step: int) -> None:
@@ -96,16 +111,13 @@ class Ledger:
         if severity == "critical" and kind in BLOW_UPS:
             self.leader = self.leader or kind
         self.open[kind] = (finding, number)
-        incident = Incident(kind, severity, finding.step, step, finding.message, number=number)
-        self._advice[kind] = ""
+        incident = Incident(kind, severity, finding.step, step, finding.message, finding.layer, number=number)
         if severity != "info":
             if kind in HARMFUL:
                 self.checkpoints.spoil(
                     self.unrest.first_doubted(finding.step) if kind in BLOW_UPS else finding.step
                 )
-            if safe := self.checkpoints.last_healthy(kind, finding.step):
-                incident = replace(incident, checkpoint_step=safe.step, checkpoint_path=safe.path)
-            self._advice[kind] = "" if kind == "slowdown" else self.checkpoints.advice(safe, step)
+            incident = advised(incident, self.checkpoints.saved)
         self._incidents[number] = incident
         if len(self._incidents) > KEPT:
             ended = [old for old in self._incidents.values() if old.resolved_step is not None]
@@ -115,10 +127,12 @@ class Ledger:
 
     def _refresh(self, kind: Kind, resolved_step: int | None = None) -> Incident:
         finding, number = self.open[kind]
+        incident = self._incidents[number]
+        if not incident.message.startswith(finding.message):
+            incident = replace(incident, message=finding.message, layer=finding.layer)
+            incident = incident if incident.severity == "info" else advised(incident, self.checkpoints.saved)
         self._incidents[number] = replace(
-            self._incidents[number],
-            message=finding.message + self._advice[kind],
-            layer=finding.layer,
+            incident,
             peak=finding.peak,
             peak_step=finding.peak_step,
             resolved_step=resolved_step,

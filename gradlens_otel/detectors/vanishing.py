@@ -8,6 +8,9 @@ from gradlens_otel.detectors.baseline import Baselines
 from gradlens_otel.detectors.finding import Finding, listed
 from gradlens_otel.records import Floats, Sample
 
+_NO_LOSS = 1e-6
+_OWN_FALL = 10.0
+
 
 @dataclass
 class Vanishing:
@@ -30,7 +33,8 @@ class Vanishing:
             self._judge_layers(sample.step, past)
         norm = past.gradient
         if norm is not None:
-            if norm < self.share * past.gradient_highest and not past.fitted:
+            solved = past.fitted or (past.loss is not None and abs(past.loss) < _NO_LOSS)
+            if norm < self.share * past.gradient_highest and not solved:
                 self._judge_whole(norm, sample.step, past)
             elif self._length:
                 self._length = min(self._length, self.steps) * 3 // 4
@@ -43,9 +47,10 @@ class Vanishing:
             self._whole_onset = step
         self._length += 1
         if self._length >= self.steps and self._whole is None:
+            loss = "" if past.loss is None else f", with the loss at {past.loss:.4g}"
             message = (
                 f"The gradient norm fell from {past.gradient_highest:.3g} to {norm:.3g} by step "
-                f"{self._whole_onset:,}, though the loss is not near zero."
+                f"{self._whole_onset:,}{loss}."
             )
             self._whole = Finding("warning", self._whole_onset, message, None, norm, step)
 
@@ -59,8 +64,12 @@ class Vanishing:
             self._best_shares = shares
         self._best_shares = np.fmax(self._best_shares, shares)
         tiny = (shares < self.share) & (shares > 0)  # no gradient at all is not_learning
-        with_depth = len(shares) > 2 and tiny[0] and shares[1] < 100 * self.share
-        faded = np.flatnonzero(tiny if with_depth else tiny & (shares * self.fall < self._best_shares))
+        # A share also falls when another layer's gradient grows, and then that layer is the one in trouble.
+        gaps = np.diff(np.sort(np.log(shares[shares > 0])))
+        small = layers.median[0] < self.share or gaps.max(initial=0) < 0.6 * gaps.sum()
+        with_depth = len(shares) > 2 and tiny[0] and shares[1] < 100 * self.share and small
+        fell = (shares * self.fall < self._best_shares) & (layers.median * _OWN_FALL < layers.highest)
+        faded = np.flatnonzero(tiny if with_depth else tiny & fell)
         if not len(faded) or past.fitted:
             self._since = self._partial = None
             return

@@ -40,6 +40,7 @@ class Evidence:
     latest: Table = EMPTY  # the run's last steps
     rank: int = 0
     own_losses: Mapping[int, bool] = field(default_factory=dict)  # by rank: was its loss off at the onset?
+    ended: bool = False  # the run has
 
     def between(self, column: str, first: float = -np.inf, last: float = np.inf) -> tuple[Floats, Floats]:
         """The steps at which a whole-model figure was measured, and its values."""
@@ -78,6 +79,8 @@ class Evidence:
     @cached_property
     def piling_since(self) -> int | None:
         """Since when each gradient has been the last one plus a little, if that lasted to the detection."""
+        if self.facts.get("gradients_kept") is False:  # an older store does not say
+            return None
         steps, cosines = self.between("gradient_cosine", last=self.incident.detected_step)
         turns = np.flatnonzero(~(cosines > _ALIGNED))
         first = turns[-1] + 1 if len(turns) else 0

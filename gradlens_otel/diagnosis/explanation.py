@@ -1,7 +1,7 @@
 """An incident's evidence, likely cause and remedy, as a record and as text."""
 
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from gradlens_otel.diagnosis.causes import CAUSES, UNEXPLAINED_STALL
 from gradlens_otel.diagnosis.evidence import Evidence
 from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
 from gradlens_otel.diagnosis.rules import RULES
-from gradlens_otel.records import Incident, named
+from gradlens_otel.records import Incident, Verdict, named
 
 PENDING = "The layer's gradient is taken apart in the next training step. Ask again after that."
 _BLAMED = {
@@ -54,10 +54,18 @@ class Explanation:
 
 
 class Explanations(list[Explanation]):
-    """A list that prints as a report."""
+    """A list that prints as a report. That of a whole run has its `verdict`."""
+
+    def __init__(self, explanations: Iterable[Explanation] = (), verdict: Verdict | None = None) -> None:
+        super().__init__(explanations)
+        self.verdict = verdict
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(str, self)) or "No incident above info."
+        if (verdict := self.verdict) is None:
+            return "\n\n".join(map(str, self)) or "No incident above info."
+        rows = [("", verdict.detail), ("Exception", str(verdict.failure or ""))]
+        lines = [f"Verdict: {verdict.level}. {verdict.headline}.", *(_row(*row) for row in rows if row[1])]
+        return "\n\n".join(["\n".join(lines), *map(str, self)])
 
 
 def explain(evidence: Evidence) -> Explanation:

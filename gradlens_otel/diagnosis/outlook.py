@@ -8,7 +8,7 @@ from gradlens_otel.catalog import BLOW_UPS
 from gradlens_otel.diagnosis.evidence import Evidence
 from gradlens_otel.history.store.tables import measured, middle, nonfinite
 
-Outlook = Literal["recovered", "recovering", "ongoing", "rollback", "restarted", "unknown"]
+Outlook = Literal["recovered", "recovering", "ongoing", "rollback", "restarted", "ended", "unknown"]
 
 
 def outlook_of(evidence: Evidence) -> tuple[Outlook, str]:
@@ -20,13 +20,19 @@ def outlook_of(evidence: Evidence) -> tuple[Outlook, str]:
         end, ended = evidence.facts.get("loss_at_end"), f"It ended at step {incident.resolved_step:,}"
         if incident.kind in BLOW_UPS and usual is not None and end is not None and _high(end, usual):
             return "unknown", f"{ended}, but with the loss at {end:.4g}, where it had been {usual:.4g}."
-        if incident.kind == "bad_resume":
-            return "unknown", f"{ended}: the loss came back, or the steps that are judged ran out."
+        if incident.kind == "loss_collapse" and usual is not None and end is not None and _high(usual, end):
+            return "unknown", f"{ended}, but only as the lower loss had become the usual one."
+        pace, usual_pace = evidence.facts.get("step_seconds_at_end"), evidence.usual("step_seconds")
+        if incident.kind == "slowdown" and pace and usual_pace and _high(pace, usual_pace):
+            return (
+                "unknown",
+                f"{ended}, but with steps of {pace:.3g} s, where they had taken {usual_pace:.3g} s.",
+            )
         return "recovered", f"{ended}."
     if incident.kind == "bad_resume":
         return "rollback", "It needs another restart."
     if incident.kind not in BLOW_UPS:
-        return "ongoing", "It is still going on."
+        return _lasting(evidence, "")
     return _while_open(evidence, usual)
 
 
@@ -39,26 +45,37 @@ def _while_open(evidence: Evidence, usual: float | None) -> tuple[Outlook, str]:
         back += f" to step {incident.checkpoint_step:,}"
         if len(latest.steps) and (lost := int(latest.steps[-1]) - incident.checkpoint_step) > 1:
             back += f", now {lost:,} steps back"
-    if (latest.column("nonfinite_weights")[-3:] == 1).any():
+    untried = (evidence.facts.get("origin") or [None])[0] == "weight" and len(latest.steps) <= 1
+    if untried or (latest.column("nonfinite_weights")[-3:] == 1).any():
         return "rollback", f"{back}: the weights are not finite."
     if len(losses) >= 3 and nonfinite(losses[-3:]).all():
         return "rollback", f"{back}: the loss stays not finite."
     if len(losses) < 10 or usual is None or (now := middle(losses[-10:])) is None:
-        return "unknown", "There are too few steps to tell whether it recovers."
+        return (
+            "unknown",
+            f"There are too few steps to tell whether it {'had recovered' if evidence.ended else 'recovers'}.",
+        )
     state = f"the loss is {now:.4g}, where it was {usual:.4g}"
     norm, usual_norm = middle(latest.column("grad_norm")[-10:]), evidence.usual("grad_norm")
+    recovering = "It was recovering when the run ended," if evidence.ended else "It is recovering"
     if not _high(now, usual):
         if norm is None or not usual_norm or norm < 3 * usual_norm:
-            return "recovering", f"It is recovering at step {int(latest.steps[-1]):,}: {state}."
-        return "ongoing", f"It is still going on, but {state}, so the weights may be unharmed."
+            return "recovering", f"{recovering} at step {int(latest.steps[-1]):,}: {state}."
+        return _lasting(evidence, f", but {state}, so the weights may be unharmed")
     if (jump := evidence.rate_jump) and (middle(latest.column("learning_rate")[-3:]) or 0) > jump.after / 2:
         return "rollback", f"{back}: {state}, and the learning rate is still as high."
     earlier = middle(losses[: len(losses) // 2]) or np.inf
     if now < usual + 0.5 * abs(usual) and now - usual < 0.7 * (earlier - usual):
         if norm is not None and usual_norm and norm >= 10 * usual_norm:
-            return "ongoing", f"It is still going on: the gradients stay high, though {state}, and falling."
-        return "recovering", f"It is recovering at step {int(latest.steps[-1]):,}: {state}, and falling."
+            return _lasting(evidence, f": the gradients stay high, though {state}, and falling")
+        return "recovering", f"{recovering} at step {int(latest.steps[-1]):,}: {state}, and falling."
     return "rollback", f"{back}: {state}."
+
+
+def _lasting(evidence: Evidence, detail: str) -> tuple[Outlook, str]:
+    if evidence.ended:
+        return "ended", f"It lasted until the run ended{detail}."
+    return "ongoing", f"It is still going on{detail}."
 
 
 def _high(loss: float, usual: float) -> bool:

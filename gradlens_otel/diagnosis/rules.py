@@ -137,7 +137,8 @@ def _oscillating(evidence: Evidence) -> Reasons:
 
 
 def _collapse(evidence: Evidence) -> Reasons:
-    yield "repeated_data", ""
+    if evidence.incident.peak != 0:  # an easier task gives a lower loss, and not none at all
+        yield "repeated_data", ""
 
 
 def _plateau(evidence: Evidence) -> Reasons:
@@ -157,7 +158,8 @@ def _stall(evidence: Evidence) -> Reasons:
 
 
 def _slowdown(evidence: Evidence) -> Reasons:
-    usual, now = evidence.usual("step_seconds"), middle(evidence.during("step_seconds"))
+    usual, during = evidence.usual("step_seconds"), evidence.during("step_seconds")
+    now = during.mean() if len(during) else None  # a loader's workers deliver in bursts
     before, after = evidence.facts.get("data_wait") or (0, 0)
     if usual and now and after - before > (now - usual) / 2 > 0:
         yield "data_loader", f"The wait for data grew from {before:.3g} s to {after:.3g} s a step."

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 from gradlens_otel.diagnosis.evidence import Evidence
 from gradlens_otel.diagnosis.explanation import Explanation, explain
+from gradlens_otel.diagnosis.verdict import Course, verdict_of
+from gradlens_otel.history.store.batch import Attempt
 from gradlens_otel.history.store.reader import Reader, StoredIncident, rank_files
 from gradlens_otel.history.store.schema import STEPS, StoreError
 from gradlens_otel.history.store.tables import EMPTY
+from gradlens_otel.records import Failure, Verdict
 
 _SAME_ONSET = 10  # steps by which ranks may differ over one fault
 _CLOCKS_APART = 60  # seconds; a file that ended before that is left from an older run of the same name
@@ -28,11 +31,14 @@ def peers_of(reader: Reader) -> list[Reader]:
         one.last_step for one in reader.attempts[reader.attempt.number :]
     ):
         return []
-    peers = []
+    peers, began = (
+        [],
+        min(reader.course[0].started, reader.attempt.updated),
+    )  # the clock may have been set back
     for rank, path in rank_files(reader.path.parent).items():
         if rank != reader.attempt.rank and rank < reader.attempt.world_size:
             with suppress(StoreError):
-                if (peer := Reader(path)).attempt.updated > reader.course[0].started - _CLOCKS_APART:
+                if (peer := Reader(path)).attempt.updated > began - _CLOCKS_APART:
                     peers.append(peer)
     return peers
 
@@ -53,15 +59,40 @@ def incidents_of(reader: Reader, peers: list[Reader]) -> list[Seen]:
     return seen
 
 
+def stored_verdict(reader: Reader, peers: list[Reader], seen: list[Seen]) -> Verdict:
+    own = reader.attempt
+    # A rank that ended before this one began is of an earlier attempt.
+    attempts = [own, *(one.attempt for one in peers if one.attempt.updated >= min(own.started, own.updated))]
+    ranks = [_course(one) for one in sorted(attempts, key=lambda one: one.updated)]
+    if unread := _unreadable_rank(reader, peers):
+        ranks.append(_course(own)._replace(doubt=f"The file of rank {unread} cannot be read."))
+    return verdict_of(_course(own), [one.stored.incident for one in seen], ranks)
+
+
 def explain_stored(seen: Seen) -> Explanation:
     reader, (_, incident, facts) = seen.reader, seen.stored
     latest = EMPTY
-    if incident.resolved_step is None and (last := reader.attempt.last_step) is not None:
+    if incident.resolved_step is None and (last := reader.stepped.last_step) is not None:
         latest = reader.standing(STEPS, span=(last - _LATEST + 1, last))
     own = {rank: off for rank, one in seen.ranks.items() if (off := one.facts.get("own_loss")) is not None}
-    return explain(
-        Evidence(incident, facts, reader.recording(incident.number), latest, reader.attempt.rank, own)
-    )
+    recording, ended = reader.recording(incident.number), reader.stepped.state != "running"
+    return explain(Evidence(incident, facts, recording, latest, reader.attempt.rank, own, ended))
+
+
+def _course(attempt: Attempt) -> Course:
+    failure = Failure(attempt.error_type, attempt.error_message or "") if attempt.error_type else None
+    return Course(attempt.state, attempt.last_step, attempt.rank, attempt.host, failure, attempt.doubt)
+
+
+def _unreadable_rank(reader: Reader, peers: list[Reader]) -> str | None:
+    read = {one.attempt.rank for one in (reader, *peers)}
+    for rank, path in rank_files(reader.path.parent).items() if reader.attempt.world_size > 1 else ():
+        if rank not in read and rank < reader.attempt.world_size:
+            try:
+                Reader(path)
+            except StoreError:
+                return str(rank)
+    return None
 
 
 def _is_same(known: Seen, other: StoredIncident, rank: int) -> bool:

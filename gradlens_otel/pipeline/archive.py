@@ -6,11 +6,12 @@ from typing import Any
 
 import gradlens_otel
 from gradlens_otel import catalog
-from gradlens_otel.catalog import Metric, State
+from gradlens_otel.catalog import Metric
 from gradlens_otel.collectors.layout import Layout
 from gradlens_otel.collectors.outline import modules_of, shape_of
 from gradlens_otel.config import Settings
 from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.diagnosis.verdict import Course
 from gradlens_otel.guard import Health
 from gradlens_otel.history.store.batch import Attempt, Batch, Past
 from gradlens_otel.history.store.keeper import Keeper
@@ -24,7 +25,8 @@ from gradlens_otel.pipeline.recordings import Recordings
 from gradlens_otel.records import Identity, Incident, Series
 
 BATCH_SECONDS = 2.5  # with the worker's turn and the write, well within the 5 s that a kill may lose
-_IDLE_SECONDS = 20.0  # a run that makes no step still says that it is alive
+_IDLE_SECONDS = 3.6  # a run that makes no step still says that it is alive
+_HEARTBEAT = 4.0  # that, and the worker's turn
 _BASELINE_SECONDS = 60.0  # the longest between two saves of the detectors' state
 
 
@@ -41,9 +43,8 @@ class Archive:
         self._guard = health.guard("store", background=True) if settings.store else health.guard("pipeline")
         now, shape = time.time(), shape_of(layout) if settings.store else ""
         who = (identity.run, identity.rank, identity.world_size, identity.host, gradlens_otel.__version__)
-        self._attempt = Attempt(*who, shape, started=now, updated=now)
-        judge.checkpoints.since = now
-        self._began = time.monotonic()
+        self._attempt = Attempt(*who, shape, started=now, updated=now, heartbeat=_HEARTBEAT)
+        self._began = judge.checkpoints.since = time.monotonic()
         self._earlier_seconds = 0.0  # from the start of the run to the start of this process
         self._recorder: Recorder | None = None
         if settings.store:
@@ -54,6 +55,7 @@ class Archive:
         self._changed: dict[int, Incident] = {}
         self._cut = self._saved = float("-inf")
         self._news = False
+        self._state = "running"
 
     @property
     def begun(self) -> bool:
@@ -94,7 +96,9 @@ class Archive:
         if news and incident.severity != "info":
             self.recordings.begin(incident, own_loss)
         elif (facts := self.recordings.facts.get(incident.number)) and incident.resolved_step is not None:
-            facts.setdefault("loss_at_end", middle(self.recordings.latest().column("loss")[-20:]))
+            latest = self.recordings.latest()
+            facts.setdefault("loss_at_end", middle(latest.column("loss")[-20:]))
+            facts.setdefault("step_seconds_at_end", middle(latest.column("step_seconds")[-20:]))
         if self.keeper is not None:
             self._changed[incident.number] = incident
 
@@ -102,12 +106,12 @@ class Archive:
         self.recordings.facts.setdefault(incident.number, {}).update(facts)
         self.note(incident, False, None)
 
-    def tick(self, now: float, state: State) -> None:
-        urgent = self._changed or self._judge.checkpoints.changed
+    def tick(self, now: float, course: Course) -> None:
+        urgent = self._changed or self._judge.checkpoints.changed or course.state != self._state
         if now - self._cut >= (0.5 if urgent else BATCH_SECONDS if self._news else _IDLE_SECONDS):
-            self.flush(now, state)
+            self.flush(now, course)
 
-    def flush(self, now: float, state: State, final: bool = False) -> None:
+    def flush(self, now: float, course: Course, final: bool = False) -> None:
         recorder, judge = self._recorder, self._judge
         if recorder is None or self.keeper is None:
             return
@@ -116,9 +120,11 @@ class Archive:
         if recorder.too_many_metrics:
             self._guard.say_once("metrics", f"only the first {MOST_METRICS} names in metrics= are stored.")
         progress: dict[str, Any] = {"last_step": self._step, "redone_steps": judge.trail.redone}
-        attempt = replace(
-            self._attempt, updated=time.time(), state=state, goodput=self.goodput(now), **progress
-        )
+        progress |= {"doubt": course.doubt, "state": course.state}
+        if course.failure is not None:
+            progress |= {"error_type": course.failure.type, "error_message": course.failure.message}
+        self._state = course.state
+        attempt = replace(self._attempt, updated=time.time(), goodput=self.goodput(now), **progress)
         batch = Batch(attempt, recorder.take_tables(), marks=recorder.take_marks())
         incidents = self._changed | {incident.number: incident for incident in judge.open_incidents()}
         facts = self.recordings.facts
@@ -144,7 +150,7 @@ class Archive:
             values[catalog.CHECKPOINT_STEP] = healthy.step
         if checkpoints.gaps:
             values[catalog.CHECKPOINT_INTERVAL] = max(checkpoints.gaps)
-            values[catalog.CHECKPOINT_AGE] = self._attempt.started + now - self._began - checkpoints.since
+            values[catalog.CHECKPOINT_AGE] = now - checkpoints.since
         return {metric: {(): value} for metric, value in values.items() if value is not None}
 
     def _resume(self, past: Past, step: int, counts_on: bool) -> None:

@@ -55,14 +55,16 @@ class Explainer:
             if self._waiting.get(incident.number) in found:
                 self._archive.add_facts(incident, blame=found[self._waiting.pop(incident.number)])
 
-    def of_incidents(self) -> Explanations:
+    def of_incidents(self, ended: bool) -> Explanations:
         recordings, explanations = self._archive.recordings, Explanations()
         latest = recordings.latest()
         for incident in (one for one in self._judge.incidents() if one.severity != "info"):
             facts = recordings.facts.get(incident.number, {})
             if not facts:
                 continue  # an earlier process had it, and only the store has its evidence
-            told = explain(Evidence(incident, facts, recordings.get(incident.number), latest, self._rank))
+            told = explain(
+                Evidence(incident, facts, recordings.get(incident.number), latest, self._rank, ended=ended)
+            )
             if incident.number in self._waiting and self._collection.active:
                 told = replace(told, evidence=(*told.evidence, PENDING))
             explanations.append(told)

@@ -98,6 +98,7 @@ class Interpreter:
             self._layers, np.sqrt(by_layer if self._places is None else by_layer[self._places])
         )
         sample.gradient_norm, sample.updated, sample.without_gradient = norm, gradient.updated, self._without
+        sample.gradients_kept = settle(reading.kept) > 0
         sample.gradient_cosine = self._turn(reading.direction)
         if gradient.whole:
             figures.gradient = gradient

@@ -1,9 +1,8 @@
 """The bounded queue from the training thread to the worker."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from threading import Event
 from typing import TypeVar
 
 from gradlens_otel.collectors.courier import Courier
@@ -25,7 +24,7 @@ class Inbox:
     Non-finite steps are still queued, up to twice the capacity. Beyond that they too are only counted.
     """
 
-    def __init__(self, courier: Courier, wake: Event, health: Health) -> None:
+    def __init__(self, courier: Courier, wake: Callable[[], None], health: Health) -> None:
         self.dropped = 0
         self.totals = Totals()  # of the dropped steps
         self._courier = courier
@@ -40,7 +39,7 @@ class Inbox:
 
     def put(self, step: Step) -> None:
         if len(self._steps) >= _BATCH:
-            self._wake.set()
+            self._wake()
         if len(self._steps) < CAPACITY and not self._excess:
             self._steps.append(step)
             return

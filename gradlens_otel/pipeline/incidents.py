@@ -38,6 +38,11 @@ class IncidentSeries:
             self._own_loss[incident.kind] = suspects.verdict(incident)
         return news
 
+    def reword(self, incident: Incident) -> None:
+        for key, (known, since) in self._active.items():
+            if known.number == incident.number:
+                self._active[key] = (incident, since)
+
     def own_loss(self, incident: Incident) -> bool | None:
         return self._own_loss.get(incident.kind)
 

@@ -62,6 +62,7 @@ class Recordings:
             origin=origin and list(origin),
             sound_weights=any(sample.sound_weights for sample in since[:1]),
             own_loss=own_loss,
+            gradients_kept=bool(since) and since[-1].gradients_kept,
             without_gradient=list(since[-1].without_gradient) if since else [],
         )
         if len(self.facts) > 1000:

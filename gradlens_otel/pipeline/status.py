@@ -4,10 +4,10 @@ import torch
 
 import gradlens_otel
 from gradlens_otel import catalog
-from gradlens_otel.catalog import STATES, Metric, State
+from gradlens_otel.catalog import LEVELS, STATES, Metric, State
 from gradlens_otel.collectors.phases import Position
 from gradlens_otel.guard import Health
-from gradlens_otel.records import Identity, Series
+from gradlens_otel.records import Identity, Series, Verdict
 
 
 def run_series(identity: Identity, state: State, started: float, heartbeat: float) -> dict[Metric, Series]:
@@ -18,7 +18,15 @@ def run_series(identity: Identity, state: State, started: float, heartbeat: floa
         catalog.RUN_STATE: {(other,): int(other == state) for other in STATES},
         catalog.WORLD_SIZE: {(): identity.world_size},
         catalog.RUN_START: {(): started},
-        catalog.HEARTBEAT: {(): heartbeat},
+        catalog.HEARTBEAT: {(): max(heartbeat, started)},
+    }
+
+
+def verdict_series(verdict: Verdict) -> dict[Metric, Series]:
+    failure = verdict.failure
+    return {
+        catalog.RUN_VERDICT: {(level,): int(level == verdict.level) for level in LEVELS},
+        catalog.RUN_FAILURE: {} if failure is None else {(failure.type, failure.message): 1},
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from gradlens_otel.bounds import shown
 from gradlens_otel.config import load_settings, suggestion
 from gradlens_otel.profiler._records import ROOT, Layer, ProfileError
 
@@ -42,12 +43,14 @@ def view(**given: Any) -> View:
     for source, options in (("The profile settings: ", load_settings({}).profile), ("", given)):
         for name, value in options.items():
             if name not in _NEEDS:
-                raise ProfileError(f"{source}there is no option {name!r}. {suggestion(str(name), _NEEDS)}")
+                raise ProfileError(
+                    f"{source}there is no option {shown(name)}. {suggestion(str(name), _NEEDS)}"
+                )
             kind, need = _NEEDS[name]
             if value is None:
                 continue
             if not isinstance(value, kind) or (kind is int and (isinstance(value, bool) or value < 0)):
-                raise ProfileError(f"{source}{name} must be {need}, not {value!r}.")
+                raise ProfileError(f"{source}{name} must be {need}, not {shown(value)}.")
             chosen[name] = value
     return View(**chosen)
 
@@ -57,7 +60,7 @@ def column_names(given: str | Sequence[str], known: Sequence[str]) -> list[str]:
     names: list[str] = []
     for name in given.replace(",", " ").split() if isinstance(given, str) else map(str, given):
         if name not in known and name not in _GROUPS:
-            raise ProfileError(f"There is no column {name!r}. {suggestion(name, [*known, *_GROUPS])}")
+            raise ProfileError(f"There is no column {shown(name)}. {suggestion(name, [*known, *_GROUPS])}")
         names += [name] if name in known else _GROUPS[name]
     return list(dict.fromkeys(names))
 

@@ -60,7 +60,12 @@ def died(options: RuleOptions) -> str:
     for state, ending in (("running", "vanished"), ("failed", "raised an exception")):
         dead = f"({dead_processes(_this_run(options), options.died_window, state)})"
         text += _process(options, f"({dead} and on () count{dead} == 1)", f"alone {ending}")
-    return text
+    failures = f"last_over_time({select(catalog.RUN_FAILURE, _this_run(options))}[{options.died_window}])"
+    dead = dead_processes(_this_run(options), options.died_window, "failed")
+    return text + _lookup(
+        f"{failures} and ignoring (state, exception, message) ({dead})",
+        " The exception was {{ .Labels.exception }}{{ with .Labels.message }}: {{ . }}{{ end }}",
+    )
 
 
 def ranks_missing(options: RuleOptions) -> str:

@@ -20,6 +20,7 @@ def frozen_runs(selector: str, seconds: int) -> str:
         f"group by ({RUN}) (\n"
         f"  timestamp({heartbeat}) - {heartbeat} > {seconds}\n"
         f"  and ignoring (state) {running} == 1\n"
+        f"  unless changes({heartbeat}[{seconds // 2 + 1}s]) > 0\n"  # it beats, by a clock that is behind
         ")"
     )
 

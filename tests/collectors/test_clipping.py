@@ -54,7 +54,7 @@ def test_one_read_a_step_serves_both(micros, max_norm, monkeypatch, torchs_calls
         torchs_calls.clear()
         monkeypatch.setattr(Norms, "__call__", lambda *given: reads.append(1) or read(*given))
         run(model, monitor, 5, micros=micros, max_norm=max_norm)
-    assert (len(reads), torchs_calls) == (5, [])
+        assert (len(reads), torchs_calls) == (5, [])
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -2,12 +2,17 @@
 
 import mmap
 import sys
+import threading
 
 import psutil
 import pytest
 
+import gradlens_otel as gl
 from gradlens_otel import catalog
 from gradlens_otel.collectors.memory import Memory, Readings, read_memory
+from gradlens_otel.pipeline import analysis
+from tests.support.device import fake_device
+from tests.support.training import mlp, train, watch
 
 SIZE = 64 << 20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells mapped files apart")
@@ -49,3 +54,19 @@ def test_a_step_that_is_judged_late_gets_the_reading_from_before_it():
     readings.add(6, None)
     taken = [readings.take(time) for time in (0.5, 1.5, 1.6, 4.5, 9)]
     assert taken == [(None, None), (10, 100), (None, None), (40, 400), (50, 500)]
+
+
+def test_memory_is_judged_while_the_figures_lag(monkeypatch):
+    device, model, reads = fake_device(monkeypatch), mlp(), threading.Semaphore(0)
+    monkeypatch.setattr(analysis, "read_memory", lambda devices: (reads.release(), read_memory(devices))[1])
+    device.lagging = True
+    with watch(model, store=True) as monitor:
+        for step in (1, 2, 3):
+            device.allocated = step
+            while reads.acquire(blocking=False):
+                pass
+            assert reads.acquire(timeout=20)
+            assert reads.acquire(timeout=20)
+            train(model, monitor, 1)
+        device.catch_up()
+    assert gl.open_run(monitor.directory).steps()["device_memory_bytes"].tolist() == [1, 2, 3]

@@ -18,7 +18,7 @@ def warnings(caplog):
     return len(said)
 
 
-def are_short_and_distinct(names, longest=200):
+def are_short_and_distinct(names, longest=1024):
     names = {name for name in names if "xxx" in name}
     return len(names) == 2 and max(map(len, names)) <= longest
 
@@ -67,7 +67,7 @@ def test_names_of_statistics_are_short_and_few(caplog):
         monitor.metric("weight")(lambda _: dict.fromkeys((*LONG, *(f"own_{n}" for n in range(200))), 1.0))
         train(model, monitor, 1)
     names = monitor.get_stats()["statistics"]
-    assert are_short_and_distinct(names, len("weight.") + 200)
+    assert are_short_and_distinct(names, len("weight.") + 1024)
     assert sum("own_" in name for name in names) == 98
     assert warnings(caplog) == 2
 
@@ -106,12 +106,12 @@ def test_long_tags_are_shortened():
     assert are_short_and_distinct(value for row in rows for value in row.values())
 
 
-@pytest.mark.parametrize("value", ["done", "é" * 40_000], ids=["short", "long"])
+@pytest.mark.parametrize("value", ["done", "e" * 40_000], ids=["short", "long"])
 def test_the_smallest_store_keeps_its_cap_under_marks_of_every_step(value, caplog):
     rows, size = marked([{"epoch": step, f"part_{step}": value} for step in range(2500)], store_megabytes=1)
     assert size <= 1e6
     assert rows[-1]["epoch"] == 2499
-    assert len(json.dumps(rows[-1])) <= 500
+    assert len(json.dumps(rows[-1])) <= 4096
     assert 1 <= warnings(caplog) <= 3
 
 
@@ -121,7 +121,7 @@ def test_a_run_has_a_hundred_names_of_tags():
 
 
 @pytest.mark.parametrize(
-    "value", ["é" * 150, 10**5000, torch.ones((), device="meta")], ids=["wide", "vast", "device"]
+    "value", ["é" * 1000, 10**5000, torch.ones((), device="meta")], ids=["wide", "vast", "device"]
 )
 def test_a_value_that_cannot_be_kept_removes_its_tag_and_nothing_else(value, caplog):
     rows, _ = marked([{"stage": "warm", "mix": 1}, *[{"mix": value}] * 6, {"mix": 2}])

@@ -97,7 +97,7 @@ def test_experts_may_come_and_go():
 @pytest.mark.parametrize("power", [0.5, 1])
 def test_gradients_that_pile_up_point_to_zero_grad_and_blame_no_layer(power):
     run = healthy(live=True)
-    assign(during(run, 400), gradient_cosine=0.98)
+    assign(during(run, 400), gradient_cosine=0.98, gradients_kept=True)
     scale(during(run, 400), "gradient_norm", np.arange(1, 402) ** power)
     incident = only(run, "exploding_gradients", "critical")
     assert (incident.step, incident.layer) == (400, None)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gradlens_otel import catalog
 from gradlens_otel.config import load_settings
+from gradlens_otel.diagnosis.verdict import Course, verdict_of
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Identity, Incident, Snapshot
 from gradlens_otel_exporters.exporters import Exporters
@@ -41,7 +42,7 @@ class StagedRun:
                 catalog.INCIDENT_ONSET: {(incident.kind,): incident.step},
             }
         )
-        self.exporters.announce(incident)
+        self.exporters.announce(incident, verdict_of(Course("running", 50), [incident]))
 
     def close(self, state="finished"):
         self._enter(state)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gradlens_otel.guard import Health
-from gradlens_otel.records import Identity
+from gradlens_otel.records import NO_VERDICT, Identity
 from gradlens_otel_exporters.webhook import MAX_WAITING, Webhook
 from tests.exporters.staged import EXPLOSION
 from tests.support.tools import wait_for
@@ -16,7 +16,7 @@ def deliver(url, *incidents):
     guard = Health().guard("webhook")
     webhook = Webhook(url, Identity("a", "host"), guard, retry_after=(0.01, 0.01, 0.01))
     for incident in incidents:
-        webhook.announce(incident)
+        webhook.announce(incident, NO_VERDICT)
     webhook.end()
     webhook.wait(time.monotonic() + 20)
     return guard

@@ -11,10 +11,11 @@ import pytest
 import yaml
 
 from gradlens_otel import catalog
+from gradlens_otel.catalog import RUN_FAILURE
 from grafana.queries import STATUSES
 from tests.exporters.staged import StagedRun, every_metric
 from tests.grafana.committed import DASHBOARDS, expression_of, filled, queries
-from tests.rules.inputs import incident, process
+from tests.rules.inputs import incident, process, series
 from tests.support.otlp import OtlpBackend
 from tests.support.stack import Stack
 from tests.support.tools import output_of, running, wait_for
@@ -38,6 +39,8 @@ def stores(tmp_path_factory):
             started.enter_context(running(command, folder / f"{rank}.log", lambda: True, env=environment))
         gpu = {metric: series for metric, series in every_metric().items() if NEEDS_A_GPU in str(metric)}
         started.enter_context(contextlib.closing(StagedRun("gpu", series=gpu, file_sd=folder / "targets")))
+        failed = {RUN_FAILURE: {("KeyError", "'lr'"): 1}}
+        started.enter_context(contextlib.closing(StagedRun(RUN, 2, failed, file_sd=folder / "targets")))
         patch.undo()
         scraped = started.enter_context(
             contextlib.closing(Stack(folder, "prometheus-3", ports=0, more_jobs=[discovery]))
@@ -103,10 +106,17 @@ def test_the_rank_with_the_slow_loader_stands_out(store):
     assert [row["metric"]["rank"] for row in rows if float(row["value"][1]) > 0] == ["1"]
 
 
+def verdict(level):
+    return series("gradlens_run_verdict", "0x9 1 stale", run="a", rank="0", instance="one", verdict=level)
+
+
 @pytest.mark.parametrize(
     ("status", "inputs"),
     [
         ("Healthy", process(0, 30)),
+        ("Critical", [*process(0, 10, "finished"), verdict("critical")]),
+        ("Unknown", [*process(0, 10, "finished"), verdict("unknown")]),
+        ("Healthy", [*process(0, 10, "finished"), verdict("critical"), *process(12, 30, instance="two")]),
         ("Healthy", process(0, 5) + process(7, 30, instance="two")),
         ("Warning", process(0, 30) + incident("dead_units", "warning", 15, 25)),
         (

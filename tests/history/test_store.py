@@ -287,3 +287,14 @@ def test_any_name_stays_inside_the_directory(tmp_path, name):
     assert (run.name, run.checkpoints()[0].path, run.steps()[f"metric.{name}"].tolist()) == (name, name, [2])
     for file in ("a.csv", "a.jsonl", "a.xlsx"):
         run.export(tmp_path / file)
+
+
+def test_thousands_of_checkpoints_keep_the_cap(tmp_path):
+    with stored(mlp(), tmp_path, store_megabytes=2) as monitor:
+        for step in range(2000):
+            monitor.log(None)
+            monitor.checkpoint(f"s3://{'x' * 1000}/{step}")
+            if step % 200 == 0:
+                monitor.get_stats()
+    assert sum(file.stat().st_size for file in monitor.directory.iterdir()) <= 2e6
+    assert gl.open_run(monitor.directory).checkpoints()[-1].step == 2000

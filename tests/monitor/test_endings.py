@@ -51,7 +51,10 @@ def test_state_and_exit_status(use, setup, ending, state, status):
                     return not states["running"] and states
 
             assert [name for name, on in wait_for(ended).items() if on] == [state]
-            assert process.wait(40) == status
+            wait_for(
+                lambda: ended() is None and process.poll() is not None
+            )  # a stop shows before close() does
+            assert process.returncode == status
         finally:
             process.kill()
 

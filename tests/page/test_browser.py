@@ -59,7 +59,7 @@ def test_a_ruined_run(visit, served, runs, tmp_path, form, scheme, width):
     page.click("#recording .heading button")
 
     page.locator("#layer h3", has_text="Output: median").scroll_into_view_if_needed()
-    page.wait_for_selector("#layer .js-fill", state="attached")
+    page.wait_for_selector("#layer .js-line", state="attached")  # the quantiles' bars
     assert page.inner_text("#layer h2") == "2"
     page.click("#tree button[value='4']")
     until(page, "document.querySelector('#layer h2').textContent === '4'")
@@ -147,3 +147,26 @@ def test_a_notebook_shows_the_page_and_the_figure(visit, runs, tmp_path):
     frame = visit(file.as_uri(), ready=False).frame_locator("iframe")
     frame.locator("#heat .hm image").first.wait_for()
     assert "since step 301" in frame.locator("#verdict").inner_text()
+
+
+def test_a_report_pairs_each_step_with_its_own_value_and_draws_samples_as_dots(visit, runs, tmp_path):
+    run = gl.open_run(runs / "long")
+    run.report(tmp_path / "report.html")
+    page = visit((tmp_path / "report.html").as_uri())
+    steps, layers, values = run.layers()
+    stored_at = dict(zip(steps.tolist(), values.tolist(), strict=True))
+    shown = page.evaluate(
+        "(({ steps, rows }) => [[...steps], rows.map((row) => [...row])])(matrixOf(held.layers[0][1]))"
+    )
+    assert 100 < len(shown[0]) < len(steps)
+    assert 77_777 in shown[0]
+    for step, cells in zip(shown[0], zip(*shown[1], strict=True), strict=True):
+        assert cells == pytest.approx(stored_at[step], rel=1e-6)
+
+    page.evaluate("(name) => goToLayer(name)", layers[-1])
+    until(page, "Math.max(...document.querySelector('#layer .js-plotly-plot').data[0].y) === 1000")
+    assert page.locator("#layer .js-line").count() == 0
+    page.evaluate("onZoom({ 'xaxis.range[0]': 77000, 'xaxis.range[1]': 78500 })")
+    until(page, "$('overview').data[0].x.length < 400")
+    assert page.evaluate("$('overview').data[0].mode") == "markers"
+    assert drawn(page, "#overview")[77_777] == 50

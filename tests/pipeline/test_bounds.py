@@ -112,3 +112,13 @@ def test_custom_names_are_capped():
         for step in range(200):
             monitor.log(1.0, {f"epoch {step}": 1})
         assert len(scrape(monitor.url).find("gradlens_custom")) == 50
+
+
+def test_a_layers_huge_name_is_shortened_and_stays_its_own():
+    model = nn.ModuleDict({"x" * 40_000 + end: nn.Linear(2, 2) for end in "ab"})
+    with serve({"y" * 40_000: model}) as monitor:
+        sum(parameter.sum() for parameter in model.parameters()).backward()
+        monitor.log(1.0)
+        metrics = scrape(monitor.url)
+    assert len(metrics.by("layer", "gradlens_layer_gradient_norm")) == 2
+    assert len(metrics.text) < 50_000

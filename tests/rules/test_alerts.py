@@ -107,6 +107,32 @@ def test_a_frozen_heartbeat_is_a_stall(check):
     check(process(0, 20, frozen=True), [*silent(4), stalled, count(6, 1)])
 
 
+def test_a_clock_that_is_behind_is_no_stall(check):
+    inputs = [
+        series("gradlens_heartbeat_timestamp_seconds", "-7200+60x20", run="a"),
+        series("gradlens_run_state", "1x20", run="a", state="running"),
+    ]
+    check(inputs, silent(6, 15))
+
+
+def test_a_death_page_gives_the_exception(check):
+    labels = {"run": "a", "rank": "0", "instance": "one", "exception": "KeyError", "message": "'lr'"}
+    inputs = [*process(0, 10, "failed"), series("gradlens_run_failure_info", "_x10 1 stale", **labels)]
+    text = "Run a crashed, was killed or cannot be reached, last seen at step 1000, and has not come back."
+    check(
+        inputs,
+        [
+            firing(
+                17,
+                "GradlensRunDied",
+                f"{text} The exception was KeyError: 'lr'",
+                run="a",
+                severity="critical",
+            )
+        ],
+    )
+
+
 def test_an_old_heartbeat_of_a_finished_run_is_no_stall(check):
     inputs = [
         series("gradlens_heartbeat_timestamp_seconds", "1x20", run="a"),

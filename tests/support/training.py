@@ -71,7 +71,10 @@ def counting_backend():
 def python(script, *, wait=True, **environ):
     """Run a script in a process of its own. Gives the result, or the process if `wait` is false."""
     command = [sys.executable, "-c", textwrap.dedent(script)]
-    options = {"text": True, "env": os.environ | {"PYTHONPATH": str(ROOT)} | environ}
+    options = {
+        "text": True,
+        "env": os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "exporters")])} | environ,
+    }
     if wait:
         return subprocess.run(command, capture_output=True, timeout=240, **options)
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)

@@ -5,6 +5,8 @@ const view = { run: "", other: "", mark: "", range: null, layer: null, summary: 
 
 const $ = (id) => document.getElementById(id);
 
+const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
+
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children.filter((child) => child != null && child !== false));
@@ -51,7 +53,7 @@ function decoded(text, Numbers = Float64Array) {
 
 /** A map from each curve's name to its pieces. */
 function curvesOf(answer) {
-  const piece = ({ x, y, redone }) => ({ x: decoded(x), y: decoded(y), redone });
+  const piece = ({ x, y, ...more }) => ({ x: decoded(x), y: decoded(y), ...more });
   return new Map(answer.curves.map(([name, pieces]) => [name, pieces.map(piece)]));
 }
 
@@ -68,9 +70,12 @@ function markFilter() {
 
 async function ask(name, query = {}) {
   const wanted = Object.entries({ run: view.run, ...query }).filter(([, value]) => value != null && value !== "");
-  const address = new URL(`api/v1/page/${name}?${new URLSearchParams(wanted)}`, location.origin + location.pathname);
-  const response = await fetch(address);
-  if (!response.ok) throw new Error(await response.text());
+  return get(`api/v1/page/${name}?${new URLSearchParams(wanted)}`);
+}
+
+async function get(path, options) {
+  const response = await fetch(new URL(path, location.origin + location.pathname), options);
+  if (!response.ok) throw Object.assign(new Error(await response.text()), { refused: true });
   return response.json();
 }
 
@@ -112,15 +117,13 @@ const source = held ? {
 function latestOnly(prepare) {
   let calls = 0;
   return async (...given) => {
-    const call = ++calls, draw = await prepare(...given);
-    if (call === calls) await draw?.();
+    const call = ++calls, { run } = view, draw = await prepare(...given);
+    if (call === calls && run === view.run && view.summary) await draw?.();
   };
 }
 
 function complain(error) {
-  const gone = error instanceof TypeError && /fetch|load failed/i.test(error.message);
+  if (error instanceof TypeError && /fetch|load failed/i.test(error.message)) return; // the verdict tells of that
   $("trouble").hidden = false;
-  $("trouble").textContent = gone
-    ? "The server no longer answers. If the run has ended, `gradlens-otel serve` shows it."
-    : error.message;
+  $("trouble").textContent = error.message;
 }

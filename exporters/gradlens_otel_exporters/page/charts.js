@@ -39,15 +39,18 @@ function stepAxis(range) {
 }
 
 /** A piece as a line, with a gap where it is not finite or the mark leaves it out. */
-function line({ x, y, redone }, tone, more = {}, keep = () => true) {
+function line({ x, y, redone, sparse }, tone, more = {}, keep = () => true) {
   const values = Array.from(y, (value, place) => (Number.isFinite(value) && keep(x[place]) ? value : null));
   const lone = (value, place) => value != null && values[place - 1] == null && values[place + 1] == null;
   return {
-    type: "scatter", mode: x.length < 30 || values.some(lone) ? "lines+markers" : "lines", x, y: values,
-    line: { color: redone ? colour("redone") : tone, width: 1.3 }, marker: { size: 3 },
+    type: "scatter", mode: sparse && x.length < 400 ? "markers" : x.length < 30 || values.some(lone) ? "lines+markers" : "lines", x, y: values,
+    line: { color: redone ? colour("redone") : tone, width: 1.3 }, marker: { size: 3, color: redone ? colour("redone") : tone },
     hovertemplate: `%{y:.4~g}${redone ? " (done again later)" : ""}<extra></extra>`, ...more,
   };
 }
+
+/** Samples as dots, since nothing is known of the steps between them. */
+const dots = (piece, tone, keep) => line(piece, tone, { mode: "markers", marker: { size: 4, color: tone } }, keep);
 
 function boundsOf(traces) {
   let low = Infinity, high = -Infinity;

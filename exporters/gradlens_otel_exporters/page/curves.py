@@ -23,6 +23,7 @@ class Curve(NamedTuple):
     steps: Floats
     values: Floats
     redone: bool = False  # a later attempt did these steps again
+    sparse: bool = False  # steps between these are left out, so a line through them would make values up
 
 
 def cut_down(steps: Floats, values: Floats, points: int) -> tuple[Floats, Floats]:
@@ -46,12 +47,16 @@ def curves(
         if mark:
             numbers = [one.number for one in marks if one.attempt == attempt.number]
             table = table.rows(np.isin(table.column("mark"), numbers))
+        # Extremes lie at uneven distances, and a loop that logs every so many steps at even ones.
+        outlined = not mark and len(np.unique(np.diff(table.steps))) > 8
         lost = table.steps >= reader.standing_until(attempt.number)
         for redone, piece in ((False, table.rows(~lost) if lost.any() else table), (True, table.rows(lost))):
             share = max(50, points * len(piece.steps) // total) if not mark else points
             for name, values in _figures(piece).items():
-                if len((curve := Curve(*cut_down(piece.steps, values, share), redone)).steps):
-                    found.setdefault(name, []).append(curve)
+                steps, kept = cut_down(piece.steps, values, share)
+                if len(steps):
+                    sparse = outlined or len(steps) < int(measured(values).sum())
+                    found.setdefault(name, []).append(Curve(steps, kept, redone, sparse))
     return found
 
 
@@ -66,16 +71,38 @@ def labels(tags: dict[str, object]) -> list[str]:
 
 
 def heat(table: Table, columns: int) -> Table:
-    """In step order, each cell with the value furthest from zero: infinity if one was not finite, NaN if none."""
-    if not len(table.steps):
-        return table
+    """Some of the rows, in step order, each whole: so every cell holds its own step's value.
+
+    Each stretch gives the row that is furthest from usual, and other spikes are added as far as there is room.
+    A value that was not finite becomes infinity, and one that was not measured NaN.
+    """
     table = table.rows(np.argsort(table.steps, kind="stable"))
-    steps = table.steps
-    buckets = steps if len(steps) <= columns else (steps - steps[0]) // ((steps[-1] - steps[0] + 1) / columns)
-    starts = np.flatnonzero(np.diff(buckets, prepend=-math.inf))
     values = np.where(nonfinite(table.values), np.inf, table.values)
-    high, low = np.fmax.reduceat(values, starts, axis=1), np.fmin.reduceat(values, starts, axis=1)
-    return Table(table.columns, steps[starts], np.where(-low > high, low, high))
+    table, steps = table._replace(values=values), table.steps
+    if not values.size:
+        return table
+    away = _distance_from_usual(values)
+    score = away.max(axis=0) + 1e-9 * np.count_nonzero(~np.isnan(values), axis=0)
+    few = len(steps) <= columns
+    buckets = steps if few else (steps - steps[0]) // ((steps[-1] - steps[0] + 1) / (0.8 * columns))
+    order = np.lexsort((-score, buckets))
+    chosen = order[np.flatnonzero(np.diff(buckets[order], prepend=-math.inf))]
+    peaks = np.union1d(away.argmax(axis=1), np.flatnonzero(score > math.log(10)))
+    peaks = peaks[~np.isin(steps[peaks], steps[chosen])]
+    peaks = peaks[np.argsort(-score[peaks], kind="stable")][: max(0, columns - len(chosen))]
+    rows = np.concatenate([chosen, peaks])
+    return table.rows(rows[np.unique(steps[rows], return_index=True)[1]])
+
+
+def _distance_from_usual(values: Floats) -> Floats:
+    """In logarithms, from each layer's median. A layer's zeros count as a hundredth of its mean size."""
+    with np.errstate(all="ignore"):
+        finite = np.where(np.isfinite(values), np.abs(values), np.nan)
+        counts = np.count_nonzero(~np.isnan(finite), axis=1, keepdims=True)
+        sizes = np.log(np.where(finite == 0, np.nansum(finite, axis=1, keepdims=True) / counts / 100, finite))
+        usual = np.take_along_axis(np.sort(sizes, axis=1), counts // 2, axis=1)  # NaN sorts last
+        away = np.nan_to_num(np.abs(sizes - usual), posinf=0)
+    return np.where(np.isinf(values), 1e9, away)
 
 
 def _figures(table: Table) -> dict[str, Floats]:

@@ -1,6 +1,7 @@
 """The page's HTML: served, when it asks for its figures, or as a report that holds them."""
 
 import html
+import time
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +13,7 @@ from gradlens_otel_exporters.encoding import encodable, to_json
 from gradlens_otel_exporters.page import views
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("base.js", "charts.js", "incidents.js", "layers.js", "main.js")
+_SCRIPTS = ("base.js", "charts.js", "verdict.js", "incidents.js", "layers.js", "main.js")
 _REPORT_POINTS = 20_000  # of each curve, so that a report can be zoomed too
 _REPORT_CELLS = 1_500_000  # of all heat maps
 _REPORT_RECORDINGS = 10  # at each end of the list
@@ -26,7 +27,7 @@ def chart_library() -> bytes:
 
 
 def served(title: str, live: bool) -> str:
-    return _page(title, {"live": live}, "")
+    return _page(title, {"live": live, "run": title}, "")
 
 
 def report(reader: Reader, other: Reader | None) -> str:
@@ -39,6 +40,7 @@ def report(reader: Reader, other: Reader | None) -> str:
         else seen[:_REPORT_RECORDINGS] + seen[-_REPORT_RECORDINGS:]
     )
     held = {
+        "written": time.time(),
         "summary": views.summary(reader, {}),
         "steps": views.steps(reader, {}, _REPORT_POINTS),
         "layers": [[figure, views.layers(reader, {"figure": figure}, cells)] for figure in figures],

@@ -1,38 +1,4 @@
-// The verdict, the list of incidents, and an incident's recording.
-const ENDINGS = new Map([
-  ["failed", "The run ended with an exception"],
-  ["lost", "The run went silent without ending: it was killed, or cannot store"],
-]);
-
-function showVerdict({ attempt, incidents, counts }) {
-  const serious = incidents.filter((one) => one.severity !== "info");
-  const open = serious.filter((one) => one.resolved_step == null);
-  const worst = open.find((one) => one.severity === "critical") ?? open[0];
-  const ending = ENDINGS.get(attempt.state), lines = [];
-  let tone = "healthy", headline = attempt.state === "running" ? "Healthy" : "No trouble was found";
-  if (worst) {
-    tone = ending ? "critical" : worst.severity;
-    headline = `${titled(worst.kind)} since step ${whole(worst.step)}`;
-    lines.push(...advice(worst), ...(ending ? [["End:", `${ending}.`]] : []));
-  } else if (ending) {
-    [tone, headline] = ["critical", ending];
-    lines.push(["", `Its last stored step is ${whole(attempt.last_step)}, and no incident was open.`]);
-  } else if (serious.length) {
-    const last = serious.findLast((one) => one.severity === "critical") ?? serious.at(-1);
-    [tone, headline] = ["warning", `Nothing is open now, after ${counted(counts.serious, "incident")}`];
-    lines.push([last === serious.at(-1) ? "Last:" : "Gravest:", `${titled(last.kind)} at step ${whole(last.step)}.`], ...advice(last).slice(0, 2));
-  } else if (attempt.last_step == null) {
-    [tone, headline] = ["info", "No step has been logged"];
-  } else {
-    lines.push(["", `No incident above info up to step ${whole(attempt.last_step)}.`]);
-  }
-  $("verdict").className = tone;
-  $("verdict").replaceChildren(
-    element("h2", {}, headline),
-    ...lines.map(([label, text]) => element("p", {}, element("b", {}, label), ` ${text}`)),
-  );
-}
-
+// The list of incidents, and an incident's recording.
 function advice({ explanation: told, message }) {
   if (!told) return [["", message]];
   return [["Likely cause:", told.cause === "unknown" ? `Unknown. ${told.summary}` : told.summary],
@@ -40,7 +6,7 @@ function advice({ explanation: told, message }) {
 }
 
 function showIncidents({ attempt, incidents, counts, unstored }) {
-  const box = $("incidents"), content = JSON.stringify(incidents.map((one) => [one.message, one.resolved_step]));
+  const box = $("incidents"), content = JSON.stringify(incidents.map((one) => [one.message, one.resolved_step, attempt.state]));
   box.hidden = !incidents.length;
   if (box.content === content) return;
   box.content = content;
@@ -48,7 +14,7 @@ function showIncidents({ attempt, incidents, counts, unstored }) {
     "button", { className: `incident ${one.severity}`, disabled: !!unstored, onclick: () => openRecording(one).catch(complain) },
     element("span", { className: "badge" }, one.severity),
     element("b", {}, titled(one.kind)),
-    element("span", {}, `step ${whole(one.step)}${one.resolved_step == null ? ", open" : ` to ${whole(one.resolved_step)}`}`),
+    element("span", {}, `step ${whole(one.step)}${one.resolved_step == null ? (attempt.state === "running" ? ", open" : ", open at the end") : ` to ${whole(one.resolved_step)}`}`),
     element("span", {}, (one.rank ?? attempt.rank) === attempt.rank ? "" : `Rank ${one.rank}: `, one.message),
   );
   const minor = incidents.filter((one) => one.severity === "info"), serious = incidents.filter((one) => one.severity !== "info");

@@ -52,7 +52,7 @@ function goToLayer(name) {
   $("modules-section").scrollIntoView({ behavior: "smooth" });
 }
 
-const BANDS = [["min", "max", 0.1], ["p05", "p95", 0.16], ["p25", "p75", 0.26]];
+const BANDS = [["min", "max", 0.15], ["p05", "p95", 0.2], ["p25", "p75", 0.35]];
 
 const showLayer = latestOnly(async () => {
   const { modules, incidents } = view.summary, known = (name) => modules.some(([other]) => other === name);
@@ -74,15 +74,18 @@ const showLayer = latestOnly(async () => {
         return piece;
       };
       const traces = BANDS.flatMap(([low, high, opacity]) => {
-        const pieces = [take(low), take(high)], fillcolor = tone + Math.round(255 * opacity).toString(16);
-        return pieces.every(Boolean) ? pieces.map((piece, upper) =>
-          line(piece, tone, { mode: "lines", line: { width: 0 }, fill: upper ? "tonexty" : "none", fillcolor }, keep)) : [];
+        const [from, to] = [take(low), take(high)];
+        if (!from || !to) return [];
+        const tops = new Map(Array.from(to.x, (step, at) => [step, to.y[at]]));
+        const x = Array.from(from.x).flatMap((step) => [step, step, step]);
+        const y = Array.from(from.x).flatMap((step, at) => [from.y[at], tops.get(step), NaN]); // a bar for each sample
+        return [line({ x, y }, tone, { mode: "lines", opacity, line: { color: tone, width: 4 } }, keep)];
       });
-      charts.push({ title: `${titled(kind)}: median, 50%, 90% and all values`, traces: [...traces, line(take("p50"), tone, {}, keep)] });
+      charts.push({ title: `${titled(kind)}: median, 50%, 90% and all values`, traces: [...traces, dots(take("p50"), tone, keep)] });
     }
     const plain = (series) => !series.includes(".");
     const rest = [...curves].map(([series, pieces]) =>
-      ({ series, title: titled(series), traces: pieces.map((piece) => line(piece, tone, {}, keep)) }));
+      ({ series, title: titled(series), traces: pieces.map((piece) => dots(piece, tone, keep)) }));
     charts.unshift(...rest.filter(({ series }) => plain(series)));
     charts.push(...rest.filter(({ series }) => !plain(series)));
     if (!$("layer").firstChild) $("layer").append(element("h2"), element("div", { className: "grid" }));

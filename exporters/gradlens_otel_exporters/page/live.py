@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from gradlens_otel import catalog
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.records import Identity, Snapshot
 from gradlens_otel_exporters.page.views import VIEWS, Json, Query, without_store
@@ -22,12 +21,11 @@ class Live:
         return [{"name": self._identity.run}]
 
     def answer(self, view: str, query: Query) -> object:
-        if (place := self._place()) is not None:
-            content = VIEWS[view](Reader(*place), query)
+        reader = None if (place := self._place()) is None else Reader(*place)
+        if reader is not None and (view != "summary" or reader.attempt.state != "lost"):  # the disk is behind
+            content = VIEWS[view](reader, query)
         elif view == "summary":
-            snapshot = self._snapshot()
-            step = snapshot.series.get(catalog.STEP, {}).get(())
-            content = without_store(self._identity.run, snapshot.state, step, snapshot.incidents)
+            content = without_store(self._identity.run, self._snapshot())
         else:
             raise LookupError("This run is not being stored.")
         return page_without_paths(content) if self._public else content

@@ -1,14 +1,15 @@
 // The overview with its shared zoom, the ranks, and the order in which things load.
-const REFRESH_SECONDS = 5;
+const REFRESH_SECONDS = given.live ? 5 : 2;
+let drawing = 0; // calls that are busy with the charts
 let extent = null; // of the steps, when not zoomed
 
 const fullRange = () => extent ?? undefined;
 
-function showHeader({ run, attempt, restarts = [], marks = [] }) {
+function showHeader({ run, attempt, restarts = [], marks = [] }, state) {
   document.title = `${run} - gradlens-otel`;
   $("name").textContent = run;
   $("about").textContent = [
-    attempt.state,
+    state,
     attempt.last_step != null && `step ${whole(attempt.last_step)}`,
     attempt.world_size > 1 && `rank ${attempt.rank} of ${attempt.world_size}`,
     restarts.length && counted(restarts.length, "restart"),
@@ -22,7 +23,7 @@ function showHeader({ run, attempt, restarts = [], marks = [] }) {
 const showOverview = latestOnly(async () => {
   const [answer, other] = await Promise.all([source.steps(), view.other ? source.otherSteps() : null]);
   return async () => {
-    const { attempt, incidents, restarts, checkpoints, thinned_until } = view.summary;
+    const { incidents, restarts, checkpoints, thinned_until } = view.summary;
     const curves = curvesOf(answer), others = other ? curvesOf(other) : new Map(), keep = markFilter();
     const main = ["loss", "grad_norm", answer.throughput];
     const steps = [...curves.values(), ...others.values()].flat().flatMap(({ x }) => [x[0], x.at(-1), x.reduce((a, b) => Math.max(a, b))]);
@@ -35,16 +36,16 @@ const showOverview = latestOnly(async () => {
       ...serious.map((one) => note(one.step, `<b>${inert(one.kind)}</b>`, one.severity,
         { xanchor: range && one.step > 0.15 * range[0] + 0.85 * range[1] ? "right" : "left", captureevents: true })),
       ...checkpoints.filter((one) => inView(one.step)).slice(-40).map((one) => note(one.step, "▲", one.healthy ? "healthy" : "critical",
-        { y: 0, yanchor: "bottom", yshift: -4, hovertext: `${one.healthy ? "Healthy" : "Unhealthy"} checkpoint, step ${whole(one.step)}` })),
+        { y: 0, yanchor: "bottom", yshift: -4, hovertext: `${one.healthy ? "Healthy" : "Unusable"} checkpoint, step ${whole(one.step)}` })),
     ];
     const shapes = [
-      ...incidentShapes(incidents, Math.max(attempt.last_step, extent?.[1] ?? 0)),
+      ...incidentShapes(incidents, Math.max(view.summary.last_step, extent?.[1] ?? 0)),
       ...restarts.filter((one) => one.step != null).map((one) => upright(one.step, colour("faint"), { dash: "dash" })),
     ];
     // Only what is in view sets a panel's scale.
-    const visible = (pieces = []) => (!held || !view.range ? pieces : pieces.map(({ x, y, redone }) => {
+    const visible = (pieces = []) => (!held || !view.range ? pieces : pieces.map(({ x, y, ...more }) => {
       const near = (_, at) => inView(x[at]) || inView(x[at - 1]) || inView(x[at + 1]);
-      return { x: x.filter(near), y: y.filter(near), redone };
+      return { x: x.filter(near), y: y.filter(near), ...more };
     }));
     const panels = main.map((name) => ({ name, pieces: visible(curves.get(name)), others: visible(others.get(name)) }));
     $("overview-section").hidden = false;
@@ -101,7 +102,7 @@ function showCheckpoints({ checkpoints }) {
   $("checkpoints-section").hidden = !checkpoints.length;
   $("checkpoints").replaceChildren(table(["Step", "Health", "Saved", "Path"], [...checkpoints].reverse().map((one) => [
     whole(one.step),
-    element("span", { className: `badge ${one.healthy ? "healthy" : "critical"}` }, one.healthy ? "healthy" : "unhealthy"),
+    element("span", { className: `badge ${one.healthy ? "healthy" : "critical"}` }, one.healthy ? "healthy" : ["present", "unchecked"].includes(one.file) ? "unhealthy" : one.file),
     new Date(1000 * one.time).toLocaleString(), one.path ?? "withheld",
   ])));
 }
@@ -109,59 +110,88 @@ function showCheckpoints({ checkpoints }) {
 async function showCharts() {
   await showOverview();
   document.body.dataset.overview = "drawn";
-  await showHeat();
-  await showLayer();
+  for (const show of [showHeat, showLayer]) view.summary && await show();
 }
 
-const refresh = latestOnly(async (everything = true) => {
-  const summary = await source.summary();
-  return async () => {
-    view.summary = summary;
-    $("trouble").hidden = !summary.unstored;
-    $("trouble").textContent = "This run is not being stored, so it has no charts. See the setting `store`, and the run's log.";
-    showHeader(summary);
-    showVerdict(summary);
-    showIncidents(summary);
-    if (summary.unstored) return;
-    showTree(summary);
-    showCheckpoints(summary);
-    if (summary.attempt.last_step == null) {
-      for (const name of ["overview", "heat", "more", "movers", "ranks"]) $(`${name}-section`).hidden = true;
-    } else if (everything) {
-      await showCharts();
-      await showMovers();
-      await showRanks();
-    } else if (!view.range) {
-      await showOverview();
-    }
-  };
-});
+/** The verdict and the lists. False if there is nothing to draw. */
+async function showSummary() {
+  const { run } = view;
+  let summary;
+  try {
+    summary = await (held || given.live ? source.summary() : inContact(source.summary()));
+  } catch (error) {
+    if (given.live || !error.refused) throw error;
+    if (run === view.run) showNothing("This run cannot be shown", error.message);
+    return false;
+  }
+  if (run !== view.run || (given.live && summary.run !== given.run)) return false;
+  view.summary = summary;
+  $("trouble").hidden = !summary.unstored;
+  $("trouble").textContent = "This run is not being stored, so it has no charts. See the setting `store`, and the run's log.";
+  showVerdict();
+  showIncidents(summary);
+  if (summary.unstored) return false;
+  showTree(summary);
+  showCheckpoints(summary);
+  const stepped = summary.last_step != null;
+  if (!stepped) for (const name of ["overview", "heat", "more", "movers", "ranks"]) $(`${name}-section`).hidden = true;
+  return stepped;
+}
+
+async function draw(everything) {
+  drawing++;
+  try {
+    if (everything) for (const show of [showCharts, showMovers, showRanks]) view.summary && await show();
+    else if (!view.range) await showOverview();
+  } finally {
+    drawing--;
+  }
+}
+
+async function refresh() {
+  if (await showSummary()) await draw(true);
+}
 
 async function start() {
   $("metrics").hidden = !given.live;
   view.other = held?.other?.run ?? "";
   if (!held && !given.live) {
     const names = (await ask("runs")).map((one) => one.name), wanted = new URLSearchParams(location.search).get("run");
-    if (!names.length) return $("verdict").replaceChildren(element("h2", {}, "There are no runs here yet"));
-    view.run = names.includes(wanted) ? wanted : names[0];
-    $("run-control").hidden = $("other-control").hidden = names.length < 2;
+    if (!names.length && wanted == null) return showNothing("There are no runs here yet");
+    view.run = wanted ?? names[0];
+    $("other-control").hidden = names.length < 2;
+    $("run-control").hidden = names.every((name) => name === view.run);
     offer($("run"), names.map((name) => [name, name]), view.run);
     offer($("other"), [["", "nothing"], ...names.map((name) => [name, name])], "");
   }
+  if (given.live) keepInContact();
+  if (!held) setInterval(showVerdict, 500);
+  keepFresh();
   await refresh();
 }
 
 async function keepFresh() {
-  for (let turn = 1; !held; turn++) {
-    await new Promise((resolve) => setTimeout(resolve, 1000 * REFRESH_SECONDS));
-    const running = given.live || view.summary?.attempt.state === "running";
-    if (running && !document.hidden) await refresh(turn % 4 === 0 || $("overview-section").hidden).catch(complain);
+  for (let turn = 1, drawn = ""; !held && (given.live || view.run); turn++) {
+    await pause(REFRESH_SECONDS);
+    if (document.hidden && given.live) continue; // its contact is kept by a lighter question
+    try {
+      const before = view.summary?.attempt.state;
+      if (!(await showSummary()) || drawing || document.hidden) continue;
+      const { state, number, last_step } = view.summary.attempt, now = `${view.run} ${number} ${last_step}`;
+      const everything = $("overview-section").hidden || state !== before || (state === "running" && turn % 8 === 0);
+      if (everything || (state === "running" && now !== drawn)) draw(everything).catch(complain);
+      drawn = now;
+    } catch (error) {
+      complain(error);
+    }
   }
 }
 
 const onChange = (id, action) => $(id).addEventListener("change", () => action($(id).value).catch(complain));
 onChange("run", (run) => {
   Object.assign(view, { run, mark: "", range: null, layer: null });
+  extent = null;
+  showNothing("Reading the run");
   history.replaceState(null, "", `?${new URLSearchParams({ run })}`);
   return refresh();
 });
@@ -174,5 +204,4 @@ for (const query of ["(prefers-color-scheme: dark)", "(max-width: 760px)"]) {
 }
 start().catch(complain).finally(() => {
   document.body.dataset.ready = "yes";
-  keepFresh();
 });

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gradlens_otel.diagnosis.stored import Seen, explain_stored, incidents_of, peers_of
+from gradlens_otel import catalog
+from gradlens_otel.diagnosis.stored import Seen, explain_stored, incidents_of, peers_of, stored_verdict
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.history.store.tables import EMPTY, Table, measured, middle
-from gradlens_otel.records import Floats, Incident
+from gradlens_otel.records import Floats, Incident, Snapshot
 from gradlens_otel_exporters.page.curves import (
     EVERYTHING,
     MOST_SAMPLES,
@@ -35,20 +36,31 @@ _DRAWN_RANKS = 16
 
 def summary(reader: Reader, query: Query) -> Json:
     attempt = reader.attempt
-    seen = incidents_of(reader, peers_of(reader))
+    seen = incidents_of(reader, peers := peers_of(reader))
+    verdict = stored_verdict(reader, peers, seen)
     serious = [one for one in seen if one.stored.incident.severity != "info"]
     minor = [one for one in seen if one.stored.incident.severity == "info"]
     explained = {id(one) for one in serious[:_EXPLAINED] + serious[-_EXPLAINED:]}
+    # Each rank numbers its own, so the number alone does not tell which the verdict means.
+    same = [one for one in serious if one.stored.incident.number == verdict.incident]
+    meant = max(same, key=lambda one: _gravity(one.stored.incident), default=None)
     if len(serious) > _MOST_INCIDENTS:
-        shown = serious[: _MOST_INCIDENTS // 2] + serious[-_MOST_INCIDENTS // 2 :]
+        listed = serious[: _MOST_INCIDENTS // 2] + serious[-_MOST_INCIDENTS // 2 :]
     else:
-        shown = serious
+        listed = serious
     return {
         "run": attempt.run,
         "attempt": asdict(attempt),
-        "restarts": [{"step": one.first_step, "number": one.number} for one in reader.course[1:]],
+        "last_step": reader.stepped.last_step,
+        "verdict": asdict(verdict),
+        "cause": meant and _incident(meant, explained=True),
+        "restarts": [
+            {"step": one.first_step, "number": one.number}
+            for one in reader.course[1:]
+            if one.first_step is not None
+        ],
         "thinned_until": reader.thinned_until(),
-        "incidents": [_incident(one, id(one) in explained) for one in shown + minor[-_MOST_INCIDENTS:]],
+        "incidents": [_incident(one, id(one) in explained) for one in listed + minor[-_MOST_INCIDENTS:]],
         "counts": {"serious": len(serious), "info": len(minor)},
         "checkpoints": [asdict(one) for one in reader.checkpoints()[-200:]],
         "marks": _marks(reader),
@@ -57,12 +69,15 @@ def summary(reader: Reader, query: Query) -> Json:
     }
 
 
-def without_store(run: str, state: str, step: float | None, incidents: tuple[Incident, ...]) -> Json:
+def without_store(run: str, snapshot: Snapshot) -> Json:
     """The summary of a live run that has no store to read."""
+    incidents, verdict = snapshot.incidents, snapshot.verdict
     serious = sum(incident.severity != "info" for incident in incidents)
     return {
         "run": run,
-        "attempt": {"state": state, "last_step": step},
+        "attempt": {"state": snapshot.state, "last_step": snapshot.series.get(catalog.STEP, {}).get(())},
+        "verdict": asdict(verdict),
+        "cause": next((asdict(one) for one in incidents if one.number == verdict.incident), None),
         "incidents": [asdict(incident) for incident in incidents[-2 * _MOST_INCIDENTS :]],
         "counts": {"serious": serious, "info": len(incidents) - serious},
         "unstored": True,
@@ -156,6 +171,10 @@ def in_model_order(reader: Reader, table: Table) -> Table:
     return table.only(sorted(table.columns, key=lambda name: places.get(name, len(places))))
 
 
+def _gravity(incident: Incident) -> tuple[bool, bool]:
+    return incident.resolved_step is None, incident.severity == "critical"
+
+
 def _span(query: Query) -> Span:
     return float(query.get("first", EVERYTHING[0])), float(query.get("last", EVERYTHING[1]))
 
@@ -189,7 +208,10 @@ def _encoded(values: Floats, dtype: str = "<f8") -> str:
 
 
 def _curves(pieces: list[Curve]) -> list[Json]:
-    return [{"x": _encoded(one.steps), "y": _encoded(one.values), "redone": one.redone} for one in pieces]
+    return [
+        {"x": _encoded(one.steps), "y": _encoded(one.values), "redone": one.redone, "sparse": one.sparse}
+        for one in pieces
+    ]
 
 
 def _matrix(table: Table) -> Json:

@@ -41,7 +41,7 @@ class Attempt:
     heartbeat: float | None = None  # the most seconds between two writes; release 0.1 does not say
     error_type: str | None = None  # of the exception that a failed attempt ended with
     error_message: str | None = None
-    unwatched: str | None = None  # why nothing is being judged
+    doubt: str | None = None  # why the absence of incidents proves nothing
 
 
 class Past(NamedTuple):

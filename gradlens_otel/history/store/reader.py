@@ -11,8 +11,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
+from socket import gethostname
 from typing import Any, NamedTuple, ParamSpec, TypeVar, get_args
 
+from gradlens_otel.history.advice import advised, is_outdated, shown
+from gradlens_otel.history.stamps import as_they_are_now
 from gradlens_otel.history.store.batch import Attempt, Facts, Module, Past
 from gradlens_otel.history.store.reading import Overtaken, reading
 from gradlens_otel.history.store.schema import SEALED, STEPS, Columns, StoreError
@@ -200,7 +203,15 @@ class Reader:
                 if attempt > self.stepped.number:
                     incident = replace(incident, number=incident.number + shift)
                 found.append(StoredIncident(attempt, incident, known))
-        return found
+        return [one._replace(incident=self._advised_again(one.incident)) for one in found]
+
+    def _advised_again(self, incident: Incident) -> Incident:
+        """The checkpoint that it names may have been overwritten or deleted since."""
+        if incident.checkpoint_path is None or not is_outdated(incident, self._checkpoints):
+            return incident
+        names = [(one.step, one.path) for one in self._checkpoints]
+        place = names.index((incident.checkpoint_step or 0, incident.checkpoint_path))
+        return advised(incident, self._checkpoints[: place + 1])
 
     @_again_if_overtaken
     def recording(self, number: int) -> dict[str, Table]:
@@ -218,9 +229,17 @@ class Reader:
         query = f"SELECT max(number) FROM incidents WHERE {self._ours} AND attempt <= ?"
         return int(db.execute(query, (self.stepped.number,)).fetchone()[0] or 0)
 
-    @_again_if_overtaken
     def checkpoints(self) -> list[Checkpoint]:
-        """In the order of saving. A later attempt may store one again, to say that it is not healthy."""
+        """In the order of saving. One whose file is lost by now is not healthy."""
+        return shown(self._checkpoints)
+
+    @functools.cached_property
+    def _checkpoints(self) -> list[Checkpoint]:
+        return as_they_are_now(self._stored_checkpoints(), same_host=self.stepped.host == gethostname())
+
+    @_again_if_overtaken
+    def _stored_checkpoints(self) -> list[Checkpoint]:
+        """A later attempt may store one again, to say that it is not healthy."""
         with reading(self.path) as db:
             rows = db.execute(f"SELECT record FROM checkpoints WHERE {self._ours} ORDER BY attempt, time")
             saved = (_record(Checkpoint, record) for (record,) in rows)

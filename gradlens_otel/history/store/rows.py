@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple, fields
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,8 @@ def rows_of(
         return ["step", "figure", "layer", "value"], _layer_rows(reader, redone, steps)
     if table == "incidents":
         return [one.name for one in fields(Incident)], (astuple(one.incident) for one in reader.incidents())
-    return [one.name for one in fields(Checkpoint)], map(astuple, reader.checkpoints())
+    names = [one.name for one in fields(Checkpoint) if one.repr]
+    return names, map(attrgetter(*names), reader.checkpoints())
 
 
 def _tag_columns(reader: Reader, table: Table, attempts: NDArray[Any]) -> Columns:

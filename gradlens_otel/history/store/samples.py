@@ -19,7 +19,7 @@ _NUMBERS = {
     "host_memory_bytes": "host_memory_bytes",
     "device_memory_bytes": "device_memory_bytes",
 }
-_FLAGS = ("skipped", "nonfinite_weights")  # 1, or absent
+_FLAGS = ("skipped", "nonfinite_weights", "gradients_kept")  # 1, or absent
 
 
 def table_of(samples: Sequence[Sample]) -> Table:

@@ -144,7 +144,11 @@ class Writer:
                 f"SELECT sum(length(data)) FROM blocks WHERE series != '{STEPS}'",
             ),
             (self._drop_recording, "SELECT sum(length(data)) FROM recordings"),
-            (self._drop_marks, "SELECT sum(length(tags) + 20) FROM marks"),
+            (lambda: self._drop_oldest("marks", "number", 20), "SELECT sum(length(tags) + 20) FROM marks"),
+            (
+                lambda: self._drop_oldest("checkpoints", "time", 200),
+                "SELECT sum(length(record) + 20) FROM checkpoints",
+            ),
             (
                 lambda: blocks.thin(steps=True),
                 f"SELECT sum(length(data)) FROM blocks WHERE series = '{STEPS}'",
@@ -168,10 +172,11 @@ class Writer:
         oldest = "SELECT attempt, incident FROM recordings ORDER BY 1, 2 LIMIT 1"
         return self.db.execute(f"DELETE FROM recordings WHERE (attempt, incident) = ({oldest})").rowcount > 0
 
-    def _drop_marks(self) -> bool:
-        """Only a run that marks nearly every step has so many."""
-        oldest = "SELECT attempt, number FROM marks ORDER BY 1, 2 LIMIT max(0, (SELECT count(*) - 1000 FROM marks) / 4)"
-        return self.db.execute(f"DELETE FROM marks WHERE (attempt, number) IN ({oldest})").rowcount > 0
+    def _drop_oldest(self, table: str, key: str, kept: int) -> bool:
+        """A quarter of the rows beyond the last `kept`."""
+        count = f"max(0, (SELECT count(*) - {kept} FROM {table}) / 4)"
+        oldest = f"SELECT attempt, {key} FROM {table} ORDER BY 1, 2 LIMIT {count}"
+        return self.db.execute(f"DELETE FROM {table} WHERE (attempt, {key}) IN ({oldest})").rowcount > 0
 
 
 def _cut(table: Table, most_bytes: float) -> list[Table]:

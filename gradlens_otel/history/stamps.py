@@ -1,0 +1,116 @@
+"""Whether a checkpoint's files still are what was saved. Every call here may block on the disk."""
+
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+from gradlens_otel.records import Checkpoint, FileState
+
+_MOST_FILES = 20_000  # of a folder
+_WRITTEN_LATER = 60  # seconds, allowing for a file server's clock
+
+
+class Listing(NamedTuple):
+    """A checkpoint at one moment."""
+
+    place: str  # the absolute path
+    files: dict[str, tuple[int, int]]  # each one's size, and when it was written, in nanoseconds
+    contents: str  # of a complete zip file, as torch.save writes: a digest of its members' checksums
+
+    @property
+    def newest(self) -> int:
+        return max((written for _, written in self.files.values()), default=0)
+
+    def stamp(self) -> str:
+        return json.dumps([self.place, self.newest, self.digest(self.newest), self.contents])
+
+    def digest(self, until: int) -> str:
+        """Files that were added to a folder later do not count."""
+        return _digest(sorted((name, *marks) for name, marks in self.files.items() if marks[1] <= until))
+
+    def has_only_grown(self, before: "Listing") -> bool:
+        """As a checkpoint does while other ranks, or a thread, are still writing it."""
+        return all(
+            (now := self.files.get(name, (-1, 0))) == marks or now[0] > marks[0]
+            for name, marks in before.files.items()
+        )
+
+
+def listing_of(place: str) -> Listing | None:
+    """None if there is nothing at that path. Raises `OSError` if that cannot be told."""
+    try:
+        if os.path.isdir(place):
+            files = dict(islice(_files_in(place), _MOST_FILES))
+            return Listing(place, files, "") if files else None
+        found = os.stat(place)
+        contents = _contents(place) if os.path.isfile(place) else ""
+        return Listing(place, {"": (found.st_size, found.st_mtime_ns)}, contents)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def state_of(stamp: str, same_host: bool = True) -> FileState:
+    place, newest, digest, contents = json.loads(stamp)
+    try:
+        if (now := listing_of(place)) is None:
+            return "deleted" if same_host or os.path.isdir(os.path.dirname(place)) else "unchecked"
+    except OSError:
+        return "unchecked"
+    same = now.contents == contents if contents else now.digest(newest) == digest
+    return "present" if same else "overwritten"
+
+
+def as_they_are_now(checkpoints: Sequence[Checkpoint], same_host: bool) -> list[Checkpoint]:
+    """A stored run's checkpoints, in the order of saving, each with the present state of its file."""
+    last_at = {one.path: one for one in checkpoints}
+
+    def state(one: Checkpoint) -> FileState:
+        if last_at[one.path] is not one:
+            return "overwritten"
+        now = state_of(one.stamp, same_host) if one.stamp else _without_stamp(one)
+        return one.file if now == "unchecked" and one.file != "present" else now
+
+    return [replace(one, file=state(one)) for one in checkpoints]
+
+
+def _without_stamp(checkpoint: Checkpoint) -> FileState:
+    """The run was killed before it had looked, or was stored by a release that did not."""
+    if checkpoint.file != "unchecked":
+        return checkpoint.file
+    try:
+        now = listing_of(checkpoint.path)
+    except OSError:
+        return "unchecked"
+    if now is None:
+        return "deleted" if os.path.isdir(os.path.dirname(checkpoint.path)) else "unchecked"
+    oldest = min(written for _, written in now.files.values())
+    return "overwritten" if oldest / 1e9 > checkpoint.time + _WRITTEN_LATER else "unchecked"
+
+
+def _files_in(folder: str) -> Iterator[tuple[str, tuple[int, int]]]:
+    for parent, folders, names in os.walk(folder):
+        folders.sort()
+        for name in sorted(name for name in names if not name.endswith(".tmp")):
+            try:
+                found = os.stat(path := os.path.join(parent, name))
+            except FileNotFoundError:
+                continue
+            yield path[len(folder) :], (found.st_size, found.st_mtime_ns)
+
+
+def _contents(file: str) -> str:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = [(one.filename, one.CRC) for one in archive.infolist()]
+    except (zipfile.BadZipFile, NotImplementedError):
+        return ""
+    return _digest(members) if any(checksum for _, checksum in members) else ""  # torch can leave them out
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(ascii(content).encode()).hexdigest()[:16]

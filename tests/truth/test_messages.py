@@ -1,0 +1,78 @@
+"""A message names a cause or a layer only when the evidence singles that one out."""
+
+import numpy as np
+import pytest
+
+import gradlens_otel as gl
+from tests.detectors import runs
+from tests.detectors.runs import assign, during, healthy, only, scale_layers
+from tests.support.classifier import Classifier, serious
+from tests.support.stored import stored
+from tests.support.training import watch
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_loop_that_clears_its_gradients_is_not_told_to(set_to_none, tmp_path):
+    job = Classifier()
+    job.clear = lambda: job.optimizer.zero_grad(set_to_none)
+    with stored(job.model, tmp_path) as monitor:
+        job.train(monitor, 300, lambda logits: -0.05 * logits.square().mean())
+    run = gl.open_run(monitor.directory)
+    assert np.nanmedian(run.steps()["gradient_cosine"][-100:]) > 0.95
+    assert "exploding_gradients" in [one.kind for one in run.incidents()]
+    for told in (run.explain(), monitor.explain()):
+        assert "zero_grad" not in str(told)
+
+
+def test_a_loop_that_stops_clearing_them_is():
+    job = Classifier(rate=1e-5)
+    with watch(job.model) as monitor:
+        job.train(monitor, 100)
+        job.clear = lambda: None
+        job.train(monitor, 60)
+    [told] = monitor.explain()
+    assert ("zero_grad()" in told.incident.message, told.cause) == (True, "gradients_not_cleared")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_layer_is_named_when_the_whole_loss_is_scaled(seed):
+    job = Classifier(seed)
+    with watch(job.model) as monitor:
+        job.train(monitor, 150)
+        job.train(monitor, 10, factor=100)
+    [told] = monitor.explain()
+    assert (told.incident.kind, told.incident.layer, told.first_layer) == ("exploding_gradients", None, None)
+    assert "layer" not in told.incident.message
+
+
+@pytest.mark.parametrize(("factors", "layer"), [((1, 1, 1, 1), None), ((0, 1, 0, 0), "blocks.0")])
+def test_a_creep_names_a_layer_only_if_it_grew_alone(factors, layer):
+    run = healthy(3000, live=True)
+    scale_layers(run, 1, 1, 1, 3)
+    for sample, growth in zip(during(run, 500), np.geomspace(1, 3000, 2501), strict=True):
+        scale_layers([sample], *growth ** np.array(factors))
+    assert only(run, "exploding_gradients", "critical").layer == layer
+
+
+def test_layers_do_not_vanish_because_another_exploded():
+    run = healthy(2500, live=True)
+    scale_layers(during(run, 300), 1, 1, 1, 1e5)
+    incident = only(run, "exploding_gradients", "critical")
+    assert (incident.layer, incident.resolved_step < 2000) == ("head", True)
+    assert runs.serious(run, exploding_gradients=False) == []
+
+
+def test_a_loss_of_zero_is_called_what_it_is():
+    run = healthy(1500)
+    assign(run, loss=0.0)
+    assign(during(run, 200), gradient_norm=0.0)
+    assert runs.serious(run, loss_plateau=False) == []
+
+    job = Classifier()
+    with watch(job.model) as monitor:
+        job.train(monitor, 400)
+        job.train(monitor, 700, factor=0)
+    [incident] = serious(monitor.incidents())
+    assert (incident.kind, incident.resolved_step) == ("loss_collapse", None)
+    assert "to 0 at step 401; check that batches still hold labels" in incident.message
+    assert monitor.explain()[0].cause == "unknown"

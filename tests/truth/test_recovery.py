@@ -1,0 +1,77 @@
+"""Getting used to trouble is not recovery."""
+
+import numpy as np
+import pytest
+
+import gradlens_otel as gl
+from gradlens_otel.detectors.judge import SETTLE
+from tests.detectors.runs import assign, during, healthy, only, scale
+from tests.support.classifier import Classifier, serious
+from tests.support.stored import stored
+
+
+def test_an_explosion_that_goes_on_stays_open_and_spoils_every_later_checkpoint(tmp_path):
+    job = Classifier()
+    with stored(job.model, tmp_path) as monitor:
+        job.train(monitor, 200)
+        job.save(monitor, tmp_path / "good.pt")
+        job.train(monitor, 20)
+        assert job.accuracy() > 0.7
+        job.train(monitor, SETTLE + 300, job.crush)
+        job.save(monitor, tmp_path / "ruined.pt")
+    assert job.accuracy() < 0.55
+    run = gl.open_run(monitor.directory)
+    assert [(one.kind, one.resolved_step) for one in serious(run.incidents())] == [
+        ("exploding_gradients", None)
+    ]
+    assert [one.healthy for one in run.checkpoints()] == [True, False]
+
+    with stored(job.model, tmp_path) as monitor:  # from the ruined checkpoint
+        job.train(monitor, 100, job.crush)
+        assert monitor.explain().verdict.level == "critical"
+        monitor.rebaseline()
+        job.train(monitor, 30, job.crush)
+        assert monitor.explain().verdict.level == "recovered"
+
+
+@pytest.mark.parametrize(("gradient", "loss"), [(30, 1.2), (30, 3), (1, 3)])
+def test_a_new_level_is_refused_while_the_loss_is_worse(gradient, loss):
+    run = healthy(4000)
+    scale(during(run, 1000), "gradient_norm", gradient)
+    scale(during(run, 1000), "loss", loss)
+    kind = "exploding_gradients" if gradient > 1 else "loss_divergence"
+    assert only(run, kind, "critical").resolved_step is None
+
+
+def test_a_new_level_is_refused_where_no_loss_vouches_for_it():
+    run = healthy(3000)
+    assign(run, loss=None)
+    scale(during(run, 400), "gradient_norm", 30)
+    assert only(run, "exploding_gradients", "critical").resolved_step is None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_norm_that_drifted_under_a_flat_loss_does_not_page_for_ever(seed):
+    run = healthy(8000, seed=seed)
+    for sample, noise in zip(run, np.random.default_rng(seed).lognormal(0, 0.05, len(run)), strict=True):
+        sample.loss = max(sample.loss, 2.5) * noise
+    scale(during(run, 1001), "gradient_norm", np.geomspace(1, 1e4, 7000).clip(max=60))
+    assert only(run, "exploding_gradients", "critical", loss_plateau=False).resolved_step is not None
+
+
+def test_gradients_that_calm_down_end_the_page_only_once_the_loss_is_back():
+    run = healthy(2000)
+    scale(during(run, 1000, 1020), "gradient_norm", 100)
+    scale(during(run, 1000, 1500), "loss", 1.2)
+    assert 1500 < only(run, "exploding_gradients", "critical").resolved_step < 1530
+
+
+def test_a_resume_without_the_weights_stays_open_while_the_loss_is_high(tmp_path):
+    job = Classifier()
+    with stored(job.model, tmp_path) as monitor:
+        job.train(monitor, 300)
+    fresh = Classifier(rate=1e-7)
+    fresh.step = 300
+    with stored(fresh.model, tmp_path) as monitor:
+        fresh.train(monitor, 400)
+    assert ("bad_resume", None) in [(one.kind, one.resolved_step) for one in monitor.incidents()]
