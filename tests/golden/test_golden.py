@@ -42,10 +42,10 @@ def seeded_run(directory):
             kept = ",".join(
                 f"{key}={text}" for key, text in sorted(labels.items()) if key not in OF_THE_MACHINE
             )
-            found[f"{name}{{{kept}}}"] = None if any(word in name for word in BY_THE_CLOCK) else value
+            found[f"{name}{{{kept}}}"] = 0 if any(word in name for word in BY_THE_CLOCK) else value
     run = gl.open_run(monitor.directory)
     for name, column in run.steps().items():
-        found[f"stored {name}"] = None if any(word in name for word in BY_THE_CLOCK) else float(column[-1])
+        found[f"stored {name}"] = 0 if any(word in name for word in BY_THE_CLOCK) else float(column[-1])
     for figure in run.figures:
         steps, layers, values = run.layers(figure)
         row = steps.tolist().index(31)
