@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import gradlens_otel as gl
 from benchmarks.workloads import USUAL, WORKLOADS
 from gradlens_otel import catalog
-from gradlens_otel.collectors.flops import FIRST_COUNTS
+from gradlens_otel.collectors.signals.flops import FIRST_COUNTS
 
 SECONDS = 20
 
@@ -27,7 +27,7 @@ def main():
                 monitor.log(loss, samples=len(x))
                 ends.append(time.perf_counter())
                 costs.append(session.health.guard("mfu").seconds)
-            speed = session.pipeline.snapshot().series[catalog.MODEL_FLOPS][()]
+            speed = session.worker.snapshot().series[catalog.MODEL_FLOPS][()]
         step = (ends[-1] - ends[0]) / (len(ends) - 1)
         share = (costs[-1] - costs[FIRST_COUNTS]) / (ends[-1] - ends[FIRST_COUNTS])
         ratio = speed * step / gl.profile(model, x).training_flops

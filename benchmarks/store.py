@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import gradlens_otel as gl
-from gradlens_otel.pipeline.archive import Archive
+from gradlens_otel.worker.storing.archive import Archive
 from tests.support.browser import chromium, serving
 from tests.support.stored import Job, MadeUp
 

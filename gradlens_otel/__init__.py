@@ -6,17 +6,18 @@ The names exported here are the public API. They load on first use, so the comma
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from gradlens_otel._version import __version__ as __version__
+
 if TYPE_CHECKING:
-    from gradlens_otel.collectors.audit import audit_dead_units
-    from gradlens_otel.collectors.first_nan import diagnose
     from gradlens_otel.config import SettingError
     from gradlens_otel.history.store.schema import StoreError
+    from gradlens_otel.inspection.audit import audit_dead_units
+    from gradlens_otel.inspection.first_nan import diagnose
     from gradlens_otel.monitor import Monitor, watch
     from gradlens_otel.profiler import profile
     from gradlens_otel.records import Incident, StopTraining
     from gradlens_otel.runs import Run, open_run
 
-__version__ = "0.1.0"
 __all__ = [
     "Incident",
     "Monitor",
@@ -38,8 +39,8 @@ _HOMES = {
     "SettingError": "config",
     "StopTraining": "records",
     "StoreError": "history.store.schema",
-    "audit_dead_units": "collectors.audit",
-    "diagnose": "collectors.first_nan",
+    "audit_dead_units": "inspection.audit",
+    "diagnose": "inspection.first_nan",
     "open_run": "runs",
     "profile": "profiler",
     "watch": "monitor",

@@ -13,19 +13,19 @@ from typing import Any, Self, SupportsFloat, SupportsInt, TypeVar
 
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.clipping import Clipper
-from gradlens_otel.collectors.deep import KINDS
-from gradlens_otel.collectors.internals import untraced
-from gradlens_otel.collectors.layout import roots_of
+from gradlens_otel.collectors.gradients.clipping import Clipper
+from gradlens_otel.collectors.hooks.internals import untraced
+from gradlens_otel.collectors.model.layout import roots_of
 from gradlens_otel.collectors.phases import DATA, PAUSED
+from gradlens_otel.collectors.signals.deep import KINDS
 from gradlens_otel.config import load_settings, suggestion
 from gradlens_otel.diagnosis.explanation import Explanations
-from gradlens_otel.pipeline.history import History
-from gradlens_otel.pipeline.inbox import emptied
-from gradlens_otel.pipeline.worker import LONGEST_WAIT
 from gradlens_otel.records import NO_VERDICT, Incident, StopTraining
 from gradlens_otel.session import Session
 from gradlens_otel.tracked import Tracked
+from gradlens_otel.worker.inbox import emptied
+from gradlens_otel.worker.series.history import History
+from gradlens_otel.worker.worker import LONGEST_WAIT
 
 T = TypeVar("T")
 Callback = TypeVar("Callback", bound=Callable[[Incident], object])
@@ -67,7 +67,7 @@ class Monitor:
     @property
     def directory(self) -> Path | None:
         """The stored run's folder, for `open_run`; None if the run is not being stored."""
-        if self._session is None or (keeper := self._session.pipeline.analysis.archive.keeper) is None:
+        if self._session is None or (keeper := self._session.worker.analysis.archive.keeper) is None:
             return None
         if not keeper.opened.is_set():
             keeper.opened.wait(LONGEST_WAIT)
@@ -103,19 +103,19 @@ class Monitor:
         if self._session is None:
             return History().stats(0) | {"dead_units": {}}
         step = self._last_logged
-        return self._session.pipeline.read(lambda analysis: analysis.stats(step))
+        return self._session.worker.read(lambda analysis: analysis.stats(step))
 
     def get_history(self) -> dict[str, list[Any]]:
         """Lists with an entry for each of the latest steps: 10,000, or fewer for a model with many tensors."""
         if self._session is None:
             return History().lists()
-        return self._session.pipeline.read(lambda analysis: analysis.history.copy()).lists()
+        return self._session.worker.read(lambda analysis: analysis.history.copy()).lists()
 
     def incidents(self) -> list[Incident]:
         """The run's incidents, oldest first."""
         if self._session is None:
             return []
-        return self._session.pipeline.read(lambda analysis: analysis.incidents())
+        return self._session.worker.read(lambda analysis: analysis.incidents())
 
     def explain(self, layer: str | None = None) -> Explanations:
         """The verdict, and each incident above `info` with its evidence, cause and remedy. Print the result.
@@ -125,9 +125,9 @@ class Monitor:
         if (session := self._session) is None:
             return Explanations()
         if layer is None:
-            found = session.pipeline.read(lambda analysis: session.guard(analysis.explain))
+            found = session.worker.read(lambda analysis: session.guard(analysis.explain))
         elif layer in (layers := session.collection.layout.names.layers):
-            found = session.pipeline.read(lambda analysis: analysis.explainer.of_layer(layer))
+            found = session.worker.read(lambda analysis: analysis.explainer.of_layer(layer))
         else:
             raise ValueError(
                 f"explain(): no layer with parameters is called {layer!r}. {suggestion(layer, layers)}"
@@ -164,7 +164,7 @@ class Monitor:
         if not callable(callback):
             raise TypeError(f"on_incident() needs a function, not a {type(callback).__name__}.")
         if self._session is not None and not self._callbacks:
-            self._session.pipeline.analysis.for_callbacks = deque(maxlen=1000)
+            self._session.worker.analysis.for_callbacks = deque(maxlen=1000)
         self._callbacks.append(callback)
         return callback
 
@@ -259,9 +259,9 @@ class Monitor:
         return copy
 
     def _call_back(self, session: Session) -> None:
-        session.guard(session.pipeline.catch_up)
+        session.guard(session.worker.catch_up)
         stop = None
-        for incident in emptied(session.pipeline.analysis.for_callbacks or deque()):
+        for incident in emptied(session.worker.analysis.for_callbacks or deque()):
             for callback in self._callbacks:
                 try:
                     callback(incident)

@@ -1,6 +1,6 @@
 """What the parts of the monitor hand each other. Floats and names only, never tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -166,6 +166,21 @@ class Identity:
     local_rank: int = 0
     world_size: int = 1
     attempt: int = 0
+
+
+class Change(NamedTuple):
+    """An incident has opened, become graver or ended."""
+
+    incident: Incident
+    news: bool  # it has not merely ended
+    verdict: Verdict  # the run's, after it
+
+
+class Update(NamedTuple):
+    """What has happened since the worker's last turn. The snapshot shows it already."""
+
+    samples: Sequence[Sample]
+    changes: Sequence[Change]
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from torch import nn
 
 from gradlens_otel import lifecycle
 from gradlens_otel.collectors.collection import Collection
-from gradlens_otel.collectors.probes import EVERY
+from gradlens_otel.collectors.signals.probes import EVERY
 from gradlens_otel.config import Settings
 from gradlens_otel.distributed.identity import identify
 from gradlens_otel.guard import Health
-from gradlens_otel.pipeline.worker import Pipeline
+from gradlens_otel.worker.worker import Worker
 from gradlens_otel_exporters.exporters import Exporters
 
 CLOSE_SECONDS = 4.5  # after which close() no longer waits for the run store
@@ -32,8 +32,8 @@ class Session:
         self.collection.probes.every = settings.deep_every or settings.activations_every or EVERY
         if settings.deep is not None:
             self.collection.probes.choose(self.collection.layout, settings.deep)
-        self.pipeline = Pipeline(self.collection, settings, self.identity, self.health)
-        self.exporters = Exporters(settings, self.identity, self.pipeline.snapshot, self.health, self.place)
+        self.worker = Worker(self.collection, settings, self.identity, self.health)
+        self.exporters = Exporters(settings, self.identity, self.worker.snapshot, self.health, self.place)
         self.guard = self.health.guard("monitor")
         self.live = True
         self.abandoned = False
@@ -41,7 +41,7 @@ class Session:
         self._last_saved = 0.0
         try:
             lifecycle.register(self, settings.handle_sigterm)
-            self.guard(self.pipeline.start, self.exporters)
+            self.guard(self.worker.start, self.exporters)
             self.collection.attach()
         except BaseException as error:  # an interrupt, after which nobody holds a monitor to close
             self.close(error)
@@ -51,12 +51,12 @@ class Session:
         text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
         # A checkpoint is known by its time, which so must rise even if the clock is set back.
         self._last_saved = max(time.time(), math.nextafter(self._last_saved, math.inf))
-        self.pipeline.analysis.files.follow(text, self._last_saved)
+        self.worker.analysis.files.follow(text, self._last_saved)
         self.collection.checkpoint(text, self._last_saved)
 
     def place(self) -> tuple[Path, int] | None:
         """The store's file and this attempt's number in it, while it takes what it is given."""
-        keeper = self.pipeline.analysis.archive.keeper
+        keeper = self.worker.analysis.archive.keeper
         return keeper.place if keeper is not None and keeper.working else None
 
     def close(self, error: BaseException | None) -> None:
@@ -67,7 +67,7 @@ class Session:
             if self._closed:  # by a signal's handler, meanwhile
                 return
             self._closed, self.live = True, False
-            state, pipeline = lifecycle.state_after(error), self.pipeline
+            state, pipeline = lifecycle.state_after(error), self.worker
             failure = lifecycle.failure_of(error) if error is not None and state == "failed" else None
             if (keeper := pipeline.analysis.archive.keeper) is not None:
                 deadline = time.monotonic() + CLOSE_SECONDS
@@ -83,16 +83,16 @@ class Session:
                 self.guard(self.collection.check_last_weights)
 
     def note_stop(self) -> None:
-        self.pipeline.note_stop()
+        self.worker.note_stop()
 
     def abandon(self) -> None:
         """Runs as a finalizer, on any thread and at any moment, so it only sets flags."""
         if self.live:
             self.live, self.abandoned = False, True
             self.collection.fall_silent()
-            self.pipeline.end("finished")
+            self.worker.end("finished")
 
     def after_fork(self) -> None:
         self._closed, self.live = True, False
         self.collection.fall_silent()
-        self.pipeline.after_fork()
+        self.worker.after_fork()

@@ -12,7 +12,7 @@ from grafana.boards import BOARDS
 ROOT = Path(__file__).resolve().parent.parent
 _CHART = "deploy/helm/gradlens-otel/files"
 
-_METRICS_PAGE = """<!-- Generated from gradlens_otel/catalog.py by `make docs`. -->
+_METRICS_PAGE = """<!-- Generated from gradlens_otel/catalog/ by `make docs`. -->
 # Metrics
 
 Every series also carries `run` and `rank`. Units are base units, and ratios run from 0 to 1. A figure that is

@@ -10,17 +10,17 @@ import yaml
 
 from gradlens_otel.catalog import KINDS, METRICS
 from gradlens_otel.cli import main
-from gradlens_otel.collectors.audit import Units
-from gradlens_otel.collectors.first_nan import Diagnosis
 from gradlens_otel.config import Settings
 from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.diagnosis.explanation import Explanation
+from gradlens_otel.inspection.audit import Units
+from gradlens_otel.inspection.first_nan import Diagnosis
 from gradlens_otel.records import Checkpoint, Failure, Verdict
 from gradlens_otel.rules.__main__ import main as rules
 from gradlens_otel.rules.alerts import alert_rules
 from gradlens_otel.rules.options import RuleOptions
 from gradlens_otel.runs import ByLayer
-from gradlens_otel_exporters.routes import ROUTES
+from gradlens_otel_exporters.http.routes import ROUTES
 
 ROOT = Path(__file__).resolve().parent.parent
 MODULES = (

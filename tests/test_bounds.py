@@ -9,7 +9,7 @@ import pytest
 from gradlens_otel import bounds
 from gradlens_otel.config import SettingError, load_settings, suggestion
 from gradlens_otel.detectors.judge import Judge
-from gradlens_otel_exporters.access import read_token, tls_context
+from gradlens_otel_exporters.http.access import read_token, tls_context
 
 
 def refusal(function, *arguments):

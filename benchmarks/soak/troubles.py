@@ -8,8 +8,8 @@ import time
 from unittest import mock
 
 from gradlens_otel.history.store.writer import Writer
-from gradlens_otel.pipeline.analysis import Analysis
-from gradlens_otel.pipeline.figures import Interpreter
+from gradlens_otel.worker.analysis import Analysis
+from gradlens_otel.worker.figures import Interpreter
 
 YEAR = 365 * 86400
 

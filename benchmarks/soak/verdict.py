@@ -1,7 +1,7 @@
 """The limits that a soak must keep."""
 
 from benchmarks.soak.trainer import STORE_MEGABYTES
-from gradlens_otel.pipeline.history import MOST_STEPS
+from gradlens_otel.worker.series.history import MOST_STEPS
 
 # The most that each may grow after the first round. `objects` are blocks of Python's allocator.
 GROWTH = {"MiB": 8, "objects": 10_000, "threads": 0, "descriptors": 0, "keys": 0, "series": 10}

@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradlens_otel.catalog import Histogram
+from gradlens_otel.catalog import STEP_DURATION, Histogram
 from gradlens_otel.config import SettingError, Settings
 from gradlens_otel.guard import Guard, Health
 from gradlens_otel.interrupts import pass_on_interrupt
-from gradlens_otel.records import Identity, Incident, Snapshot, Verdict
+from gradlens_otel.records import Identity, Snapshot, Update
 
 if TYPE_CHECKING:
-    from gradlens_otel_exporters.endpoint import Endpoint
-    from gradlens_otel_exporters.guest import Guest
-    from gradlens_otel_exporters.textfile import Textfile
-    from gradlens_otel_exporters.threads import Repeater
-    from gradlens_otel_exporters.webhook import Webhook
+    from gradlens_otel_exporters.outputs.endpoint import Endpoint
+    from gradlens_otel_exporters.outputs.guest import Guest
+    from gradlens_otel_exporters.outputs.textfile import Textfile
+    from gradlens_otel_exporters.outputs.threads import Repeater
+    from gradlens_otel_exporters.outputs.webhook import Webhook
 
 CLOSE_SECONDS = 2.5  # for all outputs together, the linger aside
 
@@ -65,19 +65,18 @@ class Exporters:
             if wanted:
                 self._start(self._guard(name), start)
 
-    def record(self, metric: Histogram, values: Sequence[float]) -> None:
-        """Add values to a histogram, the one kind of instrument that cannot be read from a snapshot."""
-        if os.getpid() == self._pid:
-            for record in self._recorders:
-                self._guard("histograms")(record, metric, values)
-
-    def announce(self, incident: Incident, verdict: Verdict) -> None:
-        """Tell that an incident opened, escalated or resolved, once the snapshot shows it. Never blocks."""
+    def publish(self, update: Update) -> None:
+        """Never blocks."""
         if os.getpid() != self._pid:
             return
-        self._refresh()
-        if self._webhook:
-            self._webhook.announce(incident, verdict)
+        if durations := [one.step_seconds for one in update.samples if one.step_seconds is not None]:
+            for record in self._recorders:
+                self._guard("histograms")(record, STEP_DURATION, durations)
+        if update.changes:
+            self._refresh()
+        for change in update.changes if self._webhook else ():
+            assert self._webhook is not None
+            self._webhook.announce(change.incident, change.verdict)
 
     def close(self) -> None:
         """Deliver the final state, within bounds, and stop. Does nothing in a forked child."""
@@ -132,14 +131,14 @@ class Exporters:
             )
 
     def _start_endpoint(self, guard: Guard) -> None:
-        from gradlens_otel_exporters.endpoint import Endpoint
+        from gradlens_otel_exporters.outputs.endpoint import Endpoint
 
         self._endpoint = Endpoint(self._settings, self._identity, self._snapshot, self._place, guard)
         self._recorders.append(self._endpoint.exposition.record)
         self.url = self._endpoint.url
 
     def _start_announcement(self, guard: Guard) -> None:
-        from gradlens_otel_exporters.discovery import Announcement
+        from gradlens_otel_exporters.outputs.discovery import Announcement
 
         if (endpoint := self._endpoint) is None:
             raise LookupError("there is no endpoint to announce")
@@ -148,19 +147,19 @@ class Exporters:
         self._repeaters.append(announcement.repeater)
 
     def _start_textfile(self, guard: Guard) -> None:
-        from gradlens_otel_exporters.textfile import Textfile
+        from gradlens_otel_exporters.outputs.textfile import Textfile
 
         self._textfile = Textfile(str(self._settings.textfile), self._identity, self._snapshot, guard)
         self._recorders.append(self._textfile.record)
         self._repeaters.append(self._textfile.repeater)
 
     def _start_webhook(self, guard: Guard) -> None:
-        from gradlens_otel_exporters.webhook import Webhook
+        from gradlens_otel_exporters.outputs.webhook import Webhook
 
         self._webhook = Webhook(str(self._settings.webhook), self._identity, guard)
 
     def _start_otlp(self, guard: Guard) -> None:
-        from gradlens_otel_exporters.otlp import Otlp
+        from gradlens_otel_exporters.outputs.otlp import Otlp
 
         otlp = Otlp(self._identity, self._snapshot, guard)
         self._otlp = otlp.repeater
@@ -168,7 +167,7 @@ class Exporters:
         self._repeaters.append(otlp.repeater)
 
     def _start_guest(self, guard: Guard) -> None:
-        from gradlens_otel_exporters.guest import Guest
+        from gradlens_otel_exporters.outputs.guest import Guest
 
         self._guest = Guest(self._settings.meter_provider, self._identity, self._snapshot, guard)
         self._recorders.append(self._guest.record)

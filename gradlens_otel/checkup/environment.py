@@ -6,12 +6,12 @@ import socket
 from collections.abc import Iterator
 from importlib import import_module, metadata
 
-from gradlens_otel import __version__
+from gradlens_otel._version import __version__
 from gradlens_otel.checkup import Result
 from gradlens_otel.config import SettingError, Settings
 from gradlens_otel.paths import absolute
-from gradlens_otel_exporters.access import read_token, tls_context
 from gradlens_otel_exporters.exporters import otlp_wanted
+from gradlens_otel_exporters.http.access import read_token, tls_context
 
 _OLDEST_TORCH = (2, 4)
 
@@ -27,7 +27,7 @@ def check_packages() -> Iterator[Result]:
         fits = version >= _OLDEST_TORCH
         yield Result("torch", "ok" if fits else "failed", f"torch {version}", None if fits else need)
     try:
-        import_module("gradlens_otel_exporters.endpoint")
+        import_module("gradlens_otel_exporters.outputs.endpoint")
     except Exception as error:
         fix = "Run `pip check`. OpenTelemetry's SDK and its Prometheus exporter must be of one release."
         yield Result("server", "failed", f"the endpoint's libraries cannot be imported: {error}", fix)
@@ -52,7 +52,7 @@ def check_outputs(settings: Settings, *, port: bool) -> Iterator[Result]:
             yield _folder(name, folder)
     if otlp_wanted():
         try:
-            import_module("gradlens_otel_exporters.otlp").exporter_class()
+            import_module("gradlens_otel_exporters.outputs.otlp").exporter_class()
         except (ImportError, ValueError) as error:
             yield Result("otlp", "failed", str(error), "Mend that, or set OTEL_METRICS_EXPORTER=none.")
         else:

@@ -2,7 +2,7 @@
 
 import click
 
-from gradlens_otel import __version__
+from gradlens_otel._version import __version__
 from gradlens_otel.cli.assets import assets
 from gradlens_otel.cli.demo import demo
 from gradlens_otel.cli.doctor import doctor

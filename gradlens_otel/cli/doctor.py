@@ -57,7 +57,7 @@ def _results(endpoint: str | None, prometheus: str | None) -> Iterator[Result]:
     from gradlens_otel.checkup.services import check_endpoint, check_prometheus
     from gradlens_otel.config import SettingError, load_settings
     from gradlens_otel.detectors.judge import Judge
-    from gradlens_otel_exporters.access import read_token
+    from gradlens_otel_exporters.http.access import read_token
 
     yield from check_packages()
     token = process = None

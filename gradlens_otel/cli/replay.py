@@ -122,7 +122,7 @@ def judge_all(samples: "Iterable[Sample]", judge: "Judge") -> tuple[int, int]:
 
 
 def _notes(log: "Log", rows: int, restarts: int, incidents: "list[Incident]") -> Iterable[str]:
-    from gradlens_otel.detectors.series import ARMED_AFTER
+    from gradlens_otel.detectors.baselines.series import ARMED_AFTER
 
     if rows <= ARMED_AFTER:
         yield f"has too few rows to judge a rise or a fall: a baseline takes {ARMED_AFTER}."

@@ -22,9 +22,9 @@ def serve(directory: Path | None, host: str, port: int) -> None:
     With GRADLENS_TOKEN or GRADLENS_TOKEN_FILE, the browser asks for the token as a password.
     """
     from gradlens_otel.config import load_settings
-    from gradlens_otel_exporters.access import read_token
+    from gradlens_otel_exporters.http.access import read_token
+    from gradlens_otel_exporters.http.sockets import address_of, on_loopback
     from gradlens_otel_exporters.page.serving import serve_directory
-    from gradlens_otel_exporters.sockets import address_of, on_loopback
 
     with refusing():
         settings = load_settings({})

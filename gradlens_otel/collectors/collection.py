@@ -10,28 +10,33 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradlens_otel.collectors import courier as couriers
-from gradlens_otel.collectors.backward import BackwardHooks
-from gradlens_otel.collectors.clipping import Measured
-from gradlens_otel.collectors.courier import Courier
-from gradlens_otel.collectors.forward import ForwardHook
-from gradlens_otel.collectors.global_hooks import OPTIMIZER_STEP
-from gradlens_otel.collectors.gradients import Gradients, Part, Reading
-from gradlens_otel.collectors.internals import can_follow_backward, dispatch_modes, is_transformed, untraced
-from gradlens_otel.collectors.layout import Layout
-from gradlens_otel.collectors.liveness import Liveness
-from gradlens_otel.collectors.names import Names, shortened
-from gradlens_otel.collectors.optimizers import Optimizers
+from gradlens_otel.collectors import copier as copiers
+from gradlens_otel.collectors.copier import HostCopier
+from gradlens_otel.collectors.engines.waits import Waits
+from gradlens_otel.collectors.gradients.clipping import Measured
+from gradlens_otel.collectors.gradients.reading import Gradients, Part, Reading
+from gradlens_otel.collectors.gradients.shared_read import SharedClipRead
+from gradlens_otel.collectors.hooks.backward import BackwardHooks
+from gradlens_otel.collectors.hooks.forward import ForwardHook
+from gradlens_otel.collectors.hooks.global_hooks import OPTIMIZER_STEP
+from gradlens_otel.collectors.hooks.internals import (
+    can_follow_backward,
+    dispatch_modes,
+    is_transformed,
+    untraced,
+)
+from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.model.optimizers import Optimizers
+from gradlens_otel.collectors.model.scaler import ScalerFinder
+from gradlens_otel.collectors.model.soundness import check_weights
+from gradlens_otel.collectors.names import NameLimit, shortened
 from gradlens_otel.collectors.phases import Phases
-from gradlens_otel.collectors.probes import Probes
-from gradlens_otel.collectors.sampling import Sampler
-from gradlens_otel.collectors.scaler import ScalerFinder
-from gradlens_otel.collectors.sharing import Sharing
-from gradlens_otel.collectors.soundness import check_weights
+from gradlens_otel.collectors.signals.probes import Probes
+from gradlens_otel.collectors.signals.sampling import Sampler
+from gradlens_otel.collectors.signals.weights import WeightNorms
 from gradlens_otel.collectors.step import Number, Step
+from gradlens_otel.collectors.system.liveness import Liveness
 from gradlens_otel.collectors.tags import Tags
-from gradlens_otel.collectors.waits import Waits
-from gradlens_otel.collectors.weights import WeightNorms
 from gradlens_otel.guard import Health
 from gradlens_otel.interrupts import pass_on_interrupt
 
@@ -47,7 +52,7 @@ class Collection:
         self, roots: Mapping[str, nn.Module], every: int | None, scaler: object, health: Health
     ) -> None:
         self.hand_over: Callable[[Step], None] = lambda step: None
-        self.courier = Courier()
+        self.copier = HostCopier()
         self._values_guard = health.guard("throughput")
         self.phases = Phases(self._values_guard)
         self.waits = Waits()
@@ -61,20 +66,20 @@ class Collection:
         self._weights_guard = health.guard("weights")
         self._sampling_guard = health.guard("sampling")
         self._backward = BackwardHooks(self._after_backward, self._before_reduction, self._guard)
-        self._optimizers = Optimizers(self.courier)
-        finder = ScalerFinder(scaler, self.courier, self.thread)
-        self._gradients = Gradients(self.courier, finder, self._guard, self._spill)
-        self._sharing = Sharing(self._gradients, self.courier)
+        self._optimizers = Optimizers(self.copier)
+        finder = ScalerFinder(scaler, self.copier, self.thread)
+        self._gradients = Gradients(self.copier, finder, self._guard, self._spill)
+        self._sharing = SharedClipRead(self._gradients, self.copier)
         hook = ForwardHook(self.layout, lambda: self.thread)
-        self._sampler = Sampler(hook, every, self.courier, self._optimizers, health)
-        self.probes = Probes(hook, self.courier, finder, health)
+        self._sampler = Sampler(hook, every, self.copier, self._optimizers, health)
+        self.probes = Probes(hook, self.copier, finder, health)
         self.flops = self._sampler.flops
         self.liveness = Liveness(self.phases, hook)
         self._weights_before: WeightNorms | None = None
         self._has_read = False
         self._spills = 0
         self._tags = Tags(self._values_guard)
-        self._metrics = Names("names in metrics=", _MOST_METRICS, self._values_guard)
+        self._metrics = NameLimit("names in metrics=", _MOST_METRICS, self._values_guard)
         self._sampler.on_first_call = self._before_first_backward
         self._steps_unread = 0  # optimizer steps since the last reading
 
@@ -122,7 +127,7 @@ class Collection:
 
     def rebaseline(self) -> None:
         """It goes through the queue, so that it comes after the steps logged before it."""
-        self.hand_over(Step(self.step, time.monotonic(), [], ticket=self.courier.sent, rebaseline=True))
+        self.hand_over(Step(self.step, time.monotonic(), [], ticket=self.copier.sent, rebaseline=True))
 
     def checkpoint(self, path: str, wall_time: float) -> None:
         path = shortened(path, "checkpoints' paths", self._values_guard)
@@ -134,21 +139,21 @@ class Collection:
 
     def _check_weights(self, step: Step) -> None:
         if threading.get_ident() == self.thread:
-            step.soundness = self._weights_guard(check_weights, self.layout, self.courier)
-        step.ticket = self.courier.sent
+            step.soundness = self._weights_guard(check_weights, self.layout, self.copier)
+        step.ticket = self.copier.sent
         self.hand_over(step)
 
     def mark(self, tags: Mapping[str, object]) -> None:
         if self._tags.update(tags):
             self.hand_over(
-                Step(self.step, time.monotonic(), [], ticket=self.courier.sent, tags=self._tags.live)
+                Step(self.step, time.monotonic(), [], ticket=self.copier.sent, tags=self._tags.live)
             )
 
     def advance(self, step: Any) -> None:
         self.step += 1
         if step is not None:
             try:
-                if isinstance(step, Tensor) and not couriers.on_host(step):
+                if isinstance(step, Tensor) and not copiers.on_host(step):
                     raise ValueError("reading it would wait for the device")
                 self.step = int(step)
             except Exception as error:
@@ -172,7 +177,7 @@ class Collection:
             self._sampling_guard(self._find_devices, loss)
         if self.probes.wanted:
             step.probed = self._sampling_guard(self.probes.finish, self.layout)
-        step.ticket = self.courier.sent
+        step.ticket = self.copier.sent
         self.hand_over(step)
 
     def _note_values(
@@ -199,7 +204,7 @@ class Collection:
 
     def _number(self, name: str, value: object) -> Number | None:
         try:
-            return None if value is None else self.courier.number(value)
+            return None if value is None else self.copier.number(value)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             pass_on_interrupt(error)
             self._ignore(name, error)
@@ -227,9 +232,9 @@ class Collection:
 
     def _find_devices(self, loss: object) -> None:
         """FSDP1 and DeepSpeed may keep all parameters on the host, and then only the loss shows the GPU."""
-        devices = couriers.gpus_of(self.layout.parameters)
+        devices = copiers.gpus_of(self.layout.parameters)
         if not devices and self.layout.opaque and isinstance(loss, Tensor):
-            devices = couriers.gpus_of([loss])
+            devices = copiers.gpus_of([loss])
         self.devices = devices or self.devices  # a model may be on the host for a while
 
     def _cannot_hook(self, reason: str, why: str) -> None:
@@ -330,7 +335,7 @@ class Collection:
                 f"{self._spills} steps were made with no call of log(), so the loss and speed are unknown."
             )
             self._values_guard.say_once("unlogged", message)
-        step = Step(self.step + 1, time.monotonic(), parts, ticket=self.courier.sent)
+        step = Step(self.step + 1, time.monotonic(), parts, ticket=self.copier.sent)
         step.weights_before, self._weights_before = self._weights_before, None
         self.hand_over(step)
 

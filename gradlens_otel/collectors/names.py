@@ -14,7 +14,7 @@ def shortened(text: str, what: str, guard: Guard) -> str:
     return abbreviated(text, NAME_CHARACTERS)
 
 
-class Names:
+class NameLimit:
     """The first `most` names of one kind."""
 
     def __init__(self, what: str, most: int, guard: Guard) -> None:

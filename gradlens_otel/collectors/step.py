@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from gradlens_otel.collectors.gradients import Part
-from gradlens_otel.collectors.probes import Probed
-from gradlens_otel.collectors.sampling import Sampled
-from gradlens_otel.collectors.soundness import Soundness
-from gradlens_otel.collectors.weights import WeightNorms
+from gradlens_otel.collectors.gradients.reading import Part
+from gradlens_otel.collectors.model.soundness import Soundness
+from gradlens_otel.collectors.signals.probes import Probed
+from gradlens_otel.collectors.signals.sampling import Sampled
+from gradlens_otel.collectors.signals.weights import WeightNorms
 from gradlens_otel.records import Floats
 
 Number = float | Floats  # an array stands for a number that is still on its way from a device
@@ -14,7 +14,7 @@ Number = float | Floats  # an array stands for a number that is still on its way
 
 @dataclass(slots=True)
 class Step:
-    """Its arrays are valid once the courier has landed `ticket` copies."""
+    """Its arrays are valid once the copier has landed `ticket` copies."""
 
     number: int
     time: float

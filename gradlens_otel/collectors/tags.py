@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradlens_otel.collectors import courier as couriers
-from gradlens_otel.collectors.names import Names, shortened
+from gradlens_otel.collectors import copier as copiers
+from gradlens_otel.collectors.names import NameLimit, shortened
 from gradlens_otel.guard import Guard
 from gradlens_otel.interrupts import pass_on_interrupt
 
@@ -21,7 +21,7 @@ class Tags:
 
     def __init__(self, guard: Guard) -> None:
         self.live: dict[str, object] = {}  # replaced, and never changed
-        self._names = Names("names in mark()", MOST_TAGS, guard)
+        self._names = NameLimit("names in mark()", MOST_TAGS, guard)
         self._guard = guard
 
     def update(self, tags: Mapping[str, object]) -> bool:
@@ -44,7 +44,7 @@ class Tags:
         return live != before
 
     def _plain(self, value: Any) -> object:
-        if isinstance(value, Tensor) and not couriers.on_host(value):
+        if isinstance(value, Tensor) and not copiers.on_host(value):
             raise ValueError("reading a tensor on a device would wait")
         if getattr(value, "ndim", None) == 0:
             value = value.item()

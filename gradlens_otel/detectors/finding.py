@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gradlens_otel.catalog import Severity
-from gradlens_otel.detectors.baseline import Baselines
+from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.records import Sample, named
 
 

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from gradlens_otel.catalog import BLOW_UPS, Kind
-from gradlens_otel.detectors.bad_resume import BadResume
-from gradlens_otel.detectors.baseline import Baselines
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.baselines.recovery import Recovery
+from gradlens_otel.detectors.baselines.series import LAG
+from gradlens_otel.detectors.baselines.trail import Trail
 from gradlens_otel.detectors.checkpoints import Checkpoints
 from gradlens_otel.detectors.finding import Detector, Finding
+from gradlens_otel.detectors.kinds.bad_resume import BadResume
+from gradlens_otel.detectors.kinds.nonfinite import NonFinite
+from gradlens_otel.detectors.kinds.stall import Stall
 from gradlens_otel.detectors.ledger import Ledger
-from gradlens_otel.detectors.nonfinite import NonFinite
-from gradlens_otel.detectors.recovery import Recovery
-from gradlens_otel.detectors.series import LAG
 from gradlens_otel.detectors.settings import DETECTORS, thresholds
-from gradlens_otel.detectors.stall import Stall
-from gradlens_otel.detectors.trail import Trail
 from gradlens_otel.guard import Guard, Health
 from gradlens_otel.records import Activity, Checkpoint, Incident, Origin, Sample
 

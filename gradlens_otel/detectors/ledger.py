@@ -4,9 +4,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from gradlens_otel.catalog import BLOW_UPS, SEVERITIES, Kind, Severity
+from gradlens_otel.detectors.baselines.unrest import Unrest
 from gradlens_otel.detectors.checkpoints import HARMFUL, Checkpoints
 from gradlens_otel.detectors.finding import Finding
-from gradlens_otel.detectors.unrest import Unrest
 from gradlens_otel.history.advice import advised, is_outdated
 from gradlens_otel.records import Checkpoint, Incident
 

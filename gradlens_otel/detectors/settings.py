@@ -8,20 +8,20 @@ from typing import Any
 from gradlens_otel.bounds import shown
 from gradlens_otel.catalog import Kind
 from gradlens_otel.config import SettingError, suggestion
-from gradlens_otel.detectors.bad_resume import BadResume
-from gradlens_otel.detectors.collapse import Collapse
-from gradlens_otel.detectors.dead_units import DeadUnits
-from gradlens_otel.detectors.divergence import Divergence
-from gradlens_otel.detectors.exploding import Exploding
-from gradlens_otel.detectors.memory_growth import MemoryGrowth
-from gradlens_otel.detectors.nonfinite import NonFinite
-from gradlens_otel.detectors.not_learning import NotLearning
-from gradlens_otel.detectors.oscillating import Oscillating
-from gradlens_otel.detectors.plateau import Plateau
-from gradlens_otel.detectors.slowdown import Slowdown
-from gradlens_otel.detectors.spike import Spike
-from gradlens_otel.detectors.stall import Stall
-from gradlens_otel.detectors.vanishing import Vanishing
+from gradlens_otel.detectors.kinds.bad_resume import BadResume
+from gradlens_otel.detectors.kinds.collapse import Collapse
+from gradlens_otel.detectors.kinds.dead_units import DeadUnits
+from gradlens_otel.detectors.kinds.divergence import Divergence
+from gradlens_otel.detectors.kinds.exploding import Exploding
+from gradlens_otel.detectors.kinds.memory_growth import MemoryGrowth
+from gradlens_otel.detectors.kinds.nonfinite import NonFinite
+from gradlens_otel.detectors.kinds.not_learning import NotLearning
+from gradlens_otel.detectors.kinds.oscillating import Oscillating
+from gradlens_otel.detectors.kinds.plateau import Plateau
+from gradlens_otel.detectors.kinds.slowdown import Slowdown
+from gradlens_otel.detectors.kinds.spike import Spike
+from gradlens_otel.detectors.kinds.stall import Stall
+from gradlens_otel.detectors.kinds.vanishing import Vanishing
 
 _MOST_STEPS = 1e18  # a window's length has to fit a machine word
 

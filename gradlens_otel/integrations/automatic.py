@@ -10,9 +10,14 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gradlens_otel.collectors.global_hooks import OPTIMIZER_STEP
-from gradlens_otel.collectors.internals import current_backward, dispatch_modes, is_transformed, untraced
-from gradlens_otel.collectors.scaler import instances
+from gradlens_otel.collectors.hooks.global_hooks import OPTIMIZER_STEP
+from gradlens_otel.collectors.hooks.internals import (
+    current_backward,
+    dispatch_modes,
+    is_transformed,
+    untraced,
+)
+from gradlens_otel.collectors.model.scaler import instances
 from gradlens_otel.guard import Health
 from gradlens_otel.integrations import discovery
 from gradlens_otel.integrations.patches import Patches

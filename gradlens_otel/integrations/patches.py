@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gradlens_otel.collectors.global_hooks import lock
-from gradlens_otel.collectors.internals import untraced
+from gradlens_otel.collectors.hooks.global_hooks import lock
+from gradlens_otel.collectors.hooks.internals import untraced
 
 _functions: weakref.WeakSet[Any] = weakref.WeakSet()  # the patched ones, of all loops
 

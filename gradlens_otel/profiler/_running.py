@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.global_hooks import BEFORE_FORWARD, FORWARD
-from gradlens_otel.collectors.internals import eagerly
+from gradlens_otel.collectors.hooks.global_hooks import BEFORE_FORWARD, FORWARD
+from gradlens_otel.collectors.hooks.internals import eagerly
 from gradlens_otel.tensors import map_tensors, tensors_in
 from gradlens_otel.tools._random import kept_random_state
 

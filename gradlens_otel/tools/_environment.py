@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import torch
 
-from gradlens_otel import __version__
+from gradlens_otel._version import __version__
 
 
 def environment() -> dict[str, Any]:

@@ -7,8 +7,8 @@ import math
 import pytest
 import torch
 
-from gradlens_otel.collectors.norms import Norms
-from gradlens_otel.collectors.sharing import TRIAL_EVERY, TRIALS
+from gradlens_otel.collectors.gradients.norms import Norms
+from gradlens_otel.collectors.gradients.shared_read import TRIAL_EVERY, TRIALS
 from tests.support.device import fake_device
 from tests.support.training import assert_norms, float64_norms, loss_of, mlp, watch
 

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import gradlens_otel as gl
-from gradlens_otel.collectors import courier, pieces, statistics
+from gradlens_otel.collectors import copier
+from gradlens_otel.collectors.signals import pieces, statistics
 from tests.support.device import Operations, fake_device, needs_gpu
 from tests.support.training import assert_norms, float64_norms, loss_of, mlp, python, serve, train, watch
 from tests.support.web import scrape
@@ -59,7 +60,7 @@ def test_nothing_waits_for_the_device(device):
 
 
 def test_the_spy_sees_the_host_paths_reads(device, monkeypatch):
-    monkeypatch.setattr(courier, "on_host", lambda tensor: True)
+    monkeypatch.setattr(copier, "on_host", lambda tensor: True)
     model = mlp()
     with watch(model) as monitor:
         scaled_steps(model, monitor, steps=1)
@@ -216,7 +217,7 @@ def memory_of(monitor):
 def test_the_gpu_is_known_where_gradients_are_not(offloaded, device, monkeypatch):
     model, device.allocated = DeepSpeedEngine(mlp()), 4096
     if offloaded:
-        monkeypatch.setattr(courier, "gpus_of", lambda some: frozenset(0 for one in some if not one.is_leaf))
+        monkeypatch.setattr(copier, "gpus_of", lambda some: frozenset(0 for one in some if not one.is_leaf))
     with serve(model) as monitor:
         train(model, monitor, 1)
         assert monitor.get_stats()["global_grad_norm"] is None

@@ -9,8 +9,8 @@ import pytest
 
 import gradlens_otel as gl
 from gradlens_otel import catalog
-from gradlens_otel.collectors.memory import Memory, Readings, read_memory
-from gradlens_otel.pipeline import analysis
+from gradlens_otel.collectors.system.memory import Memory, Readings, read_memory
+from gradlens_otel.worker import analysis
 from tests.support.device import fake_device
 from tests.support.training import mlp, train, watch
 

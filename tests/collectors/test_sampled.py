@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from gradlens_otel.collectors.schedule import Schedule
+from gradlens_otel.collectors.signals.schedule import Schedule
 from tests.support.training import loss_of, mlp, python, serve, train
 from tests.support.web import scrape
 

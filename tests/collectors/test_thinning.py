@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradlens_otel.collectors import backward
-from gradlens_otel.collectors.backward import THIN_AFTER
+from gradlens_otel.collectors.hooks import backward
+from gradlens_otel.collectors.hooks.backward import THIN_AFTER
 from tests.support.training import assert_norms, float64_norms, loss_of, mlp, train, watch
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from gradlens_otel.config import SettingError
 from gradlens_otel.detectors.judge import SETTLE, Judge
+from gradlens_otel.detectors.kinds.slowdown import Slowdown
 from gradlens_otel.detectors.ledger import KEPT
 from gradlens_otel.detectors.settings import DETECTORS
-from gradlens_otel.detectors.slowdown import Slowdown
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Activity, Sample
 from tests.detectors.runs import assign, during, healthy, judged, layers, only, scale, scale_layers, serious

@@ -7,7 +7,7 @@ from gradlens_otel import catalog
 from gradlens_otel.config import load_settings
 from gradlens_otel.diagnosis.verdict import Course, verdict_of
 from gradlens_otel.guard import Health
-from gradlens_otel.records import Identity, Incident, Snapshot
+from gradlens_otel.records import Change, Identity, Incident, Sample, Snapshot, Update
 from gradlens_otel_exporters.exporters import Exporters
 
 EXPLOSION = Incident("exploding_gradients", "critical", 40, 42, "It is <340x> usual.", "blocks.7", number=1)
@@ -42,7 +42,12 @@ class StagedRun:
                 catalog.INCIDENT_ONSET: {(incident.kind,): incident.step},
             }
         )
-        self.exporters.announce(incident, verdict_of(Course("running", 50), [incident]))
+        self.exporters.publish(
+            Update([], [Change(incident, True, verdict_of(Course("running", 50), [incident]))])
+        )
+
+    def took(self, seconds):
+        self.exporters.publish(Update([Sample(7, step_seconds=one) for one in seconds], []))
 
     def close(self, state="finished"):
         self._enter(state)

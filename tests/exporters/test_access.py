@@ -13,9 +13,9 @@ import pytest
 from gradlens_otel import catalog
 from gradlens_otel.config import SettingError
 from gradlens_otel.records import Snapshot
-from gradlens_otel_exporters import limits
+from gradlens_otel_exporters.http import limits
+from gradlens_otel_exporters.http.sockets import MAX_CONNECTIONS
 from gradlens_otel_exporters.privacy import without_paths
-from gradlens_otel_exporters.sockets import MAX_CONNECTIONS
 from tests.exporters.staged import STALL
 from tests.support.tools import output_of
 from tests.support.web import fetch, scrape

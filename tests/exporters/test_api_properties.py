@@ -14,7 +14,7 @@ from schemathesis.specs.openapi.checks import (
 
 import gradlens_otel as gl
 from gradlens_otel.catalog import KINDS, SEVERITIES, STATES
-from gradlens_otel_exporters import limits
+from gradlens_otel_exporters.http import limits
 from gradlens_otel_exporters.page import routes
 from gradlens_otel_exporters.page.views import VIEWS
 from tests.support.tools import wait_for

@@ -12,7 +12,7 @@ import pytest
 from gradlens_otel import catalog
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Identity, Snapshot
-from gradlens_otel_exporters.prometheus import Exposition
+from gradlens_otel_exporters.otel.prometheus import Exposition
 from tests.exporters.staged import EXPLOSION, every_metric
 from tests.support.tools import output_of, wait_for
 from tests.support.web import Scrape, fetch, free_port, scrape
@@ -22,7 +22,7 @@ PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "1", "User-Agent": "Prometh
 
 def test_every_metric_has_its_catalogue_name_and_promtool_finds_nothing(start, promtool):
     run = start(series=every_metric(), run='a "run"\n\\ é \udcff', rank=3)
-    run.exporters.record(catalog.STEP_DURATION, [0.05])
+    run.took([0.05])
     scraped = scrape(run.url)
     output_of(promtool, "check", "metrics", input=scraped.text)
     ours = [sample for sample in scraped.samples if sample.name != "target_info"]
@@ -36,7 +36,7 @@ def test_a_figure_that_is_not_finite_is_absent_and_never_the_last_good_one(start
     run = start(series={catalog.LOSS: {(): 2.5}})
     assert scrape(run.url).value(catalog.LOSS) == 2.5
     run.show({catalog.LOSS: {(): bad}, catalog.CUSTOM: {("bad",): bad, ("good",): 1}})
-    run.exporters.record(catalog.STEP_DURATION, [bad, 0.25])
+    run.took([bad, 0.25])
     scraped = scrape(run.url)
     assert scraped.value(catalog.LOSS) is None
     assert scraped.by("name", catalog.CUSTOM) == {"good": 1}

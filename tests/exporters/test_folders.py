@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from gradlens_otel import catalog
-from gradlens_otel_exporters.folders import SharedFile
+from gradlens_otel_exporters.outputs.folders import SharedFile
 from tests.exporters.staged import STALL, every_metric
 from tests.support.stack import Stack
 from tests.support.tools import ROOT, running, tool, wait_for
@@ -86,7 +86,7 @@ def test_node_exporter_serves_the_files_of_two_ranks(start, tmp_path):
     command = [tool("node-exporter", "node-exporter"), f"--web.listen-address={url[7:]}", *flags]
     with running(command, tmp_path / "node.log", lambda: answers(url)):
         for run in ranks:
-            run.exporters.record(catalog.STEP_DURATION, [0.1])
+            run.took([0.1])
             run.open(STALL)
         wait_for(lambda: len(scrape(url).find(catalog.INCIDENT_INFO, kind="stall")) == 2)
         live = scrape(url)

@@ -43,7 +43,7 @@ def test_logging_signals_random_state_and_global_providers_are_untouched(tmp_pat
 
         before = state()
         run = StagedRun()
-        run.exporters.record(catalog.STEP_DURATION, [0.1] * 50)
+        run.took([0.1] * 50)
         assert scrape(run.url).value(catalog.STEP) == 7 and fetch(run.url + "/nothing")[0] == 404
         assert state() == before
         assert metrics.get_meter_provider() is provider and reader.get_metrics_data() is None

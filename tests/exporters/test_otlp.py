@@ -14,8 +14,8 @@ from gradlens_otel import catalog
 from gradlens_otel.config import SettingError
 from gradlens_otel.rules.alerts import alert_rules
 from gradlens_otel.rules.options import RuleOptions
-from gradlens_otel_exporters import guest
 from gradlens_otel_exporters.exporters import otlp_wanted
+from gradlens_otel_exporters.outputs import guest
 from tests.exporters.staged import EXPLOSION, every_metric
 from tests.support.otlp import OtlpBackend
 from tests.support.tools import ROOT, running, wait_for
@@ -40,7 +40,7 @@ def test_the_same_series_arrive_as_by_scraping(start, backend, monkeypatch, capl
     set_all(monkeypatch, backend.environment(protocol))
     before = random.getstate()
     run = start(run=protocol, series=every_metric())
-    run.exporters.record(catalog.STEP_DURATION, [0.05, 7])
+    run.took([0.05, 7])
     scraped = [one for one in scrape(run.url).samples if one.name != "target_info"]
     known = {"run", "rank"}.union(*(metric.labels for metric in catalog.METRICS))
 

@@ -7,7 +7,8 @@ import pytest
 from gradlens_otel import catalog
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Identity, Snapshot
-from gradlens_otel_exporters import scrapers, textfile
+from gradlens_otel_exporters.http import scrapers
+from gradlens_otel_exporters.outputs import textfile
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "none"}
 

@@ -6,7 +6,7 @@ import pytest
 
 from gradlens_otel.guard import Health
 from gradlens_otel.records import NO_VERDICT, Identity
-from gradlens_otel_exporters.webhook import MAX_WAITING, Webhook
+from gradlens_otel_exporters.outputs.webhook import MAX_WAITING, Webhook
 from tests.exporters.staged import EXPLOSION
 from tests.support.tools import wait_for
 

@@ -12,10 +12,10 @@ import pytest
 
 import gradlens_otel as gl
 from gradlens_otel import session
-from gradlens_otel.history.store import keeper, rank_file
+from gradlens_otel.history.store import rank_file, store_thread
 from gradlens_otel.history.store.claim import Claim
 from gradlens_otel.history.store.writer import Writer
-from gradlens_otel.pipeline import archive
+from gradlens_otel.worker.storing import archive
 from tests.history.test_trouble import last_stored, warnings
 from tests.support.stored import stored
 from tests.support.tools import wait_for
@@ -28,7 +28,7 @@ FILE = "rank-0.sqlite"
 def _quick(monkeypatch):
     monkeypatch.setattr(archive, "BATCH_SECONDS", 0.05)
     monkeypatch.setattr(rank_file, "_STILL_SECONDS", 0.05)
-    monkeypatch.setattr(keeper, "_LATER", 0.3)
+    monkeypatch.setattr(store_thread, "_LATER", 0.3)
 
 
 def log(monitor, first, last, until_stored=True):
@@ -104,7 +104,7 @@ def test_a_passing_error_at_the_end_is_not_taken_for_damage(tmp_path, monkeypatc
 
 def test_a_blocked_directory_is_not_waited_for_and_only_the_latest_runs_wait_for_it(tmp_path, monkeypatch):
     monkeypatch.setattr(session, "CLOSE_SECONDS", 1e6)
-    monkeypatch.setattr(keeper, "_MOST_LEFT", 2)
+    monkeypatch.setattr(store_thread, "_MOST_LEFT", 2)
     (blocked := tmp_path / "runs").touch()
     before = set(threading.enumerate())
     for name in "abcd":
@@ -124,7 +124,7 @@ def test_descriptors_that_run_out_cost_no_step(tmp_path):
         import numpy as np
         from gradlens_otel.guard import Health
         from gradlens_otel.history.store.batch import Attempt, Batch
-        from gradlens_otel.history.store.keeper import Keeper
+        from gradlens_otel.history.store.store_thread import StoreThread
         from gradlens_otel.history.store.tables import Table
         attempt, guard = Attempt("a", 0, 1, "host", "1", "", 0, 0, "finished"), Health().guard("store")
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -132,7 +132,7 @@ def test_descriptors_that_run_out_cost_no_step(tmp_path):
         with contextlib.suppress(OSError):
             while True:
                 held.append(os.open(os.devnull, os.O_RDONLY))
-        keeper = Keeper({str(tmp_path)!r}, 1e9, attempt, [], guard)
+        keeper = StoreThread({str(tmp_path)!r}, 1e9, attempt, [], guard)
         keeper.start()
         keeper.submit(Batch(attempt, [("steps", Table(("loss",), np.arange(1.0, 9001), np.ones((1, 9000))))]))
         keeper.end()

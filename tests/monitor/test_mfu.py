@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import gradlens_otel as gl
 from gradlens_otel import catalog
-from gradlens_otel.collectors import flops, nvml
-from gradlens_otel.collectors.peaks import peak_flops
+from gradlens_otel.collectors.signals import flops
+from gradlens_otel.collectors.system import nvml
+from gradlens_otel.collectors.system.peaks import peak_flops
 from gradlens_otel.tensors import tensors_in
 from tests.profiler.test_counts import CASES, Calls
 from tests.support.tools import wait_for
@@ -155,7 +156,7 @@ def test_a_run_that_stands_still_shows_no_speed():
         for x in rows(4, 4):
             monitor.log(backward(model, x))
         later = (time.monotonic() + wait for wait in (0, 90))
-        found = monitor._session.pipeline.read(lambda one: [one.series(now, False) for now in later])
+        found = monitor._session.worker.read(lambda one: [one.series(now, False) for now in later])
     assert [catalog.MODEL_FLOPS in series for series in found] == [True, False]
 
 

@@ -17,9 +17,11 @@ from torch._dynamo.utils import counters
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
 
-from gradlens_otel.collectors import activations, dead_units, norms, optimizers, weights
+from gradlens_otel.collectors.gradients import norms
+from gradlens_otel.collectors.model import optimizers
+from gradlens_otel.collectors.signals import activations, dead_units, weights
 from gradlens_otel.detectors.judge import Judge
-from gradlens_otel.pipeline import analysis, figures
+from gradlens_otel.worker import analysis, figures
 from tests.support.training import loss_of, mlp, python, serve, train, watch
 from tests.support.web import scrape
 
@@ -118,7 +120,7 @@ def test_copies_and_files_hold_nothing_of_ours():
     [
         (norms.Norms, "__call__", "gradients"),
         (activations.Activations, "observe", "activations"),
-        (dead_units.DeadUnits, "observe", "dead_units"),
+        (dead_units.FiringWindows, "observe", "dead_units"),
         (weights.Weights, "norms", "weights"),
         (optimizers.Optimizers, "learning_rates", "throughput"),
         (figures.Interpreter, "read", "pipeline"),

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from gradlens_otel.cli import main
-from gradlens_otel_exporters import endpoint
+from gradlens_otel_exporters.outputs import endpoint
 from gradlens_otel_exporters.page import live, routes
 from gradlens_otel_exporters.page.views import VIEWS
 from tests.support.stored import stored

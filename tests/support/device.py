@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradlens_otel.collectors import courier, internals
+from gradlens_otel.collectors import copier
+from gradlens_otel.collectors.hooks import internals
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -114,8 +115,8 @@ def fake_device(patch):
             device.faults.append("take")  # an assertion in the kernel, which spoils the context
         return real(tensor, places)
 
-    patch.setattr(courier, "on_host", lambda tensor: False)
-    patch.setattr(courier, "gpus_of", lambda tensors: frozenset(0 for _ in tensors))
+    patch.setattr(copier, "on_host", lambda tensor: False)
+    patch.setattr(copier, "gpus_of", lambda tensors: frozenset(0 for _ in tensors))
     for name in _SYNCHRONISING:
         patch.setattr(torch.Tensor, name, waiting(name, getattr(torch.Tensor, name)))
     patch.setattr(torch.Tensor, "copy_", copy)

@@ -11,7 +11,7 @@ import torch
 
 import gradlens_otel as gl
 from gradlens_otel.history import stamps
-from gradlens_otel.pipeline import checkpoint_files
+from gradlens_otel.worker import checkpoint_files
 from tests.support.classifier import Classifier
 from tests.support.stored import stored
 from tests.support.tools import wait_for

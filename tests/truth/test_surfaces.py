@@ -17,8 +17,8 @@ from torch import nn
 import gradlens_otel as gl
 from gradlens_otel.cli import main
 from gradlens_otel.detectors.judge import Judge
-from gradlens_otel_exporters import endpoint
 from gradlens_otel_exporters.exporters import Exporters
+from gradlens_otel_exporters.outputs import endpoint
 from tests.support.classifier import Classifier, serious
 from tests.support.stored import MadeUp, stored
 from tests.support.tools import wait_for

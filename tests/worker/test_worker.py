@@ -1,6 +1,6 @@
 import gradlens_otel as gl
-from gradlens_otel.pipeline import archive
-from gradlens_otel.pipeline.analysis import Analysis
+from gradlens_otel.worker.analysis import Analysis
+from gradlens_otel.worker.storing import archive
 from tests.support.tools import wait_for
 from tests.support.training import mlp, train, watch
 

@@ -9,9 +9,9 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from gradlens_otel.guard import Health
-from gradlens_otel_exporters.gate import Gate
+from gradlens_otel_exporters.http.gate import Gate
+from gradlens_otel_exporters.http.server import BackgroundServer
 from gradlens_otel_exporters.page.routes import Directory, page_routes
-from gradlens_otel_exporters.server import BackgroundServer
 
 
 async def _healthz(request: Request) -> Response:

@@ -72,7 +72,7 @@ def meaning(name: str) -> tuple[Figure, int] | None:
     return None
 
 
-class Names(dict[str, bool]):
+class WantedColumns(dict[str, bool]):
     """Says of any name whether it may be a figure, and then chooses among those that may."""
 
     def __init__(self, given: Mapping[Figure, str]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from gradlens_otel.history.logs.columns import NAME_LIMIT, Names
+from gradlens_otel.history.logs.columns import NAME_LIMIT, WantedColumns
 from gradlens_otel.history.logs.source import LINE_LIMIT, LogError, Row, is_remark, lines, only_remarks
 
 _REMARKS = r"(?:\s|(?:#|//|```).*\n)*+"
@@ -25,7 +25,7 @@ def is_json(head: str) -> bool:
 class Entries:
     """Gives an object at a time, so that a large document is never in memory."""
 
-    def __init__(self, head: str, rest: Iterator[str], names: Names) -> None:
+    def __init__(self, head: str, rest: Iterator[str], names: WantedColumns) -> None:
         self._head, self._rest, self._names = head, rest, names
         self.cut: int | None = None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from gradlens_otel.history.logs.columns import Names
+from gradlens_otel.history.logs.columns import WantedColumns
 from gradlens_otel.history.logs.source import LINE_LIMIT, LogError, Row
 
 _HEADER = struct.Struct("<QI")  # a record's length, and the checksum of that
@@ -21,7 +21,7 @@ def is_events(head: bytes) -> bool:
 class Events:
     """Gives the scalars. Images and graphs are passed over without being held."""
 
-    def __init__(self, stream: io.BufferedReader, names: Names) -> None:
+    def __init__(self, stream: io.BufferedReader, names: WantedColumns) -> None:
         self._stream, self._names = stream, names
         self.cut: int | None = None
 

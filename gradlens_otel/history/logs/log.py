@@ -8,12 +8,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, get_args
 
-from gradlens_otel.history.logs.columns import Figure, Names, is_held_out, words
+from gradlens_otel.history.logs.columns import Figure, WantedColumns, is_held_out, words
 from gradlens_otel.history.logs.entries import Entries, is_json
 from gradlens_otel.history.logs.events import Events, is_events
 from gradlens_otel.history.logs.numbers import decimal_mark, number
 from gradlens_otel.history.logs.source import LogError, Row, chunks, lines, opened, with_values
-from gradlens_otel.history.logs.table import Table
+from gradlens_otel.history.logs.table import DelimitedLog
 from gradlens_otel.records import Sample
 
 _LOOK_AHEAD = 1000  # rows from which the columns and the decimal mark are told
@@ -35,7 +35,7 @@ class Log:
         self.unit = "line"  # what an error's number counts
         self.cut: int | None = None  # the last line, if it was cut short and left out
         self._loss_named = "loss" in columns
-        self._names = Names(columns)
+        self._names = WantedColumns(columns)
         self._decimal = decimal
         self._marks: dict[str, str | None] = {}
 
@@ -45,7 +45,7 @@ class Log:
             rows = with_values(source, stream)
             ahead = _look_ahead(rows)
             self._choose(ahead)
-            if isinstance(source, Table):
+            if isinstance(source, DelimitedLog):
                 self._names.check(self.columns)
                 source.check(self.columns.values())
                 self._find_marks(ahead, source.separator)
@@ -58,7 +58,7 @@ class Log:
         if not judged:
             raise LogError("no row has a training loss or a gradient norm.")
 
-    def _source(self, stream: io.BufferedReader) -> Table | Entries | Events:
+    def _source(self, stream: io.BufferedReader) -> DelimitedLog | Entries | Events:
         if is_events(stream.peek(64)):
             self.unit = "event"
             # Keras and `add_scalars` give both losses one tag, and tell them apart by folder.
@@ -75,7 +75,7 @@ class Log:
             raise LogError("the file is empty.")
         if is_json(head):
             return Entries(head, pieces, self._names)
-        return Table(lines(chain([head], pieces)), self._names)
+        return DelimitedLog(lines(chain([head], pieces)), self._names)
 
     def _choose(self, rows: list[Row]) -> None:
         for figure in get_args(Figure):
@@ -121,7 +121,7 @@ class Log:
 
         return read
 
-    def _samples(self, rows: Iterator[Row], source: Table | Entries | Events) -> Iterator[Sample]:
+    def _samples(self, rows: Iterator[Row], source: DelimitedLog | Entries | Events) -> Iterator[Sample]:
         """Rows of one step that hold different figures are one sample."""
         held: Sample | None = None
         step, known, candidates = 0, -1, self._names.candidates

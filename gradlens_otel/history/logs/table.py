@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from gradlens_otel.history.logs.columns import Names
+from gradlens_otel.history.logs.columns import WantedColumns
 from gradlens_otel.history.logs.numbers import is_number
 from gradlens_otel.history.logs.source import LINE_LIMIT, LogError, Row, is_remark, only_remarks
 
@@ -15,10 +15,10 @@ _SEPARATORS = (",", ";", "\t", "|", " ")
 _WORD = re.compile(r"[^\W\deE]")
 
 
-class Table:
+class DelimitedLog:
     """Finds the header and the separator, and then gives the rows."""
 
-    def __init__(self, lines: Iterator[str], names: Names) -> None:
+    def __init__(self, lines: Iterator[str], names: WantedColumns) -> None:
         head = _head(lines)
         # The csv module's own limit is lower than ours, and exports hold long cells.
         csv.field_size_limit(max(csv.field_size_limit(), LINE_LIMIT))
@@ -114,7 +114,7 @@ def _header(line: str, separator: str) -> list[str]:
     return _cells(line.removeprefix("#"), separator)  # numpy.savetxt writes it as a comment
 
 
-def _find_header(head: list[str], names: Names) -> tuple[int, str]:
+def _find_header(head: list[str], names: WantedColumns) -> tuple[int, str]:
     """Of the lines of words that stand just above numbers, the one that names the most figures."""
     found = []
     for separator in _SEPARATORS:

@@ -23,11 +23,11 @@ _MOST_LEFT = 8  # closed runs that still wait for the disk, each with its thread
 # A directory that has given only these is set up wrongly, which is not worth a wait at every close().
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST)
 
-_keepers: "WeakSet[Keeper]" = WeakSet()
-_left: "list[Keeper]" = []  # oldest first
+_keepers: "WeakSet[StoreThread]" = WeakSet()
+_left: "list[StoreThread]" = []  # oldest first
 
 
-class Keeper:
+class StoreThread:
     def __init__(
         self, directory: str, limit_bytes: float, attempt: Attempt, modules: Sequence[Module], guard: Guard
     ) -> None:

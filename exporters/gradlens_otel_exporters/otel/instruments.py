@@ -1,0 +1,77 @@
+"""OpenTelemetry instruments made from the catalogue. They work on any provider, with any reader."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
+
+from gradlens_otel._version import __version__
+from gradlens_otel.catalog import Counter, Histogram, Metric
+from gradlens_otel.guard import Guard
+from gradlens_otel.records import Identity, Series
+from gradlens_otel_exporters.encoding import encodable
+
+
+def supported(function: Callable[..., object], **arguments: object) -> dict[str, Any]:
+    """Those of the arguments that the installed version of `function` takes."""
+    parameters = inspect.signature(function).parameters
+    return {name: value for name, value in arguments.items() if name in parameters}
+
+
+class Points:
+    """Turns the series of one process into observations."""
+
+    def __init__(self, identity: Identity, guard: Guard, empty_labels: bool = False) -> None:
+        self._guard, self._empty_labels = guard, empty_labels
+        # On the points and not the resource, so that they are labels on every path to Prometheus.
+        self.common = {"run": encodable(identity.run), "rank": str(identity.rank)}
+
+    def observe(self, metric: Metric, series: Series) -> list[Observation]:
+        observations = []
+        for labels, value in series.items():
+            try:
+                if math.isfinite(value):  # the SDK would drop it too, with a warning at every collection
+                    pairs = zip(metric.labels, labels, strict=True)
+                    attributes = {name: encodable(text) for name, text in pairs if text or self._empty_labels}
+                    observations.append(Observation(float(value), self.common | attributes))
+            except Exception as error:  # one bad series must not take the others with it
+                self._guard.count(error)
+        return observations
+
+
+class Instruments:
+    """One instrument for each of `metrics`. Gauges and counters report what `observe` gives."""
+
+    def __init__(
+        self,
+        provider: MeterProvider,
+        metrics: Iterable[Metric],
+        observe: Callable[[Metric], list[Observation]],
+    ) -> None:
+        def callback(metric: Metric, _options: CallbackOptions) -> list[Observation]:
+            return observe(metric)
+
+        self._histograms = {}
+        meter = provider.get_meter("gradlens_otel", __version__)
+        for metric in metrics:
+            callbacks = [partial(callback, metric)]
+            if isinstance(metric, Histogram):
+                self._histograms[metric] = meter.create_histogram(
+                    metric.name,
+                    metric.unit,
+                    metric.description,
+                    explicit_bucket_boundaries_advisory=metric.buckets,
+                )
+            elif isinstance(metric, Counter):
+                meter.create_observable_counter(metric.name, callbacks, metric.unit, metric.description)
+            else:
+                meter.create_observable_gauge(metric.name, callbacks, metric.unit, metric.description)
+
+    def record(self, metric: Histogram, values: Sequence[float], points: Points) -> None:
+        histogram = self._histograms[metric]
+        for value in values:
+            if 0 <= value < math.inf:
+                histogram.record(value, points.common)

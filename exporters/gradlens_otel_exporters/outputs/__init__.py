@@ -1,0 +1,1 @@
+"""One output a file, and what they share."""

@@ -1,0 +1,123 @@
+"""Pushes to an OpenTelemetry collector, as the standard OTEL_* variables say."""
+
+import logging
+import os
+import random
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib import import_module
+
+from opentelemetry.sdk.metrics.export import (
+    InMemoryMetricReader,
+    MetricExporter,
+    MetricExportResult,
+    MetricsData,
+)
+from opentelemetry.sdk.metrics.view import ExplicitBucketHistogramAggregation
+
+from gradlens_otel.catalog import Histogram
+from gradlens_otel.guard import Guard
+from gradlens_otel.records import Identity, Snapshot
+from gradlens_otel_exporters.otel.instruments import supported
+from gradlens_otel_exporters.otel.meters import NO_CARDINALITY_LIMITS, Meters
+from gradlens_otel_exporters.outputs.threads import Repeater, held_back
+
+DEFAULT_INTERVAL_SECONDS = 15.0  # OpenTelemetry's minute is too long for the dashboards' rates
+
+_PACKAGE = "opentelemetry.exporter.otlp"
+_TRANSPORTS = {"http/protobuf": "http", "grpc": "grpc"}
+
+
+def exporter_class() -> Callable[[], MetricExporter]:
+    """The SDK's exporter for the protocol that the environment names."""
+    names = ("OTEL_EXPORTER_OTLP_METRICS_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    protocol = next(filter(None, map(os.environ.get, names)), "http/protobuf").strip().lower()
+    if protocol not in _TRANSPORTS:
+        raise ValueError(f"the OTLP protocol must be http/protobuf or grpc, not {protocol!r}")
+    try:
+        module = import_module(f"{_PACKAGE}.proto.{_TRANSPORTS[protocol]}.metric_exporter")
+    except ImportError as error:
+        package = f"opentelemetry-exporter-otlp-proto-{_TRANSPORTS[protocol]}"
+        raise ImportError(f"OTLP needs `pip install {package}` ({error})") from None
+    exporter: Callable[[], MetricExporter] = module.OTLPMetricExporter
+    return exporter
+
+
+class Otlp:
+    """Pushes from a thread of ours. The SDK's periodic reader would start again in each forked worker."""
+
+    def __init__(self, identity: Identity, snapshot: Callable[[], Snapshot], guard: Guard) -> None:
+        self._snapshot = snapshot
+        self._new_exporter = exporter_class()
+        self._modules = [name for name in list(sys.modules) if name.startswith(_PACKAGE)]
+        for name in self._modules:
+            # They draw their retries' jitter from Python's global generator, which belongs to training.
+            if vars(sys.modules[name]).get("random") is random:
+                vars(sys.modules[name])["random"] = random.Random()
+        self._variables = _variables()
+        self._first = model = self._new_exporter()  # also does its imports, which must not overlap a fork
+        # In SDK 1.30, the exporter's explicit buckets would replace ours.
+        preferred = (model._preferred_aggregation or {}).items()
+        aggregation = {
+            kind: one for kind, one in preferred if type(one) is not ExplicitBucketHistogramAggregation
+        }
+
+        def new_reader() -> InMemoryMetricReader:
+            limits = supported(InMemoryMetricReader, cardinality_limits=NO_CARDINALITY_LIMITS)
+            return InMemoryMetricReader(model._preferred_temporality, aggregation, **limits)
+
+        self._meters = Meters(identity, guard, new_reader(), new_reader)
+        self.repeater = Repeater(guard, _interval(guard), self._push, self._last_push)
+
+    def record(self, metric: Histogram, values: Sequence[float]) -> None:
+        self._meters.record(metric, values)
+
+    def _push(self) -> None:
+        collected = (reader.get_metrics_data() for reader in self._meters.show(self._snapshot()))
+        resources = [resource for one in collected if one for resource in one.resource_metrics]
+        if not resources:
+            return
+        # The SDK's encoder keeps only the last of equal resources, so all metrics go under one.
+        scopes = [scope for resource in resources for scope in resource.scope_metrics]
+        merged = replace(scopes[0], metrics=[metric for scope in scopes for metric in scope.metrics])
+        batch = MetricsData([replace(resources[0], scope_metrics=[merged])])
+        said: list[logging.LogRecord] = []
+        with held_back([*self._modules, "urllib3.connectionpool"], said.append):
+            result = self._export(batch)
+        if result is not MetricExportResult.SUCCESS:
+            causes = (record.getMessage() for record in said if record.levelno >= logging.WARNING)
+            raise ConnectionError(next(causes, "the collector did not take the metrics"))
+
+    def _export(self, batch: MetricsData) -> MetricExportResult:
+        # A connection for each push, so that between them there is none for a forked worker to inherit.
+        exporter = self._new_exporter()
+        try:
+            # A new exporter reads the environment again, and must not take the metrics somewhere else.
+            return (exporter if _variables() == self._variables else self._first).export(batch)
+        finally:
+            exporter.shutdown()
+
+    def _last_push(self) -> None:
+        try:
+            self._push()
+        finally:
+            self._first.shutdown()
+
+
+def _variables() -> dict[str, str | None]:
+    return {name: os.environ.get(name) for name in os.environ if name.startswith("OTEL_")}
+
+
+def _interval(guard: Guard) -> float:
+    text = os.environ.get("OTEL_METRIC_EXPORT_INTERVAL")
+    try:
+        seconds = float(text) / 1000 if text else DEFAULT_INTERVAL_SECONDS
+    except ValueError:
+        seconds = 0
+    if seconds > 0:
+        return seconds
+    guard.say_once(
+        "interval", f"OTEL_METRIC_EXPORT_INTERVAL must be milliseconds above 0, so {text!r} is ignored."
+    )
+    return DEFAULT_INTERVAL_SECONDS

@@ -1,0 +1,1 @@
+"""Where each training engine keeps its gradients."""

@@ -1,0 +1,1 @@
+"""The read of every gradient, on every step."""

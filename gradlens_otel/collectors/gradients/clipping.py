@@ -1,0 +1,92 @@
+"""`Monitor.clip_grad_norm_`. It always clips by the gradients as they are at the call, whatever else fails."""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradlens_otel.collectors import copier as copiers
+from gradlens_otel.collectors.copier import HostCopier
+from gradlens_otel.collectors.gradients.norms import Norms
+from gradlens_otel.collectors.hooks.internals import has_peers, is_capturing, unobserved
+from gradlens_otel.collectors.model.layout import is_a
+from gradlens_otel.interrupts import pass_on_interrupt
+
+Measured = tuple[list[Tensor], float | Tensor]  # the gradients, and the norm of them all
+
+
+class Clipper:
+    """Holds the model weakly, so that a closed monitor can still clip and keeps no memory alive."""
+
+    def __init__(self, roots: Mapping[str, nn.Module]) -> None:
+        self.roots = {name: weakref.ref(root) for name, root in roots.items()}
+        # A root may be a wrapper that the user has dropped.
+        self._modules = [weakref.ref(module) for root in roots.values() for module in root.modules()]
+        self._copier = HostCopier()
+        self._norms = Norms(self._copier)
+
+    def __call__(self, max_norm: float, shared: Callable[[], Measured | None] | None) -> Tensor:
+        max_norm = float(max_norm)
+        if shared is not None and (measured := shared()) is not None:
+            return _scale(*measured, max_norm)
+        parameters = self._parameters()
+        if has_peers() and torch.distributed.get_world_size() > 1:
+            wrapper: Any = next(
+                (one for one in self._live_roots() if is_a(one, "FullyShardedDataParallel")), None
+            )
+            if wrapper is not None:  # torch's function would see one shard
+                return wrapper.clip_grad_norm_(max_norm)  # type: ignore[no-any-return]
+            # Another rank's monitor may be on, and replicas must round alike.
+            if (measured := self._measure(parameters)) is not None:
+                return _scale(*measured, max_norm)
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+
+    def _live_roots(self) -> list[nn.Module]:
+        roots = [root for reference in self.roots.values() if (root := reference()) is not None]
+        if len(roots) == len(self.roots):
+            return roots
+        return [module for reference in self._modules if (module := reference()) is not None]
+
+    def _parameters(self) -> list[Tensor]:
+        return list({id(p): p for root in self._live_roots() for p in root.parameters()}.values())
+
+    @unobserved
+    def _measure(self, parameters: list[Tensor]) -> Measured | None:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if are_plain(gradients):
+            try:
+                self._copier.land()
+                self._norms(gradients)
+                return gradients, self._norms.total()
+            except (RuntimeError, TypeError) as error:
+                pass_on_interrupt(error)
+        return None
+
+
+def are_plain(gradients: list[Tensor]) -> bool:
+    """Shards are left to torch's function, so that every rank enters the same collectives in any state."""
+    return set(map(type, gradients)) == {Tensor} and (copiers.on_host(gradients[0]) or not is_capturing())
+
+
+@unobserved
+def _scale(gradients: list[Tensor], total: float | Tensor, max_norm: float) -> Tensor:
+    """With the margin that torch uses, and with its results for NaN and infinity."""
+    dtype = torch.float64 if gradients[0].dtype is torch.float64 else torch.float32
+    if isinstance(total, float):
+        if not (factor := max_norm / (total + 1e-6)) >= 1:
+            torch._foreach_mul_(gradients, torch.scalar_tensor(factor, dtype=dtype, device="cpu"))
+        return torch.scalar_tensor(math.inf if total > _LARGEST[dtype] else total, dtype=dtype, device="cpu")
+    groups = defaultdict(list)
+    for gradient in gradients:
+        groups[gradient.device, gradient.dtype].append(gradient)
+    factors = (max_norm / (total + 1e-6)).clamp(max=1).to(dtype)
+    for (device, _), group in groups.items():
+        torch._foreach_mul_(group, factors.to(device))
+    return total.to(dtype)
+
+
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float32, torch.float64)}

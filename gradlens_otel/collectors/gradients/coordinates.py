@@ -1,0 +1,51 @@
+"""A fixed sample of the gradient's coordinates, which shows how it turns from step to step."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradlens_otel.collectors import copier as copiers
+from gradlens_otel.records import Floats
+
+_COORDINATES = 256
+
+
+class CoordinateSample:
+    """Evenly spread coordinates of the largest gradient, leaving out the model's ends, where embeddings are."""
+
+    def __init__(self, gradients: list[Tensor], copier: copiers.HostCopier) -> None:
+        self._copier = copier
+        self._buffer: Tensor | None = None
+        usable = [
+            i for i, one in enumerate(gradients) if one.layout is torch.strided and one.is_floating_point()
+        ]
+        ends = len(usable) // 4
+        self._position = max(
+            usable[ends : len(usable) - ends], key=lambda i: gradients[i].numel(), default=None
+        )
+        if self._position is None:
+            return
+        chosen = gradients[self._position]
+        self._shape = chosen.shape
+        stride = math.ceil(chosen.numel() / _COORDINATES) | 1  # odd, so that it does not follow one column
+        with torch.inference_mode(False):
+            self._places = torch.arange(0, chosen.numel(), stride, device=chosen.device)
+            if copiers.on_host(chosen) and chosen.dtype is torch.float32:
+                self._buffer = chosen.new_empty(len(self._places))
+                self._array = self._buffer.numpy()
+
+    def __call__(self, gradients: list[Tensor]) -> Floats | None:
+        """Raises if that gradient has become sparse, or of another shape or type."""
+        if self._position is None:
+            return None
+        chosen = gradients[self._position]
+        if (
+            chosen.shape != self._shape
+        ):  # on CUDA, a place out of range is an assertion that ends the training
+            raise IndexError("the gradient has been resized")
+        if self._buffer is None:
+            return self._copier.fetch(chosen.take(self._places))
+        torch.take(chosen, self._places, out=self._buffer)
+        return self._array.astype(np.float64)

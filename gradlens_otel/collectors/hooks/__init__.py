@@ -1,0 +1,1 @@
+"""How torch is made to call us."""

@@ -1,0 +1,91 @@
+"""Follows the training thread's calls of the watched modules, only while something needs that.
+
+A hook on a module would travel with `deepcopy` and break `torch.save`. A global one, filtered by id, does not.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from gradlens_otel.collectors.hooks.global_hooks import FORWARD, NEW_CHILD, lock
+from gradlens_otel.collectors.hooks.internals import is_exporting, on_autograd_thread, untraced
+from gradlens_otel.collectors.model.layout import Layout, is_a
+from gradlens_otel.collectors.model.scaler import instances
+
+Listener = Callable[[str, nn.Module, tuple[Any, ...], Any], None]
+
+
+class ForwardHook:
+    """Tells `listener` of each watched module's call, and notes the time of the last."""
+
+    def __init__(self, layout: Layout, thread: Callable[[], int]) -> None:
+        self.listener: Listener | None = None
+        self.last_call = 0.0
+        self.compiled = False  # once true, no hook is attached, since it would see nothing
+        self.thread = thread
+        self._layout = layout
+        self._attached = self._closed = False
+        self.follow(layout)
+        if frames := sys.modules.get("torch._dynamo.eval_frame"):
+            for wrapper in instances(frames.OptimizedModule):
+                self.compiled |= self._is_within(wrapper.__dict__.get("_modules", {}).get("_orig_mod"))
+
+    def follow(self, layout: Layout) -> None:
+        self._layout = layout
+        self.compiled |= any(is_a(module, "OptimizedModule") for _, module in layout.modules.values())
+
+    def attach(self) -> None:
+        """Any thread may call this."""
+        if not self._attached and not self.compiled:
+            modules = self._layout.modules.values()
+            self.compiled = any(module._compiled_call_impl is not None for _, module in modules)
+        with lock:
+            if not self.compiled and not self._closed:
+                self._attached = True
+                NEW_CHILD.add(self._on_new_child)
+                FORWARD.add(self._note)
+
+    def detach(self) -> None:
+        self.listener = None
+        if self._attached:
+            with lock:
+                FORWARD.remove(self._note)
+                NEW_CHILD.remove(self._on_new_child)
+                self._attached = False
+
+    def close(self) -> None:
+        """Detach for good, though the worker may be about to attach."""
+        with lock:
+            self._closed = True
+            self.detach()
+
+    @property
+    def roots(self) -> Mapping[str, nn.Module]:
+        return self._layout.roots
+
+    def any_root_training(self) -> bool:
+        return any(root.training for root in self._layout.roots.values())
+
+    @untraced
+    def _note(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        known = self._layout.modules.get(id(module))
+        if known is not None and (threading.get_ident() == self.thread() or on_autograd_thread()):
+            self.last_call = time.monotonic()
+            if (listener := self.listener) is not None:
+                listener(known[0], module, inputs, output)
+
+    @untraced
+    def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        """`torch.compile(model)` shows here. So does a strict export, which also begins with a wrapper."""
+        if name == "_orig_mod" and not is_exporting() and self._is_within(child):
+            self.compiled = True
+            FORWARD.remove(self._note)
+        if type(parent).__module__.startswith("torch._dynamo"):  # the compiler may have just been imported
+            FORWARD.settle(allowed=False if is_exporting() else None)
+
+    def _is_within(self, module: nn.Module | None) -> bool:
+        return module is not None and any(id(one) in self._layout.modules for one in module.modules())

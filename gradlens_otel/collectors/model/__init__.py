@@ -1,0 +1,1 @@
+"""The watched model, and the optimizers and scaler that train it."""

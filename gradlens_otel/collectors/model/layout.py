@@ -1,0 +1,166 @@
+"""The watched model's modules and parameters, under the names that the user wrote."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from gradlens_otel.bounds import NAME_CHARACTERS, abbreviated
+from gradlens_otel.records import Floats
+
+ROOT = "(root)"
+_WRAPPER_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPER_CLASSES = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")  # these say `module`
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNames:
+    """Which parameter belongs to which layer. It holds no tensors, so the worker may keep it."""
+
+    parameters: tuple[str, ...]
+    layers: tuple[str, ...]  # the modules that own parameters, in model order
+    owners: NDArray[np.intp]  # for each parameter, its place in `layers`
+    measured: tuple[str, ...]  # `layers`, and the other modules that get figures, in model order
+
+    def by_layer(self, values: Floats) -> Floats:
+        """Sum a value for each parameter into one for each layer."""
+        if self._starts is not None:
+            return np.add.reduceat(
+                values, self._starts
+            )  # it keeps the interpreter's lock, as bincount does not
+        return np.bincount(self.owners, values, len(self.layers))  # type: ignore[return-value]
+
+    @cached_property
+    def _starts(self) -> NDArray[np.intp] | None:
+        steps = np.diff(self.owners, prepend=-1)
+        return np.flatnonzero(steps) if len(steps) and (steps >= 0).all() else None
+
+
+def is_a(module: object, *class_names: str) -> bool:
+    """`isinstance` by name, for classes that are optional or slow to import."""
+    return any(kind.__name__ in class_names for kind in type(module).__mro__)
+
+
+def roots_of(model: object) -> dict[str, nn.Module]:
+    """The argument of `watch`, as modules by prefix."""
+    if isinstance(model, nn.Module):
+        return {"": model}
+    if not isinstance(model, Mapping) or not model:
+        raise TypeError(f"watch() needs a torch.nn.Module or a dict of them, not {_describe(model)}.")
+    for key, module in model.items():
+        if not isinstance(key, str) or not isinstance(module, nn.Module):
+            raise TypeError(
+                f"watch() needs names with torch.nn.Modules, but {key!r} has {_describe(module)}."
+            )
+    return dict(model)
+
+
+def _describe(value: object) -> str:
+    hint = " (pass the module, not a function that calls it)" if callable(value) else ""
+    return "an empty dict" if isinstance(value, dict) and not value else f"a {type(value).__name__}{hint}"
+
+
+class Layout:
+    """One scan of the model. A tied parameter or shared module appears once, under its first name."""
+
+    def __init__(self, roots: Mapping[str, nn.Module]) -> None:
+        self.roots = roots
+        self.modules: dict[int, tuple[str, nn.Module]] = {}
+        self.parameters: list[Tensor] = []
+        self.positions: dict[int, int] = {}  # by id of the parameter
+        parameter_names, owners = [], []
+        layers: dict[str, int] = {}
+        measured: dict[str, None] = {}
+        found = [pair for prefix, root in roots.items() for pair in self._walk(root, _join("", prefix))]
+        shards = self._shards()
+        for path, module in found:
+            layer = f".{path}.".partition(".parametrizations.")[0].strip(".") or ROOT
+            for name, registered in module.named_parameters(recurse=False):
+                parameter = shards.get(id(registered), registered)
+                measured[layer] = None
+                if id(parameter) not in self.positions:
+                    self.positions[id(parameter)] = len(self.parameters)
+                    self.parameters.append(parameter)
+                    parameter_names.append(_join(path, name))
+                    owners.append(layers.setdefault(layer, len(layers)))
+            if isinstance(module, nn.Tanh | nn.Sigmoid):
+                measured[layer] = None
+        self.opaque = _opaque_wrapper([module for _, module in found], self.parameters)
+        self.names = LayerNames(
+            tuple(parameter_names), tuple(layers), np.array(owners, np.intp), tuple(measured)
+        )
+        self._tables = [table for _, module in self.modules.values() for table in _tables(module)]
+        self._views = [table.values() for table in self._tables]
+        self._keys = list(chain.from_iterable(self._tables))
+        self._reads = self._fired = 0
+        self._members = [shards.get(id(member), member) for member in chain.from_iterable(self._views)]
+
+    def release(self) -> None:
+        self.roots, self.modules, self.parameters, self._views, self._members = {}, {}, [], [], []
+        self._tables, self._keys = [], []
+
+    def is_current(self) -> bool:
+        """False once a module or parameter has come, gone, or been replaced or renamed."""
+        members = list(chain.from_iterable(self._views))
+        if list(chain.from_iterable(self._tables)) != self._keys:
+            return False
+        if all(map(is_, members, self._members)):
+            return True
+        shards = self._shards()
+        return all(map(is_, (shards.get(id(member), member) for member in members), self._members))
+
+    def is_hookable(self) -> bool:
+        """False inside `functional_call`, which puts other tensors in the parameters' places."""
+        return all(isinstance(parameter, nn.Parameter) for parameter in self.parameters)
+
+    def seems_current(self, fired: int) -> bool:
+        """The same, but cheap enough for every step. A parameter that was replaced no longer fires its hook."""
+        self._reads += 1
+        same, self._fired = fired == self._fired and fired > 0, fired
+        if same and self._reads % 64 and list(chain.from_iterable(self._tables)) == self._keys:
+            return True
+        return self.is_current()
+
+    def _shards(self) -> dict[int, Tensor]:
+        """FSDP2 registers whole stand-ins from a forward until its backward. Their shards, by their ids."""
+        shards = {}
+        for _, module in self.modules.values():
+            if hasattr(type(module), "_get_fsdp_state"):
+                state = type(module)._get_fsdp_state(module)  # type: ignore[attr-defined]
+                groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+                for one in chain.from_iterable(group.fsdp_params for group in groups if group):
+                    shards[id(getattr(one, "_unsharded_param", one))] = one.sharded_param
+        return shards
+
+    def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+        if id(module) in self.modules:
+            return
+        self.modules[id(module)] = (path or ROOT, module)
+        yield path, module
+        for name, child in module.named_children():
+            wraps = name in _WRAPPER_ATTRIBUTES or (name == "module" and is_a(module, *_WRAPPER_CLASSES))
+            yield from self._walk(child, path if wraps else _join(path, name))
+
+
+def _opaque_wrapper(modules: list[nn.Module], parameters: list[Tensor]) -> str | None:
+    """The wrapper, if any, under which `.grad` is not the parameter's gradient."""
+    kinds = {kind.__name__ for module in set(map(type, modules)) for kind in module.__mro__}
+    marks = {mark for parameter in parameters for mark in vars(parameter)}
+    if "FullyShardedDataParallel" in kinds or marks & {"_is_flat_param", "_fsdp_flattened"}:
+        return "FSDP1"
+    return "DeepSpeed" if "DeepSpeedEngine" in kinds or marks & {"ds_id", "_hp_mapping"} else None
+
+
+def _tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The tables in which a change would show. A scripted module's are not dicts, and cannot change."""
+    return [table for table in (module._parameters, module._modules) if isinstance(table, dict) and table]
+
+
+def _join(path: str, name: str) -> str:
+    return abbreviated(f"{path}.{name}" if path else name, NAME_CHARACTERS)

@@ -1,0 +1,95 @@
+"""The optimizers that train the watched model."""
+
+import weakref
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.optim import Optimizer
+
+from gradlens_otel.collectors.copier import Capturing, HostCopier
+from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.records import Floats
+
+
+class OptimizerMask(NamedTuple):
+    """The watched parameters that one optimizer trains."""
+
+    mask: NDArray[np.bool_]
+    whole: bool
+
+
+@dataclass(slots=True)
+class _Known:
+    optimizer: "weakref.ref[Optimizer]"
+    key: object
+    share: OptimizerMask | None
+    rates: list[float | Floats]
+
+
+class Optimizers:
+    """It is told of every step in the process, so no optimizer needs to be passed or holds anything of ours."""
+
+    def __init__(self, copier: HostCopier) -> None:
+        self._copier = copier
+        # By id. Any thread's optimizer comes here, so these are replaced and never changed.
+        self._known: dict[int, _Known] = {}
+        self._unrelated: dict[int, _Known] = {}
+
+    def stepped(self, optimizer: Optimizer, layout: Layout) -> OptimizerMask | None:
+        """Note a step. Gives None for an optimizer that has nothing to do with the model."""
+        key: list[object] = [layout.names]
+        for group in optimizer.param_groups:
+            key.append(len(group["params"]))
+        known = self._known.get(id(optimizer)) or self._unrelated.get(id(optimizer))
+        if known is None or known.key != key or known.optimizer() is not optimizer:
+            known = self._meet(optimizer, key, layout)
+        if known.share is not None:
+            rates = known.rates = []
+            try:
+                for group in optimizer.param_groups:
+                    if (rate := group.get("lr")) is not None:
+                        rates.append(rate if type(rate) is float else self._copier.number(rate))
+            except Capturing:  # replays call no hook, so the rates that they use stay unknown
+                rates.clear()
+        return known.share
+
+    def learning_rates(self) -> list[float | Floats]:
+        """The rate that each group's last step used, in the order that the optimizers first stepped."""
+        rates = []
+        for known in self._known.values():
+            if known.optimizer() is not None:
+                rates += known.rates
+        return rates
+
+    def trained(self, layout: Layout) -> NDArray[np.bool_]:
+        """The parameters that belong to any optimizer seen so far."""
+        mask = np.zeros(len(layout.parameters), bool)
+        for known in self._known.values():
+            if (
+                known.share is not None
+                and len(known.share.mask) == len(mask)
+                and known.optimizer() is not None
+            ):
+                mask |= known.share.mask
+        return mask
+
+    def _meet(self, optimizer: Optimizer, key: object, layout: Layout) -> _Known:
+        known = _Known(weakref.ref(optimizer), key, _share(optimizer, layout), [])
+        if known.share is None and id(optimizer) not in self._known:
+            self._unrelated = _alive(self._unrelated) | {id(optimizer): known}
+        else:
+            self._known = _alive(self._known) | {id(optimizer): known}
+        return known
+
+
+def _alive(known: dict[int, _Known]) -> dict[int, _Known]:
+    return {key: one for key, one in known.items() if one.optimizer() is not None}
+
+
+def _share(optimizer: Optimizer, layout: Layout) -> OptimizerMask | None:
+    mask = np.zeros(len(layout.parameters), bool)
+    for group in optimizer.param_groups:
+        mask[[layout.positions[id(p)] for p in group["params"] if id(p) in layout.positions]] = True
+    return OptimizerMask(mask, bool(mask.all())) if mask.any() else None

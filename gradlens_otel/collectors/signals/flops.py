@@ -1,0 +1,155 @@
+"""Counts a step's FLOPs now and then, by reading the autograd graph that the step builds anyway.
+
+Running the model again, even on the meta device, would repeat whatever its Python code does. A dispatch mode on
+the live step would change gradients and drop compiled graphs.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradlens_otel.collectors.hooks.internals import (
+    current_backward,
+    is_capturing,
+    is_transformed,
+    never_compiled_alone,
+)
+from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.signals.products import Formula, formula_of
+from gradlens_otel.guard import Guard
+from gradlens_otel.tensors import tensors_in
+
+FIRST_COUNTS = 3
+BUDGET = 0.0005  # share of the training time
+
+
+class Count(NamedTuple):
+    """Either a step's FLOPs, or why they cannot be known."""
+
+    flops: int | None
+    precision: str | None  # in which most of them ran
+    reason: str = ""
+    detail: str = ""
+
+
+class FlopCounter:
+    """A product counts once the backward pass reaches it, so evaluation and discarded passes do not."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.wanted = True
+        self.counting = False
+        self._guard = guard
+        self._counts = 0
+        self._shapeless = False
+        self.seconds = 0.0  # of training, since the last count began
+        self._cost_before = 0.0
+        self._start()
+
+    def begin(self, full: bool) -> None:
+        """Count the coming step, if it is fully sampled and the last count is paid for."""
+        paid_for = self._guard.seconds - self._cost_before <= BUDGET * self.seconds
+        self.counting = full and self.wanted and (self._counts < FIRST_COUNTS or paid_for)
+        if self.counting:
+            self.seconds, self._cost_before = 0.0, self._guard.seconds
+            self._start()
+
+    def observe(self, layer: str, module: nn.Module, output: Any, roots: Mapping[str, nn.Module]) -> None:
+        if current_backward() != -1 or is_transformed() or is_capturing():
+            return
+        nodes = [node for tensor in tensors_in(output) if (node := tensor.grad_fn) is not None]
+        recording = torch.is_grad_enabled()
+        if not nodes and _multiplies(module):
+            self._unrecorded.setdefault(layer, module.training or recording)
+        if any(module is root for root in roots.values()):
+            if recording:
+                self._missed.update(self._unrecorded)
+            self._unrecorded.clear()  # a whole pass without gradients is evaluation
+        while nodes:
+            node = nodes.pop()
+            if (edges := node.next_functions) and (number := node._sequence_nr()) not in self._seen:
+                self._seen.add(number)
+                nodes += [earlier for earlier, _ in edges if earlier is not None]
+                if (formula := formula_of(type(node))) is not None:
+                    self._await(node, formula)
+
+    def finish(self, layout: Layout, compiled: bool) -> Count | None:
+        """None if no backward pass came through the model in this step."""
+        reached = list(self._reached.values())
+        if self._guard.errors > self._errors_before:
+            return Count(None, None, "not_counted", "counting failed")
+        if self._shapeless:
+            self.wanted, stored = False, _stored_precision(layout.parameters)
+            return Count(None, stored, "old_torch", "this torch's autograd graph shows no shapes")
+        if not reached and not compiled:
+            return None
+        self._counts += 1
+        shares: Counter[str] = Counter()
+        for _, precision, macs in reached:
+            shares[precision] += macs or 0
+        most = shares.most_common(1)[0][0] if shares.total() else _stored_precision(layout.parameters)
+        missed = [*self._missed, *(layer for layer, training in self._unrecorded.items() if training)]
+        if compiled:
+            return Count(None, most, "compiled", "hooks cannot see into compiled code")
+        if hidden := [name for name, _, macs in reached if macs is None]:
+            return Count(None, most, "unknown_operation", f"the cost of {hidden[0]} cannot be read")
+        if missed:
+            return Count(None, most, "outside_autograd", f"{missed[0]} runs without gradients")
+        return Count(2 * shares.total(), most)
+
+    def _start(self) -> None:
+        self._errors_before = self._guard.errors
+        self._seen: set[int] = set()
+        self._reached: dict[int, tuple[str, str, int | None]] = {}
+        self._unrecorded: dict[str, bool] = {}  # layers that left no node, and whether they were training
+        self._missed: dict[str, bool] = {}
+
+    def _await(self, node: Any, formula: Formula) -> None:
+        if not all(hasattr(one, "_input_metadata") for one, _ in ((node, 0), *node.next_functions) if one):
+            self._shapeless = True  # torch 2.4
+            return
+        shapes = [earlier and earlier._input_metadata[place].shape for earlier, place in node.next_functions]
+        result, name = node._input_metadata[0], type(node).__name__
+        entry = (name, _precision(result.dtype, name), formula(node, shapes, result.shape))
+        node.register_prehook(_Arrival(self._reached, node._sequence_nr(), entry).note)
+
+
+class _Arrival(NamedTuple):
+    """It lives on a node, so it holds none."""
+
+    reached: dict[int, Any]
+    number: int
+    entry: object
+
+    @never_compiled_alone
+    def note(self, _: object) -> None:
+        if not torch.compiler.is_dynamo_compiling():  # by compiled autograd, which leaves the step uncounted
+            self.reached[self.number] = self.entry
+
+
+def _multiplies(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return False
+    return any(one is not None and one.dim() > 1 for one in module._parameters.values())
+
+
+def _precision(dtype: torch.dtype, operation: str) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name != "float32":
+        return name
+    cudnn: Any = torch.backends.cudnn
+    part = "conv" if operation.startswith("Conv") else "rnn" if "Rnn" in operation else None
+    flags = getattr(cudnn, part, cudnn) if part else torch.backends.cuda.matmul
+    allowed = flags.fp32_precision == "tf32" if hasattr(flags, "fp32_precision") else flags.allow_tf32
+    return "tf32" if allowed else name
+
+
+def _stored_precision(parameters: list[Tensor]) -> str | None:
+    """Weights in float32 say nothing, since autocast may be on."""
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in parameters:
+        sizes[parameter.dtype] += 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
+    dtype = sizes.most_common(1)[0][0] if sizes else None
+    return _precision(dtype, "") if dtype in (torch.float16, torch.bfloat16) else None

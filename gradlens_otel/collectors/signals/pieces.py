@@ -1,0 +1,59 @@
+"""Reductions whose extra memory is bounded, since a training run leaves a GPU no room to spare.
+
+On CUDA, `count_nonzero` takes 9 bytes for each element, and most operations copy a tensor to widen it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from gradlens_otel.collectors.copier import widest_float
+
+PIECE = 1 << 21  # elements
+
+
+def pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that hold each element once, and at most `PIECE` of them, however the tensor is laid out."""
+    if tensor.numel() <= PIECE:
+        yield tensor
+        return
+    outermost = max((axis for axis in range(tensor.ndim) if tensor.size(axis) > 1), key=tensor.stride)
+    for part in tensor.split(max(1, PIECE * tensor.size(outermost) // tensor.numel()), outermost):
+        yield from pieces(part)
+
+
+def count(test: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Of the elements that pass `test`."""
+    counts = [torch.count_nonzero(test(piece)) for piece in pieces(tensor)]
+    return counts[0] if len(counts) == 1 else torch.stack(counts).sum()
+
+
+def nonzero(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    """Counts along `axes`, as floats, and in one pass. Only the longest is summed in single precision."""
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    counts: Tensor = vector_norm(tensor, 0, max(axes, key=tensor.size), keepdim=True, dtype=dtype)
+    return counts.sum(list(axes), dtype=widest_float(tensor.device))
+
+
+def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest. `aminmax` copies a tensor that is not contiguous."""
+    return torch.aminmax(tensor) if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
+
+
+def wide_norm(tensor: Tensor) -> Tensor:
+    """In the widest type, which squares of 1e-25 or 1e20 need."""
+    dtype = widest_float(tensor.device)
+    norm: Tensor = vector_norm(torch.stack([vector_norm(piece, dtype=dtype) for piece in pieces(tensor)]))
+    return norm
+
+
+def variance_and_mean(tensor: Tensor, unit: Tensor) -> tuple[Tensor, Tensor]:
+    """Of `tensor / unit`, in the type of `unit`."""
+    if tensor.numel() <= PIECE:
+        return torch.var_mean(tensor.to(unit.dtype) / unit, correction=0)
+    parts = [(piece.numel() / tensor.numel(), *variance_and_mean(piece, unit)) for piece in pieces(tensor)]
+    mean = torch.stack([share * own for share, _, own in parts]).sum()
+    spreads = [share * (variance + (own - mean).square()) for share, variance, own in parts]
+    return torch.stack(spreads).sum(), mean

@@ -1,0 +1,60 @@
+"""Looks at the training thread from outside, once a step is overdue."""
+
+import os
+import sysconfig
+from types import FrameType
+
+from gradlens_otel.collectors.hooks.forward import ForwardHook
+from gradlens_otel.collectors.phases import PAUSED, Phases
+from gradlens_otel.collectors.system.stacks import is_ours, stack_of
+from gradlens_otel.records import Activity
+
+_OVERDUE = 0.25  # share of the stall limit after which we look for other signs of life
+_COMPILER = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+class Liveness:
+    """Its forward passes are progress too, so a long validation that nobody declared is no stall."""
+
+    def __init__(self, phases: Phases, hook: ForwardHook) -> None:
+        self._phases = phases
+        self._hook = hook
+        self._moved = 0.0
+        self._last_seen: object = None
+
+    def activity(self, now: float, stall_limit: float) -> Activity:
+        position = self._phases.position
+        progress = max(position.progress, self._hook.last_call, self._moved)
+        if position.phase == PAUSED or now - progress < _OVERDUE * stall_limit:
+            return Activity(position.phase, position.declared, progress)
+        frames = stack_of(self._hook.thread())
+        compiling = any(_module(frame) in _COMPILER for frame in frames)
+        if not compiling:
+            self._hook.attach()  # the training thread takes it off at its next step
+        # Compiled code calls no hook, but it shows as new places inside a module's call.
+        inside = any(frame.f_code.co_name == "_call_impl" for frame in frames)
+        seen = [(id(frame.f_code), frame.f_lasti) for frame in frames] if inside else None
+        if compiling:
+            seen = _COMPILER  # type: ignore[assignment]
+        if seen != self._last_seen and (self._hook.compiled or _COMPILER in (seen, self._last_seen)):
+            progress = self._moved = now
+        self._last_seen = seen
+        return Activity(position.phase, position.declared or compiling, progress, _location(frames))
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _location(frames: list[FrameType]) -> str | None:
+    """The innermost line of the user's own code. Only the file's name is given, since alerts travel far."""
+    theirs = (
+        frame
+        for frame in frames
+        if not frame.f_code.co_filename.startswith((*_LIBRARIES, "<frozen")) and not is_ours(frame)
+    )
+    frame = next(theirs, frames[0] if frames else None)
+    if frame is None:
+        return None
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {frame.f_code.co_name}"

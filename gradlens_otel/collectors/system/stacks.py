@@ -1,0 +1,39 @@
+"""Reads a thread's stack, from any thread."""
+
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from itertools import accumulate, chain, islice, repeat, takewhile
+from operator import call, methodcaller
+from types import FrameType
+from typing import Any
+
+from gradlens_otel import guard
+
+_PACKAGE = os.path.dirname(guard.__file__) + os.sep
+_DEMO = f"{_PACKAGE}demo{os.sep}"
+
+
+def stack_of(thread: int, most: int | None = None) -> list[FrameType]:
+    """The innermost frame comes first. Empty if the thread has ended.
+
+    Python 3.11 may collect garbage inside `sys._current_frames()`, and then deadlocks (CPython's gh-106883).
+    So the collector is off meanwhile. Lazy iterators do it all in one call that runs no bytecode, which
+    means that no other thread, and no forked child, finds it off.
+    """
+    top: Iterator[Any] = map(methodcaller("get", thread), map(call, [sys._current_frames]))
+    frames = islice(takewhile(bool, accumulate(chain(top, repeat("f_back")), getattr)), most)
+    if not gc.isenabled():
+        return list(frames)
+    try:
+        return list(filter(None, chain(map(call, [gc.disable]), frames, map(call, [gc.enable]))))
+    except BaseException:
+        gc.enable()
+        raise
+
+
+def is_ours(frame: FrameType) -> bool:
+    """The demo is a user of the monitor, like any other."""
+    file = frame.f_code.co_filename
+    return file.startswith(_PACKAGE) and not file.startswith(_DEMO)

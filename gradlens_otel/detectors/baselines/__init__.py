@@ -1,0 +1,1 @@
+"""What the detectors know of a run's past."""

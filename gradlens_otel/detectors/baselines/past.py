@@ -1,0 +1,157 @@
+"""The run's own past, which the detectors share."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradlens_otel.detectors.baselines.layers import LayerSeries
+from gradlens_otel.detectors.baselines.series import WINDOW, RunningLevels
+from gradlens_otel.records import Floats, Sample
+
+_ALIGNED = 0.85
+_SCALARS = (
+    "gradient_early",
+    "gradient_highest",
+    "negative",
+    "learning",
+    "peak_rate",
+    "since_restart",
+    "since_rate_drop",
+)
+
+
+class Baselines:
+    """What is usual for the loss and the gradients, and this step's finite figures to hold against it."""
+
+    def __init__(self) -> None:
+        self.losses = RunningLevels()
+        self.gradients = RunningLevels()
+        self.layers = LayerSeries()
+        self.loss: float | None = None
+        self.gradient: float | None = None
+        self.row: Floats | None = None  # the layers' gradient norms, by column of `layers`
+
+        self.aligned = 0  # gradients in a row that were added to the one before, and point the same way
+        self.aligned_since = 0
+        self.gradient_early = 0.0  # the usual norm at the start, or while the loss first fell
+        self.gradient_highest = 0.0  # the highest norm that was ever usual
+        self.negative = False  # the loss has been below zero, so ratios of it mean nothing
+        self.learning = False  # the loss has clearly left its starting value
+        self.peak_rate = 0.0
+        self.since_restart = WINDOW * 4  # steps since the learning rate went back up to an earlier value
+        self.since_rate_drop = WINDOW * 4
+        self.idle: frozenset[str] = frozenset()  # layers that the optimizer leaves alone
+        self._idle_mask = np.empty(0, dtype=bool)
+        self._rate = 0.0
+        self._cycle_low = math.inf
+        self._versions = (0, 0)
+
+    @property
+    def progress(self) -> float:
+        """How far the loss has fallen."""
+        return max(self.losses.start - self.losses.median, 0.0)
+
+    @property
+    def loss_size(self) -> float:
+        """What a change of the loss is a share of."""
+        if self.negative and self.progress > 6 * self.losses.deviation:
+            return self.progress
+        return abs(self.losses.median)
+
+    @property
+    def fitted(self) -> bool:
+        """The loss is nearly zero, where gradients and updates rightly fade away."""
+        losses = self.losses
+        return bool(losses.version) and not self.negative and losses.recent_median < 0.05 * losses.start
+
+    @property
+    def falling(self) -> bool:
+        """The newest losses are below nearly all of the older ones."""
+        losses = self.losses
+        return bool(losses.version) and sorted(losses.values[-5:])[2] < losses.low
+
+    def read(self, sample: Sample) -> None:
+        """Take this step's figures, without yet counting them as usual."""
+        loss, gradient = sample.loss, sample.gradient_norm
+        self.loss = loss if loss is not None and math.isfinite(loss) else None
+        self.gradient = gradient if gradient is not None and 0 <= gradient < math.inf else None
+        self.row = None
+        if sample.gradients is not None and self.gradient is not None:
+            self.row = self.layers.row(sample.gradients)
+        if sample.update_ratios is not None and sample.update_ratios.values.any():
+            names, ratios = sample.update_ratios
+            self.idle = frozenset(names[index] for index in np.flatnonzero(ratios == 0))
+            self._idle_mask = np.empty(0, dtype=bool)
+        if self.idle and self.row is not None:
+            self._leave_out_idle(self.row)
+        if sample.gradient_cosine is not None:
+            piles = sample.gradients_kept and sample.gradient_cosine > _ALIGNED and not self.idle
+            self.aligned = self.aligned + 1 if piles else 0
+            if self.aligned == 1:
+                self.aligned_since = sample.step
+        if sample.learning_rate is not None:
+            self._follow_rate(sample.learning_rate)
+
+    def learn(self) -> None:
+        """Count this step's figures as usual."""
+        if self.loss is not None:
+            self.losses.add(self.loss)
+            if self.loss < 0:
+                self.negative = True
+        if self.gradient is not None:
+            self.gradients.add(self.gradient)
+        if self.row is not None:
+            self.layers.add(self.row)
+        if self.gradients.version != self._versions[1] or self.losses.version != self._versions[0]:
+            self._versions = (self.losses.version, self.gradients.version)
+            self._follow_levels()
+
+    def forget(self, newest: int) -> None:
+        for series in (self.losses, self.gradients, self.layers):
+            series.forget(newest)
+
+    def state(self) -> dict[str, Any]:
+        series = {name: getattr(self, name).state() for name in ("losses", "gradients", "layers")}
+        return series | {name: getattr(self, name) for name in _SCALARS}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name in ("losses", "gradients", "layers"):
+            getattr(self, name).restore(state[name])
+        for name in _SCALARS:
+            setattr(self, name, type(getattr(self, name))(state[name]))
+
+    def _leave_out_idle(self, row: Floats) -> None:
+        # `optimizer.zero_grad()` never clears a layer that it does not hold, so that gradient piles up.
+        if len(self._idle_mask) != len(row):
+            self._idle_mask = np.array([name in self.idle for name in self.layers.names])
+        self.gradient = math.sqrt(np.nansum(np.square(row[~self._idle_mask])))
+
+    def _follow_rate(self, rate: float) -> None:
+        self.since_restart += 1
+        self.since_rate_drop += 1
+        if rate == self._rate or not math.isfinite(rate):
+            return
+        if rate < 0.7 * self._rate:
+            self.since_rate_drop = 0
+        if rate < self._rate:
+            self._cycle_low = rate
+        elif rate > 1.1 * self.peak_rate:
+            self.since_restart, self._cycle_low = WINDOW * 4, math.inf
+        elif rate > 1.5 * self._cycle_low:
+            self.since_restart = 0
+        self._rate, self.peak_rate = rate, max(self.peak_rate, rate)
+
+    def _follow_levels(self) -> None:
+        gradients, losses = self.gradients, self.losses
+        if not gradients.version:
+            return
+        self.gradient_highest = max(self.gradient_highest, gradients.start, gradients.median)
+        self.gradient_early = max(self.gradient_early, gradients.start)
+        if losses.version and not self.learning:
+            # A network that leaves its initial plateau has gradients many times those that it had on it.
+            self.learning = losses.recent_median < losses.start - max(
+                0.1 * abs(losses.start), 2 * losses.floor_deviation
+            )
+            if self.learning or self.falling:
+                self.gradient_early = max(self.gradient_early, gradients.recent_median)

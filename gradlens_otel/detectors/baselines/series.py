@@ -1,0 +1,103 @@
+"""Robust statistics of one figure's recent past."""
+
+from typing import Any
+
+import numpy as np
+
+from gradlens_otel.records import Floats
+
+WINDOW = 256
+LAG = 8  # the newest values stay out, so that a fault is not its own baseline
+ARMED_AFTER = 20
+RECENT = 32
+_FLOOR = 5
+_Q90 = 1.28  # standard deviations from a normal median to its 90th percentile
+
+
+class RunningLevels:
+    """Takes a value a step, and works its statistics out again now and then.
+
+    The window is the later half of the run so far, up to `WINDOW` values: the steep start of training
+    says nothing about the noise that follows it.
+    """
+
+    def __init__(self) -> None:
+        self.values: list[float] = []
+        self.count = 0
+        self.version = 0  # counts refreshes; 0 until there is a baseline
+        self.start = 0.0  # median of the first values
+        self.median = 0.0
+        self.high = 0.0  # 90th percentile
+        self.low = 0.0  # 5th percentile of the window's older half
+        # These four leave out the fall of a figure that is still coming down.
+        self.level = 0.0  # median
+        self.top = 0.0  # about the third-highest burst
+        self.floor = 0.0  # median, and upward deviation, of the lowest of five in a row
+        self.floor_deviation = 0.0
+        self.recent_low = 0.0  # 10th percentile and median of the newest `RECENT` values
+        self.recent_median = 0.0
+        self.lowest_high = float("inf")
+        self._due = ARMED_AFTER
+
+    @property
+    def deviation(self) -> float:
+        """The standard deviation that the upper half implies. Neither outliers nor a lower hump move it."""
+        return (self.high - self.median) / _Q90
+
+    def add(self, value: float) -> None:
+        self.values.append(value)
+        self.count += 1
+        if self.count >= self._due:
+            self._refresh()
+
+    def forget(self, newest: int) -> None:
+        """Take out values that turned out to belong to a fault."""
+        del self.values[max(ARMED_AFTER, len(self.values) - newest) :]
+
+    def state(self) -> dict[str, Any]:
+        return vars(self) | {"values": list(self.values), "lowest_high": repr(self.lowest_high)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: type(blank)(state[name]) for name, blank in vars(self).items()})
+        self.values = [float(value) for value in self.values]
+        if len(self.values) < min(self.count, ARMED_AFTER):
+            raise ValueError("a baseline has lost its values")
+
+    def _refresh(self) -> None:
+        if not self.version:
+            self.start = sorted(self.values[:9])[4]
+        self.version += 1
+        self._due = self.count + min(RECENT, self.count // 6)
+        del self.values[: -(WINDOW + LAG)]
+        kept = np.array(self.values)
+        size = min(WINDOW, max(ARMED_AFTER - LAG, self.count // 2), len(kept) - LAG) // 4 * 4
+        window = kept[-size - LAG : -LAG]
+
+        ordered = np.sort(window)
+        self.median, self.high = ordered.item(size // 2), ordered.item(size * 9 // 10)
+        self.lowest_high = min(self.lowest_high, self.high)
+        self.low = np.sort(window[: size // 2]).item(size // 40)
+
+        if size >= RECENT:
+            window = _levelled(window)
+        self.level = np.sort(window).item(size // 2)
+        self.top = np.sort(window.reshape(-1, 4).max(axis=1)).item(-1 - size // 100)
+
+        pairs = np.minimum(window[1:], window[:-1])
+        floors = np.sort(np.minimum(np.minimum(pairs[:-3], pairs[2:-1]), window[_FLOOR - 1 :]))
+        self.floor = floors.item(len(floors) // 2)
+        self.floor_deviation = (floors.item(len(floors) * 9 // 10) - self.floor) / _Q90
+
+        recent = np.sort(kept[-RECENT:])
+        self.recent_low, self.recent_median = recent.item(len(recent) // 10), recent.item(len(recent) // 2)
+
+
+def _levelled(window: Floats) -> Floats:
+    """The older quarters lowered to the newest, if both the highs and the lows fell from each to the next."""
+    quarters = window.reshape(4, -1)
+    size = quarters.shape[1]
+    edges = np.sort(quarters, axis=1)[:, [size // 8, size - 1 - size // 8]]
+    if not (edges[:-1] > edges[1:]).all():
+        return window
+    levelled: Floats = (quarters - (edges - edges[-1]).min(axis=1, keepdims=True)).ravel()
+    return levelled

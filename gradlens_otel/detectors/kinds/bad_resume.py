@@ -1,0 +1,88 @@
+"""bad_resume: a run says that it resumes, but its loss or learning rate does not continue."""
+
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass
+
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.baselines.trail import Trail
+from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.records import Sample
+
+_LOSSES = 5  # one batch may be a hard one
+_PLANNED_DECAY = 10.0  # a schedule may drop by this much at the very step at which the record ends
+
+
+@dataclass
+class BadResume:
+    """Silent until `expect` is called. It then judges the first steps only."""
+
+    lost_share: float = 0.25  # of the fall in the loss that the run had achieved
+    rate_factor: float = 2.0
+    steps: int = 200  # for which a wrong learning rate keeps it open; after that, only a high loss does
+
+    def __post_init__(self) -> None:
+        self._finding: Finding | None = None
+        self._left = 0
+        self._losses: deque[float] = deque(maxlen=_LOSSES)
+        self._seen = self._onset = 0
+        self._was = self._limit = math.inf
+        self._rates: tuple[float, float, float] | None = None  # what it was, and the least and most allowed
+        self._resumed = ""
+        self._by_loss = False
+
+    def expect(self, trail: Trail, step: int, known: bool) -> None:
+        """The coming sample is `step`. Unless that is `known` to be the run's own count, only the loss tells."""
+        if not trail.stretches:
+            return
+        near = trail.around(step) if known else trail.stretches[-1:]
+        sound = [one for one in trail.stretches if one.last <= near[-1].last and math.isfinite(one.loss)]
+        self._left, self._onset = self.steps, step
+        self._resumed = f"The run resumed at step {step:,}" if known else "The launcher restarted the run"
+        if sound:
+            # With no step to go by, the run may be back at any checkpoint, so most of the fall must be gone.
+            then = next((one for one in sound if one.last >= step - 1), sound[-1])
+            then = then if known else min(sound, key=lambda one: one.loss)
+            high = max(one.loss_high for one in sound if then.first - 30 <= one.last <= then.last)
+            fall = max(sound[0].loss - then.loss, 0.0)
+            share = self.lost_share if known else max(self.lost_share, 0.75)
+            self._was = then.loss
+            self._limit = then.loss + max(share * fall, 2 * (high - then.loss), 0.1 * abs(then.loss))
+        low, high = min(one.lowest_rate for one in near), max(one.highest_rate for one in near)
+        beyond = step - near[-1].last
+        if known and math.isfinite(low + high) and high > 0:
+            least, most = low / self.rate_factor, high * self.rate_factor
+            if beyond == 1:
+                least /= _PLANNED_DECAY
+            elif beyond > 1:  # the schedule has moved on unseen, and may still have been warming up
+                rising = high > low and high >= max(one.highest_rate for one in trail.stretches)
+                least, most = 0.0, math.inf if rising else most
+            self._rates = (near[-1].highest_rate, least, most)
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        if not self._left:
+            return None
+        self._left -= 1
+        if self._rates is not None and (rate := sample.learning_rate) is not None:
+            (was, least, most), self._rates = self._rates, None
+            if not least <= rate <= most:
+                self._open(f"its learning rate is {rate:.3g}, where it was {was:.3g}", "scheduler's state")
+        if past.loss is not None:
+            self._losses.append(past.loss)
+            self._seen += 1
+            high = statistics.median(self._losses) > self._limit
+            if self._seen == _LOSSES and high and self._finding is None:
+                self._by_loss = True
+                self._open(f"its loss is {self._losses[0]:.4g}, where it was {self._was:.4g}", "checkpoint")
+            elif self._seen >= _LOSSES and (self._finding is None or (self._by_loss and not high)):
+                self._left = 0
+            if high and self._finding is not None:
+                self._left = max(self._left, 1)
+        elif self._by_loss:
+            self._left = max(self._left, 1)
+        return self._finding if self._left else None
+
+    def _open(self, symptom: str, what: str) -> None:
+        message = f"{self._resumed}, but {symptom}. Check that the {what} was loaded."
+        self._finding = Finding("critical", self._onset, message)

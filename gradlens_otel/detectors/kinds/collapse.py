@@ -1,0 +1,63 @@
+"""loss_collapse: a steady loss suddenly became too good, as when data repeats or labels leak."""
+
+import math
+from dataclasses import dataclass
+
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.baselines.series import RECENT, WINDOW
+from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.records import Sample
+
+
+@dataclass
+class Collapse:
+    """A loss that is still falling fast has a wide window, and so a limit that it never reaches."""
+
+    fall: float = 0.4  # share of the usual loss
+    deviations: float = 6.0
+    patience: int = 5
+    recovery: int = 30
+    settle: int = 500  # steps after which the lower loss is the usual one
+
+    def __post_init__(self) -> None:
+        self._finding: Finding | None = None
+        self._version = self._length = self._onset = self._calm = 0
+        self._limit = -math.inf
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        loss, losses, finding = past.loss, past.losses, self._finding
+        if loss is None:
+            return finding
+        if finding is not None:
+            self._length += 1
+            self._calm = self._calm + 1 if loss >= self._limit else 0
+            if finding.peak is None or loss < finding.peak:
+                finding.peak, finding.peak_step = loss, sample.step
+            if self._calm >= self.recovery or (self._length >= self.settle and loss != 0):
+                self._finding, self._length, self._limit = None, 0, -math.inf
+            return self._finding
+        if losses.version != self._version and not self._length:
+            self._version, self._limit = losses.version, -math.inf
+            if losses.count >= 3 * RECENT and not past.fitted:
+                drop = max(self.fall * past.loss_size, self.deviations * losses.deviation)
+                self._limit = min(losses.median - drop, losses.low - self.fall * past.loss_size / 2)
+                if losses.low > 0 and not past.negative:  # however noisy such a loss is, it is never 0
+                    self._limit = max(self._limit, math.ulp(0))
+        if loss >= self._limit or past.since_rate_drop < WINDOW:
+            self._length = 0
+            return None
+        if not self._length:
+            self._onset = sample.step
+        self._length += 1
+        # Leaving the initial plateau is the run's first success, unless it happens from one step to the next.
+        on_plateau = losses.median > losses.start - 0.2 * abs(losses.start)
+        if self._length == self.patience and (
+            not on_plateau or losses.values[-min(self.patience + 1, len(losses.values))] >= losses.low
+        ):
+            hint = "that batches still hold labels" if loss == 0 else "for repeated data or leaked labels"
+            message = (
+                f"The loss fell from a steady {losses.median:.4g} to {loss:.4g} at step {self._onset:,}; "
+                f"check {hint}."
+            )
+            self._finding, self._calm = Finding("warning", self._onset, message, None, loss, sample.step), 0
+        return self._finding

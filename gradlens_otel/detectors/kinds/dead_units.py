@@ -1,0 +1,47 @@
+"""dead_units: most of the units that feed a layer never fire."""
+
+from dataclasses import dataclass
+
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.finding import Finding, listed
+from gradlens_otel.records import Sample, named
+
+
+@dataclass
+class DeadUnits:
+    """Deep ReLU networks start with many silent units, so a moderate share counts only if it grew."""
+
+    share: float = 0.5
+    rise: float = 0.35  # over the layer's lowest share
+    severe_share: float = 0.8  # counts even if it was always so
+
+    def __post_init__(self) -> None:
+        self._finding: Finding | None = None
+        self._lowest: dict[str, float] = {}
+        self._dead: dict[str, float] = {}
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        if sample.dead_units is None:
+            return self._finding
+        for layer, share in sample.dead_units.as_dict().items():
+            lowest = self._lowest[layer] = min(self._lowest.get(layer, 1.0), share)
+            limit = min(max(self.share, lowest + self.rise), self.severe_share)
+            if share >= (0.8 * limit if layer in self._dead else limit):
+                self._dead[layer] = share
+            else:
+                self._dead.pop(layer, None)
+        if not self._dead:
+            self._finding = None
+            return None
+        if self._finding is None:
+            # A dead layer silences those after it, so among the worst the first is the cause.
+            worst = max(self._dead.values())
+            layers = sorted(self._dead, key=lambda layer: self._dead[layer] < worst - 0.1)
+            others = f", as have many of those feeding {listed(layers[1:])}" if layers[1:] else ""
+            message = (
+                f"{self._dead[layers[0]]:.0%} of the units feeding {named(layers[0])} have stopped firing "
+                f"by step {sample.step:,}{others}."
+            )
+            self._finding = Finding("warning", sample.step, message, layers[0])
+        self._finding.worsen(max(self._dead.values()), sample.step)
+        return self._finding

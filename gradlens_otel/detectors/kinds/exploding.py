@@ -1,0 +1,196 @@
+"""exploding_gradients: the whole gradient, or one layer's, became far larger and stayed so."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradlens_otel.detectors.baselines.accumulation import HINT, Accumulation, piling_up
+from gradlens_otel.detectors.baselines.culprit import WeightJumps, culprit
+from gradlens_otel.detectors.baselines.excursion import Excursion
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.baselines.series import RECENT, WINDOW
+from gradlens_otel.detectors.finding import Finding, times
+from gradlens_otel.records import Floats, Layers, Sample, named
+
+_ABRUPT = 4.0  # over the step before. Healthy gradients that grow take many steps to do it
+_GROSS = 50.0
+
+
+@dataclass
+class Exploding:
+    """Compares gradient norms with their medians, and with the sizes that the run has trained at before."""
+
+    factor: float = 10.0  # healthy runs drift by 2-4x
+    layer_factor: float = 30.0  # one layer is noisier than the whole
+    creep_factor: float = 20.0  # over the lowest level held, or the starting one if that is higher
+    layer_share: float = 1e-3  # of the usual whole norm; a smaller gradient is left alone
+    patience: int = 5
+    recovery: int = 30
+
+    def __post_init__(self) -> None:
+        self.high = Excursion()
+        self._accumulation = Accumulation()
+        self._weights = WeightJumps()
+        self._version = self._layers_version = 0
+        self._limit = math.inf
+        self._layer_limits: Floats = np.empty(0)
+        self._streaks: Floats | None = None
+        self._column: int | None = None  # of the layer that is followed, when the whole norm hides it
+        self._samples: deque[Sample] = deque(maxlen=self.patience + 1)
+        self._calm_step = 0
+        self._loss_then = math.inf  # when the gradient was last near its lowest
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        if sample.weight_norms is not None:
+            self._weights.observe(sample.weight_norms, sample.step)
+        norm, high = past.gradient, self.high
+        if norm is None:
+            return high.finding
+        self._samples.append(sample)
+        if high.finding is not None:
+            if self._column is not None:
+                norm = math.nan if past.row is None else past.row.item(self._column)
+            return high.finding if math.isnan(norm) else high.follow(norm, sample.step, self.recovery)
+        self._column = None
+
+        if past.gradients.version != self._version:
+            self._version = past.gradients.version
+            self._limit = self._whole_limit(past)
+            if crept := self._crept(sample, past):
+                return crept
+        if sample.gradient_cosine is not None and self._accumulation.observe(sample, past):
+            return self._piled_up(sample, norm)
+        if norm > self._limit and not self._follows_loss(past):
+            high.extend(norm, sample.step)
+            if high.length >= self.patience and (jumped := self._jumped(past)):
+                return jumped
+        else:
+            high.length = 0
+        return None if past.row is None else self._one_layer(past.row, past)
+
+    def _whole_limit(self, past: Baselines) -> float:
+        norms, highest = past.gradients, past.gradient_highest
+        if norms.median <= 0:
+            return self.factor * max(highest, norms.top) or math.inf
+        # Bursts that keep coming are part of the run, but an earlier eruption must not hide the next.
+        limit = max(self.factor * norms.median, min(norms.top, _GROSS * norms.high))
+        faded = past.fitted or not past.learning or highest > _GROSS * self.factor * norms.median
+        if faded or past.since_restart < WINDOW:
+            # Such a gradient may come back to the size at which the run trained before.
+            return max(limit, min(max(_GROSS * norms.median, highest / 2), highest * 2))
+        return limit
+
+    def _follows_loss(self, past: Baselines) -> bool:
+        """A small loss bounced, and its gradient with it. Whether that matters is judged on the loss."""
+        if past.loss is None or past.gradient is None or past.negative:
+            return False
+        bounced = 3 * past.losses.median < past.loss < past.losses.start
+        return bounced and past.gradient < self.factor * past.gradient_highest
+
+    def _jumped(self, past: Baselines) -> Finding | None:
+        high, before = self.high, self._samples[0].gradient_norm or 0.0
+        if len(self._samples) > self.patience and high.lowest < _ABRUPT * before and past.falling:
+            return None
+        size = times(high.peak, past.gradients.median or past.gradient_highest)
+        if high.lowest < _ABRUPT * before and piling_up(past, high.onset):
+            high.onset = past.aligned_since
+            return high.open(
+                f"Gradients grew to {size} their usual size since step {high.onset:,}{HINT}", self._limit
+            )
+        first = self._samples[-min(high.length, len(self._samples))]
+        layer = None
+        if first.gradients is not None:
+            jumped = first.loss is not None and first.loss > past.losses.top + past.loss_size
+            layer = culprit(first.gradients, past.layers.of(first.gradients.names), loss_jumped=jumped)
+        if self._weights.layer is not None and self._weights.step >= high.onset:
+            layer = self._weights.layer
+        where = f", starting in {named(layer)}," if layer else ""
+        message = (
+            f"Gradients exploded at step {high.onset:,}{where} and reached {size} their usual size "
+            f"by step {self._samples[-1].step:,}."
+        )
+        return high.open(message, self._limit, layer)
+
+    def _crept(self, sample: Sample, past: Baselines) -> Finding | None:
+        norms, high = past.gradients, self.high
+        usual = self._creep_base(past)
+        if norms.recent_median <= 2 * usual or not self._calm_step:
+            self._calm_step = sample.step
+        if usual <= 0 or norms.recent_low <= self.creep_factor * usual:
+            return None
+        layer = None
+        if past.row is not None:
+            layer = culprit(Layers(tuple(past.layers.names), np.nan_to_num(past.row)), past.layers.lowest)
+        high.onset, high.peak, high.peak_step = self._calm_step, max(norms.values[-RECENT:]), sample.step
+        message = (
+            f"Gradients crept to {times(norms.recent_median, usual)} their usual size between steps "
+            f"{high.onset:,} and {sample.step:,}{f', starting in {named(layer)}' if layer else ''}"
+        )
+        ending = HINT if piling_up(past, sample.step) else "."
+        return high.open(message + ending, self.creep_factor * usual / 2, layer)
+
+    def _creep_base(self, past: Baselines) -> float:
+        """Gradients may grow back to their starting size and far beyond, as long as the loss gains by it."""
+        lowest, losses = past.gradients.lowest_high, past.losses
+        if past.gradients.recent_median <= 2 * lowest:
+            self._loss_then = losses.median
+        gained = losses.recent_median < self._loss_then - 0.25 * past.loss_size
+        excused = gained or past.fitted or past.falling or not past.learning
+        return max(lowest, past.gradient_early / (1 if excused else self.factor))
+
+    def _piled_up(self, sample: Sample, norm: float) -> Finding:
+        high, pile = self.high, self._accumulation
+        high.onset, high.peak, high.peak_step = pile.onset, norm, sample.step
+        message = f"Gradients grew to {times(norm, pile.before)} their size since step {pile.onset:,}"
+        finding = high.open(message + HINT, 2 * pile.before)
+        self._accumulation = Accumulation()
+        return finding
+
+    def _one_layer(self, row: Floats, past: Baselines) -> Finding | None:
+        layers = past.layers
+        if layers.version != self._layers_version or len(row) != len(self._layer_limits):
+            self._layers_version = layers.version
+            if len(row) != len(self._layer_limits):
+                self._streaks = None
+            limits = np.maximum(self.layer_factor * layers.median, _ABRUPT * layers.top)
+            limits = np.maximum(limits, layers.highest)
+            limits = np.maximum(limits, self.layer_share * past.gradients.median)
+            self._layer_limits = np.where(layers.median > 0, limits, np.inf)
+        hot = row > self._layer_limits
+        if not np.count_nonzero(hot) or self._follows_loss(past):
+            self._streaks = None
+            return None
+        self._streaks = np.where(hot, 1.0 if self._streaks is None else self._streaks + 1.0, 0.0)
+        lasting = np.flatnonzero(self._streaks == self.patience)
+        return self._layer_jumped(lasting.tolist(), past) if len(lasting) else None
+
+    def _layer_jumped(self, columns: list[int], past: Baselines) -> Finding | None:
+        layers, high = past.layers, self.high
+        steps = [
+            (sample.step, sample.gradients.as_dict())
+            for sample in self._samples
+            if sample.gradients is not None
+        ]
+        if len(steps) <= self.patience:
+            return None
+        # A gradual rise is how a layer that starts near zero wakes up, and how a faded gradient returns.
+        gradual = layers.count > WINDOW and not past.falling
+        for column in reversed(columns):  # backward infects the earlier layers
+            name = layers.names[column]
+            before, *after = (norms.get(name, 0.0) for _, norms in steps)
+            large = min(after) > max(past.gradient_highest, self.layer_factor * layers.highest[column])
+            if name not in past.idle and (after[0] > _ABRUPT * before or (gradual and large)):
+                high.length = 0
+                for (step, _), norm in zip(steps[1:], after, strict=True):
+                    high.extend(norm, step)
+                self._column, self._streaks = column, None
+                now = Layers(tuple(steps[1][1]), np.array(list(steps[1][1].values())))
+                layer = name if culprit(now, layers.of(now.names)) else None
+                message = (
+                    f"Gradients{f' in {named(layer)}' if layer else ''} exploded at step {high.onset:,} and reached "
+                    f"{times(high.peak, layers.median[column])} their usual size by step {self._samples[-1].step:,}."
+                )
+                return high.open(message, self._layer_limits.item(column) / 2, layer)
+        return None

@@ -1,0 +1,105 @@
+"""nonfinite: NaN or infinity, and a loss scaler that cannot find a scale."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+from gradlens_otel.catalog import SEVERITIES, Severity
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.records import Origin, Sample, named
+
+_ORIGINS = {
+    "weight": "first in the weights of {}",
+    "input": "first in the input of {}",
+    "forward": "first in the output of {}",
+    "backward": "first in the backward pass of {}",
+}
+_SEARCH = 64  # skips in which a scaler comes down to 1 from any sensible starting scale
+
+
+@dataclass
+class NonFinite:
+    """Tells a harmless overflow from a ruined run. It needs no baseline."""
+
+    patience: int = 3  # non-finite steps in a row
+    skips: int = 8  # in a row, once the scaler has found a scale
+    least_scale: float = 1.0  # below this, scaling makes gradients smaller, and they still overflow
+    scale_fall: float = 4096.0  # over the last 20 skips, if they came within 200 steps
+    recovery: int = 20
+
+    def __post_init__(self) -> None:
+        self._finding: Finding | None = None
+        self._streak = self._skips = self._calm = self._onset = 0
+        self._origin: Origin | None = None
+        self._scale_found = False
+        self._scales: deque[tuple[int, float]] = deque(maxlen=20)
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        loss = sample.loss is not None and past.loss is None
+        gradient = sample.gradient_norm is not None and not math.isfinite(sample.gradient_norm)
+        if not (loss or gradient or sample.skipped or sample.nonfinite_weights):
+            if sample.gradient_norm is not None or sample.loss is not None:
+                self._scale_found = True
+                self._streak = self._skips = 0
+                if self._finding is not None:
+                    self._calm += 1
+                    if self._calm >= self.recovery:
+                        self._finding = None
+            return self._finding
+
+        if not (self._streak or self._skips):
+            self._onset, self._origin = sample.step, None
+        self._origin = self._origin or sample.origin
+        self._calm = 0
+        self._skips += sample.skipped
+        self._streak += loss or gradient or sample.nonfinite_weights
+        live = sample.time is not None
+        what = "The loss" if loss else "The gradient"
+        if sample.nonfinite_weights:
+            self._raise("critical", "The weights hold NaN or infinity", live, fatal=True)
+        elif self._streak >= self.patience and (loss or live or self._streak >= self._skips_allowed):
+            # A log shows no weights, but a loss that stays NaN there means that they are gone.
+            self._raise("critical", f"{what} stays NaN or infinite", live, fatal=loss and not live)
+        elif sample.skipped:
+            if trouble := self._scaler_trouble(sample):
+                self._raise("critical", trouble, live)
+        else:
+            # In a log, an infinite norm beside a finite loss is what a scaler's skip looks like.
+            self._raise("warning" if loss or live else "info", f"{what} was NaN or infinite", live)
+        if self._finding is not None:
+            self._finding.worsen(max(self._streak, self._skips), sample.step)
+        return self._finding
+
+    @property
+    def _skips_allowed(self) -> int:
+        return self.skips if self._scale_found else _SEARCH
+
+    def _scaler_trouble(self, sample: Sample) -> str | None:
+        scale = sample.loss_scale
+        if self._skips >= self._skips_allowed:
+            return f"The loss scaler skipped {self._skips} steps in a row for overflow"
+        if scale is None:
+            return None
+        if self._scale_found:
+            self._scales.append((sample.step, scale))
+        was = max((old for step, old in self._scales if step > sample.step - 200), default=scale)
+        if scale < self.least_scale or was >= self.scale_fall * scale:
+            return f"The loss scale collapsed to {scale:g} and gradients still overflow"
+        return None
+
+    def _raise(self, severity: Severity, what: str, live: bool, *, fatal: bool = False) -> None:
+        old, origin = self._finding, self._origin
+        if old is not None and (SEVERITIES.index(old.severity), old.fatal) >= (
+            SEVERITIES.index(severity),
+            fatal,
+        ):
+            return
+        if origin is not None:
+            where = ", " + _ORIGINS[origin.source].format(named(origin.layer))
+        else:
+            where = "; the evidence of where it began is gone" if live else ""
+        finding = self._finding = old or Finding(severity, self._onset, "")
+        finding.severity, finding.fatal, finding.step = severity, fatal, self._onset
+        finding.message = f"{what} {'from' if severity == 'critical' else 'at'} step {self._onset:,}{where}."
+        finding.layer = origin.layer if origin else None

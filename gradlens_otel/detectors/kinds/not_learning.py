@@ -1,0 +1,74 @@
+"""not_learning: a trainable layer gets no gradient, or no update."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.finding import Finding, listed
+from gradlens_otel.records import Sample
+
+
+@dataclass
+class NotLearning:
+    """Experts and task heads sit out many steps, so a layer counts only after `steps` without a break."""
+
+    steps: int = 200
+    update_steps: int = 100  # between the first and the last of the readings that found no update
+
+    def __post_init__(self) -> None:
+        self._finding: Finding | None = None
+        self._count = self._version = 0
+        self._missing: tuple[str, ...] = ()
+        # For each symptom, the layers that have it, and the count and step at which it began.
+        self._absent: dict[str, tuple[int, int]] = {}
+        self._zero: dict[str, tuple[int, int]] = {}
+        self._still: dict[str, tuple[int, int]] = {}
+        self._still_count = 0
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        if past.gradient is None:
+            return self._finding
+        self._count += 1
+        now = (self._count, sample.step)
+        if sample.without_gradient != self._missing:
+            self._missing = sample.without_gradient
+            self._absent = {layer: self._absent.get(layer, now) for layer in self._missing}
+        if past.layers.version != self._version:
+            self._version = past.layers.version
+            columns = () if past.fitted else np.flatnonzero(past.layers.top == 0)
+            zero = (past.layers.names[column] for column in columns)
+            self._zero = {layer: self._zero.get(layer, now) for layer in zero}
+        if sample.update_ratios is not None and sample.learning_rate != 0:
+            names, ratios = sample.update_ratios
+            still = (names[index] for index in np.flatnonzero(ratios == 0))
+            # Updates too small for the weights' precision are no fault once the run is over in all but name.
+            done = past.fitted or (sample.learning_rate or past.peak_rate) < 0.01 * past.peak_rate
+            self._still = {
+                layer: self._still.get(layer, now)
+                for layer in still
+                if layer not in self._absent and (not done or layer in self._still)
+            }
+            self._still_count = self._count
+        if self._count % 10 == 0:
+            self._judge()
+        return self._finding
+
+    def _judge(self) -> None:
+        for layers, until, symptom in (
+            (self._absent, self._count - self.steps, "No gradient has reached {} since step {:,}."),
+            (self._zero, self._count - self.steps, "The gradient of {} has been zero since step {:,}."),
+            (
+                {layer: since for layer, since in self._still.items() if layer not in self._zero},
+                self._still_count - self.update_steps,
+                "The weights of {} have not changed since step {:,}; check that the optimizer holds them, "
+                "and steps before zero_grad().",
+            ),
+        ):
+            if stuck := [layer for layer, (count, _) in layers.items() if count <= until]:
+                if self._finding is None:
+                    stuck.reverse()  # a cut in the graph starves all that comes before it
+                    onset = layers[stuck[0]][1]
+                    self._finding = Finding("warning", onset, symptom.format(listed(stuck), onset), stuck[0])
+                return
+        self._finding = None

@@ -1,0 +1,43 @@
+"""loss_plateau: the loss stopped improving."""
+
+import math
+from dataclasses import dataclass
+
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.records import Sample
+
+
+@dataclass
+class Plateau:
+    """Gains come ever more slowly, so the wait grows with the run: as long again as the last gain took."""
+
+    steps: int = 1000
+    gain: float = 0.005  # share of the loss
+
+    def __post_init__(self) -> None:
+        self._finding: Finding | None = None
+        self._version = self._best_count = self._best_step = 0
+        self._best = math.inf
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        losses = past.losses
+        if losses.version == self._version:
+            return self._finding
+        self._version = losses.version
+        if losses.median < self._best - self.gain * past.loss_size or past.fitted:
+            self._best, self._best_count, self._best_step = losses.median, losses.count, sample.step
+            self._finding = None
+        elif (
+            self._finding is None
+            and losses.count - self._best_count >= self.steps
+            and sample.step >= 2 * self._best_step
+            and (
+                sample.learning_rate is None
+                or sample.learning_rate > 0.1 * past.peak_rate
+                or not past.learning
+            )
+        ):
+            message = f"The loss has not improved on {self._best:.4g} since step {self._best_step:,}."
+            self._finding = Finding("warning", self._best_step, message, None, losses.median, sample.step)
+        return self._finding

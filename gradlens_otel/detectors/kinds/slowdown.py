@@ -1,0 +1,161 @@
+"""slowdown: steps have become slower, and stayed so."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from statistics import median
+
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.finding import Finding, times
+from gradlens_otel.records import Sample
+
+_BLOCKS = 25
+_LENGTHS = (1, 2, 4, 8, 16)  # of stretches, in blocks
+_SPREADS = 10  # times the past stretches' range, over their number, is added to the bar
+_SLOW_STRETCHES, _CALM_STRETCHES = 5, 2  # in a row, to begin and to end
+
+
+def _mean(seconds: list[float]) -> float:
+    return sum(seconds) / len(seconds)
+
+
+class _Stretches:
+    """The mean time of a step, over stretches of one length."""
+
+    def __init__(self, blocks: int) -> None:
+        self.blocks = blocks
+        self.past: deque[float] = deque(maxlen=_BLOCKS)
+        self.slow: list[float] = []  # the latest ones, which are not yet part of the past
+        self.onset = 0
+        self._means: list[float] = []
+
+    def add(self, mean: float, start: int) -> float | None:
+        """Takes a block. Gives the stretch's mean if that ends one."""
+        if not self._means and not self.slow:
+            self.onset = start
+        self._means.append(mean)
+        if len(self._means) < self.blocks:
+            return None
+        means, self._means = self._means, []
+        return _mean(means)
+
+    def interrupt(self) -> None:
+        self._means, self.slow = [], []
+
+    def bar(self, factor: float) -> float:
+        """It allows for the evaluations and hiccups that the run has always had, and more while few are known."""
+        if len(self.past) < 4:
+            return math.inf
+        past = sorted(self.past)[:-1]  # the worst may be the warm-up, or a lone pause
+        return factor * past[-1] + (past[-1] - past[0]) * _SPREADS / len(past)
+
+
+@dataclass
+class Slowdown:
+    """Healthy runs have lone 2x and 10x steps, so this holds a block's fast steps against usual medians.
+
+    A loader's workers deliver in bursts, and a host runs ahead of its GPU. Then only some steps grow, so
+    means are judged too, over stretches of several lengths, and must be high in several in a row.
+    """
+
+    factor: float = 1.25
+    steps: int = 16  # in a block; it takes two slow blocks
+    lost_seconds: float = 5.0  # a busy host slows a few thousand tiny steps at no cost worth a look
+    settle: int = 2000  # steps after which the slower pace is the usual one
+
+    def __post_init__(self) -> None:
+        self._finding: Finding | None = None
+        self._block: list[float] = []
+        self._medians: deque[float] = deque(maxlen=_BLOCKS)
+        self._start = self._onset = self._slow = 0
+        self._lost = 0.0
+        self._stretches = [_Stretches(blocks) for blocks in _LENGTHS]
+        self._bursts: _Stretches | None = None  # those that the finding rests on
+        self._calm = 0
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        seconds = sample.step_seconds
+        if seconds is not None and 0 < seconds < math.inf:
+            if not self._block:
+                self._start = sample.step
+            self._block.append(seconds)
+            if len(self._block) >= self.steps:
+                if self._bursts is None:
+                    self._judge(sorted(self._block), sample.step)
+                self._judge_means(_mean(self._block), sample.step)
+                self._block.clear()
+        return self._finding
+
+    def _judge(self, block: list[float], step: int) -> None:
+        middle, medians = block[len(block) // 2], sorted(self._medians)
+        usual = medians[len(medians) // 2] if len(medians) >= 3 else math.inf
+        if self._finding is None:
+            slow = block[len(block) // 4] > self.factor * usual
+        else:
+            slow = middle > (1 + self.factor) / 2 * usual
+        settled = self._finding is not None and self._slow * self.steps >= self.settle
+        if settled:
+            self._start_again()
+        if settled or not slow:
+            self._medians.append(middle)
+            self._finding, self._slow, self._lost = None, 0, 0.0
+            return
+        if not self._slow:
+            self._onset = self._start
+        self._slow += 1
+        self._lost += (middle - usual) * len(block)
+        if self._finding is None and self._slow >= 2 and self._lost >= self.lost_seconds:
+            self._open(self._onset, middle, usual, "")
+        if self._finding is not None:
+            self._finding.worsen(middle, step)
+
+    def _judge_means(self, block: float, step: int) -> None:
+        for stretches in self._stretches:
+            if self._finding is not None and stretches is not self._bursts:
+                stretches.interrupt()
+            elif (mean := stretches.add(block, self._start)) is None:
+                pass
+            elif self._finding is not None:
+                self._finding.worsen(mean, step)
+                self._follow(stretches, mean)
+                return
+            elif mean > stretches.bar(self.factor):
+                self._note_slow(stretches, mean, step)
+            else:
+                stretches.past.extend([*stretches.slow, mean])
+                stretches.slow = []
+
+    def _note_slow(self, stretches: _Stretches, mean: float, step: int) -> None:
+        stretches.slow.append(mean)
+        steps, usual = len(stretches.slow) * stretches.blocks * self.steps, median(stretches.past)
+        # The least of them, so that one long pause does not pay for the others.
+        if (
+            len(stretches.slow) >= _SLOW_STRETCHES
+            and (min(stretches.slow) - usual) * steps >= self.lost_seconds
+        ):
+            self._bursts, self._calm = stretches, 0
+            self._open(stretches.onset, _mean(stretches.slow), usual, " on average").worsen(mean, step)
+        elif len(stretches.slow) >= _SLOW_STRETCHES and steps >= self.settle:
+            stretches.past.extend(stretches.slow)
+            stretches.slow = []
+
+    def _follow(self, stretches: _Stretches, mean: float) -> None:
+        stretches.slow.append(mean)
+        self._calm = 0 if mean > stretches.bar((1 + self.factor) / 2) else self._calm + 1
+        settled = len(stretches.slow) * stretches.blocks * self.steps >= self.settle
+        if settled:
+            self._start_again()
+        if settled or self._calm >= _CALM_STRETCHES:
+            self._finding, self._bursts, self._slow, self._lost, stretches.slow = None, None, 0, 0.0, []
+
+    def _open(self, onset: int, seconds: float, usual: float, how: str) -> Finding:
+        message = (
+            f"Steps take {times(seconds, usual)} as long{how} since step {onset:,}: "
+            f"{seconds:.3g} s in place of {usual:.3g} s."
+        )
+        self._finding = Finding("warning", onset, message)
+        return self._finding
+
+    def _start_again(self) -> None:
+        self._medians.clear()
+        self._stretches = [_Stretches(blocks) for blocks in _LENGTHS]

@@ -1,0 +1,84 @@
+"""vanishing_gradients: too little gradient reaches some layers, or the whole model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.finding import Finding, listed
+from gradlens_otel.records import Floats, Sample
+
+_NO_LOSS = 1e-6
+_OWN_FALL = 10.0
+
+
+@dataclass
+class Vanishing:
+    """One layer with a tiny gradient is common. It counts if it fades with depth, or once had more."""
+
+    share: float = 1e-4  # of the largest layer's norm, or for the whole model of its highest usual norm
+    fall: float = 1000.0  # of a layer's share
+    steps: int = 100
+
+    def __post_init__(self) -> None:
+        self._whole: Finding | None = None
+        self._partial: Finding | None = None
+        self._length = self._whole_onset = self._version = 0
+        self._since: tuple[int, int] | None = None  # count and step
+        self._best_shares: Floats = np.empty(0)
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        if past.layers.version != self._version:
+            self._version = past.layers.version
+            self._judge_layers(sample.step, past)
+        norm = past.gradient
+        if norm is not None:
+            solved = past.fitted or (past.loss is not None and abs(past.loss) < _NO_LOSS)
+            if norm < self.share * past.gradient_highest and not solved:
+                self._judge_whole(norm, sample.step, past)
+            elif self._length:
+                self._length = min(self._length, self.steps) * 3 // 4
+                if not self._length:
+                    self._whole = None
+        return self._partial or self._whole
+
+    def _judge_whole(self, norm: float, step: int, past: Baselines) -> None:
+        if not self._length:
+            self._whole_onset = step
+        self._length += 1
+        if self._length >= self.steps and self._whole is None:
+            loss = "" if past.loss is None else f", with the loss at {past.loss:.4g}"
+            message = (
+                f"The gradient norm fell from {past.gradient_highest:.3g} to {norm:.3g} by step "
+                f"{self._whole_onset:,}{loss}."
+            )
+            self._whole = Finding("warning", self._whole_onset, message, None, norm, step)
+
+    def _judge_layers(self, step: int, past: Baselines) -> None:
+        layers = past.layers
+        largest = np.fmax.reduce(layers.median, initial=0.0)
+        if not largest > 0:
+            return
+        shares = layers.median / largest
+        if len(self._best_shares) != len(shares):
+            self._best_shares = shares
+        self._best_shares = np.fmax(self._best_shares, shares)
+        tiny = (shares < self.share) & (shares > 0)  # no gradient at all is not_learning
+        # A share also falls when another layer's gradient grows, and then that layer is the one in trouble.
+        gaps = np.diff(np.sort(np.log(shares[shares > 0])))
+        small = layers.median[0] < self.share or gaps.max(initial=0) < 0.6 * gaps.sum()
+        with_depth = len(shares) > 2 and tiny[0] and shares[1] < 100 * self.share and small
+        fell = (shares * self.fall < self._best_shares) & (layers.median * _OWN_FALL < layers.highest)
+        faded = np.flatnonzero(tiny if with_depth else tiny & fell)
+        if not len(faded) or past.fitted:
+            self._since = self._partial = None
+            return
+        self._since = self._since or (layers.count, step)
+        if self._partial is None and layers.count - self._since[0] >= self.steps:
+            faded = faded[np.argsort(shares[faded])] if with_depth else faded[::-1]
+            names, least = [layers.names[column] for column in faded], float(shares[faded].min())
+            message = (
+                f"Gradients in {listed(names)} have been as little as {least:.0e} of the largest layer's "
+                f"since step {self._since[1]:,}."
+            )
+            self._partial = Finding("warning", self._since[1], message, names[0], least, step)

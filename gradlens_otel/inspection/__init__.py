@@ -1,0 +1,1 @@
+"""One-off looks into a model, with no monitor."""

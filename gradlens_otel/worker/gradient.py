@@ -1,0 +1,51 @@
+"""A step's gradient as plain figures: unscaled, and put together from its optimizers' parts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradlens_otel.collectors.gradients.reading import Part, Reading, Selection
+from gradlens_otel.records import Floats
+
+
+@dataclass(slots=True)
+class Gradient:
+    selection: Selection
+    squares: Floats  # of each parameter's norm; 0 where it has no gradient
+    reading: Reading  # the last that went into it
+    updated: bool  # an optimizer applied it
+    whole: bool  # it is the model's gradient, and not just this rank's own
+
+
+def assemble(parts: list[Part]) -> Gradient | None:
+    if not parts:
+        return None
+    last = parts[-1].reading
+    updated = any(part.optimizer is not None for part in parts)
+    whole = last.spread.doubt is None
+    if len(parts) == 1 and parts[0].mask is None:
+        return Gradient(last.selection, _squares(parts[0]), last, updated, whole)
+    names = last.selection.names
+    squares = np.zeros(len(names.parameters))
+    present: NDArray[np.bool_] = np.zeros(len(squares), bool)
+    for part in parts:
+        if part.reading.selection.names is names:  # otherwise the model was changed within the step
+            mask = part.reading.selection.present & (True if part.mask is None else part.mask)
+            squares[mask] = _squares(part)[mask]
+            present |= mask
+    selection = last.selection
+    if not np.array_equal(present, selection.present):
+        selection = selection._replace(present=present)
+    return Gradient(selection, squares, last, updated, whole)
+
+
+def _squares(part: Part) -> Floats:
+    norms, present = part.reading.norms.values(), part.reading.selection.present
+    if (divisor := part.divisor()) != 1.0:
+        norms = norms / divisor
+    if len(norms) == len(present):
+        return norms * norms
+    squares = np.zeros(len(present))
+    squares[present] = norms * norms
+    return squares

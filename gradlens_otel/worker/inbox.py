@@ -1,0 +1,79 @@
+"""The bounded queue from the training thread to the worker."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+from gradlens_otel.collectors.copier import HostCopier
+from gradlens_otel.collectors.step import Step
+from gradlens_otel.guard import Health
+from gradlens_otel.worker.figures import Interpreter
+from gradlens_otel.worker.gradient import assemble
+from gradlens_otel.worker.series.progress import Totals
+
+T = TypeVar("T")
+
+CAPACITY = 1024
+_BATCH = 256  # steps at which the worker is woken early
+
+
+class Inbox:
+    """When it is full, the training thread counts a step's totals itself and drops the rest.
+
+    Non-finite steps are still queued, up to twice the capacity. Beyond that they too are only counted.
+    """
+
+    def __init__(self, copier: HostCopier, wake: Callable[[], None], health: Health) -> None:
+        self.dropped = 0
+        self.totals = Totals()  # of the dropped steps
+        self._copier = copier
+        self._wake = wake
+        self._steps: deque[Step] = deque()
+        self._excess: deque[Step] = deque()  # until their figures have come from the device
+        self._interpreter = Interpreter(health)
+        self._guard = health.guard("throughput")
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def put(self, step: Step) -> None:
+        if len(self._steps) >= _BATCH:
+            self._wake()
+        if len(self._steps) < CAPACITY and not self._excess:
+            self._steps.append(step)
+            return
+        self._excess.append(step)
+        self._copier.land()
+        while self._excess and (self._excess[0].ticket <= self._copier.landed or len(self._steps) < CAPACITY):
+            self._guard(self._shed, self._excess.popleft())
+
+    def take(self) -> Step | None:
+        """The oldest step, if its figures have landed. One thread at a time calls this."""
+        if self._steps and self._steps[0].ticket <= self._copier.landed:
+            return self._steps.popleft()
+        return None
+
+    def _shed(self, step: Step) -> None:
+        if step.is_word:
+            if (
+                step.tags is not None
+                and len(self._steps) >= 2 * CAPACITY
+                and self._steps[-1].tags is not None
+            ):
+                self._steps[-1].tags = step.tags  # the steps between the two were dropped
+                return
+        elif len(self._steps) >= CAPACITY:
+            figures = self._interpreter.read(step, assemble(step.gradient))
+            if not figures.nonfinite or len(self._steps) >= 2 * CAPACITY:
+                self.totals.add(figures)
+                self.dropped += 1
+                return
+        self._steps.append(step)
+
+
+def emptied(queue: deque[T]) -> Iterator[T]:
+    """Take all items. Each goes to one taker, however many threads take at once."""
+    with suppress(IndexError):
+        while True:
+            yield queue.popleft()

@@ -1,0 +1,1 @@
+"""The latest figures, as the series of the metrics."""

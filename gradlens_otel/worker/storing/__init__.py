@@ -1,0 +1,1 @@
+"""What the worker hands to the run store."""

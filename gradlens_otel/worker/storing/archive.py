@@ -1,0 +1,163 @@
+"""The worker's side of the run store: it takes over from the last attempt, and cuts batches."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+from gradlens_otel import catalog
+from gradlens_otel._version import __version__
+from gradlens_otel.catalog import Metric
+from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.model.outline import modules_of, shape_of
+from gradlens_otel.config import Settings
+from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.diagnosis.verdict import Course
+from gradlens_otel.guard import Health
+from gradlens_otel.history.store.batch import Attempt, Batch, Past
+from gradlens_otel.history.store.place import share_of
+from gradlens_otel.history.store.samples import samples_of
+from gradlens_otel.history.store.store_thread import StoreThread
+from gradlens_otel.history.store.tables import middle
+from gradlens_otel.records import Identity, Incident, Series
+from gradlens_otel.worker.figures import Figures
+from gradlens_otel.worker.inbox import emptied
+from gradlens_otel.worker.storing.recorder import MOST_METRICS, PendingRows
+from gradlens_otel.worker.storing.recordings import Recordings
+
+BATCH_SECONDS = 2.5  # with the worker's turn and the write, well within the 5 s that a kill may lose
+_IDLE_SECONDS = 3.6  # a run that makes no step still says that it is alive
+_HEARTBEAT = 4.0  # that, and the worker's turn
+_BASELINE_SECONDS = 60.0  # the longest between two saves of the detectors' state
+
+
+class Archive:
+    """Without a store, it still keeps the recordings for `explain()`, and counts goodput."""
+
+    def __init__(
+        self, judge: Judge, layout: Layout, settings: Settings, identity: Identity, health: Health
+    ) -> None:
+        self.recordings = Recordings()
+        self.keeper: StoreThread | None = None
+        self._judge = judge
+        self._restarted = identity.attempt > 0
+        self._guard = health.guard("store", background=True) if settings.store else health.guard("pipeline")
+        now, shape = time.time(), shape_of(layout) if settings.store else ""
+        who = (identity.run, identity.rank, identity.world_size, identity.host, __version__)
+        self._attempt = Attempt(*who, shape, started=now, updated=now, heartbeat=_HEARTBEAT)
+        self._began = judge.checkpoints.since = time.monotonic()
+        self._earlier_seconds = 0.0  # from the start of the run to the start of this process
+        self._recorder: PendingRows | None = None
+        if settings.store:
+            limit = share_of(settings.store_megabytes * 1e6, identity.rank, identity.world_size)
+            self.keeper = StoreThread(
+                settings.directory, limit, self._attempt, modules_of(layout), self._guard
+            )
+            self._recorder = PendingRows(with_layers=identity.rank == 0)
+        self._step: int | None = None
+        self._changed: dict[int, Incident] = {}
+        self._cut = self._saved = float("-inf")
+        self._news = False
+        self._state = "running"
+
+    @property
+    def begun(self) -> bool:
+        return self._attempt.first_step is not None
+
+    def is_ready_for(self, step: int) -> bool:
+        """False if a run that begins at `step` may resume a stored one that is still being read."""
+        return self.keeper is None or not (step > 1 or self._restarted) or self.keeper.opened.is_set()
+
+    def begin(self, step: int) -> None:
+        self._attempt = replace(self._attempt, first_step=step)
+        if self._recorder is not None:
+            self._recorder.renumber(step)
+        past = self.keeper.past if self.keeper is not None and self.keeper.opened.is_set() else None
+        if past is None or past.attempt.shape != self._attempt.shape:
+            return
+        counts_on = step > max(1, past.first_step)
+        if counts_on or self._restarted:
+            try:
+                self._resume(past, step, counts_on)
+            except Exception as error:
+                self._guard.count(ValueError(f"the stored baselines are damaged, and start again: {error!r}"))
+
+    def add(self, figures: Figures) -> None:
+        sample = figures.sample
+        if figures.gradient is None and sample.gradient_norm is not None:  # one shard's, and not the model's
+            sample = replace(sample, gradient_norm=None, gradients=None, gradient_cosine=None)
+        self._step, self._news = sample.step, True
+        self.recordings.add(sample)
+        if self._recorder is not None:
+            self._recorder.add(figures, sample)
+
+    def mark(self, tags: dict[str, object]) -> None:
+        if self._recorder is not None:
+            self._recorder.mark(tags)
+
+    def note(self, incident: Incident, news: bool, own_loss: bool | None) -> None:
+        if news and incident.severity != "info":
+            self.recordings.begin(incident, own_loss)
+        elif (facts := self.recordings.facts.get(incident.number)) and incident.resolved_step is not None:
+            latest = self.recordings.latest()
+            facts.setdefault("loss_at_end", middle(latest.column("loss")[-20:]))
+            facts.setdefault("step_seconds_at_end", middle(latest.column("step_seconds")[-20:]))
+        if self.keeper is not None:
+            self._changed[incident.number] = incident
+
+    def add_facts(self, incident: Incident, **facts: Any) -> None:
+        self.recordings.facts.setdefault(incident.number, {}).update(facts)
+        self.note(incident, False, None)
+
+    def tick(self, now: float, course: Course) -> None:
+        urgent = self._changed or self._judge.checkpoints.changed or course.state != self._state
+        if now - self._cut >= (0.5 if urgent else BATCH_SECONDS if self._news else _IDLE_SECONDS):
+            self.flush(now, course)
+
+    def flush(self, now: float, course: Course, final: bool = False) -> None:
+        recorder, judge = self._recorder, self._judge
+        if recorder is None or self.keeper is None:
+            return
+        if final:
+            recorder.end_stretch()
+        if recorder.too_many_metrics:
+            self._guard.say_once("metrics", f"only the first {MOST_METRICS} names in metrics= are stored.")
+        progress: dict[str, Any] = {"last_step": self._step, "redone_steps": judge.trail.redone}
+        progress |= {"doubt": course.doubt, "state": course.state}
+        if course.failure is not None:
+            progress |= {"error_type": course.failure.type, "error_message": course.failure.message}
+        self._state = course.state
+        attempt = replace(self._attempt, updated=time.time(), goodput=self.goodput(now), **progress)
+        batch = Batch(attempt, recorder.take_tables(), marks=recorder.take_marks())
+        incidents = self._changed | {incident.number: incident for incident in judge.open_incidents()}
+        facts = self.recordings.facts
+        batch.incidents = {number: (one, dict(facts.get(number, ()))) for number, one in incidents.items()}
+        batch.recordings = self.recordings.take_changed()
+        batch.checkpoints = {checkpoint.time: checkpoint for checkpoint in emptied(judge.checkpoints.changed)}
+        due = now - self._saved >= min(_BASELINE_SECONDS, (now - self._began) / 2)
+        if self.begun and (final or batch.checkpoints or (due and self._news)):
+            batch.baselines, self._saved = judge.state(with_incidents=False), now
+        self._changed, self._cut, self._news = {}, now, False
+        self.keeper.submit(batch)
+
+    def goodput(self, now: float) -> float | None:
+        """The share of the time since the run first started that went into steps that still count."""
+        wall = self._earlier_seconds + now - self._began
+        return min(1.0, self._judge.trail.seconds / wall) if self.begun and wall > 0 else None
+
+    def series(self, now: float) -> dict[Metric, Series]:
+        checkpoints = self._judge.checkpoints
+        values: dict[Metric, float | None] = {catalog.GOODPUT: self.goodput(now)}
+        values[catalog.REDONE_STEPS] = self._judge.trail.redone
+        if (healthy := checkpoints.last_healthy()) is not None:
+            values[catalog.CHECKPOINT_STEP] = healthy.step
+        if checkpoints.gaps:
+            values[catalog.CHECKPOINT_INTERVAL] = max(checkpoints.gaps)
+            values[catalog.CHECKPOINT_AGE] = now - checkpoints.since
+        return {metric: {(): value} for metric, value in values.items() if value is not None}
+
+    def _resume(self, past: Past, step: int, counts_on: bool) -> None:
+        ledger = past.baselines["ledger"] | {"incidents": [vars(one) for one in past.incidents[-1000:]]}
+        ledger["count"] = max([ledger["count"], *(incident.number for incident in past.incidents)])
+        self._judge.resume(past.baselines | {"ledger": ledger}, step, counts_on, samples_of(past.later))
+        self._attempt = replace(self._attempt, continues=past.attempt.number, counts_on=counts_on)
+        self._earlier_seconds = max(0.0, self._attempt.started - past.started)
