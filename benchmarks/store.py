@@ -24,22 +24,17 @@ SERIES = ("gradient_norm", "weight_norm", "update_ratio", "activation_rms", "dea
 
 def cost(steps=30_000):
     """CPU time in the store's parts, on all threads. It is far below the noise of a whole step's time."""
-    spent, waiting, add, flush = [0.0], [], Archive.add, Archive.flush
+    spent = [0.0]
 
-    def timed_flush(archive, *arguments, **options):
-        """A batch's steps are added under one reading of the clock, which costs more than a step does."""
-        began = time.thread_time()
-        for figures in waiting:
-            add(archive, figures)
-        flush(archive, *arguments, **options)
-        spent[0] += time.thread_time() - began
-        waiting.clear()
+    def timed(method):
+        def call(*arguments, **options):
+            began = time.thread_time()
+            method(*arguments, **options)
+            spent[0] += time.thread_time() - began
 
-    def put_off(archive, figures):
-        archive._news = True
-        waiting.append(figures)
+        return call
 
-    Archive.add, Archive.flush = put_off, timed_flush
+    Archive.add, Archive.flush = timed(Archive.add), timed(Archive.flush)
     job = Job()
     with tempfile.TemporaryDirectory() as directory:
         began = time.perf_counter()

@@ -9,10 +9,11 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.util import Finalize
 from types import FrameType
 from typing import Any, Protocol
+from weakref import WeakSet
 
 from gradlens_otel.catalog import State
 from gradlens_otel.guard import logger
@@ -21,6 +22,7 @@ from gradlens_otel.sigterm import Listener, die_of_sigterm
 
 GRACE = 1.0  # seconds in which the main thread may come to a SIGTERM by itself
 _LONGEST_MESSAGE = 300
+_OF_THREAD = "_gradlens_sessions"
 
 
 class Closable(Protocol):
@@ -50,6 +52,8 @@ def state_after(error: BaseException | None) -> State:
 
 
 def failure_of(error: BaseException) -> Failure:
+    if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):
+        error = error.__context__  # which was caught, and answered with sys.exit(1)
     try:
         text = " ".join(str(error)[: 10 * _LONGEST_MESSAGE].split())
     except Exception:
@@ -98,6 +102,8 @@ def register(session: Closable, handle_sigterm: bool) -> None:
         _previous_handler = signal.signal(signal.SIGTERM, _on_sigterm) or signal.SIG_DFL
         with contextlib.suppress(OSError):  # no descriptor is free
             _listener = _listener or Listener(_on_sigterm_in_native_wait)
+    if not _on_main_thread():
+        _close_with_thread(session)
     _open[session] = handle_sigterm
 
 
@@ -192,6 +198,21 @@ def _close_if_child_failed() -> None:
         frame = frame.f_back
     if frame is not None and (status := frame.f_locals.get("exitcode")):
         _close_all(SystemExit(status))
+
+
+def _close_with_thread(session: Closable) -> None:
+    """An exception that ends a thread reaches no exit handler. One hook serves every thread's sessions."""
+    vars(threading.current_thread()).setdefault(_OF_THREAD, WeakSet()).add(session)
+    if getattr(threading.excepthook, "func", None) is not _on_thread_error:
+        threading.excepthook = functools.partial(_on_thread_error, threading.excepthook)
+
+
+def _on_thread_error(previous: Callable[[Any], object], ended: Any) -> None:
+    try:
+        previous(ended)
+    finally:
+        for session in list(getattr(ended.thread, _OF_THREAD, ())):
+            session.close(ended.exc_value)
 
 
 def _close_all(error: BaseException | None) -> None:

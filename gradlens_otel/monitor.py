@@ -13,11 +13,12 @@ from typing import Any, Self, SupportsFloat, SupportsInt, TypeVar
 
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.gradients.clipping import Clipper
+from gradlens_otel.catalog import LAYER_DEAD_UNITS
+from gradlens_otel.collectors.gradients.clipping import Clipper, Measured
 from gradlens_otel.collectors.hooks.internals import untraced
 from gradlens_otel.collectors.model.layout import roots_of
 from gradlens_otel.collectors.phases import DATA, PAUSED
-from gradlens_otel.collectors.signals.deep import KINDS
+from gradlens_otel.collectors.signals.deep import KINDS, Deep
 from gradlens_otel.config import load_settings, suggestion
 from gradlens_otel.diagnosis.explanation import Explanations
 from gradlens_otel.records import NO_VERDICT, Incident, StopTraining
@@ -67,7 +68,7 @@ class Monitor:
     @property
     def directory(self) -> Path | None:
         """The stored run's folder, for `open_run`; None if the run is not being stored."""
-        if self._session is None or (keeper := self._session.worker.analysis.archive.keeper) is None:
+        if self._session is None or (keeper := self._session.store) is None:
             return None
         if not keeper.opened.is_set():
             keeper.opened.wait(LONGEST_WAIT)
@@ -91,31 +92,39 @@ class Monitor:
         if session is None or not session.live:
             return
         collection = session.collection
-        collection.advance(step)
+        collection.step += 1
+        if step is not None:
+            collection.renumber(step)
         if not self._paused:
             self._last_logged = collection.step
-            session.guard(collection.log, loss, metrics, samples, tokens)
-        if self._callbacks:
+            if collection.guard(collection.log, loss, metrics, samples, tokens):
+                session.guard(session.worker.catch_up)
+        if session.requests.incidents:
             self._call_back(session)
 
     def get_stats(self) -> dict[str, Any]:
         """The figures of the step just logged. On a GPU this waits for that step, which `log` never does."""
-        if self._session is None:
+        if (session := self._session) is None:
             return History().stats(0) | {"dead_units": {}}
-        step = self._last_logged
-        return self._session.worker.read(lambda analysis: analysis.stats(step))
+
+        def stats(step: int = self._last_logged) -> dict[str, Any]:
+            found = session.history.stats(step) | {"dead_units": session.layers.latest(LAYER_DEAD_UNITS)}
+            deep = {name: layers.as_dict() for name, layers in session.layers.statistics.items()}
+            return found | {"statistics": deep} if deep else found
+
+        return session.worker.read(stats)
 
     def get_history(self) -> dict[str, list[Any]]:
         """Lists with an entry for each of the latest steps: 10,000, or fewer for a model with many tensors."""
         if self._session is None:
             return History().lists()
-        return self._session.worker.read(lambda analysis: analysis.history.copy()).lists()
+        return self._session.worker.read(self._session.history.copy).lists()
 
     def incidents(self) -> list[Incident]:
         """The run's incidents, oldest first."""
         if self._session is None:
             return []
-        return self._session.worker.read(lambda analysis: analysis.incidents())
+        return self._session.worker.read(self._session.judging.incidents)
 
     def explain(self, layer: str | None = None) -> Explanations:
         """The verdict, and each incident above `info` with its evidence, cause and remedy. Print the result.
@@ -125,14 +134,14 @@ class Monitor:
         if (session := self._session) is None:
             return Explanations()
         if layer is None:
-            found = session.worker.read(lambda analysis: session.guard(analysis.explain))
-        elif layer in (layers := session.collection.layout.names.layers):
-            found = session.worker.read(lambda analysis: analysis.explainer.of_layer(layer))
+            found = session.worker.read(lambda: session.guard(session.judging.explain))
+        elif layer in (layers := session.collection.state().names.layers):
+            found = session.worker.read(lambda: session.judging.explainer.of_layer(layer))
         else:
             raise ValueError(
                 f"explain(): no layer with parameters is called {layer!r}. {suggestion(layer, layers)}"
             )
-        session.collection.prepare_probes()
+        session.collection.sample_next()
         return Explanations(verdict=NO_VERDICT) if found is None else found
 
     def metric(self, kind: str) -> Callable[[Statistic], Statistic]:
@@ -150,8 +159,9 @@ class Monitor:
             if not callable(statistic):
                 raise TypeError(f"metric() needs a function, not a {type(statistic).__name__}.")
             if (session := self._session) is not None and session.live:
-                session.collection.probes.add_statistic(session.collection.layout, kind, statistic)
-                session.collection.prepare_probes()
+                collection = session.collection
+                collection.sampler.signal(Deep).add_statistic(collection.gradients.layout, kind, statistic)
+                collection.sample_next()
             return statistic
 
         return register
@@ -164,7 +174,7 @@ class Monitor:
         if not callable(callback):
             raise TypeError(f"on_incident() needs a function, not a {type(callback).__name__}.")
         if self._session is not None and not self._callbacks:
-            self._session.worker.analysis.for_callbacks = deque(maxlen=1000)
+            self._session.requests.incidents = deque(maxlen=1000)
         self._callbacks.append(callback)
         return callback
 
@@ -190,7 +200,7 @@ class Monitor:
     def phase(self, name: str) -> Iterator[None]:
         """Declare evaluation, a checkpoint or the like: it is timed apart from the steps, and may take long."""
         session = self._session
-        if session is None or not session.live or threading.get_ident() != session.collection.thread:
+        if session is None or not session.live or threading.get_ident() != session.collection.state().thread:
             yield
             return
         entered = session.collection.phases.enter(str(name))
@@ -222,7 +232,7 @@ class Monitor:
     def read_gradients(self) -> None:
         """Read the gradients now, in place of at the end of backward: after reducing or rescaling by hand."""
         if self._session is not None and self._session.live:
-            self._session.collection.read_gradients()
+            self._session.collection.gradients.read_by_hand()
 
     @untraced
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -231,8 +241,7 @@ class Monitor:
         It shares one read with the monitor, and clips even if that is off. Every rank must call it. Under a
         GradScaler, call `unscale_` first.
         """
-        session = self._session
-        return self._clipper(max_norm, session.collection.measure_for_clipping if session else None)
+        return self._clipper(max_norm, self._measure)
 
     def close(self) -> None:
         """Remove the hooks and stop serving. The getters still work. Closing again does nothing."""
@@ -258,10 +267,13 @@ class Monitor:
         copy._clipper.roots = {name: weakref.ref(root) for name, root in copies.items() if root is not None}
         return copy
 
+    def _measure(self) -> Measured | None:
+        gradients = self._session and self._session.collection.gradients
+        return gradients.guard(gradients.measure_for_clipping) if gradients and gradients.active else None
+
     def _call_back(self, session: Session) -> None:
-        session.guard(session.worker.catch_up)
         stop = None
-        for incident in emptied(session.worker.analysis.for_callbacks or deque()):
+        for incident in emptied(session.requests.incidents or deque()):
             for callback in self._callbacks:
                 try:
                     callback(incident)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,10 @@ class Layers(NamedTuple):
     names: tuple[str, ...]
     values: Floats
 
+    @classmethod
+    def of(cls, values: Mapping[str, float]) -> "Layers":
+        return cls(tuple(values), np.array(list(values.values()), float))
+
     def as_dict(self) -> dict[str, float]:
         return dict(zip(self.names, self.values.tolist(), strict=True))
 
@@ -42,8 +46,24 @@ class Origin(NamedTuple):
 
     # weight: it was in that layer's parameters before this step's update. input: in what that layer was fed
     # from outside. forward: in its output. backward: the loss was finite, and its gradient went bad first.
-    source: Literal["weight", "input", "forward", "backward"]
+    source: Literal["weight", "input", "forward", "backward", "statistics"]
     layer: str
+
+
+class FlopCount(NamedTuple):
+    """Either a step's FLOPs, or why they cannot be known."""
+
+    flops: int | None
+    precision: str | None  # in which most of them ran
+    reason: str = ""
+    detail: str = ""
+
+
+class ParameterNorms(NamedTuple):
+    names: tuple[str, ...]
+    present: NDArray[np.bool_]  # which have a gradient
+    squares: Floats
+    first_bad: str | None  # the first that backward reached, of those whose gradient is not finite
 
 
 @dataclass(slots=True)
@@ -79,6 +99,22 @@ class Sample:
     activation_rms: Layers | None = None
     host_memory_bytes: float | None = None  # a few times a second
     device_memory_bytes: float | None = None
+    layers: dict[str, Layers] = field(
+        default_factory=dict
+    )  # by series: the catalogue's fields, and deep ones
+    new_round: bool = False  # of sampling, so that older figures in `layers` are out of date
+    relu_zeros: dict[str, float] | None = None  # of nn.ReLU's outputs, as gradlens reports them
+    flops: FlopCount | None = None
+    blames: Sequence[dict[str, Any]] = ()
+
+    # Of a live run only.
+    wall_time: float | None = None  # of the call of log(); None for a sample from between two
+    samples: float | None = None
+    tokens: float | None = None
+    custom: dict[str, float] | None = None
+    learning_rates: Sequence[float] = ()
+    parameters: ParameterNorms | None = None  # None unless the gradient figures are the whole model's
+    nonfinite: tuple[str, ...] = ()  # the sources that hold NaN or infinity
 
 
 class Activity(NamedTuple):

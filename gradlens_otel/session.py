@@ -1,7 +1,8 @@
-"""The wiring of one monitor: collectors, pipeline and exporters, from start to close."""
+"""The wiring of one monitor, from start to close. No other file knows all the parts."""
 
 import math
 import os
+import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -11,10 +12,30 @@ from torch import nn
 
 from gradlens_otel import lifecycle
 from gradlens_otel.collectors.collection import Collection
-from gradlens_otel.collectors.signals.probes import EVERY
+from gradlens_otel.collectors.copier import HostCopier
+from gradlens_otel.collectors.gradients.follower import GradientFollower
+from gradlens_otel.collectors.hooks.forward import ForwardHook
+from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.model.optimizers import Optimizers
+from gradlens_otel.collectors.model.scaler import ScalerFinder
+from gradlens_otel.collectors.requests import Requests
+from gradlens_otel.collectors.signals.base import Surroundings
+from gradlens_otel.collectors.signals.deep import Deep
+from gradlens_otel.collectors.signals.sampler import Sampler
+from gradlens_otel.collectors.system.liveness import Liveness
+from gradlens_otel.collectors.system.waits import Waits
 from gradlens_otel.config import Settings
+from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.distributed.identity import identify
 from gradlens_otel.guard import Health
+from gradlens_otel.worker.analysis import Analysis
+from gradlens_otel.worker.judging import Judging
+from gradlens_otel.worker.series.efficiency import Efficiency
+from gradlens_otel.worker.series.history import History
+from gradlens_otel.worker.series.layers import LayerFigures
+from gradlens_otel.worker.series.progress import Progress, Totals
+from gradlens_otel.worker.series.system import System
+from gradlens_otel.worker.storing.archive import Archive
 from gradlens_otel.worker.worker import Worker
 from gradlens_otel_exporters.exporters import Exporters
 
@@ -26,14 +47,35 @@ class Session:
 
     def __init__(self, roots: Mapping[str, nn.Module], scaler: object, settings: Settings) -> None:
         lifecycle.close_abandoned()
-        self.health = Health()
-        self.identity = identify(settings.run)
-        self.collection = Collection(roots, settings.activations_every, scaler, self.health)
-        self.collection.probes.every = settings.deep_every or settings.activations_every or EVERY
+        self.health = health = Health()
+        self.identity = identity = identify(settings.run)
+        self.requests = requests = Requests()
+        layout, copier, waits, thread = Layout(roots), HostCopier(), Waits(), threading.get_ident()
+
+        # On the training thread.
+        hook, finder = ForwardHook(layout, thread), ScalerFinder(scaler, copier, thread)
+        around = Surroundings(settings, health, copier, hook, Optimizers(copier), finder, requests)
+        sampler = Sampler(around)
         if settings.deep is not None:
-            self.collection.probes.choose(self.collection.layout, settings.deep)
-        self.worker = Worker(self.collection, settings, self.identity, self.health)
-        self.exporters = Exporters(settings, self.identity, self.worker.snapshot, self.health, self.place)
+            sampler.signal(Deep).choose(layout, settings.deep)
+        self.collection = Collection(around, GradientFollower(layout, around, sampler, waits), sampler)
+
+        # On the worker.
+        loop, liveness = self.collection.state, Liveness(self.collection.phases, hook)
+        judge = Judge(settings.detectors, stall_after=settings.stall_after, health=health)
+        archive = Archive(judge, layout, settings, identity, health)
+        self.judging = Judging(judge, archive, liveness, loop, requests, identity, health)
+        self.store, self.history, totals = archive.keeper, History(), Totals()
+        self.layers = LayerFigures(settings.activations_every, identity.rank == 0, loop, sampler.guard)
+        progress = Progress(health.guard("pipeline"))
+        consumers = [totals, progress, Efficiency(loop, settings, health), self.layers, self.history]
+        self.analysis = Analysis(self.judging, archive, System(waits, loop, health), consumers, health)
+        self.worker = Worker(
+            self.analysis, self.judging, archive, totals, copier, loop, settings, identity, health
+        )
+        self.collection.hand_over = self.worker.inbox.put
+
+        self.exporters = Exporters(settings, identity, self.worker.snapshot, health, self.place)
         self.guard = self.health.guard("monitor")
         self.live = True
         self.abandoned = False
@@ -41,7 +83,7 @@ class Session:
         self._last_saved = 0.0
         try:
             lifecycle.register(self, settings.handle_sigterm)
-            self.guard(self.worker.start, self.exporters)
+            self.guard(self.worker.start, self.exporters.publish)
             self.collection.attach()
         except BaseException as error:  # an interrupt, after which nobody holds a monitor to close
             self.close(error)
@@ -51,13 +93,12 @@ class Session:
         text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
         # A checkpoint is known by its time, which so must rise even if the clock is set back.
         self._last_saved = max(time.time(), math.nextafter(self._last_saved, math.inf))
-        self.worker.analysis.files.follow(text, self._last_saved)
+        self.judging.files.follow(text, self._last_saved)
         self.collection.checkpoint(text, self._last_saved)
 
     def place(self) -> tuple[Path, int] | None:
         """The store's file and this attempt's number in it, while it takes what it is given."""
-        keeper = self.worker.analysis.archive.keeper
-        return keeper.place if keeper is not None and keeper.working else None
+        return self.store.place if self.store is not None and self.store.working else None
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what ended the run, if anything did."""
@@ -67,20 +108,20 @@ class Session:
             if self._closed:  # by a signal's handler, meanwhile
                 return
             self._closed, self.live = True, False
-            state, pipeline = lifecycle.state_after(error), self.worker
+            state, worker = lifecycle.state_after(error), self.worker
             failure = lifecycle.failure_of(error) if error is not None and state == "failed" else None
-            if (keeper := pipeline.analysis.archive.keeper) is not None:
+            if (keeper := self.store) is not None:
                 deadline = time.monotonic() + CLOSE_SECONDS
                 later.callback(lambda: keeper.wait(deadline - time.monotonic()))
             later.callback(self.collection.release)
             later.callback(self.guard, self.exporters.close)
-            later.callback(self.guard, pipeline.store_last)
+            later.callback(self.guard, worker.store_last)
             later.callback(lifecycle.unregister, self)
-            later.callback(pipeline.end, state, failure)
-            later.callback(self.guard, pipeline.stop)
+            later.callback(worker.end, state, failure)
+            later.callback(self.guard, worker.stop)
             later.callback(self.guard, self.collection.detach)
             if state != "failed" and not self.abandoned:
-                self.guard(self.collection.check_last_weights)
+                self.guard(self.collection.end, by_itself=state == "finished")
 
     def note_stop(self) -> None:
         self.worker.note_stop()

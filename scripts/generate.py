@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from gradlens_otel.catalog import METRICS
+from gradlens_otel.catalog import METRICS, Counter, Gauge, Histogram
 from gradlens_otel.rules.alerts import render
 from gradlens_otel.rules.options import RuleOptions
 from grafana.boards import BOARDS
@@ -28,7 +28,7 @@ def metrics_page() -> str:
     for metric in METRICS:
         labels = ", ".join(f"`{label}`" for label in metric.labels)
         otel = ", ".join(f"`{part}`" for part in (metric.name, metric.unit) if part)
-        kind = type(metric).__name__.lower()
+        kind = next(one.__name__.lower() for one in (Counter, Histogram, Gauge) if isinstance(metric, one))
         rows.append(f"| `{metric}` | {kind} | {labels} | {metric.description} | {otel} |\n")
     return _METRICS_PAGE + "".join(rows)
 

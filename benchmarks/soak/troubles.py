@@ -8,8 +8,8 @@ import time
 from unittest import mock
 
 from gradlens_otel.history.store.writer import Writer
-from gradlens_otel.worker.analysis import Analysis
-from gradlens_otel.worker.figures import Interpreter
+from gradlens_otel.worker.interpreter import Interpreter
+from gradlens_otel.worker.judging import Judging
 
 YEAR = 365 * 86400
 
@@ -57,7 +57,7 @@ INSIDE = {
     "write hangs": hung_write,
     "clock jumps ahead": lambda trainer: shifted_clock(YEAR),
     "clock jumps back": lambda trainer: shifted_clock(-YEAR),
-    "worker fails": lambda trainer: failing(Analysis, "tick"),
+    "worker fails": lambda trainer: failing(Judging, "tick"),
     "worker fails for good": lambda trainer: failing(Interpreter, "read"),
     "users' code raises": lambda trainer: mock.patch.object(trainer, "users_raise", True),
 }

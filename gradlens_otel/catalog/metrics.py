@@ -52,8 +52,6 @@ class Histogram(Metric):
     buckets: tuple[float, ...] = ()
 
 
-_LAYER = ("layer",)
-
 RUN_INFO = Gauge(
     "gradlens.run.info",
     "Always 1. The labels describe this process.",
@@ -137,42 +135,6 @@ LAYER_INFO = Gauge(
     "gradlens.layer.info",
     "Always 1. The label position has three digits, and sorts the layers into model order.",
     labels=("layer", "position"),
-)
-LAYER_GRADIENT_NORM = Gauge(
-    "gradlens.layer.gradient.norm", "L2 norm of the layer's gradient in the last step.", labels=_LAYER
-)
-LAYER_DEAD_UNITS = Gauge(
-    "gradlens.layer.dead_units.ratio",
-    "Share of the units feeding the layer that never fired over a window of at least 256 rows.",
-    "1",
-    _LAYER,
-)
-LAYER_SPARSITY = Gauge(
-    "gradlens.layer.sparsity.ratio",
-    "Share of exact zeros in the layer's input, sampled. About half is healthy after a ReLU.",
-    "1",
-    _LAYER,
-)
-LAYER_ACTIVATION_RMS = Gauge(
-    "gradlens.layer.activation.rms", "Root mean square of the layer's output, sampled.", labels=_LAYER
-)
-LAYER_ACTIVATION_MAX = Gauge(
-    "gradlens.layer.activation.max", "Largest magnitude in the layer's output, sampled.", labels=_LAYER
-)
-LAYER_SATURATION = Gauge(
-    "gradlens.layer.saturation.ratio",
-    "Share of a Tanh or Sigmoid module's outputs in the outer 1% of its range, sampled.",
-    "1",
-    _LAYER,
-)
-LAYER_WEIGHT_NORM = Gauge(
-    "gradlens.layer.weight.norm", "L2 norm of the layer's parameters, sampled.", labels=_LAYER
-)
-LAYER_UPDATE_RATIO = Gauge(
-    "gradlens.layer.update.ratio",
-    "Norm of one step's change to the layer's parameters over their norm, estimated on fixed coordinates.",
-    "1",
-    _LAYER,
 )
 
 HOST_MEMORY = Gauge("gradlens.host.memory", "Resident memory of the training process.", "By")
@@ -258,5 +220,3 @@ COLLECTOR_UP = Gauge(
     "1 while a part of the monitor works. At 0, reason says why: errors, or what it cannot read.",
     labels=("collector", "reason"),
 )
-
-METRICS: tuple[Metric, ...] = tuple(value for value in list(globals().values()) if isinstance(value, Metric))

@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from gradlens_otel.collectors.hooks.global_hooks import BEFORE_FORWARD
 from gradlens_otel.collectors.hooks.internals import eagerly
 from gradlens_otel.collectors.model.layout import Layout, roots_of
-from gradlens_otel.collectors.signals.activations import measurable
-from gradlens_otel.collectors.signals.dead_units import unit_axis
-from gradlens_otel.collectors.signals.pieces import nonzero
+from gradlens_otel.collectors.signals.pieces import measurable, nonzero, unit_axis
 from gradlens_otel.records import Floats
 
 _FAINT = 0.01  # of the mean over a layer's units, below which a smooth activation's unit counts as dead

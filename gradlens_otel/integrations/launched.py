@@ -13,6 +13,7 @@ def begin() -> None:
 
     def note_exit(original: Callable[..., Any], code: Any = None) -> None:
         exits[:] = [SystemExit(code)]
+        exits[0].__context__ = sys.exception()
         original(code)
 
     def at_exit() -> None:

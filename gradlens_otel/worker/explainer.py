@@ -1,16 +1,16 @@
 """Explains a live run's incidents, and has the training thread gather evidence for them."""
 
 from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gradlens_otel.collectors.collection import Collection
 from gradlens_otel.collectors.phases import DATA
-from gradlens_otel.collectors.signals.probes import Probed
+from gradlens_otel.collectors.requests import LoopState, Requests
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.diagnosis.evidence import Evidence
 from gradlens_otel.diagnosis.explanation import PENDING, Explanations, explain, explain_layer
-from gradlens_otel.records import Incident
+from gradlens_otel.records import Incident, Sample
 from gradlens_otel.worker.storing.archive import Archive
 
 _NEAR_ZERO = ("vanishing_gradients", "dead_units", "not_learning")
@@ -18,25 +18,31 @@ _STEPS_APART = 8  # between two notes of the wait for data
 
 
 class Explainer:
-    def __init__(self, judge: Judge, archive: Archive, collection: Collection, rank: int) -> None:
-        self._judge, self._archive, self._collection, self._rank = judge, archive, collection, rank
+    def __init__(
+        self, judge: Judge, archive: Archive, loop: Callable[[], LoopState], requests: Requests, rank: int
+    ) -> None:
+        self._judge, self._archive, self._loop, self._requests, self._rank = (
+            judge,
+            archive,
+            loop,
+            requests,
+            rank,
+        )
         self._blames: dict[str, dict[str, Any]] = {}  # the latest of each layer
         self._waiting: dict[int, str] = {}  # incidents, with the layer whose blame they lack
-        self._waits: deque[tuple[int, float]] = deque(
-            maxlen=2000
-        )  # the step, and all the wait for data by then
+        self._waits: deque[tuple[int, float]] = deque(maxlen=2000)  # a step, and the wait for data by then
 
     def tick(self) -> None:
-        step = self._collection.step
+        step, position, *_ = self._loop()
         if not self._waits or abs(step - self._waits[-1][0]) >= _STEPS_APART:
-            self._waits.append((step, self._collection.phases.position.seconds[DATA]))
+            self._waits.append((step, position.seconds[DATA]))
 
     def investigate(self, incident: Incident) -> None:
         """Call when an incident above info opens."""
-        self._collection.suspect = True  # which has the next step sampled
+        self._requests.sample = True
         if incident.kind in _NEAR_ZERO and incident.layer is not None:
             self._waiting[incident.number] = incident.layer
-            self._collection.probes.ask(incident.layer)
+            self._requests.probes.append(incident.layer)
         elif incident.kind == "slowdown":
             before = [one for one in self._waits if one[0] < incident.step][-10:]
             after = [one for one in self._waits if one[0] >= incident.step]
@@ -46,10 +52,9 @@ class Explainer:
                 ]
                 self._archive.add_facts(incident, data_wait=waits)
 
-    def add(self, probed: Probed, step: int) -> None:
-        if probed.blame is None:
+    def add(self, samples: Sequence[Sample]) -> None:
+        if not (found := {blame["layer"]: blame for sample in samples for blame in sample.blames}):
             return
-        found = {blame["layer"]: blame for blame in probed.blame.figures(step)}
         self._blames |= found
         for incident in self._judge.incidents():
             if self._waiting.get(incident.number) in found:
@@ -65,11 +70,11 @@ class Explainer:
             told = explain(
                 Evidence(incident, facts, recordings.get(incident.number), latest, self._rank, ended=ended)
             )
-            if incident.number in self._waiting and self._collection.active:
+            if incident.number in self._waiting and self._loop().active:
                 told = replace(told, evidence=(*told.evidence, PENDING))
             explanations.append(told)
         return explanations
 
     def of_layer(self, layer: str) -> Explanations:
-        self._collection.probes.ask(layer)
+        self._requests.probes.append(layer)
         return Explanations([explain_layer(layer, self._blames.get(layer))])

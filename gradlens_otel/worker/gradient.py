@@ -1,5 +1,6 @@
 """A step's gradient as plain figures: unscaled, and put together from its optimizers' parts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,13 +18,18 @@ class Gradient:
     updated: bool  # an optimizer applied it
     whole: bool  # it is the model's gradient, and not just this rank's own
 
+    def first_bad(self) -> int:
+        """Of the parameters whose gradient is not finite, the one that backward reached first."""
+        bad = ~np.isfinite(self.squares)
+        return next((position for position in self.reading.fired if bad[position]), int(bad.argmax()))
 
-def assemble(parts: list[Part]) -> Gradient | None:
+
+def assemble(parts: Sequence[Part]) -> Gradient | None:
     if not parts:
         return None
     last = parts[-1].reading
     updated = any(part.optimizer is not None for part in parts)
-    whole = last.spread.doubt is None
+    whole = last.sharding.doubt is None
     if len(parts) == 1 and parts[0].mask is None:
         return Gradient(last.selection, _squares(parts[0]), last, updated, whole)
     names = last.selection.names

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from gradlens_otel.collectors.copier import HostCopier
-from gradlens_otel.collectors.step import Step
+from gradlens_otel.collectors.step import Command, Mark, Step
 from gradlens_otel.guard import Health
-from gradlens_otel.worker.figures import Interpreter
 from gradlens_otel.worker.gradient import assemble
+from gradlens_otel.worker.interpreter import Interpreter
 from gradlens_otel.worker.series.progress import Totals
 
 T = TypeVar("T")
@@ -29,15 +29,15 @@ class Inbox:
         self.totals = Totals()  # of the dropped steps
         self._copier = copier
         self._wake = wake
-        self._steps: deque[Step] = deque()
-        self._excess: deque[Step] = deque()  # until their figures have come from the device
+        self._steps: deque[Step | Command] = deque()
+        self._excess: deque[Step | Command] = deque()  # until their figures have come from the device
         self._interpreter = Interpreter(health)
         self._guard = health.guard("throughput")
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def put(self, step: Step) -> None:
+    def put(self, step: Step | Command) -> None:
         if len(self._steps) >= _BATCH:
             self._wake()
         if len(self._steps) < CAPACITY and not self._excess:
@@ -48,25 +48,24 @@ class Inbox:
         while self._excess and (self._excess[0].ticket <= self._copier.landed or len(self._steps) < CAPACITY):
             self._guard(self._shed, self._excess.popleft())
 
-    def take(self) -> Step | None:
-        """The oldest step, if its figures have landed. One thread at a time calls this."""
-        if self._steps and self._steps[0].ticket <= self._copier.landed:
-            return self._steps.popleft()
-        return None
+    def take(self) -> list[Step | Command]:
+        """The oldest steps, as far as their figures have landed. One thread at a time calls this."""
+        self._copier.land()
+        steps, landed, taken = self._steps, self._copier.landed, []
+        for _ in range(len(steps)):
+            if steps[0].ticket > landed:
+                break
+            taken.append(steps.popleft())
+        return taken
 
-    def _shed(self, step: Step) -> None:
-        if step.is_word:
-            if (
-                step.tags is not None
-                and len(self._steps) >= 2 * CAPACITY
-                and self._steps[-1].tags is not None
-            ):
-                self._steps[-1].tags = step.tags  # the steps between the two were dropped
-                return
-        elif len(self._steps) >= CAPACITY:
-            figures = self._interpreter.read(step, assemble(step.gradient))
-            if not figures.nonfinite or len(self._steps) >= 2 * CAPACITY:
-                self.totals.add(figures)
+    def _shed(self, step: Step | Command) -> None:
+        full = len(self._steps) >= 2 * CAPACITY
+        if isinstance(step, Mark) and full and isinstance(self._steps[-1], Mark):
+            self._steps.pop()  # the steps between the two were dropped
+        elif isinstance(step, Step) and len(self._steps) >= CAPACITY:
+            samples = self._interpreter.read([(step, assemble(step.gradient))])
+            if full or not samples[0].nonfinite:
+                self.totals.add(samples)
                 self.dropped += 1
                 return
         self._steps.append(step)

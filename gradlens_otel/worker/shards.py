@@ -10,7 +10,7 @@ from weakref import WeakSet
 import numpy as np
 
 from gradlens_otel.collectors.model.layout import LayerNames
-from gradlens_otel.collectors.step import Step
+from gradlens_otel.collectors.step import Command, Rebaseline, Step
 from gradlens_otel.distributed.exchange import Exchange, Ticket
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Identity
@@ -22,7 +22,7 @@ _open: "WeakSet[Shards]" = WeakSet()
 
 
 class _Held(NamedTuple):
-    step: Step
+    step: Step | Command
     gradient: Gradient | None
     ticket: Ticket | None
     since: float
@@ -45,23 +45,23 @@ class Shards:
     def __len__(self) -> int:
         return len(self._held)
 
-    def put(self, step: Step, gradient: Gradient | None) -> None:
+    def put(self, step: Step | Command, gradient: Gradient | None) -> None:
         ticket = None
-        if gradient is not None and gradient.reading.spread.ranks:
+        if isinstance(step, Step) and gradient is not None and gradient.reading.sharding.ranks:
             gradient.whole = False
             ticket = self._health.guard("ranks", background=True)(self._send, step, gradient)
         self._held.append(_Held(step, gradient, ticket, time.monotonic()))
 
-    def take(self, give_up: bool) -> Iterator[tuple[Step, Gradient | None]]:
+    def take(self, give_up: bool) -> Iterator[tuple[Step | Command, Gradient | None]]:
         while self._held:
             step, gradient, ticket, since = self._held[0]
             if ticket and ticket.total is None and not give_up and time.monotonic() - since < PATIENCE:
                 return
             self._held.popleft()
-            if gradient is not None and gradient.reading.spread.ranks:
+            if gradient is not None and gradient.reading.sharding.ranks:
                 if ticket and ticket.total is not None:
                     if self._summed is False:  # what was usual for one shard is not usual for the sum
-                        yield Step(step.number, step.time, [], rebaseline=True), None
+                        yield Rebaseline(), None
                     self._complete(gradient, ticket)
                 elif not self._judge_alone(gradient):
                     gradient = None
@@ -77,22 +77,22 @@ class Shards:
             self._exchange.stop(patience)
 
     def _send(self, step: Step, gradient: Gradient) -> Ticket:
-        spread, names = gradient.reading.spread, gradient.selection.names
-        assert spread.weights is not None
-        if self._exchange is None or self._members != (names, spread.ranks):
+        sharding, names = gradient.reading.sharding, gradient.selection.names
+        assert sharding.weights is not None
+        if self._exchange is None or self._members != (names, sharding.ranks):
             if self._exchange is not None:
                 self._exchange.stop(0)
             name = hashlib.sha256(
-                repr((self._attempt, self._twin, names.parameters, spread.ranks)).encode()
+                repr((self._attempt, self._twin, names.parameters, sharding.ranks)).encode()
             ).hexdigest()[:16]
             guard = self._health.guard("ranks", background=True)
-            self._exchange = Exchange(name, spread.ranks, len(names.parameters), guard)
-            self._members = (names, spread.ranks)
+            self._exchange = Exchange(name, sharding.ranks, len(names.parameters), guard)
+            self._members = (names, sharding.ranks)
         # With both numbers in the key, ranks that log or pause differently give no sum, not a wrong one.
-        return self._exchange.add((step.number, gradient.reading.number), gradient.squares * spread.weights)
+        return self._exchange.add((step.number, gradient.reading.number), gradient.squares * sharding.weights)
 
     def _complete(self, gradient: Gradient, ticket: Ticket) -> None:
-        weights = gradient.reading.spread.weights
+        weights = gradient.reading.sharding.weights
         assert weights is not None
         assert ticket.total is not None
         gradient.squares, gradient.whole = np.where(weights > 0, ticket.total, gradient.squares), True

@@ -13,18 +13,21 @@ import numpy.ma
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric, State
-from gradlens_otel.collectors.collection import Collection
+from gradlens_otel.collectors.copier import HostCopier
+from gradlens_otel.collectors.requests import LoopState
+from gradlens_otel.collectors.step import Step
 from gradlens_otel.config import Settings
 from gradlens_otel.guard import Health
 from gradlens_otel.records import NO_VERDICT, Failure, Identity, Incident, Series, Snapshot, Update
-from gradlens_otel.worker.analysis import Analysis
+from gradlens_otel.worker.analysis import Analysis, Item
 from gradlens_otel.worker.gradient import assemble
 from gradlens_otel.worker.inbox import Inbox, emptied
+from gradlens_otel.worker.judging import Judging
 from gradlens_otel.worker.series import status
 from gradlens_otel.worker.series.incidents import log_incident
-from gradlens_otel.worker.series.progress import total_series
+from gradlens_otel.worker.series.progress import Totals, total_series
 from gradlens_otel.worker.shards import Shards
-from gradlens_otel_exporters.exporters import Exporters
+from gradlens_otel.worker.storing.archive import Archive
 
 T = TypeVar("T")
 
@@ -41,10 +44,19 @@ class Worker:
     """
 
     def __init__(
-        self, collection: Collection, settings: Settings, identity: Identity, health: Health
+        self,
+        analysis: Analysis,
+        judging: Judging,
+        archive: Archive,
+        totals: Totals,
+        copier: HostCopier,
+        loop: Callable[[], LoopState],
+        settings: Settings,
+        identity: Identity,
+        health: Health,
     ) -> None:
-        self.analysis = Analysis(collection, settings, identity, health)
-        self._collection = collection
+        self._analysis, self._judging, self._archive, self._totals = analysis, judging, archive, totals
+        self._loop = loop
         self._identity = identity
         self._total_steps = settings.total_steps
         self._health = health
@@ -52,19 +64,18 @@ class Worker:
         self._lock = threading.RLock()
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None only wakes the worker
         self._behind = False  # a job was given up on, and the worker has not come to it yet
-        self._inbox = Inbox(collection.copier, self._wake, health)
-        self._shards = Shards(collection.layout.names, identity, health)
+        self.inbox = Inbox(copier, self._wake, health)
+        self._shards = Shards(loop().names, identity, health)
         self._started = self._heartbeat = time.time()
         self._ended: float | None = None
         self._stopping = False
         self._forked = False
         self._thread = threading.Thread(target=self._work, name="gradlens-worker", daemon=True)
-        self._exporters: Exporters | None = None
-        collection.hand_over = self._inbox.put
+        self._publish: Callable[[Update], None] = lambda update: None
 
-    def start(self, exporters: Exporters) -> None:
-        self._exporters = exporters
-        if (keeper := self.analysis.archive.keeper) is not None:
+    def start(self, publish: Callable[[Update], None]) -> None:
+        self._publish = publish
+        if (keeper := self._archive.keeper) is not None:
             keeper.start()
         self._thread.start()
 
@@ -80,37 +91,37 @@ class Worker:
     def stop(self) -> None:
         deadline = time.monotonic() + LONGEST_WAIT
         try:
-            self.read(lambda analysis: self._guard(analysis.follow_files, afresh=True))
+            self.read(lambda: self._guard(self._judging.follow_files, afresh=True))
         finally:
             self._stopping = True
             self._jobs.put(None)
-            self.analysis.files.stop()
+            self._judging.files.stop()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(max(0.0, deadline - time.monotonic()))
         self._shards.stop(max(0.0, deadline - time.monotonic()))
 
     def store_last(self) -> None:
         """Hand the store its last batch, with the run's final state."""
-        if (keeper := self.analysis.archive.keeper) is not None:
+        if (keeper := self._archive.keeper) is not None:
             try:
                 with self._turn(0.5) as ours:
                     if ours:
                         ended = self._ended or time.monotonic()
-                        self._guard(self.analysis.archive.flush, ended, self.analysis.course(), final=True)
+                        self._guard(self._archive.flush, ended, self._judging.course(), final=True)
             finally:
                 keeper.end()
 
     def after_fork(self) -> None:
         self._forked = True
 
-    def read(self, getter: Callable[[Analysis], T]) -> T:
+    def read(self, getter: Callable[[], T]) -> T:
         """Call `getter` once the steps logged so far are worked off, or the wait for that has run out."""
         if self._forked:
-            return getter(self.analysis)
+            return getter()
         if self._stopping or self._thread is threading.current_thread() or not self._thread.is_alive():
             return self._read(getter)
         answer = self._ask(lambda: self._read(getter), LONGEST_WAIT + 0.2)
-        return answer[0] if answer else getter(self.analysis)
+        return answer[0] if answer else getter()
 
     def catch_up(self) -> None:
         """Have the queued steps judged now. The training thread may call this."""
@@ -124,25 +135,25 @@ class Worker:
         with self._turn(0.5) as ours:
             now = time.monotonic()
             if ours:  # otherwise those figures are absent, not old
-                series = self._guard(self.analysis.series, now, self._identity.rank == 0) or {}
-                incidents = self._guard(self.analysis.judge.incidents) or []
-                verdict = self._guard(self.analysis.verdict) or verdict
-            state = self.analysis.state
-            series |= total_series(self.analysis.totals, self._inbox.totals)
+                series = self._guard(self._analysis.series, now) or {}
+                incidents = self._guard(self._judging.judge.incidents) or []
+                verdict = self._guard(self._judging.verdict) or verdict
+            state = self._judging.state
+            series |= total_series(self._totals, self.inbox.totals)
         self._send(with_changes=False)
         series |= status.run_series(self._identity, state, self._started, self._heartbeat)
         series |= status.verdict_series(verdict)
-        series |= status.phase_series(self._collection.phases.position, self._ended or now)
+        series |= status.phase_series(self._loop().position, self._ended or now)
         series |= status.health_series(self._health)
         if self._total_steps is not None:
             series[catalog.PLANNED_STEPS] = {(): self._total_steps}
-        series[catalog.DROPPED] = {(): self._inbox.dropped}
+        series[catalog.DROPPED] = {(): self.inbox.dropped}
         return Snapshot(state, series, tuple(incidents), verdict)
 
     def _enter(self, state: State, failure: Failure | None) -> None:
         """The first end is the one that counts."""
-        if self.analysis.state == "running":
-            self.analysis.failure, self.analysis.state = failure, state
+        if self._judging.state == "running":
+            self._judging.failure, self._judging.state = failure, state
 
     def _wake(self) -> None:
         if self._jobs.empty():
@@ -170,14 +181,14 @@ class Worker:
         with self._turn(WAIT_FOR_VERDICT):
             pass
 
-    def _read(self, getter: Callable[[Analysis], T]) -> T:
+    def _read(self, getter: Callable[[], T]) -> T:
         began = time.monotonic()
         while True:
             waited = time.monotonic() - began
             with self._turn(LONGEST_WAIT - waited, give_up=waited >= WAIT_FOR_RANKS) as ours:
-                waiting = len(self._inbox) or len(self._shards) or self.analysis.held
+                waiting = len(self.inbox) or len(self._shards) or self._analysis.held
                 if not ours or not waiting or waited >= LONGEST_WAIT:
-                    result = getter(self.analysis)
+                    result = getter()
                     break
             self._shards.hurry()
             time.sleep(0.001)  # for a device, or for other ranks
@@ -197,31 +208,26 @@ class Worker:
             self._lock.release()
 
     def _drain(self, give_up: bool) -> None:
-        self._collection.copier.land()
-        if self.analysis.held:
-            self.analysis.release(at_once=give_up)
-        for _ in range(len(self._inbox)):
-            if (step := self._inbox.take()) is None:
-                break
-            gradient = self._guard(assemble, step.gradient)
-            if len(self._shards) or (gradient is not None and gradient.reading.spread.ranks):
+        items: list[Item] = []
+        for step in self.inbox.take():
+            gradient = self._guard(assemble, step.gradient) if type(step) is Step else None
+            if len(self._shards) or (gradient is not None and gradient.reading.sharding.ranks):
                 self._shards.put(step, gradient)
             else:
-                self.analysis.add(step, gradient)
-        for step, gradient in self._shards.take(give_up):
-            self.analysis.add(step, gradient)
+                items.append((step, gradient))
+        self._analysis.add([*items, *self._shards.take(give_up)], at_once=give_up)
 
     def _work(self) -> None:
-        interval = min(INTERVAL, self.analysis.judge.stall_limit / 8)
+        interval = min(INTERVAL, self._judging.judge.stall_limit / 8)
         uneven = itertools.cycle((0.61, 1.13, 0.83, 1.37, 1.07))  # or the turns could fall in with the steps
         while not self._stopping:
             try:
                 with self._turn(LONGEST_WAIT) as ours:
                     if ours:
                         if self._ended is None and not self._stopping:
-                            self._tick()
+                            self._analysis.tick(time.monotonic())
                         if not self._stopping:
-                            self._guard(self.analysis.archive.tick, time.monotonic(), self.analysis.course())
+                            self._guard(self._archive.flush_if_due, time.monotonic(), self._judging.course())
                         self._heartbeat = time.time()
                 self._send()
             except Exception as error:
@@ -238,16 +244,8 @@ class Worker:
                     self._guard.count(error)
                 self._behind = False
 
-    def _tick(self) -> None:
-        """An error here must not keep the batches from the store, or they would pile up."""
-        try:
-            self.analysis.tick(time.monotonic())
-        except Exception as error:
-            self._guard.count(error)
-
     def _send(self, with_changes: bool = True) -> None:
-        changes = list(emptied(self.analysis.changes)) if with_changes else []
-        if self._exporters is not None:
-            self._guard(self._exporters.publish, Update(list(emptied(self.analysis.samples)), changes))
+        changes = list(emptied(self._judging.changes)) if with_changes else []
+        self._guard(self._publish, Update(list(emptied(self._analysis.samples)), changes))
         for incident, news, _ in changes:
             self._guard(log_incident, incident, news, self._identity.rank)

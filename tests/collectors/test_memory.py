@@ -3,14 +3,17 @@
 import mmap
 import sys
 import threading
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 import gradlens_otel as gl
 from gradlens_otel import catalog
-from gradlens_otel.collectors.system.memory import Memory, Readings, read_memory
-from gradlens_otel.worker import analysis
+from gradlens_otel.collectors.system.memory import Memory, read_memory
+from gradlens_otel.guard import Health
+from gradlens_otel.records import Sample
+from gradlens_otel.worker.series import system
 from tests.support.device import fake_device
 from tests.support.training import mlp, train, watch
 
@@ -47,18 +50,20 @@ def test_shared_memory_is_judged_since_kept_batches_lie_there():
     assert growth(mmap.mmap(-1, SIZE)) == pytest.approx((1, 1), abs=0.25)
 
 
-def test_a_step_that_is_judged_late_gets_the_reading_from_before_it():
-    readings = Readings()
-    for second in range(1, 6):
-        readings.add(second, Memory(10 * second, 100 * second, {}))
-    readings.add(6, None)
-    taken = [readings.take(time) for time in (0.5, 1.5, 1.6, 4.5, 9)]
+def test_a_step_that_is_judged_late_gets_the_reading_from_before_it(monkeypatch):
+    readings = [*(Memory(10 * second, 100 * second, {}) for second in range(1, 6)), None]
+    monkeypatch.setattr(system, "read_memory", lambda devices: readings.pop(0))
+    reader = system.System(None, lambda: SimpleNamespace(devices=frozenset()), Health())
+    for second in range(1, 7):
+        reader.tick(second)
+    reader.stamp(samples := [Sample(1, time=time) for time in (0.5, 1.5, 1.6, 4.5, 9)])
+    taken = [(one.host_memory_bytes, one.device_memory_bytes) for one in samples]
     assert taken == [(None, None), (10, 100), (None, None), (40, 400), (50, 500)]
 
 
 def test_memory_is_judged_while_the_figures_lag(monkeypatch):
     device, model, reads = fake_device(monkeypatch), mlp(), threading.Semaphore(0)
-    monkeypatch.setattr(analysis, "read_memory", lambda devices: (reads.release(), read_memory(devices))[1])
+    monkeypatch.setattr(system, "read_memory", lambda devices: (reads.release(), read_memory(devices))[1])
     device.lagging = True
     with watch(model, store=True) as monitor:
         for step in (1, 2, 3):

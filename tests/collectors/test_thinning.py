@@ -41,7 +41,7 @@ def thinned(request):
     with watch(model) as monitor:
         for _ in range(THIN_AFTER + 3):
             assert_norms(monitor, step(model, monitor, model()))
-        assert monitor._session.collection._backward.thin
+        assert monitor._session.collection.gradients._hooks.thin
         yield model, monitor
     assert not any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
 

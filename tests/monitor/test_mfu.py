@@ -156,7 +156,7 @@ def test_a_run_that_stands_still_shows_no_speed():
         for x in rows(4, 4):
             monitor.log(backward(model, x))
         later = (time.monotonic() + wait for wait in (0, 90))
-        found = monitor._session.worker.read(lambda one: [one.series(now, False) for now in later])
+        found = monitor._session.worker.read(lambda: list(map(monitor._session.analysis.series, later)))
     assert [catalog.MODEL_FLOPS in series for series in found] == [True, False]
 
 

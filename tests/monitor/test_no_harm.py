@@ -17,11 +17,13 @@ from torch._dynamo.utils import counters
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
 
+from gradlens_otel.collectors import phases
 from gradlens_otel.collectors.gradients import norms
 from gradlens_otel.collectors.model import optimizers
 from gradlens_otel.collectors.signals import activations, dead_units, weights
 from gradlens_otel.detectors.judge import Judge
-from gradlens_otel.worker import analysis, figures
+from gradlens_otel.worker import interpreter
+from gradlens_otel.worker.series import system
 from tests.support.training import loss_of, mlp, python, serve, train, watch
 from tests.support.web import scrape
 
@@ -119,13 +121,14 @@ def test_copies_and_files_hold_nothing_of_ours():
     ("owner", "name", "component"),
     [
         (norms.Norms, "__call__", "gradients"),
-        (activations.Activations, "observe", "activations"),
-        (dead_units.FiringWindows, "observe", "dead_units"),
-        (weights.Weights, "norms", "weights"),
-        (optimizers.Optimizers, "learning_rates", "throughput"),
-        (figures.Interpreter, "read", "pipeline"),
+        (activations.Activations, "_observe", "activations"),
+        (dead_units.FiringWindows, "_observe", "dead_units"),
+        (weights.Weights, "_after_backward", "weights"),
+        (optimizers.Optimizers, "stepped", "gradients"),
+        (phases.Phases, "step", "throughput"),
+        (interpreter.Interpreter, "read", "pipeline"),
         (Judge, "observe", "detectors"),
-        (analysis, "read_memory", "memory"),
+        (system, "read_memory", "memory"),
     ],
 )
 def test_an_error_of_ours_is_counted_and_training_goes_on(owner, name, component, monkeypatch):
@@ -145,7 +148,7 @@ def test_figures_vanish_when_the_pipeline_fails(monkeypatch):
     with serve(model) as monitor:
         train(model, monitor, 2)
         assert monitor.get_stats()["loss"] > 0
-        monkeypatch.setattr(figures.Interpreter, "read", lambda *_: 1 / 0)
+        monkeypatch.setattr(interpreter.Interpreter, "read", lambda *_: 1 / 0)
         train(model, monitor, 1)
         metrics = scrape(monitor.url)
     assert monitor.get_stats()["loss"] is None

@@ -9,7 +9,9 @@ from prometheus_client.samples import Sample
 from gradlens_otel.catalog import METRICS, RUN_INFO, RUN_START, Counter, Gauge
 from tests.support.web import Scrape
 
-_NAMES = {(metric.name, type(metric)): str(metric) for metric in METRICS}
+_NAMES = {
+    (metric.name, Gauge if isinstance(metric, Gauge) else type(metric)): str(metric) for metric in METRICS
+}
 
 
 class Endings:

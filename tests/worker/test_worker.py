@@ -1,5 +1,5 @@
 import gradlens_otel as gl
-from gradlens_otel.worker.analysis import Analysis
+from gradlens_otel.worker.judging import Judging
 from gradlens_otel.worker.storing import archive
 from tests.support.tools import wait_for
 from tests.support.training import mlp, train, watch
@@ -7,7 +7,7 @@ from tests.support.training import mlp, train, watch
 
 def test_steps_still_reach_the_store_while_the_workers_other_duties_fail(monkeypatch):
     monkeypatch.setattr(archive, "BATCH_SECONDS", 0.05)
-    monkeypatch.setattr(Analysis, "tick", lambda *_: 1 / 0)
+    monkeypatch.setattr(Judging, "tick", lambda *_: 1 / 0)
     model = mlp()
     with watch(model, store=True) as monitor:
         train(model, monitor, 10)

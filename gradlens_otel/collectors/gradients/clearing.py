@@ -4,11 +4,13 @@ import weakref
 from collections.abc import Callable
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from gradlens_otel.collectors.copier import HostCopier
-from gradlens_otel.collectors.engines.sharding import local
 from gradlens_otel.collectors.hooks.internals import is_capturing
 from gradlens_otel.collectors.hooks.taps import Taps
+from gradlens_otel.collectors.model.layout import local
+from gradlens_otel.collectors.model.scaler import instances
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Floats
 
@@ -18,6 +20,7 @@ class Clearing:
 
     def __init__(self, copier: HostCopier, guard: Guard) -> None:
         self.updated = False  # since the last reading
+        self.by_hand = True  # no optimizer is known, so each call of log() follows an update
         self._copier = copier
         self._taps = Taps(guard)
         self._tapped = False
@@ -34,7 +37,7 @@ class Clearing:
             held, self._held, self.updated = self._held, None, False
             self._kept = held if same and held is not None else float(same and self._tapped)
             if same and not self._tapped:
-                self._tapped = True
+                self._tapped, self.by_hand = True, self.by_hand and not _has_optimizer(parameter)
                 self._taps.on_gradient(parameter, lambda _: self._look(parameter.grad))
             elif self._tapped and not same:
                 self.stop()
@@ -49,3 +52,9 @@ class Clearing:
             gradient = None if gradient is None else local(gradient)
             dense = gradient._values() if gradient is not None and gradient.is_sparse else gradient
             self._held = 0.0 if dense is None else self._copier.number(dense.any())
+
+
+def _has_optimizer(parameter: Tensor) -> bool:
+    """One that has not stepped yet, as in the first window of an accumulation."""
+    groups = (group for one in instances(Optimizer) for group in vars(one).get("param_groups", ()))
+    return any(member is parameter for group in groups for member in group["params"])

@@ -16,6 +16,7 @@ class CoordinateSample:
     """Evenly spread coordinates of the largest gradient, leaving out the model's ends, where embeddings are."""
 
     def __init__(self, gradients: list[Tensor], copier: copiers.HostCopier) -> None:
+        self.outdated = False  # that gradient has become sparse, or of another shape or type
         self._copier = copier
         self._buffer: Tensor | None = None
         usable = [
@@ -28,7 +29,7 @@ class CoordinateSample:
         if self._position is None:
             return
         chosen = gradients[self._position]
-        self._shape = chosen.shape
+        self._form = (chosen.shape, chosen.dtype, chosen.layout)
         stride = math.ceil(chosen.numel() / _COORDINATES) | 1  # odd, so that it does not follow one column
         with torch.inference_mode(False):
             self._places = torch.arange(0, chosen.numel(), stride, device=chosen.device)
@@ -37,14 +38,13 @@ class CoordinateSample:
                 self._array = self._buffer.numpy()
 
     def __call__(self, gradients: list[Tensor]) -> Floats | None:
-        """Raises if that gradient has become sparse, or of another shape or type."""
         if self._position is None:
             return None
         chosen = gradients[self._position]
-        if (
-            chosen.shape != self._shape
-        ):  # on CUDA, a place out of range is an assertion that ends the training
-            raise IndexError("the gradient has been resized")
+        # On CUDA, a place out of range is an assertion that ends the training.
+        if (chosen.shape, chosen.dtype, chosen.layout) != self._form:
+            self.outdated = True
+            return None
         if self._buffer is None:
             return self._copier.fetch(chosen.take(self._places))
         torch.take(chosen, self._places, out=self._buffer)

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from operator import itemgetter
 from typing import Any
 
@@ -55,7 +56,10 @@ class Norms:
     def __call__(self, tensors: Sequence[Tensor]) -> Gathered:
         if len(tensors) == self._count and not (self._empty and any(tensors[i].numel() for i in self._empty)):
             try:
-                return self._read(tensors)
+                if self._host is None or self._devices or self._irregular or self._extra:
+                    return self._read(tensors)
+                self._on_host, finite = self._host.read(tensors)  # the same, made short
+                return Gathered(len(tensors), ((self._host.positions, self._on_host),), not finite)
             except (RuntimeError, TypeError) as error:  # a tensor's device, type, size or layout has changed
                 pass_on_interrupt(error)
         self._count = -1
@@ -164,7 +168,7 @@ class _HostPlan:
             vector_norm(tensor.view(rows, ROW), 2, 1, out=out)
         if self._spans is not None:  # between a step's products, each further kind of call misses the cache
             slots = self._partial.tolist()
-            few = [math.hypot(*slots[span]) for span in self._spans]
+            few = list(starmap(math.hypot, map(slots.__getitem__, self._spans)))
             if sum(few) < math.inf and min(few) > _TINY:
                 return np.array(few), True
         partial = self._partial.astype(np.float64)

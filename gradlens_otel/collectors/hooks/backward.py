@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,34 +19,33 @@ from gradlens_otel.collectors.hooks.internals import (
     queue_callback,
     untraced,
 )
+from gradlens_otel.collectors.system.waits import Waits
 from gradlens_otel.guard import Guard
 
 # Parameters. With an older torch, compiled autograd may fail to trace a bare `append`.
-THIN_FROM = 48 if torch.__version__ >= "2.13" else sys.maxsize
+THIN_FROM = 4 if torch.__version__ >= "2.13" else sys.maxsize
 THIN_AFTER = 20  # backward passes in a row that reached the same parameters in the same order
-_ARMING_EVERY = 16
 
 
 class BackwardHooks:
-    """Calls `on_end` once for each backward pass, with the parameters' positions in the order they fired.
+    """Calls back once for each backward pass, with the parameters' positions in the order they fired.
 
     Every parameter has a hook, since any one of them may be unused in a step. Parameter hooks are neither
     copied nor pickled, and work under torch.compile.
 
-    Hooks in Python cost a deep model 5% of a step. So once the order is steady, most become a bare `append`.
+    Hooks in Python cost a deep model 5% of a step. So once the order is steady, all but three become a bare `append`.
     A pass that reaches only those is not read, but `missed` tells of it, and from then on all are in Python.
     """
 
-    def __init__(
-        self, on_end: Callable[[list[int]], None], before_reduction: Callable[[], None], guard: Guard
-    ) -> None:
+    def __init__(self, waits: Waits, guard: Guard) -> None:
         self.thin = False
-        self._before_reduction = before_reduction
-        self._on_end = on_end
+        self.waits = waits
+        self._on_end: Callable[[list[int]], object] = bool
+        self._parameters: Sequence[Tensor] = ()
         self._guard = guard
         self._handles: dict[int, Any] = {}  # by the parameter's id, as are the positions
         self._positions: dict[int, int] = {}
-        self._fired: deque[Tensor] = deque()
+        self.fired: deque[Tensor] = deque()
         self._armed: set[int] = set()  # ids, not a flag: a backward that raises runs no callbacks
         self._passing: list[Any] = []  # handles of hooks on nodes, which may outlive the pass
         self._ids: list[int] = []  # of the last pass
@@ -53,9 +53,13 @@ class BackwardHooks:
         self._steady = 0
         self._has_missed = False
 
-    def attach(self, parameters: Sequence[Tensor]) -> None:
+    def attach(self, parameters: Sequence[Tensor], on_end: Callable[[list[int]], object]) -> None:
+        self._on_end = on_end
+        if parameters is self._parameters:
+            return
         self.detach()
-        self._fired = deque(maxlen=16 * len(parameters))
+        self._parameters = parameters
+        self.fired = deque(maxlen=16 * len(parameters))
         self._positions = {id(parameter): position for position, parameter in enumerate(parameters)}
         for parameter in parameters:
             with torch._C.DisableTorchFunctionSubclass():  # a lazy parameter refuses every call
@@ -69,15 +73,16 @@ class BackwardHooks:
             handle.remove()
         self._passing.clear()
         self._handles.clear()
-        self._fired.clear()
+        self._parameters = ()
+        self.fired.clear()
         self._ids, self._order, self._steady, self.thin = [], [], 0, False
 
     def missed(self) -> bool:
         """Whether a backward pass has ended unnoticed. Only thinned hooks can miss one."""
-        if not self._fired or current_backward() != -1:
+        if not self.fired or current_backward() != -1:
             return False
         self._has_missed = True
-        self._fired.clear()
+        self.fired.clear()
         self._thin_out(())
         return True
 
@@ -85,48 +90,45 @@ class BackwardHooks:
     def _hook(self, parameter: Tensor) -> None:
         if is_dynamo_compiling():  # by compiled autograd, whose graph must not break here
             return
-        self._fired.append(parameter)
-        if current_backward() not in self._armed:
-            self._arm()
+        self.fired.append(parameter)
+        if (task := current_backward()) == -1:
+            self.fired.clear()
+        elif task not in self._armed:
+            self._armed.add(task)
+            queue_callback(self._after_pass)
 
     @untraced
     def _arm(self, *_: object) -> None:
-        task = current_backward()
-        if task == -1 or not self._guard.enabled:
-            self._fired.clear()
-        elif task not in self._armed:
+        if (task := current_backward()) != -1 and task not in self._armed:
             self._armed.add(task)
-            self._guard(queue_callback, self._after_pass)
+            queue_callback(self._after_pass)
 
     @untraced
-    def _after_pass(self) -> None:
+    def _after_pass(self, reduced: bool = False) -> None:
         if (node := current_node()) is not None:
             # Reentrant checkpointing runs a backward inside a node. The outer one is what counts.
-            self._guard(self._arm_after, node)
-        elif has_peers():
+            return self._guard(self._arm_after, node)
+        if reduced:
+            self._guard(self.waits.end_reduction)
+        elif has_peers() and self._parameters:
             # DDP finishes its all-reduce in a callback of its own; queuing twice puts ours after it.
-            self._guard(queue_callback, self._finish)
-            self._guard(self._before_reduction)
-        else:
-            self._finish()
+            queue_callback(partial(self._after_pass, reduced=True))
+            return self._guard(self.waits.begin_reduction, self._parameters[0].is_cuda)
+        while self._passing:
+            self._passing.pop().remove()
+        ids = list(map(id, self.fired))
+        self.fired.clear()
+        self._armed.clear()
+        self._steady += 1
+        if ids != self._ids or self._steady == THIN_AFTER:
+            self._guard(self._follow_order, ids)
+        self._on_end(self._order)
 
     def _arm_after(self, node: Any) -> None:
         node.register_hook(self._arm)
         # An older torch does not call a hook that was added while its node ran.
         if following := next((one for one, _ in node.next_functions if one is not None), None):
             self._passing.append(following.register_prehook(self._arm))
-
-    @untraced
-    def _finish(self) -> None:
-        while self._passing:
-            self._passing.pop().remove()
-        ids = list(map(id, self._fired))
-        self._fired.clear()
-        self._armed.clear()
-        self._steady += 1
-        if ids != self._ids or self._steady == THIN_AFTER:
-            self._guard(self._follow_order, ids)
-        self._on_end(self._order)
 
     def _follow_order(self, ids: list[int]) -> None:
         if ids != self._ids:
@@ -135,10 +137,10 @@ class BackwardHooks:
             if self.thin:
                 self._thin_out(())
         elif len(ids) >= THIN_FROM and not self._has_missed:
-            self._thin_out(set(ids[2:-2]) - set(ids[::_ARMING_EVERY]))
+            self._thin_out(set(ids) - {ids[0], ids[len(ids) // 2], ids[-1]})
 
     def _thin_out(self, ids: Collection[int]) -> None:
         self.thin = bool(ids)
         for one, handle in self._handles.items():
             if (hooks := handle.hooks_dict_ref()) is not None and handle.id in hooks:
-                hooks[handle.id] = self._fired.append if one in ids else self._hook
+                hooks[handle.id] = self.fired.append if one in ids else self._hook

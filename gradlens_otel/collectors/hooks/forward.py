@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from gradlens_otel.collectors.hooks.global_hooks import FORWARD, NEW_CHILD, lock
@@ -22,13 +23,15 @@ Listener = Callable[[str, nn.Module, tuple[Any, ...], Any], None]
 class ForwardHook:
     """Tells `listener` of each watched module's call, and notes the time of the last."""
 
-    def __init__(self, layout: Layout, thread: Callable[[], int]) -> None:
+    def __init__(self, layout: Layout, thread: int) -> None:
         self.listener: Listener | None = None
-        self.last_call = 0.0
+        # Signs of life, on the monotonic clock.
+        self.last_update = self.last_training_call = self.last_other_call = 0.0
+        self.unbroken = True  # it missed no call of the last sampled step
         self.compiled = False  # once true, no hook is attached, since it would see nothing
         self.thread = thread
         self._layout = layout
-        self._attached = self._closed = False
+        self.attached = self._closed = False
         self.follow(layout)
         if frames := sys.modules.get("torch._dynamo.eval_frame"):
             for wrapper in instances(frames.OptimizedModule):
@@ -40,22 +43,22 @@ class ForwardHook:
 
     def attach(self) -> None:
         """Any thread may call this."""
-        if not self._attached and not self.compiled:
+        if not self.attached and not self.compiled:
             modules = self._layout.modules.values()
             self.compiled = any(module._compiled_call_impl is not None for _, module in modules)
         with lock:
             if not self.compiled and not self._closed:
-                self._attached = True
+                self.attached = True
                 NEW_CHILD.add(self._on_new_child)
                 FORWARD.add(self._note)
 
     def detach(self) -> None:
         self.listener = None
-        if self._attached:
+        if self.attached:
             with lock:
                 FORWARD.remove(self._note)
                 NEW_CHILD.remove(self._on_new_child)
-                self._attached = False
+                self.attached = False
 
     def close(self) -> None:
         """Detach for good, though the worker may be about to attach."""
@@ -73,8 +76,11 @@ class ForwardHook:
     @untraced
     def _note(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         known = self._layout.modules.get(id(module))
-        if known is not None and (threading.get_ident() == self.thread() or on_autograd_thread()):
-            self.last_call = time.monotonic()
+        if known is not None and (threading.get_ident() == self.thread or on_autograd_thread()):
+            if module.training and torch.is_grad_enabled():
+                self.last_training_call = time.monotonic()
+            else:
+                self.last_other_call = time.monotonic()
             if (listener := self.listener) is not None:
                 listener(known[0], module, inputs, output)
 

@@ -30,15 +30,16 @@ current_node: Callable[[], Any] = getattr(_C, "_current_autograd_node", lambda: 
 # Whether there is a process group, even of one rank.
 has_peers: Callable[[], bool] = getattr(torch.distributed, "is_initialized", bool)
 
+world_size: Callable[..., int] = getattr(torch.distributed, "get_world_size", lambda: 1)
+
 # How many dispatch modes this thread is under. Most tracing is one, so this is a cheap first question.
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 _TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 
 
-def queue_callback(callback: Callable[[], None]) -> None:
-    """Run `callback` at the end of the backward pass in progress."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+# Runs a function at the end of the backward pass in progress.
+queue_callback: Any = getattr(torch.autograd.Variable._execution_engine, "queue_callback", None)
 
 
 def can_follow_backward() -> bool:
@@ -47,7 +48,7 @@ def can_follow_backward() -> bool:
         return (
             isinstance(_C._current_graph_task_id(), int)
             and current_node() is not NotImplemented
-            and callable(torch.autograd.Variable._execution_engine.queue_callback)
+            and callable(queue_callback)
         )
     except Exception as error:
         pass_on_interrupt(error)

@@ -29,22 +29,24 @@ class LayerNames:
     measured: tuple[str, ...]  # `layers`, and the other modules that get figures, in model order
 
     def by_layer(self, values: Floats) -> Floats:
-        """Sum a value for each parameter into one for each layer."""
-        if self._starts is not None:
-            return np.add.reduceat(
-                values, self._starts
-            )  # it keeps the interpreter's lock, as bincount does not
-        return np.bincount(self.owners, values, len(self.layers))  # type: ignore[return-value]
+        """Sum a value for each parameter into one for each layer, along the last axis."""
+        order, starts = self._by_owner
+        return np.add.reduceat(values[..., order], starts, axis=-1) if len(starts) else values
 
     @cached_property
-    def _starts(self) -> NDArray[np.intp] | None:
-        steps = np.diff(self.owners, prepend=-1)
-        return np.flatnonzero(steps) if len(steps) and (steps >= 0).all() else None
+    def _by_owner(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        order = np.argsort(self.owners, kind="stable")
+        return order, np.flatnonzero(np.diff(self.owners[order], prepend=-1))
 
 
 def is_a(module: object, *class_names: str) -> bool:
     """`isinstance` by name, for classes that are optional or slow to import."""
     return any(kind.__name__ in class_names for kind in type(module).__mro__)
+
+
+def local(tensor: Any) -> Any:
+    """A DTensor's shard, and anything else as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def roots_of(model: object) -> dict[str, nn.Module]:
@@ -91,7 +93,6 @@ class Layout:
                     owners.append(layers.setdefault(layer, len(layers)))
             if isinstance(module, nn.Tanh | nn.Sigmoid):
                 measured[layer] = None
-        self.opaque = _opaque_wrapper([module for _, module in found], self.parameters)
         self.names = LayerNames(
             tuple(parameter_names), tuple(layers), np.array(owners, np.intp), tuple(measured)
         )
@@ -146,15 +147,6 @@ class Layout:
         for name, child in module.named_children():
             wraps = name in _WRAPPER_ATTRIBUTES or (name == "module" and is_a(module, *_WRAPPER_CLASSES))
             yield from self._walk(child, path if wraps else _join(path, name))
-
-
-def _opaque_wrapper(modules: list[nn.Module], parameters: list[Tensor]) -> str | None:
-    """The wrapper, if any, under which `.grad` is not the parameter's gradient."""
-    kinds = {kind.__name__ for module in set(map(type, modules)) for kind in module.__mro__}
-    marks = {mark for parameter in parameters for mark in vars(parameter)}
-    if "FullyShardedDataParallel" in kinds or marks & {"_is_flat_param", "_fsdp_flattened"}:
-        return "FSDP1"
-    return "DeepSpeed" if "DeepSpeedEngine" in kinds or marks & {"ds_id", "_hp_mapping"} else None
 
 
 def _tables(module: nn.Module) -> list[dict[str, Any]]:

@@ -2,6 +2,8 @@
 
 import weakref
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,8 @@ from torch.optim import Optimizer
 from gradlens_otel.collectors.copier import Capturing, HostCopier
 from gradlens_otel.collectors.model.layout import Layout
 from gradlens_otel.records import Floats
+
+_rates_of = attrgetter("rates")
 
 
 class OptimizerMask(NamedTuple):
@@ -33,6 +37,9 @@ class Optimizers:
 
     def __init__(self, copier: HostCopier) -> None:
         self._copier = copier
+        self.rates: list[
+            float | Floats
+        ] = []  # of each group's last step, in the order that optimizers first stepped
         # By id. Any thread's optimizer comes here, so these are replaced and never changed.
         self._known: dict[int, _Known] = {}
         self._unrelated: dict[int, _Known] = {}
@@ -53,15 +60,8 @@ class Optimizers:
                         rates.append(rate if type(rate) is float else self._copier.number(rate))
             except Capturing:  # replays call no hook, so the rates that they use stay unknown
                 rates.clear()
+            self.rates = list(chain.from_iterable(map(_rates_of, self._known.values())))
         return known.share
-
-    def learning_rates(self) -> list[float | Floats]:
-        """The rate that each group's last step used, in the order that the optimizers first stepped."""
-        rates = []
-        for known in self._known.values():
-            if known.optimizer() is not None:
-                rates += known.rates
-        return rates
 
     def trained(self, layout: Layout) -> NDArray[np.bool_]:
         """The parameters that belong to any optimizer seen so far."""

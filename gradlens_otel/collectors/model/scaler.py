@@ -42,7 +42,7 @@ class ScalerFinder:
         self.scaler: Any = given
         self.ambiguous = False  # the loop scales its loss, and there are several scalers to choose from
         self._given = given is not None
-        self._searched = self._given
+        self.searched = self._given
         self._copier = copier
         self._thread = thread
 
@@ -59,9 +59,9 @@ class ScalerFinder:
 
     def search(self) -> None:
         """Call during a backward pass. The first time, looks for a scaler if the caller mentions one."""
-        if self._searched:
+        if self.searched:
             return
-        self._searched = True
+        self.searched = True
         # No frame is kept in a variable, or this one would hold itself, and so its callers' gradients.
         # In torch 2.4, collecting such a cycle breaks a DTensor that is still in use.
         callers = [
@@ -83,9 +83,7 @@ class ScalerFinder:
             return False
         found = None
         frame: Any = sys._getframe(1)
-        while is_ours(frame):
-            frame = frame.f_back
-        for _ in range(10):
+        for _ in range(16):  # enough for our own frames, torch's wrappers and a framework's
             # Only these frames' locals are looked at: looking keeps a frame's tensors alive.
             if frame.f_code.co_name == "step" and "_per_optimizer_states" in frame.f_code.co_names:
                 found = frame.f_locals.get("self")
@@ -93,7 +91,7 @@ class ScalerFinder:
             if (frame := frame.f_back) is None:
                 break
         changed = found is not known or self.ambiguous
-        self.scaler, self.ambiguous, self._searched = found, False, True
+        self.scaler, self.ambiguous, self.searched = found, False, True
         return changed
 
 

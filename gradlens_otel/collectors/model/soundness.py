@@ -8,48 +8,55 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from gradlens_otel.collectors.copier import Gathered, HostCopier, is_readable
-from gradlens_otel.collectors.engines.sharding import local
 from gradlens_otel.collectors.gradients.norms import Norms
 from gradlens_otel.collectors.hooks.internals import is_capturing, unobserved
-from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.model.layout import Layout, local
+from gradlens_otel.records import Origin, Sample
 
 
 class Soundness(NamedTuple):
-    layers: list[str]
+    places: list[Origin]  # parameters first, then running statistics
     norms: Gathered
 
-    def ruined_layer(self) -> str | None:
-        bad = np.flatnonzero(~np.isfinite(self.norms.values()))
-        return self.layers[bad[0]] if len(bad) else None
+    def ruined(self, source: str | None = None) -> Origin | None:
+        bad = (self.places[place] for place in np.flatnonzero(~np.isfinite(self.norms.values())))
+        return next((origin for origin in bad if source in (None, origin.source)), None)
+
+    def write(self, sample: Sample) -> None:
+        """It holds no figure."""
 
 
 @unobserved
-def check_weights(layout: Layout, copier: HostCopier) -> Soundness | None:
+def check_weights(layout: Layout, copier: HostCopier, only_statistics: bool = False) -> Soundness | None:
     """Of this rank's shards. Frozen parameters and most buffers are left out: some hold infinity on purpose."""
     if is_capturing():
         return None
-    layout = layout if layout.is_current() else Layout(layout.roots)
+    layout = layout if only_statistics or layout.is_current() else Layout(layout.roots)
     names = layout.names
     found = [
-        (names.layers[owner], parameter)
+        (Origin("weight", names.layers[owner]), parameter)
         for owner, parameter in zip(names.owners.tolist(), layout.parameters, strict=True)
-        if parameter.requires_grad
+        if parameter.requires_grad and not only_statistics
     ]
     found += [
-        (layer, statistic)
+        (Origin("statistics", layer), statistic)
         for layer, module in layout.modules.values()
         if isinstance(module, nn.modules.batchnorm._NormBase)
         for statistic in (module.running_mean, module.running_var)
         if statistic is not None
     ]
-    found = [(layer, local(tensor).detach()) for layer, tensor in found if not is_lazy(tensor)]
-    found = [(layer, tensor) for layer, tensor in found if _holds_values(tensor)]
-    return Soundness([layer for layer, _ in found], Norms(copier)([tensor for _, tensor in found]))
-
-
-def _holds_values(tensor: Tensor) -> bool:
-    """FSDP frees a parameter's memory and leaves its shape."""
-    plain = type(tensor) is Tensor and tensor.layout is torch.strided and is_readable(tensor)
+    found = [(origin, local(tensor)) for origin, tensor in found if is_plain(local(tensor))]
     return (
-        plain and tensor.element_size() > 1 and tensor.numel() > 0 and tensor.untyped_storage().nbytes() > 0
+        Soundness([origin for origin, _ in found], Norms(copier)([one for _, one in found]))
+        if found
+        else None
     )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it has floats that can be read. FSDP frees a parameter's memory and leaves its shape."""
+    if is_lazy(tensor) or (type(tensor) is not nn.Parameter and type(tensor.data) is not Tensor):
+        return False
+    floating = tensor.layout is torch.strided and (tensor.is_floating_point() or tensor.is_complex())
+    sized = floating and tensor.element_size() > 1 and tensor.numel() > 0
+    return sized and is_readable(tensor) and tensor.untyped_storage().nbytes() > 0

@@ -5,16 +5,17 @@ the three, and the sum itself, shrinks it by some factor, and the blame is each 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.copier import Gathered, HostCopier
+from gradlens_otel.collectors.copier import Gathered
 from gradlens_otel.collectors.hooks.taps import Taps, carrier_of
-from gradlens_otel.collectors.signals.activations import measurable
-from gradlens_otel.collectors.signals.dead_units import unit_axis
-from gradlens_otel.collectors.signals.pieces import wide_norm
-from gradlens_otel.guard import Guard
+from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
+from gradlens_otel.collectors.signals.pieces import measurable, unit_axis, wide_norm
+from gradlens_otel.records import Sample
 
 _NEAR_ZERO = 0.02  # the factors' product, above which there is nothing to blame
 _FLOOR = 1e-30
@@ -49,11 +50,13 @@ class BlameSample(NamedTuple):
     entries: list[tuple[str, str, float]]  # what was measured, in which layer, and a factor for it
     values: Gathered
 
-    def figures(self, step: int) -> list[dict[str, Any]]:
+    def write(self, sample: Sample) -> None:
         norms: dict[str, dict[str, float]] = {}
         for (what, layer, factor), value in zip(self.entries, self.values.values().tolist(), strict=True):
             norms.setdefault(what, {})[layer] = value * factor
-        return [{"layer": layer, "step": step} | _split(layer, norms) for layer in self.layers]
+        sample.blames = [
+            {"layer": layer, "step": sample.step} | _split(layer, norms) for layer in self.layers
+        ]
 
 
 def _split(layer: str, norms: dict[str, dict[str, float]]) -> dict[str, Any]:
@@ -85,17 +88,23 @@ def _split(layer: str, norms: dict[str, dict[str, float]]) -> dict[str, Any]:
     return {"shares": {name: abs(loss) / total for name, loss in losses.items()}}
 
 
-class Blame:
-    """Watches one step. Every linear and convolution layer is measured, since they set what is usual."""
+class Blame(Signal):
+    """Watches one step, on request. Every linear and convolution layer is measured, since they set what is usual."""
 
-    def __init__(self, layers: list[str], copier: HostCopier, guard: Guard) -> None:
-        self.layers = layers
-        self._copier = copier
-        self._taps = Taps(guard)
+    name, budgeted = "deep", False
+
+    def __init__(self, around: Surroundings) -> None:
+        self.layers: list[str] = []
+        self._copier, self._asked = around.copier, around.requests.probes
+        self._taps = Taps(around.health.guard(self.name))
         self._norms: dict[tuple[str, str], tuple[Tensor, float]] = {}
         self._seeking: dict[str, tuple[object, int]] = {}  # a layer's autograd node, and calls left to look
 
-    def observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+    def start(self, round: Round, events: Events) -> None:
+        self.layers = list(dict.fromkeys(self._asked.popleft() for _ in range(len(self._asked))))
+        events.forward = self._observe if self.layers else None
+
+    def _observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         fed, out = measurable(inputs), measurable(output)
         if out is None:
             return
@@ -120,13 +129,11 @@ class Blame:
                     weight, lambda gradient: self._note("weight", layer, gradient, fan_in**-0.5)
                 )
 
-    def finish(self) -> BlameSample:
+    def finish(self, layout: Layout) -> Sequence[Pending]:
         entries = [(what, layer, factor) for (what, layer), (_, factor) in self._norms.items()]
-        sample = BlameSample(
-            self.layers, entries, self._copier.gather([norm for norm, _ in self._norms.values()])
-        )
+        norms = [norm for norm, _ in self._norms.values()]
         self.discard()
-        return sample
+        return [BlameSample(self.layers, entries, self._copier.gather(norms))]
 
     def discard(self) -> None:
         self._taps.remove()

@@ -5,16 +5,28 @@ was written. Where no hook sees that input (compiled and scripted code), the sam
 of the layer's weight gradient.
 """
 
+import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.copier import Gathered, HostCopier
+from gradlens_otel import catalog
+from gradlens_otel.collectors.copier import Gathered
 from gradlens_otel.collectors.model.layout import Layout, is_a
-from gradlens_otel.records import Layers
+from gradlens_otel.collectors.signals.base import (
+    ByLayer,
+    Events,
+    GradientOf,
+    Pending,
+    Round,
+    Signal,
+    Surroundings,
+)
+from gradlens_otel.collectors.signals.pieces import CONVOLUTIONS, measurable, unit_axis
 
 ROWS = 256  # with fewer, units that fire rarely look dead
 # GELU, SiLU and their gates never give exactly 0. A unit is dead if its peak is this share of the mean peak...
@@ -26,26 +38,6 @@ _COLUMN_SHARE = 0.002
 # Gradients do not tell how many rows they came from. Failing a count from log(), this many steps stand in.
 _COLUMN_STEPS = 16
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-
-
-def unit_axis(module: nn.Module, fed: Tensor) -> int | None:
-    """The axis of a layer's input along which its units lie; None for other kinds of module."""
-    if isinstance(module, _CONVOLUTIONS):
-        return fed.ndim - len(module.kernel_size) - 1
-    # Transformers' Conv1D is a linear layer with its weight transposed.
-    return fed.ndim - 1 if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D" else None
-
-
-class DeadSample(NamedTuple):
-    layers: list[str]
-    shares: Gathered  # NaN where the window held NaN, or no gradient reached the layer
-
-    def figures(self) -> Layers:
-        shares = self.shares.values()
-        known = ~np.isnan(shares)
-        return Layers(tuple(name for name, ok in zip(self.layers, known, strict=True) if ok), shares[known])
-
 
 @dataclass(slots=True)
 class _Window:
@@ -55,58 +47,65 @@ class _Window:
     reached: Tensor | None = None  # for gradient columns: the largest gradient of the layer's bias
 
 
-class FiringWindows:
-    """A round gives each layer one window. `waiting` is true while some layer needs more rows."""
+class FiringWindows(Signal):
+    """A round gives each layer one window, and goes on for as long as some layer needs more rows."""
 
-    def __init__(self, copier: HostCopier) -> None:
-        self._copier = copier
+    name = "dead_units"
+
+    def __init__(self, around: Surroundings) -> None:
+        self._copier = around.copier
+        self._fixed_pace = around.settings.activations_every is not None
         self._windows: dict[str, _Window] = {}
         self._done: set[str] = set()
         self._hooked: set[str] = set()
         self._fed_now = False
+        self._rows: float | None = None  # for the gradient columns of this step, until they are taken
 
-    @property
-    def waiting(self) -> bool:
-        return bool(self._windows) and self._fed_now
-
-    def start_step(self, new_round: bool) -> None:
-        self._fed_now = False
-        if new_round:
+    def start(self, round: Round, events: Events) -> None:
+        if round.full and not round.lean:
             self._done.clear()
+        if round.full or self.due == 0:
+            self._fed_now, self._rows = False, max(round.rows or 0, 0) or ROWS / _COLUMN_STEPS
+            events.forward, events.gradients = self._observe, self._observe_gradients
 
-    def observe(self, layer: str, module: nn.Module, fed: Tensor | None) -> None:
-        if fed is None or layer in self._done or (axis := unit_axis(module, fed)) is None:
+    def finish(self, layout: Layout) -> Sequence[Pending]:
+        """Gives the share of each layer whose window is full. Windows of one form share their arithmetic."""
+        full = [layer for layer, window in self._windows.items() if window.rows >= ROWS]
+        alike: defaultdict[object, dict[int, _Window]] = defaultdict(dict)
+        for place, one in enumerate(map(self._windows.pop, full)):
+            alike[one.low.shape, one.low.device, one.reached is None][place] = one
+        self._done.update(full)
+        self.due = 0 if self._windows and self._fed_now and not self._fixed_pace else math.inf
+        shares = [(list(some), self._copier.fetch(_shares(list(some.values())))) for some in alike.values()]
+        return [ByLayer(catalog.LAYER_DEAD_UNITS, full, Gathered(len(full), shares))] if full else []
+
+    def _observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if (
+            layer in self._done
+            or (fed := measurable(inputs)) is None
+            or (axis := unit_axis(module, fed)) is None
+        ):
             return
         if layer not in self._hooked:
             self._hooked.add(layer)
-            self._windows.pop(
-                layer, None
-            )  # of gradient columns, from a step whose forward came before the hook
+            self._windows.pop(layer, None)  # of gradient columns, from before the hook came
         if fed.requires_grad:  # otherwise it is data, whose constant features are nobody's fault
             rows = fed[None] if fed.ndim == 1 else fed
             others = [d for d in range(rows.ndim) if d != axis + rows.ndim - fed.ndim]
             self._merge(layer, rows.amin(others), rows.amax(others), fed.numel() // fed.shape[axis])
 
-    def observe_gradients(self, layout: Layout, samples: float | None) -> None:
-        """Cover the layers that the hook did not see. `samples` is the last step's count, if known."""
-        rows = max(samples or 0, 0) or ROWS / _COLUMN_STEPS
+    def _observe_gradients(self, layout: Layout, gradient_of: GradientOf) -> None:
+        """Cover the layers that the hook did not see."""
+        rows, self._rows = self._rows, None
         first = layout.names.layers[0]  # which takes the data
-        for layer, module in layout.modules.values():
+        for layer, module in layout.modules.values() if rows else ():
             if layer == first or layer in self._hooked or layer in self._done:
                 continue
-            if (peaks := _column_peaks(module)) is not None:
-                window = self._merge(layer, peaks, peaks, rows)
-                bias = getattr(module._parameters["bias"], "grad", None) if _has(module, "bias") else None
-                reached = (bias if type(bias) is Tensor else peaks).abs().amax()
+            if (peaks := _column_peaks(module, gradient_of)) is not None:
+                window = self._merge(layer, peaks, peaks, rows or 0)
+                bias = _gradient(module, "bias", gradient_of)
+                reached = (peaks if bias is None else bias).abs().amax()
                 window.reached = reached if window.reached is None else torch.maximum(window.reached, reached)
-
-    def finish(self) -> DeadSample | None:
-        """End the step, and give the share of each layer whose window is full."""
-        full = [layer for layer, window in self._windows.items() if window.rows >= ROWS]
-        if not full:
-            return None
-        self._done.update(full)
-        return DeadSample(full, self._copier.gather([_share(self._windows.pop(layer)) for layer in full]))
 
     def _merge(self, layer: str, low: Tensor, high: Tensor, rows: float) -> _Window:
         self._fed_now = True
@@ -119,36 +118,38 @@ class FiringWindows:
         return window
 
 
-def _share(window: _Window) -> Tensor:
-    low, high = window.low.float(), window.high.float()
+def _shares(windows: list[_Window]) -> Tensor:
+    """NaN where a window held NaN, or no gradient reached the layer."""
+    low, high = (
+        torch.stack([one.low for one in windows]).float(),
+        torch.stack([one.high for one in windows]).float(),
+    )
     peak = torch.maximum(high, -low)
-    mean = peak.mean()
-    known = mean.isfinite()
-    if window.reached is not None:
+    mean = peak.mean(1, keepdim=True)
+    known = mean[:, 0] < math.inf
+    if reached := [one.reached for one in windows if one.reached is not None]:
         dead = peak <= _COLUMN_SHARE * mean
-        known &= window.reached > 0
+        known &= torch.stack(reached) > 0
     else:
         silent = high <= 0
         smooth = (peak < _SMOOTH_SHARE * mean) | (silent & (low > _SMOOTH_FLOOR))
-        dead = torch.where(low.amin() >= 0, silent, smooth)
-    return dead.float().mean().masked_fill_(~known, torch.nan)
+        dead = torch.where(low.amin(1, keepdim=True) >= 0, silent, smooth)
+    return dead.float().mean(1).masked_fill_(~known, torch.nan)
 
 
-def _has(module: Any, parameter: str) -> bool:
-    return parameter in module._parameters
+def _gradient(module: Any, name: str, gradient_of: GradientOf) -> Tensor | None:
+    parameter = dict(module._parameters.items()).get(name)  # a scripted module's table has no get()
+    return None if parameter is None else measurable(gradient_of(parameter))
 
 
-def _column_peaks(module: Any) -> Tensor | None:
+def _column_peaks(module: Any, gradient_of: GradientOf) -> Tensor | None:
     """For each input unit of a layer, the largest magnitude among its weights' gradients."""
     kind = getattr(module, "original_name", "") if isinstance(module, torch.jit.ScriptModule) else ""
     linear = isinstance(module, nn.Linear) or kind.endswith("Linear")
-    convolution = isinstance(module, _CONVOLUTIONS) or kind.startswith(("Conv1d", "Conv2d", "Conv3d"))
-    if not (linear or convolution or is_a(module, "Conv1D")) or not _has(module, "weight"):
+    convolution = isinstance(module, CONVOLUTIONS) or kind.startswith(("Conv1d", "Conv2d", "Conv3d"))
+    if not (linear or convolution or is_a(module, "Conv1D")):
         return None
-    gradient = module._parameters["weight"].grad
-    if type(gradient) is not Tensor or gradient.layout is not torch.strided or gradient.is_complex():
-        return None
-    if not gradient.numel():
+    if (gradient := _gradient(module, "weight", gradient_of)) is None:
         return None
     if linear:
         others = [0]

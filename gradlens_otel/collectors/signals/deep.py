@@ -1,21 +1,20 @@
 """Deep statistics of chosen layers: their inputs, outputs, weights, gradients and output gradients."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from gradlens_otel.collectors.copier import Gathered, HostCopier
+from gradlens_otel.collectors.copier import Gathered
 from gradlens_otel.collectors.hooks.taps import Taps
 from gradlens_otel.collectors.model.layout import Layout
-from gradlens_otel.collectors.model.scaler import ScalerFinder
 from gradlens_otel.collectors.names import NameLimit
-from gradlens_otel.collectors.signals.activations import measurable
+from gradlens_otel.collectors.signals.base import Events, GradientOf, Pending, Round, Signal, Surroundings
+from gradlens_otel.collectors.signals.pieces import measurable
 from gradlens_otel.collectors.signals.statistics import (
     channel_axis,
     implicit_rate,
@@ -25,9 +24,9 @@ from gradlens_otel.collectors.signals.statistics import (
 )
 from gradlens_otel.collectors.signals.weights import form_of
 from gradlens_otel.config import SettingError, suggestion
-from gradlens_otel.guard import Health
-from gradlens_otel.records import Layers
+from gradlens_otel.records import Layers, Sample
 
+EVERY = 100  # steps between two samples, unless a setting says otherwise
 KINDS = ("input", "output", "weight", "gradient", "output_gradient")
 _SCALED = ("gradient", "output_gradient", "implicit_rate")
 _MOST_NAMES = 100  # of users' statistics
@@ -39,14 +38,14 @@ class DeepSample(NamedTuple):
     entries: list[tuple[str, str]]  # series and layer
     values: Gathered
 
-    def figures(self) -> dict[str, Layers]:
+    def write(self, sample: Sample) -> None:
         by_series: defaultdict[str, dict[str, float]] = defaultdict(dict)
         for (series, layer), value in zip(self.entries, self.values.values().tolist(), strict=True):
             by_series[series][layer] = value
-        return {name: Layers(tuple(one), np.array(list(one.values()))) for name, one in by_series.items()}
+        sample.layers |= {name: Layers.of(one) for name, one in by_series.items()}
 
 
-def choose(layout: Layout, patterns: str) -> frozenset[str]:
+def _chosen(layout: Layout, patterns: str) -> frozenset[str]:
     """A name picks any module. A pattern picks those that have parameters, or no children."""
     modules = dict(layout.modules.values())
     plain = [name for name, one in modules.items() if one._parameters or not one._modules]
@@ -59,13 +58,18 @@ def choose(layout: Layout, patterns: str) -> frozenset[str]:
     return frozenset(chosen)
 
 
-class Deep:
+class Deep(Signal):
     """Of a module that is called several times in a step, it measures the first call."""
 
-    def __init__(self, copier: HostCopier, scaler: ScalerFinder, health: Health) -> None:
+    name, budgeted = "deep", False
+
+    def __init__(self, around: Surroundings) -> None:
+        health, settings = around.health, around.settings
+        self._every = settings.deep_every or settings.activations_every or EVERY
+        self._begun = 0
         self.layers: frozenset[str] = frozenset()
         self.statistics: dict[str, list[Statistic]] = {kind: [] for kind in KINDS}
-        self._copier, self._scaler, self._health = copier, scaler, health
+        self._copier, self._scaler, self._health = around.copier, around.scaler, health
         self._taps = Taps(health.guard("deep"))
         self._names = NameLimit("names of statistics", _MOST_NAMES, health.guard("deep"))
         self._found: dict[tuple[str, str], dict[str, Tensor]] = {}  # by kind and layer
@@ -76,7 +80,18 @@ class Deep:
         self._axis: tuple[torch.Size, int] | None = None  # of the last output whose module told
         self._scalers: set[int] = set()
 
-    def observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+    def choose(self, layout: Layout, patterns: str) -> None:
+        self.layers, self.due = _chosen(layout, patterns), 0
+
+    def add_statistic(self, layout: Layout, kind: str, statistic: Statistic) -> None:
+        self.layers, self.due = self.layers or _chosen(layout, "*"), 0
+        self.statistics[kind].append(statistic)
+
+    def start(self, round: Round, events: Events) -> None:
+        if round.steps >= self.due:
+            self._begun, events.forward, events.gradients = round.steps, self._observe, self._after_backward
+
+    def _observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if layer not in self.layers:
             if (out := measurable(output)) is not None:
                 self._channel(module, out)
@@ -92,7 +107,7 @@ class Deep:
             self._measure("output", layer, out, axis)
             self._taps.on_gradient(out, lambda gradient: self._output_gradient(layer, gradient, axis))
 
-    def after_backward(self, layout: Layout) -> None:
+    def _after_backward(self, layout: Layout, gradient_of: GradientOf) -> None:
         for layer, module in layout.modules.values():
             if layer not in self.layers or (weight := _weight_of(module)) is None:
                 continue
@@ -100,7 +115,7 @@ class Deep:
                 continue
             if ("weight", layer) not in self._found:
                 self._measure("weight", layer, values, 0)
-            if (gradient := self._unscaled(weight.grad)) is not None:
+            if (gradient := self._unscaled(gradient_of(weight))) is not None:
                 self._measure("gradient", layer, gradient, 0)
                 self._held[layer] = (
                     weight,
@@ -109,7 +124,8 @@ class Deep:
                     widened(sample_of(gradient)).clone(),
                 )
 
-    def finish(self) -> DeepSample | None:
+    def finish(self, layout: Layout) -> Sequence[Pending]:
+        self.due = self._begun + self._every
         for layer, (weight, form, before, gradient) in self._held.items():
             if form == form_of(weight):
                 change = widened(sample_of(weight.data)) - before
@@ -123,7 +139,7 @@ class Deep:
             for name, value in values.items()
         }
         self.discard()
-        return DeepSample(list(found), self._copier.gather(list(found.values()))) if found else None
+        return [DeepSample(list(found), self._copier.gather(list(found.values())))] if found else []
 
     def discard(self) -> None:
         self._taps.remove()

@@ -4,8 +4,9 @@ Running the model again, even on the meta device, would repeat whatever its Pyth
 the live step would change gradients and drop compiled graphs.
 """
 
+import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,57 +14,62 @@ from torch import Tensor, nn
 
 from gradlens_otel.collectors.hooks.internals import (
     current_backward,
-    is_capturing,
-    is_transformed,
     never_compiled_alone,
 )
 from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
 from gradlens_otel.collectors.signals.products import Formula, formula_of
-from gradlens_otel.guard import Guard
+from gradlens_otel.records import FlopCount, Sample
 from gradlens_otel.tensors import tensors_in
 
 FIRST_COUNTS = 3
 BUDGET = 0.0005  # share of the training time
 
 
-class Count(NamedTuple):
-    """Either a step's FLOPs, or why they cannot be known."""
+class _Counted(NamedTuple):
+    counted: FlopCount
 
-    flops: int | None
-    precision: str | None  # in which most of them ran
-    reason: str = ""
-    detail: str = ""
+    def write(self, sample: Sample) -> None:
+        sample.flops = self.counted
 
 
-class FlopCounter:
+class FlopCounter(Signal):
     """A product counts once the backward pass reaches it, so evaluation and discarded passes do not."""
 
-    def __init__(self, guard: Guard) -> None:
-        self.wanted = True
-        self.counting = False
-        self._guard = guard
+    name, budgeted = "mfu", False
+
+    def __init__(self, around: Surroundings) -> None:
+        settings = around.settings
+        given = settings.flops_per_token or settings.flops_per_sample or settings.flops_per_step
+        self._wanted = not (given and (settings.peak_flops or settings.precision))
+        self._guard, self._hook = around.health.guard(self.name), around.hook
         self._counts = 0
         self._shapeless = False
-        self.seconds = 0.0  # of training, since the last count began
-        self._cost_before = 0.0
-        self._start()
+        self._began = self._cost_before = 0.0
 
-    def begin(self, full: bool) -> None:
+    def start(self, round: Round, events: Events) -> None:
         """Count the coming step, if it is fully sampled and the last count is paid for."""
-        paid_for = self._guard.seconds - self._cost_before <= BUDGET * self.seconds
-        self.counting = full and self.wanted and (self._counts < FIRST_COUNTS or paid_for)
-        if self.counting:
-            self.seconds, self._cost_before = 0.0, self._guard.seconds
+        paid_for = self._guard.seconds - self._cost_before <= BUDGET * (time.monotonic() - self._began)
+        if round.full and self._wanted and (self._counts < FIRST_COUNTS or paid_for):
+            self._began, self._cost_before, events.calls = (
+                time.monotonic(),
+                self._guard.seconds,
+                self._observe,
+            )
             self._start()
 
-    def observe(self, layer: str, module: nn.Module, output: Any, roots: Mapping[str, nn.Module]) -> None:
-        if current_backward() != -1 or is_transformed() or is_capturing():
+    def finish(self, layout: Layout) -> Sequence[Pending]:
+        count = self._count(layout, self._hook.compiled) if self._hook.unbroken else None
+        return [] if count is None else [_Counted(count)]
+
+    def _observe(self, layer: str, module: nn.Module, output: Any) -> None:
+        if current_backward() != -1:
             return
         nodes = [node for tensor in tensors_in(output) if (node := tensor.grad_fn) is not None]
         recording = torch.is_grad_enabled()
         if not nodes and _multiplies(module):
             self._unrecorded.setdefault(layer, module.training or recording)
-        if any(module is root for root in roots.values()):
+        if any(module is root for root in self._hook.roots.values()):
             if recording:
                 self._missed.update(self._unrecorded)
             self._unrecorded.clear()  # a whole pass without gradients is evaluation
@@ -75,14 +81,14 @@ class FlopCounter:
                 if (formula := formula_of(type(node))) is not None:
                     self._await(node, formula)
 
-    def finish(self, layout: Layout, compiled: bool) -> Count | None:
+    def _count(self, layout: Layout, compiled: bool) -> FlopCount | None:
         """None if no backward pass came through the model in this step."""
         reached = list(self._reached.values())
         if self._guard.errors > self._errors_before:
-            return Count(None, None, "not_counted", "counting failed")
+            return FlopCount(None, None, "not_counted", "counting failed")
         if self._shapeless:
-            self.wanted, stored = False, _stored_precision(layout.parameters)
-            return Count(None, stored, "old_torch", "this torch's autograd graph shows no shapes")
+            self._wanted, stored = False, _stored_precision(layout.parameters)
+            return FlopCount(None, stored, "old_torch", "this torch's autograd graph shows no shapes")
         if not reached and not compiled:
             return None
         self._counts += 1
@@ -92,12 +98,12 @@ class FlopCounter:
         most = shares.most_common(1)[0][0] if shares.total() else _stored_precision(layout.parameters)
         missed = [*self._missed, *(layer for layer, training in self._unrecorded.items() if training)]
         if compiled:
-            return Count(None, most, "compiled", "hooks cannot see into compiled code")
+            return FlopCount(None, most, "compiled", "hooks cannot see into compiled code")
         if hidden := [name for name, _, macs in reached if macs is None]:
-            return Count(None, most, "unknown_operation", f"the cost of {hidden[0]} cannot be read")
+            return FlopCount(None, most, "unknown_operation", f"the cost of {hidden[0]} cannot be read")
         if missed:
-            return Count(None, most, "outside_autograd", f"{missed[0]} runs without gradients")
-        return Count(2 * shares.total(), most)
+            return FlopCount(None, most, "outside_autograd", f"{missed[0]} runs without gradients")
+        return FlopCount(2 * shares.total(), most)
 
     def _start(self) -> None:
         self._errors_before = self._guard.errors

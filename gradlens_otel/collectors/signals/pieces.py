@@ -1,17 +1,39 @@
-"""Reductions whose extra memory is bounded, since a training run leaves a GPU no room to spare.
+"""What of a layer can be measured, and reductions whose extra memory is bounded: a run leaves a GPU no room.
 
 On CUDA, `count_nonzero` takes 9 bytes for each element, and most operations copy a tensor to widen it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from gradlens_otel.collectors.copier import widest_float
+from gradlens_otel.collectors.copier import is_readable, widest_float
 
 PIECE = 1 << 21  # elements
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def unit_axis(module: nn.Module, fed: Tensor) -> int | None:
+    """The axis of a layer's input along which its units lie; None for other kinds of module."""
+    if isinstance(module, CONVOLUTIONS):
+        return fed.ndim - len(module.kernel_size) - 1
+    # Transformers' Conv1D is a linear layer with its weight transposed.
+    return fed.ndim - 1 if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D" else None
+
+
+def measurable(value: Any) -> Tensor | None:
+    """The tensor to measure in a module's input or output: the value itself, or the first thing in it."""
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    if isinstance(value, tuple | list) and value:
+        value = value[0]
+    if type(value) is not Tensor or value.layout is not torch.strided or value.is_nested:
+        return None
+    usable = value.is_floating_point() and value.element_size() > 1 and value.numel() and is_readable(value)
+    return value if usable else None
 
 
 def pieces(tensor: Tensor) -> Iterator[Tensor]:

@@ -14,25 +14,25 @@ class Schedule:
     def __init__(self, every: int | None) -> None:
         self.every = every
         self.lean = False  # the round leaves out dead units, which may take many steps
-        self._steps = 0
+        self.steps = 0
         self._round_began = 0
         self._cost_before = 0.0
         self._seconds = 0.0  # of training, since the round began
 
     def is_due(self, step_seconds: float | None, cost: float, on_device: bool) -> bool:
         """Call once after each step. `cost` is all the time that sampling has taken so far."""
-        self._steps += 1
+        self.steps += 1
         self._seconds += step_seconds or 0.0
-        gap = self._steps - self._round_began
+        gap = self.steps - self._round_began
         if self.every is not None:
             due = gap >= self.every
         else:
             paid_for = cost - self._cost_before <= BUDGET * self._seconds
             # The gaps double at first, when figures change fastest.
-            longest = 1 if self._steps < FIRST_STEPS else min(LONGEST_GAP, math.ceil(self._steps / 2))
+            longest = 1 if self.steps < FIRST_STEPS else min(LONGEST_GAP, math.ceil(self.steps / 2))
             due = gap >= longest or (paid_for and (gap >= SHORTEST_DEVICE_GAP or not on_device))
             if due:
                 self.lean = gap >= LONGEST_GAP and not paid_for and not self.lean
         if due:
-            self._round_began, self._cost_before, self._seconds = self._steps, cost, 0.0
+            self._round_began, self._cost_before, self._seconds = self.steps, cost, 0.0
         return due

@@ -1,23 +1,28 @@
 """Weight norms, and the real change that one step makes to a fixed sample of coordinates."""
 
 import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
-from gradlens_otel.collectors.copier import Gathered, HostCopier, is_readable
+from gradlens_otel import catalog
+from gradlens_otel.collectors.copier import Gathered
 from gradlens_otel.collectors.gradients.norms import Norms, flat
-from gradlens_otel.collectors.hooks.internals import is_capturing, unobserved
+from gradlens_otel.collectors.hooks.internals import is_capturing
 from gradlens_otel.collectors.model.layout import LayerNames, Layout
-from gradlens_otel.records import Floats, Layers
+from gradlens_otel.collectors.model.soundness import Soundness, check_weights, is_plain
+from gradlens_otel.collectors.signals.base import Events, GradientOf, Pending, Round, Signal, Surroundings
+from gradlens_otel.records import Floats, Layers, Origin, Sample
 
 # The copy takes at most this much, and this share of the model on top. Smaller models are copied whole.
 _COPY_BYTES = 24 << 20
 _COPY_SHARE = 0.005
+_TOGETHER = 1 << 20  # elements that share a copy, and its calls
 
 
 class WeightNorms(NamedTuple):
@@ -31,20 +36,25 @@ class WeightNorms(NamedTuple):
         squares[self.positions] = np.square(self.norms.values())
         return squares
 
-    def figures(self) -> Layers:
-        return _layers(self.names, self.positions, np.sqrt(self.names.by_layer(self.squares())))
+    def write(self, sample: Sample) -> None:
+        norms = np.sqrt(self.names.by_layer(self.squares()))
+        sample.layers[catalog.LAYER_WEIGHT_NORM.series] = _layers(self.names, self.positions, norms)
 
-    def first_nonfinite(self) -> str | None:
+    def ruined(self, source: str = "weight") -> Origin | None:
         """Frozen parameters are left out: some hold infinite masks on purpose."""
         bad = np.flatnonzero(~np.isfinite(self.norms.values()) & np.array(self.trainable, bool))
-        return self.names.layers[self.names.owners[self.positions[bad[0]]]] if len(bad) else None
+        return (
+            Origin("weight", self.names.layers[self.names.owners[self.positions[bad[0]]]])
+            if len(bad)
+            else None
+        )
 
 
-class Update(NamedTuple):
+class Change(NamedTuple):
     before: WeightNorms
     changes: list[tuple[list[int], list[float], Gathered]]  # positions, 1 / share sampled, the sample's norm
 
-    def figures(self) -> Layers:
+    def write(self, sample: Sample) -> None:
         names = self.before.names
         change, weight = np.zeros((2, len(names.parameters)))
         positions = [position for group, _, _ in self.changes for position in group]
@@ -52,7 +62,8 @@ class Update(NamedTuple):
             change[group] = np.square(norms.values()) * factors
         weight[positions] = self.before.squares()[positions]
         ratios = np.sqrt(names.by_layer(change) / names.by_layer(weight))
-        return _layers(names, [p for p in positions if np.isfinite(ratios[names.owners[p]])], ratios)
+        known = [position for position in positions if np.isfinite(ratios[names.owners[position]])]
+        sample.layers[catalog.LAYER_UPDATE_RATIO.series] = _layers(names, known, ratios)
 
 
 def _layers(names: LayerNames, positions: list[int], values: Floats) -> Layers:
@@ -60,74 +71,104 @@ def _layers(names: LayerNames, positions: list[int], values: Floats) -> Layers:
     return Layers(tuple(names.layers[place] for place in places), values[places])
 
 
-class Weights:
-    """`hold` before an update, `compare` after each optimizer's step, and `finish` for the result."""
+class _Held(NamedTuple):
+    position: int
+    parameter: Tensor
+    stride: int
+    form: object
 
-    def __init__(self, copier: HostCopier) -> None:
-        self._copier = copier
-        self._held: dict[
-            int, tuple[Tensor, int, Tensor, object]
-        ] = {}  # by position: parameter, stride, copy, form
-        self._update: Update | None = None
-        self._norms = Norms(copier)
 
-    @property
-    def holding(self) -> bool:
-        return self._update is not None
+class Weights(Signal):
+    """It copies before the update, and compares after each optimizer's step. An update that is written by hand
+    lies somewhere between this backward and the next."""
 
-    @property
-    def compared(self) -> bool:
-        return self._update is not None and bool(self._update.changes)
+    name = "weights"
 
-    @unobserved
-    def norms(self, layout: Layout) -> WeightNorms | None:
-        if is_capturing():
-            return None
+    def __init__(self, around: Surroundings) -> None:
+        self._copier, self._optimizers = around.copier, around.optimizers
+        self._norms = Norms(around.copier)
+        self._found: list[Pending] = []
+        self._measure = self._logged = False
+        self.discard()
+
+    def start(self, round: Round, events: Events) -> None:
+        self._measure = round.full
+        if round.full or self._change is not None:
+            events.gradients, events.optimizer = self._after_backward, self._compare
+
+    def finish(self, layout: Layout) -> Sequence[Pending]:
+        self._logged = True
+        if self._change is not None and self._change.changes:
+            self._complete(layout)
+        found, self._found = self._found, []
+        return found
+
+    def discard(self) -> None:
+        self._change: Change | None = None
+        self._copies: list[tuple[list[_Held], Tensor]] = []
+        self._waiting: set[int] = set()  # positions
+
+    def _after_backward(self, layout: Layout, gradient_of: GradientOf) -> None:
+        if self._change is not None and self._logged and not self._optimizers.trained(layout).any():
+            self._complete(layout)
+        if not self._measure:
+            return
+        self._measure = False
         positions = [i for i, parameter in enumerate(layout.parameters) if is_plain(parameter)]
         parameters = [layout.parameters[position] for position in positions]
-        norms = self._norms(parameters)
-        return WeightNorms(layout.names, positions, [p.requires_grad for p in parameters], norms)
+        before = WeightNorms(
+            layout.names, positions, [p.requires_grad for p in parameters], self._norms(parameters)
+        )
+        statistics: Soundness | None = check_weights(layout, self._copier, only_statistics=True)
+        self._found += [before] if statistics is None else [before, statistics]
+        if self._change is None or not self._change.changes:
+            self._hold(layout, before)
 
-    @unobserved
-    def hold(self, layout: Layout, before: WeightNorms) -> None:
+    def _hold(self, layout: Layout, before: WeightNorms) -> None:
+        self.discard()
         trainable = {p: layout.parameters[p] for p in before.positions if layout.parameters[p].requires_grad}
         limit = _bytes_for_each([parameter.nbytes for parameter in trainable.values()])
-        self._held, self._update = {}, Update(before, [])
-        for position, parameter in trainable.items():
-            stride = _stride(parameter, limit)
-            self._held[position] = (
-                parameter,
-                stride,
-                _sample(parameter, stride).clone(),
-                form_of(parameter),
-            )
+        held = [_Held(place, one, _stride(one, limit), form_of(one)) for place, one in trainable.items()]
+        self._copies = [(group, torch.cat(list(map(_sample, group)))) for group in _groups(held)]
+        self._change, self._waiting, self._logged = Change(before, []), set(trainable), False
 
-    @unobserved
-    def compare(self, mask: NDArray[np.bool_]) -> None:
-        if self._update is None or len(mask) != len(self._update.before.names.parameters):
+    def _compare(self, mask: NDArray[np.bool_]) -> None:
+        if self._change is None or len(mask) != len(self._change.before.names.parameters):
             return
         if is_capturing():
             return self.discard()
-        held = {position: self._held.pop(position) for position in list(self._held) if mask[position]}
-        positions, factors, changes = [], [], []
-        for position, (parameter, stride, copy, form) in held.items():
-            if form != form_of(parameter):
-                continue
-            positions.append(position)
-            changes.append(copy.sub_(_sample(parameter, stride)))
-            factors.append(parameter.numel() / copy.numel())
-        if positions:
-            self._update.changes.append((positions, factors, Norms(self._copier)(changes)))
+        turn = self._waiting.intersection(np.flatnonzero(mask).tolist())
+        self._waiting -= turn
+        compared, changes = [], []
+        for group, copy in self._copies:
+            if any(one.position in turn for one in group) and all(
+                one.form == form_of(one.parameter) for one in group
+            ):
+                now = list(map(_sample, group))
+                pieces = copy.split([len(one) for one in now])
+                if len(chosen := [i for i, one in enumerate(group) if one.position in turn]) == len(group):
+                    copy.sub_(now[0] if len(now) == 1 else torch.cat(now))
+                else:
+                    torch._foreach_sub_([pieces[i] for i in chosen], [now[i] for i in chosen])
+                compared += [group[i] for i in chosen]
+                changes += [pieces[i] for i in chosen]
+        if compared:
+            factors = [
+                one.parameter.numel() / len(change) for one, change in zip(compared, changes, strict=True)
+            ]
+            self._change.changes.append(
+                ([one.position for one in compared], factors, Norms(self._copier)(changes))
+            )
 
-    def finish(self, trained: NDArray[np.bool_]) -> Update | None:
-        """`trained` marks the parameters of known optimizers. One that had no turn says nothing of them."""
-        self.compare(~trained)
-        update = self._update
+    def _complete(self, layout: Layout) -> None:
+        """An optimizer that had no turn says nothing of its parameters."""
+        self._compare(~self._optimizers.trained(layout))
+        self._found += [] if self._change is None else [self._change]
         self.discard()
-        return update
 
-    def discard(self) -> None:
-        self._held, self._update = {}, None
+    @property
+    def due(self) -> float:  # type: ignore[override]
+        return math.inf if self._change is None else 0
 
 
 def form_of(parameter: Tensor) -> object:
@@ -135,11 +176,17 @@ def form_of(parameter: Tensor) -> object:
     return parameter.shape, parameter.stride(), parameter.dtype, parameter.device
 
 
-def is_plain(parameter: Tensor) -> bool:
-    if is_lazy(parameter) or type(parameter.data) is not Tensor or parameter.layout is not torch.strided:
-        return False
-    floating = parameter.is_floating_point() or parameter.is_complex()
-    return floating and parameter.element_size() > 1 and parameter.numel() > 0 and is_readable(parameter)
+def _groups(held: list[_Held]) -> Iterator[list[_Held]]:
+    for _, alike in groupby(held, key=lambda one: (one.parameter.dtype, one.parameter.device)):
+        group: list[_Held] = []
+        size = 0
+        for one in alike:
+            if size >= _TOGETHER:
+                yield group
+                group, size = [], 0
+            group.append(one)
+            size += one.parameter.numel() // one.stride
+        yield group
 
 
 def _bytes_for_each(sizes: list[int]) -> float:
@@ -154,11 +201,12 @@ def _bytes_for_each(sizes: list[int]) -> float:
 
 def _stride(parameter: Tensor, limit: float) -> int:
     """Coprime to the size, so that the sample meets every row and column alike."""
-    stride = max(1, math.ceil(parameter.nbytes / limit))
+    stride = max(1, math.ceil(parameter.nbytes / limit), math.ceil(parameter.numel() / _TOGETHER / 2))
     while math.gcd(stride, parameter.numel()) != 1:
         stride += 1
     return stride
 
 
-def _sample(parameter: Tensor, stride: int) -> Tensor:
-    return parameter.detach() if stride == 1 else flat(parameter.detach())[::stride]
+def _sample(held: _Held) -> Tensor:
+    elements = held.parameter if held.parameter.ndim == 1 else flat(held.parameter)
+    return elements if held.stride == 1 else elements[:: held.stride]

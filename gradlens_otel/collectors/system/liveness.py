@@ -15,7 +15,7 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 
 
 class Liveness:
-    """Its forward passes are progress too, so a long validation that nobody declared is no stall."""
+    """Updates and forward passes are progress too, so a long validation that nobody declared is no stall."""
 
     def __init__(self, phases: Phases, hook: ForwardHook) -> None:
         self._phases = phases
@@ -25,10 +25,14 @@ class Liveness:
 
     def activity(self, now: float, stall_limit: float) -> Activity:
         position = self._phases.position
-        progress = max(position.progress, self._hook.last_call, self._moved)
+        # A loop that skips every batch makes training passes too, so those only earn it a declared phase's time.
+        training = now - self._hook.last_training_call < _OVERDUE * stall_limit
+        if not training:
+            self._moved = max(self._moved, self._hook.last_other_call, self._hook.last_training_call)
+        progress = max(position.progress, self._hook.last_update, self._moved)
         if position.phase == PAUSED or now - progress < _OVERDUE * stall_limit:
             return Activity(position.phase, position.declared, progress)
-        frames = stack_of(self._hook.thread())
+        frames = stack_of(self._hook.thread)
         compiling = any(_module(frame) in _COMPILER for frame in frames)
         if not compiling:
             self._hook.attach()  # the training thread takes it off at its next step
@@ -40,7 +44,9 @@ class Liveness:
         if seen != self._last_seen and (self._hook.compiled or _COMPILER in (seen, self._last_seen)):
             progress = self._moved = now
         self._last_seen = seen
-        return Activity(position.phase, position.declared or compiling, progress, _location(frames))
+        return Activity(
+            position.phase, position.declared or compiling or training, progress, _location(frames)
+        )
 
 
 def _module(frame: FrameType) -> str:

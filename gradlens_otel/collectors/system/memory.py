@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-from collections import deque
 from typing import NamedTuple
 
 import psutil
@@ -26,24 +25,6 @@ class Memory(NamedTuple):
     host: float  # resident, without the pages of mapped files, which the kernel drops when it needs room
     device: float | None  # allocated, over all devices
     series: dict[Metric, Series]
-
-
-class Readings:
-    """Keeps each reading until the step after it is judged, which on a device may be much later."""
-
-    def __init__(self) -> None:
-        self._waiting: deque[tuple[float, float, float | None]] = deque(maxlen=4096)
-
-    def add(self, time: float, memory: Memory | None) -> None:
-        if memory is not None:
-            self._waiting.append((time, memory.host, memory.device))
-
-    def take(self, time: float) -> tuple[float | None, float | None]:
-        """The host's and the devices' memory at the last reading before `time`. Each is given once."""
-        host = device = None
-        while self._waiting and self._waiting[0][0] <= time:
-            _, host, device = self._waiting.popleft()
-        return host, device
 
 
 _process = functools.cache(psutil.Process)

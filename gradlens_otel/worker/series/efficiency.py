@@ -3,57 +3,56 @@
 import logging
 import math
 from collections import deque
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 import torch
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
-from gradlens_otel.collectors.collection import Collection
-from gradlens_otel.collectors.signals.flops import Count
-from gradlens_otel.collectors.step import Step
+from gradlens_otel.collectors.requests import LoopState
 from gradlens_otel.collectors.system.peaks import peak_flops
 from gradlens_otel.config import Settings
 from gradlens_otel.guard import Health
-from gradlens_otel.records import Series
-from gradlens_otel.worker.figures import Figures
+from gradlens_otel.records import FlopCount, Sample, Series
+from gradlens_otel.worker.consumer import Consumer
 
 WINDOW = 60  # seconds
 AGREEMENT = 1.1  # between the latest counts, for them to stand for the steps that are not counted
 _OWN_FIGURE = "Set flops_per_token, flops_per_sample or flops_per_step; gl.profile() gives each."
 
 
-class Efficiency:
+class Efficiency(Consumer):
     """Each step's FLOPs are a figure for one token, sample or step, times the step's size."""
 
-    def __init__(self, collection: Collection, settings: Settings, health: Health) -> None:
+    def __init__(self, loop: Callable[[], LoopState], settings: Settings, health: Health) -> None:
         given = {"tokens": settings.flops_per_token, "samples": settings.flops_per_sample}
         given["steps"] = settings.flops_per_step
         self._given = {unit: flops for unit, flops in given.items() if flops is not None}
         self._rates = dict(self._given)  # by unit, the best first
         self._counted: deque[dict[str, float]] = deque(maxlen=3)
         self._why_no_rate = ("not_counted", f"no backward pass through the model was seen. {_OWN_FIGURE}")
-        self._collection, self._settings = collection, settings
+        self._loop, self._settings = loop, settings
         self._precision = settings.precision
         self._guard = health.guard("mfu")
-        self._window: deque[list[float]] = deque(
-            maxlen=WINDOW
-        )  # a second, with its FLOPs and its steps' time
+        self._window: deque[list[float]] = deque(maxlen=WINDOW)  # a second, its FLOPs, its steps' time
         self._last_seconds = 0.0
         self._peak = settings.peak_flops
         self._looked_up: object = None
         self._why_no_peak = ("", "")
-        collection.flops.wanted = not (self._given and (self._peak or self._precision))
 
-    def add(self, step: Step, figures: Figures) -> None:
-        sizes = {"tokens": figures.tokens, "samples": figures.samples, "steps": 1}
-        if step.sampled is not None and step.sampled.flops is not None:
-            self._learn(step.sampled.flops, sizes)
-        if step.seconds is None:
-            return
+    def add(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            sizes = {"tokens": sample.tokens, "samples": sample.samples, "steps": 1}
+            if sample.flops is not None:
+                self._learn(sample.flops, sizes)
+            if sample.step_seconds is not None:
+                self._count(int(sample.time or 0), sample.step_seconds, sizes)
+
+    def _count(self, second: int, seconds: float, sizes: dict[str, float | None]) -> None:
         for unit, rate in self._rates.items():
             if (size := sizes[unit]) is not None and 0 <= size < math.inf:
-                self._note(int(step.time), rate * size, step.seconds)
+                self._note(second, rate * size, seconds)
                 return
         self._window.clear()
         if self._rates:
@@ -87,7 +86,7 @@ class Efficiency:
         latest[1] += flops
         latest[2] += seconds
 
-    def _learn(self, count: Count, sizes: dict[str, float | None]) -> None:
+    def _learn(self, count: FlopCount, sizes: dict[str, float | None]) -> None:
         self._precision = self._settings.precision or count.precision
         if self._given:
             return
@@ -105,7 +104,7 @@ class Efficiency:
         self._why_no_rate = ("steps_vary", why)
 
     def _find_peak(self) -> None:
-        devices, precision = self._collection.devices, self._precision
+        devices, precision = self._loop().devices, self._precision
         if self._settings.peak_flops is None and self._looked_up != (devices, precision):
             self._looked_up, self._peak = (devices, precision), None
             names = [torch.cuda.get_device_name(device) for device in sorted(devices)]

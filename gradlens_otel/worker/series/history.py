@@ -1,14 +1,14 @@
 """What `get_stats()` and `get_history()` give: gradlens's keys, and a few more."""
 
-import math
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gradlens_otel.collectors.gradients.reading import Selection
-from gradlens_otel.records import Floats
-from gradlens_otel.worker.figures import Figures
+from gradlens_otel.records import Floats, Sample
+from gradlens_otel.worker.consumer import Consumer
 
 MOST_STEPS = 10_000
 MOST_NUMBERS = 1_000_000  # so a model with many parameters keeps fewer steps
@@ -18,18 +18,19 @@ class _Entry(NamedTuple):
     step: int | None
     loss: float | None
     norm: float | None
-    selection: Selection | None
+    names: tuple[str, ...]  # of the parameters
+    present: NDArray[np.bool_] | None
     start: int  # of its squares in the ring
     nan_alert: str | None
     relu_zeros: dict[str, float]
-    custom: dict[str, float]
+    custom: dict[str, float] | None
 
     def stats(self, ring: Floats) -> dict[str, Any]:
         norms = {}
-        if self.selection is not None:
-            squares = ring[self.start : self.start + len(self.selection.present)]
-            shown = self.selection.present & np.isfinite(squares)
-            values = zip(self.selection.names.parameters, np.sqrt(squares).tolist(), shown, strict=True)
+        if self.present is not None:
+            squares = ring[self.start : self.start + len(self.names)]
+            shown = self.present & np.isfinite(squares)
+            values = zip(self.names, np.sqrt(squares).tolist(), shown, strict=True)
             norms = {name: norm for name, norm, show in values if show}
         return {
             "step": self.step,
@@ -38,14 +39,14 @@ class _Entry(NamedTuple):
             "grad_norm": norms,
             "dead_neuron_pct": dict(self.relu_zeros),
             "nan_alert": self.nan_alert,
-            "custom_metrics": dict(self.custom),
+            "custom_metrics": dict(self.custom or {}),
         }
 
 
-_NOTHING = _Entry(None, None, None, None, 0, None, {}, {})
+_NOTHING = _Entry(None, None, None, (), None, 0, None, {}, None)
 
 
-class History:
+class History(Consumer):
     """The latest steps, one entry for each `log()`. Dicts are built only when asked for.
 
     The numbers share one array. Thousands of small ones would lie between the trainer's tensors on the heap,
@@ -56,29 +57,43 @@ class History:
         self._entries: deque[_Entry] = deque()
         self._ring: Floats = np.empty(0)
         self._width = self._end = 0
+        self._relu_zeros: dict[str, float] = {}
 
     def copy(self) -> "History":
         other = History()
         other._entries, other._ring = self._entries.copy(), self._ring.copy()
         return other
 
-    def add(self, figures: Figures, relu_zeros: dict[str, float]) -> None:
-        sample, gradient = figures.sample, figures.gradient
-        alert = "Loss" if sample.loss is not None and not math.isfinite(sample.loss) else None
-        norm, selection, start = None, None, 0
-        if gradient is not None:
-            norm, squares = sample.gradient_norm, gradient.squares
-            if norm is not None and not math.isfinite(norm):
-                bad = ~np.isfinite(squares)
-                first = next((position for position in gradient.reading.fired if bad[position]), bad.argmax())
-                alert = f"Gradient@{gradient.selection.names.parameters[first]}"
-            selection, start = gradient.selection, self._keep(squares)
-        self._entries.append(
-            _Entry(sample.step, sample.loss, norm, selection, start, alert, relu_zeros, figures.custom)
-        )
-        size = self._width + len(figures.custom) + len(relu_zeros) + 1
-        while len(self._entries) > min(MOST_STEPS, max(1, MOST_NUMBERS // size)):
+    def add(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            if sample.new_round:
+                self._relu_zeros = sample.relu_zeros or {}
+            if sample.wall_time is None:
+                continue
+            alert, norm, start = "Loss" if "loss" in sample.nonfinite else None, None, 0
+            names, present, squares, first_bad = sample.parameters or ((), None, None, None)
+            if squares is not None:
+                norm, start = sample.gradient_norm, self._keep(squares)
+                alert = f"Gradient@{first_bad}" if first_bad else alert
+            self._entries.append(
+                _Entry(
+                    sample.step,
+                    sample.loss,
+                    norm,
+                    names,
+                    present,
+                    start,
+                    alert,
+                    self._relu_zeros,
+                    sample.custom,
+                )
+            )
+        size = self._width + len(samples[-1].custom or ()) + len(self._relu_zeros) + 1
+        for _ in range(len(self._entries) - min(MOST_STEPS, max(1, MOST_NUMBERS // size))):
             self._entries.popleft()
+
+    def forget(self) -> None:
+        self._relu_zeros = {}
 
     def stats(self, step: int) -> dict[str, Any]:
         """The figures of `step`. They are absent if it is not the last one here."""
@@ -105,8 +120,8 @@ class History:
         old, entries = self._ring, list(self._entries)[-rows:]
         self._ring, self._width, self._end = np.empty(rows * width), width, 0
         self._entries = deque(
-            entry._replace(start=self._keep(old[entry.start : entry.start + len(entry.selection.present)]))
-            if entry.selection is not None
+            entry._replace(start=self._keep(old[entry.start : entry.start + len(entry.names)]))
+            if entry.present is not None
             else entry
             for entry in entries
         )

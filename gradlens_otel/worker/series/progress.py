@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter, deque
+from collections.abc import Sequence
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
-from gradlens_otel.records import Series
-from gradlens_otel.worker.figures import Figures
+from gradlens_otel.guard import Guard
+from gradlens_otel.records import Sample, Series
+from gradlens_otel.worker.consumer import Consumer
 
 PEAK_SECONDS = 120
 MOST_CUSTOM = 50
@@ -14,21 +16,23 @@ MOST_GROUPS = 16  # of learning rates
 _SOURCES = ("loss", "gradient", "weight")
 
 
-class Totals:
+class Totals(Consumer):
     """Counts that no step may miss. One thread adds to them, and any may read."""
 
     def __init__(self) -> None:
         self.counts: dict[str, float] = dict.fromkeys(("steps", "skipped", *_SOURCES), 0)
 
-    def add(self, figures: Figures) -> None:
+    def add(self, samples: Sequence[Sample]) -> None:
         counts = self.counts
-        counts["steps"] += figures.logged
-        counts["skipped"] += figures.sample.skipped
-        for source in figures.nonfinite:
-            counts[source] += 1
-        for name, amount in (("samples", figures.samples), ("tokens", figures.tokens)):
-            if amount is not None and 0 <= amount < math.inf:
-                counts[name] = counts.get(name, 0) + amount
+        for sample in samples:
+            counts["steps"] += sample.wall_time is not None
+            counts["skipped"] += sample.skipped
+            for source in sample.nonfinite:
+                counts[source] += 1
+            if sample.samples is not None and 0 <= sample.samples < math.inf:
+                counts["samples"] = counts.get("samples", 0) + sample.samples
+            if sample.tokens is not None and 0 <= sample.tokens < math.inf:
+                counts["tokens"] = counts.get("tokens", 0) + sample.tokens
 
 
 def total_series(*totals: Totals) -> dict[Metric, Series]:
@@ -44,29 +48,32 @@ def total_series(*totals: Totals) -> dict[Metric, Series]:
     return series | {metric: {(): counts[name]} for metric, name in amounts if name in counts}
 
 
-class Progress:
-    def __init__(self) -> None:
-        self.too_many_custom = False
-        self._logged: Figures | None = None
-        self._latest: Figures | None = None
+class Progress(Consumer):
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._logged: Sample | None = None
+        self._latest: Sample | None = None
         self._custom: dict[str, float] = {}
         self._peaks: deque[tuple[int, float]] = deque(maxlen=PEAK_SECONDS + 1)  # one for each second
 
-    def add(self, figures: Figures) -> None:
-        self._latest = figures
-        if figures.logged:
-            self._logged = figures
-        for name, value in figures.custom.items():
-            if name in self._custom or len(self._custom) < MOST_CUSTOM:
-                self._custom[name] = value
-            else:
-                self.too_many_custom = True
-        norm, time = figures.sample.gradient_norm, figures.sample.time
-        if figures.gradient and norm is not None and time is not None and norm < math.inf:
-            if not self._peaks or self._peaks[-1][0] != int(time):
-                self._peaks.append((int(time), norm))
-            elif norm > self._peaks[-1][1]:
-                self._peaks[-1] = (int(time), norm)
+    def add(self, samples: Sequence[Sample]) -> None:
+        self._latest = samples[-1]
+        for sample in samples:
+            if sample.wall_time is not None:
+                self._logged = sample
+            for name, value in sample.custom.items() if sample.custom else ():
+                if name in self._custom or len(self._custom) < MOST_CUSTOM:
+                    self._custom[name] = value
+                else:
+                    self._guard.say_once(
+                        "custom", f"only the first {MOST_CUSTOM} names in metrics= are exported."
+                    )
+            norm, second = sample.gradient_norm, int(sample.time or 0)
+            if sample.parameters and norm is not None and norm < math.inf:
+                if not self._peaks or self._peaks[-1][0] != second:
+                    self._peaks.append((second, norm))
+                elif norm > self._peaks[-1][1]:
+                    self._peaks[-1] = (second, norm)
 
     def forget(self) -> None:
         self._logged, self._latest, self._custom = None, None, {}
@@ -75,14 +82,14 @@ class Progress:
         values: dict[Metric, float | None] = {}
         series: dict[Metric, Series] = {}
         if (logged := self._logged) is not None:
-            values[catalog.STEP], values[catalog.LAST_STEP] = logged.sample.step, logged.wall_time
-            values[catalog.LOSS] = logged.sample.loss
+            values[catalog.STEP], values[catalog.LAST_STEP] = logged.step, logged.wall_time
+            values[catalog.LOSS] = logged.loss
             rates = enumerate(logged.learning_rates[:MOST_GROUPS])
             series[catalog.LEARNING_RATE] = {(str(group),): rate for group, rate in rates}
             series[catalog.CUSTOM] = {(name,): value for name, value in self._custom.items()}
         if (latest := self._latest) is not None:
-            values[catalog.LOSS_SCALE] = latest.sample.loss_scale
-            values[catalog.GRADIENT_NORM] = latest.sample.gradient_norm if latest.gradient else None
+            values[catalog.LOSS_SCALE] = latest.loss_scale
+            values[catalog.GRADIENT_NORM] = latest.gradient_norm if latest.parameters else None
         recent = (norm for second, norm in self._peaks if second >= now - PEAK_SECONDS - 1)
         values[catalog.GRADIENT_NORM_MAX] = max(recent, default=None)
         return series | {metric: {(): value} for metric, value in values.items() if value is not None}

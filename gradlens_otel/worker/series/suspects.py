@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import deque
+from collections.abc import Sequence
 
 from gradlens_otel.catalog import BLOW_UPS
 from gradlens_otel.records import Incident, Sample
@@ -14,9 +15,8 @@ class Suspects:
     def __init__(self) -> None:
         self._losses: deque[tuple[int, float]] = deque(maxlen=500)
 
-    def add(self, sample: Sample) -> None:
-        if sample.loss is not None:
-            self._losses.append((sample.step, sample.loss))
+    def add(self, samples: Sequence[Sample]) -> None:
+        self._losses += ((sample.step, sample.loss) for sample in samples if sample.loss is not None)
 
     def verdict(self, incident: Incident) -> bool | None:
         """Whether the loss at the onset was non-finite or outlying. None if that cannot be told."""

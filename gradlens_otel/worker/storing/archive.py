@@ -1,6 +1,7 @@
 """The worker's side of the run store: it takes over from the last attempt, and cuts batches."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +19,8 @@ from gradlens_otel.history.store.place import share_of
 from gradlens_otel.history.store.samples import samples_of
 from gradlens_otel.history.store.store_thread import StoreThread
 from gradlens_otel.history.store.tables import middle
-from gradlens_otel.records import Identity, Incident, Series
-from gradlens_otel.worker.figures import Figures
+from gradlens_otel.records import Identity, Incident, Sample, Series
+from gradlens_otel.worker.consumer import Consumer
 from gradlens_otel.worker.inbox import emptied
 from gradlens_otel.worker.storing.recorder import MOST_METRICS, PendingRows
 from gradlens_otel.worker.storing.recordings import Recordings
@@ -30,7 +31,7 @@ _HEARTBEAT = 4.0  # that, and the worker's turn
 _BASELINE_SECONDS = 60.0  # the longest between two saves of the detectors' state
 
 
-class Archive:
+class Archive(Consumer):
     """Without a store, it still keeps the recordings for `explain()`, and counts goodput."""
 
     def __init__(
@@ -81,14 +82,17 @@ class Archive:
             except Exception as error:
                 self._guard.count(ValueError(f"the stored baselines are damaged, and start again: {error!r}"))
 
-    def add(self, figures: Figures) -> None:
-        sample = figures.sample
-        if figures.gradient is None and sample.gradient_norm is not None:  # one shard's, and not the model's
-            sample = replace(sample, gradient_norm=None, gradients=None, gradient_cosine=None)
-        self._step, self._news = sample.step, True
-        self.recordings.add(sample)
+    def add(self, samples: Sequence[Sample]) -> None:
+        samples = [
+            one
+            if one.parameters or one.gradient_norm is None  # or else it is one shard's, and not the model's
+            else replace(one, gradient_norm=None, gradients=None, gradient_cosine=None)
+            for one in samples
+        ]
+        self._step, self._news = samples[-1].step, True
+        self.recordings.add(samples)
         if self._recorder is not None:
-            self._recorder.add(figures, sample)
+            self._recorder.add(samples)
 
     def mark(self, tags: dict[str, object]) -> None:
         if self._recorder is not None:
@@ -108,7 +112,7 @@ class Archive:
         self.recordings.facts.setdefault(incident.number, {}).update(facts)
         self.note(incident, False, None)
 
-    def tick(self, now: float, course: Course) -> None:
+    def flush_if_due(self, now: float, course: Course) -> None:
         urgent = self._changed or self._judge.checkpoints.changed or course.state != self._state
         if now - self._cut >= (0.5 if urgent else BATCH_SECONDS if self._news else _IDLE_SECONDS):
             self.flush(now, course)
@@ -119,8 +123,6 @@ class Archive:
             return
         if final:
             recorder.end_stretch()
-        if recorder.too_many_metrics:
-            self._guard.say_once("metrics", f"only the first {MOST_METRICS} names in metrics= are stored.")
         progress: dict[str, Any] = {"last_step": self._step, "redone_steps": judge.trail.redone}
         progress |= {"doubt": course.doubt, "state": course.state}
         if course.failure is not None:
@@ -128,6 +130,8 @@ class Archive:
         self._state = course.state
         attempt = replace(self._attempt, updated=time.time(), goodput=self.goodput(now), **progress)
         batch = Batch(attempt, recorder.take_tables(), marks=recorder.take_marks())
+        if recorder.too_many_metrics:
+            self._guard.say_once("metrics", f"only the first {MOST_METRICS} names in metrics= are stored.")
         incidents = self._changed | {incident.number: incident for incident in judge.open_incidents()}
         facts = self.recordings.facts
         batch.incidents = {number: (one, dict(facts.get(number, ()))) for number, one in incidents.items()}

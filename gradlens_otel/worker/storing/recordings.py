@@ -2,9 +2,11 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gradlens_otel.catalog import FIELDS, LAYER_GRADIENT_NORM
 from gradlens_otel.history.store.batch import Recording
 from gradlens_otel.history.store.samples import table_of
 from gradlens_otel.history.store.schema import STEPS
@@ -14,12 +16,6 @@ from gradlens_otel.records import Incident, Sample
 BEFORE, AFTER = 200, 50  # steps before the onset, and after the detection
 _RING = 1300  # a plateau, the slowest to be found, takes 1,000 steps
 _KEPT_BYTES = 32 << 20  # of recordings in memory, for explain()
-_SAMPLED = {
-    "weight_norm": "weight_norms",
-    "update_ratio": "update_ratios",
-    "activation_rms": "activation_rms",
-    "dead_units": "dead_units",
-}
 
 
 @dataclass
@@ -37,10 +33,11 @@ class Recordings:
         self._done: dict[int, Recording] = {}
         self._unsaved: set[int] = set()
 
-    def add(self, sample: Sample) -> None:
-        if self._open:
-            self._extend(sample)
-        self._ring.append(sample)
+    def add(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            if self._open:
+                self._extend(sample)
+            self._ring.append(sample)
 
     def begin(self, incident: Incident, own_loss: bool | None) -> None:
         """Call after the sample that opened the incident, or made it graver, was added."""
@@ -103,8 +100,9 @@ class Recordings:
 
 def _tables(samples: list[Sample]) -> Recording:
     tables = {STEPS: table_of(samples)}
-    for series, name in {"gradient_norm": "gradients", **_SAMPLED}.items():
-        tables[series] = stacked(
-            (one.step, layers) for one in samples if (layers := getattr(one, name)) is not None
-        )
+    for series in (field.series for field in FIELDS.values() if field.recorded):
+        tables[series] = stacked((one.step, one.layers[series]) for one in samples if series in one.layers)
+    tables[LAYER_GRADIENT_NORM.series] = stacked(
+        (one.step, one.gradients) for one in samples if one.gradients
+    )
     return {series: table for series, table in tables.items() if table.values.size}

@@ -1,0 +1,86 @@
+"""Every figure that is kept by step, declared once. The series, the store and the page loop over these."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gradlens_otel.catalog.metrics import Gauge
+
+
+@dataclass(frozen=True, eq=False)
+class Field(Gauge):
+    """A figure of each layer. It is its own metric, and `series` names it in samples and in the store."""
+
+    labels: tuple[str, ...] = ("layer",)
+    series: str = ""
+    joined: Literal["norm", "max", "min"] = "max"  # how a group of layers gets one value
+    recorded: bool = False  # around an incident, as evidence
+    rounds: int = 1  # of sampling, for which a value stands unless it is renewed
+    steps: int = 0  # and at least this many steps, times `activations_every`
+
+
+LAYER_GRADIENT_NORM = Field(
+    "gradlens.layer.gradient.norm",
+    "L2 norm of the layer's gradient in the last step.",
+    series="gradient_norm",
+    joined="norm",
+    recorded=True,
+)
+LAYER_DEAD_UNITS = Field(
+    "gradlens.layer.dead_units.ratio",
+    "Share of the units feeding the layer that never fired over a window of at least 256 rows.",
+    "1",
+    series="dead_units",
+    recorded=True,
+    rounds=4,
+    steps=1000,  # a round may bring a window one row
+)
+LAYER_SPARSITY = Field(
+    "gradlens.layer.sparsity.ratio",
+    "Share of exact zeros in the layer's input, sampled. About half is healthy after a ReLU.",
+    "1",
+    series="sparsity",
+)
+LAYER_ACTIVATION_RMS = Field(
+    "gradlens.layer.activation.rms",
+    "Root mean square of the layer's output, sampled.",
+    series="activation_rms",
+    recorded=True,
+)
+LAYER_ACTIVATION_MAX = Field(
+    "gradlens.layer.activation.max",
+    "Largest magnitude in the layer's output, sampled.",
+    series="activation_max",
+)
+LAYER_SATURATION = Field(
+    "gradlens.layer.saturation.ratio",
+    "Share of a Tanh or Sigmoid module's outputs in the outer 1% of its range, sampled.",
+    "1",
+    series="saturation",
+)
+LAYER_WEIGHT_NORM = Field(
+    "gradlens.layer.weight.norm",
+    "L2 norm of the layer's parameters, sampled.",
+    series="weight_norm",
+    joined="norm",
+    recorded=True,
+)
+LAYER_UPDATE_RATIO = Field(
+    "gradlens.layer.update.ratio",
+    "Norm of one step's change to the layer's parameters over their norm, estimated on fixed coordinates.",
+    "1",
+    series="update_ratio",
+    recorded=True,
+    rounds=2,  # it may be measured a step after the rest
+)
+
+FIELDS = {value.series: value for value in list(globals().values()) if isinstance(value, Field)}
+
+# The whole model's figures: each column of the store, with its attribute of `Sample`.
+COLUMNS = {"time": "wall_time", "loss": "loss", "grad_norm": "gradient_norm"} | {
+    name: name
+    for name in (
+        *("learning_rate", "step_seconds", "samples", "tokens", "gradient_cosine", "loss_scale"),
+        *("skipped", "nonfinite_weights", "gradients_kept", "host_memory_bytes", "device_memory_bytes"),
+    )
+}
+FLAGS = ("skipped", "nonfinite_weights", "gradients_kept")  # stored as 1, or not at all

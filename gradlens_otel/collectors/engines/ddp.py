@@ -1,0 +1,58 @@
+"""DistributedDataParallel: every rank holds the whole gradient, once a backward outside `no_sync` has ended."""
+
+import weakref
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from gradlens_otel.collectors.engines.base import WHOLE, LocalGradients, Sharding, Unavailable
+from gradlens_otel.collectors.engines.plain import UNKNOWN, Plain, gradient_of
+from gradlens_otel.collectors.hooks.internals import has_peers, world_size
+from gradlens_otel.collectors.model.layout import local
+from gradlens_otel.collectors.model.scaler import instances
+
+
+class Ddp(Plain):
+    _wrappers: "tuple[weakref.ref[DistributedDataParallel], ...]" = ()
+    _key: object = None
+    _sharding = WHOLE
+
+    def claims(self) -> bool:
+        """The model may have been wrapped after `watch`, and then only the heap tells."""
+        found = instances(DistributedDataParallel) if has_peers() else ()
+        self._wrappers = tuple(
+            weakref.ref(one) for one in found if _reduced_by(one) & self._layout.positions.keys()
+        )
+        self._hooks.waits.under_ddp = bool(self._wrappers)
+        return bool(self._wrappers)
+
+    def gradients(self, by_hand: bool) -> LocalGradients | Unavailable | None:
+        for reference in () if by_hand else self._wrappers:
+            if (one := reference()) and not (
+                one.require_backward_grad_sync or one.require_forward_param_sync
+            ):
+                return None
+        gradients = list(map(gradient_of, self._layout.parameters))
+        key = (by_hand, [None if one is None else getattr(one, "placements", ()) for one in gradients])
+        if key != self._key:
+            alone = not has_peers() or world_size() == 1
+            self._key, self._sharding = key, WHOLE if alone else self._work_out(gradients, by_hand)
+        return LocalGradients(list(map(local, gradients)) if any(key[1]) else gradients, self._sharding)
+
+    def _work_out(self, gradients: list[Any], by_hand: bool) -> Sharding:
+        return UNKNOWN if not by_hand and self._has_unreduced(gradients) else WHOLE
+
+    def _has_unreduced(self, gradients: list[Any]) -> bool:
+        """Whether some plain gradient is in no wrapper that spans all ranks."""
+        reduced: set[int] = set()
+        for wrapper in filter(None, (reference() for reference in self._wrappers)):
+            if world_size(wrapper.process_group) == world_size():
+                reduced |= _reduced_by(wrapper)
+        pairs = zip(self._layout.parameters, gradients, strict=True)
+        return any(
+            one is not None and not hasattr(one, "placements") and id(p) not in reduced for p, one in pairs
+        )
+
+
+def _reduced_by(wrapper: Any) -> set[int]:
+    return {id(parameter) for parameter in getattr(wrapper, "_module_parameters", ())}

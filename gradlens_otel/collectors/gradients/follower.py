@@ -1,0 +1,265 @@
+"""Follows the model's gradients from backward to the update.
+
+A reading is taken when the engine says that they are ready, and kept as pending. An optimizer's step commits it
+for that optimizer's parameters, so a later backward (a GAN's generator, say) cannot pollute it. With no such
+step, `log()` commits it.
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from gradlens_otel.collectors.engines import ENGINES
+from gradlens_otel.collectors.engines.base import Engine, Unavailable
+from gradlens_otel.collectors.engines.plain import UNKNOWN_REDUCTION, Plain, uses_compiled_autograd
+from gradlens_otel.collectors.gradients.clearing import Clearing
+from gradlens_otel.collectors.gradients.clipping import Measured
+from gradlens_otel.collectors.gradients.reading import GradientReader, Part, Reading
+from gradlens_otel.collectors.gradients.shared_read import SharedClipRead
+from gradlens_otel.collectors.hooks.backward import BackwardHooks
+from gradlens_otel.collectors.hooks.global_hooks import OPTIMIZER_STEP
+from gradlens_otel.collectors.hooks.internals import (
+    current_backward,
+    dispatch_modes,
+    is_transformed,
+    unobserved,
+    untraced,
+)
+from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.model.scaler import Scale
+from gradlens_otel.collectors.model.soundness import Soundness, check_weights
+from gradlens_otel.collectors.signals.base import Surroundings
+from gradlens_otel.collectors.signals.sampler import Sampler
+from gradlens_otel.collectors.system.waits import Waits
+
+_SEARCHES = (10, 100)  # the backward passes at which an engine that is still unknown is looked for again
+_NO_BACKWARD = Unavailable(
+    "no_backward",
+    "the optimizer steps, but no backward() reaches the model's parameters. If you set .grad yourself, call "
+    "read_gradients() after that",
+)
+
+
+class GradientFollower:
+    def __init__(self, layout: Layout, around: Surroundings, sampler: Sampler, waits: Waits) -> None:
+        self.layout = layout
+        self.guard = around.health.guard("gradients")
+        self.active = self.has_read = False
+        self.parts: list[Part] = []  # committed in this step
+        self.weights_before: Soundness | None = None
+        # It takes a gradient that the next one would otherwise overwrite before `log()` is called.
+        self.spill: Callable[[list[Part]], None] = lambda parts: None
+        self._around, self._sampler, self._scaler = around, sampler, around.scaler
+        self._hooks = BackwardHooks(waits, self.guard)
+        self._engine: Engine = Plain(layout, self._hooks)
+        self._reader = GradientReader(around.copier, Clearing(around.copier, self.guard))
+        self._shared = SharedClipRead(around.copier, around.scaler)
+        self._pending: Reading | None = None
+        self._passes = 0  # since the model was scanned
+        self._steps_unread = 0  # of an optimizer, since the last pass
+        self._inside_backward = -1  # the backward pass during which an optimizer stepped
+        sampler.on_first_call = self._before_first_backward
+
+    def attach(self) -> None:
+        self.active = True
+        self.guard(self._follow_model)
+        OPTIMIZER_STEP.add(self._after_optimizer)
+
+    def detach(self) -> None:
+        self.active = False
+        self._engine.detach()
+        OPTIMIZER_STEP.remove(self._after_optimizer)
+        self._reader.clearing.stop()
+        self._shared.forget()
+        self.parts, self._pending = [], None
+
+    def release(self) -> None:
+        self.layout.release()
+        self._reader.release()
+        self._scaler.scaler = None
+
+    def read_by_hand(self) -> None:
+        if self._hooks.thin:
+            self.guard(self._hooks.missed)  # this reading makes up for it
+        self.guard(self._on_ready, [], by_hand=True)
+
+    def check_weights(self) -> Soundness | None:
+        return self._around.health.guard("weights")(check_weights, self.layout, self._around.copier)
+
+    @unobserved
+    def measure_for_clipping(self) -> Measured | None:
+        """None if the gradients have visibly changed since backward, or are not plain tensors."""
+        owed, present = self._shared.clipping(self.layout)
+        if owed is not None and present is not None and self._read(owed, by_hand=False):
+            return present, self._reader.norms.total()
+        if owed is not None and present is None:
+            self._pending = None
+        return None if present is None else (present, self._shared.trial(self._pending, present))
+
+    def finish(self) -> list[Part]:
+        """End the step, and give its gradient."""
+        if self._hooks.fired or self._shared.marks is not None:
+            self._settle_unread()
+        parts, pending, clearing = self.parts, self._pending, self._reader.clearing
+        self.parts, self._pending = [], None
+        clearing.updated |= clearing.by_hand
+        if pending is not None and not (
+            len(parts) == 1 and parts[0].mask is None and parts[0].reading is pending
+        ):
+            parts = self._with_uncommitted(parts, pending)
+        if parts and (doubt := parts[-1].reading.sharding.doubt):
+            self._absent(doubt)
+        elif not parts and not self.guard.reason:
+            if not self.layout.is_current() or uses_compiled_autograd():
+                self._follow_model()
+            elif self._steps_unread > 16:
+                self._follow_model()  # swap_tensors, for one, drops hooks and keeps the objects
+                self._absent(_NO_BACKWARD)
+        return parts
+
+    def _follow_model(self) -> None:
+        """Scan the model and hook its parameters: at the start, and whenever they have been replaced."""
+        self._engine.detach()
+        self.layout, self._passes = Layout(self.layout.roots), 0
+        self._around.hook.follow(self.layout)
+        self._choose_engine()
+
+    def _choose_engine(self) -> None:
+        engines = (kind(self.layout, self._hooks) for kind in ENGINES)
+        engine = next(one for one in engines if one.claims())
+        if not isinstance(self._engine, Plain) or not isinstance(engine, Plain):  # which share the hooks
+            self._engine.detach()
+        self._engine = engine
+        guard: Callable[..., object] = self.guard
+        if (trouble := engine.attach(partial(guard, self._on_ready))) is not None:
+            engine.detach()
+            self._absent(trouble)
+
+    def _before_first_backward(self) -> None:
+        """Wrapping or loading a model after `watch` may have replaced the parameters that were hooked."""
+        if not self.has_read and not self.layout.is_current() and Layout(self.layout.roots).is_hookable():
+            self.guard(self._follow_model)
+
+    def _on_ready(self, fired: list[int], by_hand: bool = False) -> None:
+        if not self.active or (dispatch_modes() and is_transformed()):
+            return
+        self.has_read, self._steps_unread = True, 0
+        if not self.layout.seems_current(len(fired)):
+            self._follow_model()
+            fired = []
+        self._passes += 1
+        if self._passes == 1 or (self._passes in _SEARCHES and self.guard.reason == UNKNOWN_REDUCTION.reason):
+            self._choose_engine()  # the model may have been wrapped since it was scanned
+        fired = fired or list(range(len(self.layout.parameters)))[::-1]
+        if self._shared.clippings and self._shared.puts_off(self.layout, fired, by_hand):
+            ready = True
+        elif torch.is_grad_enabled() or dispatch_modes():
+            ready = unobserved(self._read)(fired, by_hand)
+        else:
+            ready = self._read(fired, by_hand)
+        if ready and self._sampler.busy:
+            self._sampler.guard(self._sampler.after_backward, self.layout, self._engine.gradients(by_hand))
+
+    def _read(self, fired: list[int], by_hand: bool) -> bool:
+        before, self._pending, scaler = self._pending, None, self._scaler
+        if (gradients := self._engine.gradients(by_hand)) is None:
+            return False
+        if self._inside_backward == current_backward() != -1:
+            gradients = Unavailable("optimizer_in_backward", "the optimizer steps inside backward()")
+        reading = (
+            gradients
+            if isinstance(gradients, Unavailable)
+            else self._reader.read(self.layout, gradients, fired)
+        )
+        if isinstance(reading, Unavailable):
+            self._absent(reading)
+            return False
+        if not scaler.searched:
+            scaler.search()
+        reading.scale, reading.unknown_scale = scaler.scaler and scaler.scale(), scaler.ambiguous
+        if before is not None and _was_skipped(before, reading.scale, self.parts):
+            self.spill([Part(before)])
+        self._pending = reading
+        if (
+            reading.norms.known_nonfinite
+        ):  # the update is about to spread NaN to every weight, and with it the evidence
+            self.weights_before, self._around.requests.sample = self.check_weights(), True
+        elif reading.weights is not None:
+            self.weights_before = reading.weights
+        if self.guard.reason and reading.sharding.doubt is None:
+            self.guard.available()
+        return True
+
+    def _settle_unread(self) -> None:
+        """A backward pass may have gone unnoticed, or its read have been put off for a clipping that never came."""
+        if self._hooks.thin and self._hooks.missed():
+            self._shared.forget()
+            self._pending = None
+        owed, readable = self._shared.unclipped(self.layout)
+        if owed is not None:
+            self._pending = self._pending if readable else None
+            if readable:
+                unobserved(self._read)(owed, by_hand=False)
+
+    @untraced
+    def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if self.active and not (dispatch_modes() and is_transformed()):
+            self.guard(self._commit, optimizer)
+
+    def _commit(self, optimizer: Optimizer) -> None:
+        if (trained := self._around.optimizers.stepped(optimizer, self.layout)) is None:
+            return
+        self._steps_unread += 1
+        if self._hooks.fired or self._shared.marks is not None:
+            self._settle_unread()
+        if self._sampler.busy:
+            self._sampler.guard(self._sampler.after_optimizer, trained.mask)
+        self._around.hook.last_update = time.monotonic()
+        if (task := current_backward()) != -1:
+            self._inside_backward, self._pending = task, None
+            return
+        reading, clearing = self._pending, self._reader.clearing
+        clearing.updated, clearing.by_hand = True, False
+        if self._scaler.confirm(optimizer) and reading is not None:
+            scale = self._scaler.scale()
+            reading.scale, reading.unknown_scale = scale and scale._replace(unscaled=frozenset()), False
+        if reading is None or len(trained.mask) != len(reading.selection.present):
+            return
+        for part in self.parts:
+            if part.mask is None or len(part.mask) != len(trained.mask) or (part.mask & trained.mask).any():
+                if part.reading is reading:
+                    return  # a wrapper or subclass, reporting the same step again
+                self.spill(self.parts)
+                self.parts = []
+                break
+        self.parts.append(Part(reading, None if trained.whole else trained.mask, id(optimizer)))
+
+    def _with_uncommitted(self, parts: list[Part], pending: Reading) -> list[Part]:
+        if not parts:
+            return [Part(pending)]
+        if parts[0].mask is not None and parts[0].reading.selection.names is pending.selection.names:
+            # What no optimizer applied still belongs to the model's gradient, unless it is left from earlier.
+            rest = np.zeros(len(parts[0].mask), bool)
+            rest[pending.fired] = True
+            for part in parts:
+                rest &= False if part.mask is None else ~part.mask
+            if rest.any():
+                parts.append(Part(pending, rest))
+        elif parts[0].reading is not pending and _was_skipped(pending, self._scaler.scale(), parts):
+            self.spill(parts)
+            return [Part(pending)]
+        return parts
+
+    def _absent(self, trouble: Unavailable) -> None:
+        self.guard.unavailable(trouble.reason, f"gradient figures are absent: {trouble.why}.")
+
+
+def _was_skipped(reading: Reading, now: Scale | None, parts: list[Part]) -> bool:
+    """Whether the scaler has moved on from a reading that no optimizer applied."""
+    if reading.scale is None or now is None or reading.scale.updates == now.updates:
+        return False
+    return not any(part.reading is reading for part in parts)

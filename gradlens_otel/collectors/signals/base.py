@@ -1,0 +1,98 @@
+"""What a signal is: figures that cost too much for every step, and are taken on sampled ones."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from gradlens_otel.catalog import Field
+from gradlens_otel.collectors.copier import Gathered, HostCopier
+from gradlens_otel.collectors.hooks.forward import ForwardHook
+from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.model.optimizers import Optimizers
+from gradlens_otel.collectors.model.scaler import ScalerFinder
+from gradlens_otel.collectors.requests import Requests
+from gradlens_otel.config import Settings
+from gradlens_otel.guard import Health
+from gradlens_otel.records import Layers, Sample
+
+GradientOf = Callable[[Tensor], Tensor | None]  # a parameter's gradient, if this rank holds the whole of it
+
+
+class Surroundings(NamedTuple):
+    """What the parts on the training thread share."""
+
+    settings: Settings
+    health: Health
+    copier: HostCopier
+    hook: ForwardHook
+    optimizers: Optimizers
+    scaler: ScalerFinder
+    requests: Requests
+
+
+class Round(NamedTuple):
+    """A step that is about to be sampled."""
+
+    steps: int  # logged before it
+    full: bool  # a round begins with it; otherwise some signal has asked for it
+    lean: bool  # the budget is spent, so leave out what may take many steps
+    rows: float | None  # the samples in the last step, if they are known
+
+
+@dataclass
+class Events:
+    """What a signal wants to hear of in a step. Only `calls` runs with gradients as the loop has them."""
+
+    calls: Callable[[str, nn.Module, Any], None] | None = None  # any call of a module, with its output
+    forward: Callable[[str, nn.Module, tuple[Any, ...], Any], None] | None = (
+        None  # one that is part of training
+    )
+    gradients: Callable[[Layout, GradientOf], None] | None = None  # after each backward
+    optimizer: Callable[[NDArray[np.bool_]], None] | None = (
+        None  # after a step, with the parameters it trains
+    )
+
+
+class Pending(Protocol):
+    """Figures on their way to the host. The worker has them write themselves into the step's sample."""
+
+    def write(self, sample: Sample) -> None: ...
+
+
+class ByLayer(NamedTuple):
+    """The usual `Pending`. NaN stands for a layer whose figure turned out not to be known."""
+
+    field: Field
+    layers: list[str]
+    values: Gathered
+
+    def write(self, sample: Sample) -> None:
+        values = self.values.values()
+        known = ~np.isnan(values)
+        names = tuple(name for name, there in zip(self.layers, known, strict=True) if there)
+        sample.layers[self.field.series] = Layers(names, values[known])
+
+
+class Signal(Protocol):
+    """Every call runs behind the guard `name`. A signal subclasses this, and is listed in `SIGNALS`."""
+
+    name: str
+    budgeted: bool = True  # its time counts toward the budget that spaces the rounds
+    due: float = math.inf  # the count of logged steps after which it needs a step, round or no round
+
+    def __init__(self, around: Surroundings) -> None: ...
+
+    def start(self, round: Round, events: Events) -> None:
+        """Subscribe, or leave this step alone."""
+
+    def finish(self, layout: Layout) -> Sequence[Pending]:
+        """End a step to which it subscribed."""
+
+    def discard(self) -> None:
+        """The monitor pauses or closes in the middle of such a step."""
+        return None

@@ -1,0 +1,177 @@
+"""Runs the signals on the steps that are sampled."""
+
+import logging
+import math
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from gradlens_otel.collectors.engines.base import LocalGradients
+from gradlens_otel.collectors.hooks.global_hooks import FORWARD
+from gradlens_otel.collectors.hooks.internals import (
+    current_backward,
+    is_capturing,
+    is_transformed,
+    unobserved,
+)
+from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.signals.activations import Activations
+from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
+from gradlens_otel.collectors.signals.blame import Blame
+from gradlens_otel.collectors.signals.dead_units import FiringWindows
+from gradlens_otel.collectors.signals.deep import Deep
+from gradlens_otel.collectors.signals.flops import FlopCounter
+from gradlens_otel.collectors.signals.schedule import Schedule
+from gradlens_otel.collectors.signals.weights import Weights
+
+S = TypeVar("S", bound=Signal)
+
+SIGNALS: list[type[Signal]] = [FiringWindows, Activations, Weights, FlopCounter, Deep, Blame]
+_MOST_CALLS = 64  # of one module in one step, which bounds the cost of a long loop
+
+
+class Sampler:
+    """Between sampled steps, nothing here is called: `log()` only looks at `busy`, `next_due` and the schedule."""
+
+    def __init__(self, around: Surroundings) -> None:
+        self.guard = around.health.guard("sampling")
+        self.schedule = Schedule(around.settings.activations_every)
+        self.busy = False  # this step is sampled
+        self.next_due = math.inf
+        self.cost = 0.0  # of all rounds so far, in seconds
+        self.rows: float | None = None
+        self.on_first_call: Callable[[], None] = lambda: None  # of a sampled step
+        self._hook, self._health, self._copier = around.hook, around.health, around.copier
+        self._guards = {
+            signal: around.health.guard(signal.name) for signal in (kind(around) for kind in SIGNALS)
+        }
+        self._listening: dict[Signal, Events] = {}
+        self._calls: Counter[int] = Counter()
+        self._seen_forward: set[int] = set()
+        self._full = self._saw_training = self._saw_backward = self._blind = False
+        self._absences = 0  # of the hook, before this step
+        self._again = False  # this step stands in for one that the hook missed
+
+    def signal(self, kind: type[S]) -> S:
+        return next(one for one in self._guards if isinstance(one, kind))
+
+    def begin(self, layout: Layout, full: bool = False, lean: bool = False) -> None:
+        """Sample the coming step, for each signal that wants it and is not listening yet."""
+        if not self.busy:
+            self._calls.clear()
+            self._seen_forward.clear()
+            self._full, self._saw_backward, self._absences = full, False, FORWARD.absences
+        coming = Round(self.schedule.steps, full, lean, self.rows)
+        for signal, guard in self._guards.items():
+            if signal not in self._listening:
+                guard(signal.start, coming, events := Events())
+                if any(vars(events).values()):
+                    self._listening[signal] = events
+        self.busy = bool(self._listening)
+        self.next_due = min(signal.due for signal in self._guards)
+        if any(events.calls or events.forward for events in self._listening.values()):
+            self._hook.attach()
+            self._hook.listener = self._on_call
+        else:
+            self._hook.detach()
+
+    def stop(self) -> None:
+        self._hook.detach()
+        self._listening, self.busy = {}, False
+        for signal, guard in self._guards.items():
+            guard(signal.discard)
+
+    @unobserved
+    def after_backward(self, layout: Layout, gradients: object) -> None:
+        if is_capturing() or not isinstance(gradients, LocalGradients):
+            return
+
+        def gradient_of(parameter: Tensor) -> Tensor | None:
+            position = layout.positions.get(id(parameter))
+            found = None if position is None else gradients.tensors[position]
+            return None if hasattr(parameter, "placements") else found
+
+        self._saw_backward = True
+        self._tell("gradients", layout, gradient_of)
+
+    @unobserved
+    def after_optimizer(self, trained: NDArray[np.bool_]) -> None:
+        self._tell("optimizer", trained)
+
+    @unobserved
+    def turn(self, layout: Layout, seconds: float | None, urgent: bool) -> tuple[Sequence[Pending], bool]:
+        """End a step and prepare the next. Gives the step's figures, and whether a round began with it."""
+        began = time.perf_counter()
+        if self.busy and is_capturing():
+            return (), False  # the sample goes on into the next step
+        listening, full = self._listening, self._full and self.busy
+        self._listening, self.busy = {}, False
+        self._hook.unbroken = self._absences == FORWARD.absences or self._hook.compiled
+        found = [one for signal in listening for one in self._guards[signal](signal.finish, layout) or ()]
+        self._again = full and not (self._hook.unbroken or self._calls or self._again)
+        if full and self._saw_backward and self._hook.unbroken:
+            self._say_if_blind(layout)
+        apart = {guard for signal, guard in self._guards.items() if not signal.budgeted}
+        self.cost = self.guard.seconds + time.perf_counter() - began - sum(guard.seconds for guard in apart)
+        due = self.schedule.is_due(seconds, self.cost, on_device=self._copier.sent > 0)
+        self.begin(layout, due or urgent or self._again, self.schedule.lean and not urgent)
+        return found, full
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        for signal, events in self._listening.items():
+            if (listener := getattr(events, event)) is not None:
+                self._guards[signal](listener, *arguments)
+
+    def _say_if_blind(self, layout: Layout) -> None:
+        scripted = any(isinstance(root, torch.jit.ScriptModule) for root in layout.roots.values())
+        # Once is not enough: the monitor may have been started between a forward and its backward.
+        blind_before, self._blind = self._blind, not self._calls
+        if self._blind and blind_before and not scripted and _compiler_has_run():
+            self._hook.compiled = True  # inside a compiled function, which only shows by our seeing nothing
+        if self._hook.compiled or scripted:
+            self._hook.detach()
+            reason = "scripted" if scripted else "compiled"
+            message = f"activation figures are absent, since hooks cannot see into {reason} code."
+            self._health.guard("activations").unavailable(reason, message, logging.INFO)
+
+    def _on_call(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        self.guard(self._follow_call, layer, module, inputs, output)
+
+    def _follow_call(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if is_transformed() or is_capturing():
+            return
+        self._tell("calls", layer, module, output)
+        if torch.is_grad_enabled() and self._counts(module):
+            self._tell_unobserved("forward", layer, module, inputs, output)
+
+    _tell_unobserved = unobserved(_tell)
+
+    def _counts(self, module: nn.Module) -> bool:
+        """Whether a call is part of training, and not one that was already measured."""
+        key = id(module)
+        if self._calls[key] >= _MOST_CALLS:
+            return False
+        if current_backward() == -1:
+            self._seen_forward.add(key)
+        elif key in self._seen_forward:
+            return False  # recomputed. Reentrant checkpointing has gradients on only when it recomputes.
+        # A model may be trained in eval mode, so that mode means evaluation only beside training.
+        self._saw_training |= module.training
+        if not module.training and self._saw_training and not self._hook.any_root_training():
+            return False
+        if not self._calls:
+            self.on_first_call()
+        self._calls[key] += 1
+        return True
+
+
+def _compiler_has_run() -> bool:
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is not None and frames.FRAME_COUNTER > 0

@@ -1,0 +1,176 @@
+"""A live run's detectors, its verdict, and all that follows when an incident opens or ends."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from gradlens_otel.catalog import Metric, State
+from gradlens_otel.collectors.phases import PAUSED, TRAIN
+from gradlens_otel.collectors.requests import LoopState, Requests
+from gradlens_otel.collectors.step import Ended, Rebaseline, Saved, Step
+from gradlens_otel.collectors.system.liveness import Liveness
+from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.diagnosis.explanation import Explanations
+from gradlens_otel.diagnosis.verdict import Course, verdict_of
+from gradlens_otel.guard import Health
+from gradlens_otel.records import (
+    NO_VERDICT,
+    Activity,
+    Change,
+    Checkpoint,
+    Failure,
+    Identity,
+    Incident,
+    Origin,
+    Sample,
+    Series,
+    Verdict,
+)
+from gradlens_otel.worker.checkpoint_files import CheckpointFiles
+from gradlens_otel.worker.consumer import Consumer
+from gradlens_otel.worker.explainer import Explainer
+from gradlens_otel.worker.series.incidents import IncidentSeries
+from gradlens_otel.worker.series.suspects import Suspects
+from gradlens_otel.worker.storing.archive import Archive
+
+WAIT_FOR_FILES = 0.3  # seconds, for a look at the checkpoints before one is named
+_JUDGING = ("monitor", "throughput", "gradients", "pipeline", "detectors")  # parts that a verdict rests on
+
+
+class Judging(Consumer):
+    def __init__(
+        self,
+        judge: Judge,
+        archive: Archive,
+        liveness: Liveness,
+        loop: Callable[[], LoopState],
+        requests: Requests,
+        identity: Identity,
+        health: Health,
+    ) -> None:
+        self.judge = judge
+        self.explainer = Explainer(judge, archive, loop, requests, identity.rank)
+        self.state: State = "running"
+        self.failure: Failure | None = None
+        self.changes: deque[Change] = deque(maxlen=1000)
+        self._archive, self._liveness, self._loop, self._requests = archive, liveness, loop, requests
+        self._identity, self._health = identity, health
+        self._guard = health.guard("pipeline", background=True)
+        self._judge_guard = health.guard("detectors", background=True)
+        self.files = CheckpointFiles(identity.world_size, self._guard)
+        self._step: int | None = None
+        self._last_doubt: str | None = None
+        self._loop_ended = False
+        self._advised_by: list[Checkpoint] = []
+        self._suspects = Suspects() if identity.world_size > 1 else None
+        self._incidents = IncidentSeries()
+
+    def observe(self, samples: Sequence[Sample]) -> tuple[int, Sequence[Incident]]:
+        """Judge samples until one changes an incident. Gives how many that took, and the changes."""
+        for count, sample in enumerate(samples, 1):
+            if changes := self._judge_guard(self.judge.observe, sample):
+                return count, changes
+        return len(samples), ()
+
+    def add(self, samples: Sequence[Sample]) -> None:
+        self._step = samples[-1].step
+        self.explainer.add(samples)
+        if self._suspects is not None:
+            self._suspects.add(samples)
+
+    def ask_for_sample(self, last: Step, samples: Sequence[Sample]) -> None:
+        """On a device, the worker is the first to know of NaN."""
+        if last.weights_after is None and any(one.skipped or one.nonfinite for one in samples):
+            self._requests.sample = True
+
+    def tick(self, now: float) -> None:
+        if not self._loop_ended:
+            self.note(self._judge_guard(self._check_liveness, now) or ())
+        self.explainer.tick()
+        self._guard(self.follow_files)
+
+    def series(self, now: float) -> dict[Metric, Series]:
+        return self._incidents.series(now)
+
+    def obey(self, command: Rebaseline | Saved | Ended) -> None:
+        if isinstance(command, Rebaseline):
+            self.note(self._judge_guard(self.judge.rebaseline) or ())
+        else:
+            self._judge_guard(self._judge_weights, command)
+
+    def note(self, changes: Sequence[Incident], ruined: Origin | None = None) -> None:
+        if any(one.severity != "info" for one in changes):
+            self._guard(self.follow_files, afresh=True)
+        for incident in map(self.judge.as_it_stands, changes):
+            news, grave = (
+                self._incidents.add(incident, time.monotonic(), self._suspects),
+                incident.severity != "info",
+            )
+            self.changes.append(Change(incident, news, self.verdict() if grave else NO_VERDICT))
+            self._guard(self._archive.note, incident, news, self._incidents.own_loss(incident))
+            if news and ruined and incident.kind == "nonfinite":
+                self._archive.add_facts(incident, origin=list(ruined))
+            if news and grave:
+                self._guard(self.explainer.investigate, incident)
+            if news and self._requests.incidents is not None:
+                self._requests.incidents.append(incident)
+
+    def follow_earlier_files(self) -> None:
+        self.files.follow_stamped(self.judge.checkpoints.saved)
+
+    def follow_files(self, afresh: bool = False) -> None:
+        """Take in what has become of the checkpoints' files."""
+        if afresh:
+            self.files.refresh(WAIT_FOR_FILES)
+        checkpoints = self.judge.checkpoints
+        checkpoints.follow_files(self.files.found)
+        if checkpoints.saved != self._advised_by:
+            self._advised_by = list(checkpoints.saved)
+            for incident in self.judge.advise_again():
+                self._incidents.reword(incident)
+                self._archive.note(incident, False, None)
+
+    def incidents(self) -> list[Incident]:
+        if any(one.checkpoint_path for one in self.judge.incidents()):
+            self._guard(self.follow_files, afresh=True)
+        return self.judge.incidents()
+
+    def explain(self) -> Explanations:
+        self.incidents()
+        return Explanations(self.explainer.of_incidents(ended=self.state != "running"), self.verdict())
+
+    def course(self) -> Course:
+        return Course(
+            self.state, self._step, self._identity.rank, self._identity.host, self.failure, self._doubt()
+        )
+
+    def verdict(self) -> Verdict:
+        return verdict_of(self.course(), self.judge.incidents())
+
+    def _doubt(self) -> str | None:
+        for guard in self._health.guards:
+            if guard.name in _JUDGING and guard.reason == "errors":
+                return f"The monitor's part {guard.name} is failing."
+        loop = self._loop()
+        if loop.position.phase == PAUSED and self._step is not None and loop.step > self._step:
+            return f"The monitor is paused, and has seen no step after {self._step:,}."
+        return self.judge.doubt or self._last_doubt
+
+    def _judge_weights(self, command: Saved | Ended) -> None:
+        judge, ruined = self.judge, command.weights and command.weights.ruined()
+        if isinstance(command, Saved):
+            judge.checkpoint(command.step, command.path, command.wall_time, command.time, sound=not ruined)
+        else:
+            self._loop_ended = True
+            if command.by_itself:  # so it hangs no more
+                self.note(judge.tick(now := time.monotonic(), Activity(TRAIN, False, now)))
+            if (onset := judge.rising_since()) is not None:
+                self._last_doubt = (
+                    f"It ended while the loss or the gradients were far above usual, from step {onset:,}."
+                )
+                judge.checkpoints.spoil(onset - 1)
+        if ruined:
+            self.note(judge.weights_ruined(ruined.layer), ruined)
+
+    def _check_liveness(self, now: float) -> Sequence[Incident]:
+        return self.judge.tick(now, self._liveness.activity(now, self.judge.stall_limit))

@@ -1,0 +1,61 @@
+"""Finds where NaN or infinity came from. After the first bad step, all layers may be infected."""
+
+import math
+
+from gradlens_otel.collectors.hooks.internals import has_peers
+from gradlens_otel.collectors.model.soundness import Soundness
+from gradlens_otel.collectors.signals.weights import WeightNorms
+from gradlens_otel.collectors.step import Step
+from gradlens_otel.records import Origin, Sample
+from gradlens_otel.worker.gradient import Gradient
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self._was_bad = False
+        self._statistics: Origin | None = None  # ruined running statistics, which stay so until seen sound
+
+    def trace(self, step: Step, gradient: Gradient | None, sample: Sample) -> None:
+        """A sample comes with what its activations suggest as the origin, which stands only on sound weights."""
+        suggested, sample.origin = sample.origin, None
+        if sample.loss is not None and not math.isfinite(sample.loss):
+            sample.nonfinite += ("loss",)
+        if sample.gradient_norm is not None and not math.isfinite(sample.gradient_norm):
+            sample.nonfinite += ("gradient",)
+        sound, ruined = False, None
+        if step.weights_before or step.weights_after or step.sampled:
+            sound, ruined = self._read_weights(step, sample)
+        if (sample.nonfinite and not self._was_bad) or sample.skipped:
+            sample.sound_weights, sample.origin = sound, ruined or suggested
+            if (
+                sample.origin is None
+                and gradient
+                and sample.loss is not None
+                and "loss" not in sample.nonfinite
+            ):
+                sample.origin = _backward_origin(gradient)
+        elif sample.nonfinite and sound:
+            sample.origin = suggested
+        self._was_bad = bool(sample.nonfinite)
+        if self._statistics and not sample.nonfinite:
+            sample.nonfinite_weights, sample.origin = True, self._statistics
+
+    def _read_weights(self, step: Step, sample: Sample) -> tuple[bool, Origin | None]:
+        """Whether the weights were seen sound before the update, and where they were not."""
+        seen = (step.weights_before, *step.sampled)
+        before = next((one for one in seen if isinstance(one, Soundness | WeightNorms)), None)
+        ruined = before and before.ruined("weight")
+        if ruined or (step.weights_after and step.weights_after.ruined("weight")):
+            sample.nonfinite_weights = True
+            sample.nonfinite += ("weight",)
+        for check in (*seen, step.weights_after):
+            if isinstance(check, Soundness) and check.places[-1].source == "statistics":
+                self._statistics = check.ruined("statistics")
+        return before is not None and not ruined, ruined or None
+
+
+def _backward_origin(gradient: Gradient) -> Origin | None:
+    names, first = gradient.selection.names, gradient.first_bad()
+    if math.isfinite(gradient.squares[first]) or (has_peers() and first == gradient.reading.fired[0]):
+        return None  # NaN in another rank's forward pass looks just the same
+    return Origin("backward", names.layers[names.owners[first]])
