@@ -1,9 +1,12 @@
 """The ways of watching a loop that the overhead benchmark compares."""
 
+import collections
 import contextlib
+import threading
 import time
 import urllib.request
 
+import numpy as np
 import torch
 
 import gradlens_otel as gl
@@ -15,10 +18,10 @@ MAX_NORM = 0.01  # so low that every step is clipped, which is our dearest case
 class Bare:
     against = "bare"
 
-    def __init__(self, model):
+    def __init__(self, model, optimizer):
         self.parameters = list(model.parameters())
 
-    def after_backward(self):
+    def after_backward(self, loss):
         pass
 
     def log(self, loss):
@@ -41,19 +44,47 @@ class Bare:
 
 
 class ItemLoop(Bare):
-    def after_backward(self):
+    def after_backward(self, loss):
         self.norms = [parameter.grad.norm().item() for parameter in self.parameters]
 
 
 class OneRead(Bare):
-    def after_backward(self):
+    def after_backward(self, loss):
         self.norms = torch.stack(
             torch._foreach_norm([parameter.grad for parameter in self.parameters])
         ).numpy()
 
 
+class Floor(Bare):
+    """The least that a monitor must do: find the end of backward, read, queue, and sum on another thread."""
+
+    def __init__(self, model, optimizer):
+        super().__init__(model, optimizer)
+        self.steps = collections.deque()
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+        self.parameters[-1].register_post_accumulate_grad_hook(lambda _: queue(self.read))
+        threading.Thread(target=self.work, daemon=True).start()
+
+    def read(self):
+        self.norms = torch.stack(torch._foreach_norm([parameter.grad for parameter in self.parameters]))
+
+    def log(self, loss):
+        self.steps.append((loss.item(), self.norms.numpy()))
+
+    def end_turn(self):
+        if self.steps:
+            norms = np.array([self.steps.popleft()[1] for _ in range(len(self.steps))], float)
+            self.largest = np.sqrt(np.square(norms).sum(1)).max()
+
+    def work(self):
+        while True:
+            time.sleep(0.25)
+            with contextlib.suppress(IndexError):  # the turn ended meanwhile
+                self.end_turn()
+
+
 class Gradlens(Bare):
-    def __init__(self, model):
+    def __init__(self, model, optimizer):
         import gradlens
 
         self.monitor = gradlens.watch(model)
@@ -65,7 +96,7 @@ class Gradlens(Bare):
 class Ours(Bare):
     """The defaults, with a scrape for every 15 s of training. The scraping client's time is counted too."""
 
-    def __init__(self, model):
+    def __init__(self, model, optimizer):
         self.monitor = gl.watch(model, port=0, linger=0)
         self.log, self.close = self.monitor.log, self.monitor.close
         self._open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
@@ -89,21 +120,21 @@ class Ours(Bare):
 
 
 class TorchClips(Bare):
-    def after_backward(self):
+    def after_backward(self, loss):
         torch.nn.utils.clip_grad_norm_(self.parameters, MAX_NORM)
 
 
 class OursClips(Ours):
     against = "torch-clips"
 
-    def after_backward(self):
+    def after_backward(self, loss):
         self.monitor.clip_grad_norm_(MAX_NORM)
 
 
 class Wandb(Bare):
     """Gradient histograms on every step. Its upload runs in another process, and is not counted."""
 
-    def __init__(self, model):
+    def __init__(self, model, optimizer):
         import wandb
 
         self.run = wandb.init(mode="offline", settings=wandb.Settings(silent=True, x_disable_stats=True))
@@ -114,13 +145,26 @@ class Wandb(Bare):
         self.run.log({"loss": loss.item()})
 
 
+class Trainscope(Bare):
+    def __init__(self, model, optimizer):
+        import trainscope
+
+        self.scope = trainscope.TrainScope(model, optimizer).attach()
+        self.close = self.scope.detach
+
+    def after_backward(self, loss):
+        self.scope.step(loss.item())
+
+
 CONTENDERS = {
     "bare": Bare,
     "bare-again": Bare,
     "one-read": OneRead,
+    "floor": Floor,
     "item-loop": ItemLoop,
     "gradlens": Gradlens,
     "wandb": Wandb,
+    "trainscope": Trainscope,
     "ours": Ours,
     "torch-clips": TorchClips,
     "ours-clips": OursClips,

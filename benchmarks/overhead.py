@@ -34,12 +34,12 @@ def train(pipe, workload, name, directory, warm_up):
     torch.manual_seed(0)
     model, inputs, targets = WORKLOADS[workload]()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    contender = CONTENDERS[name](model)
+    contender = CONTENDERS[name](model, optimizer)
 
     def step(inputs, targets):
         loss = F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
         loss.backward()
-        contender.after_backward()
+        contender.after_backward(loss)
         optimizer.step()
         optimizer.zero_grad()
         contender.log(loss)

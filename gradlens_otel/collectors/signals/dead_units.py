@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from gradlens_otel import catalog
+from gradlens_otel.collectors import copier as copiers
 from gradlens_otel.collectors.copier import Gathered
 from gradlens_otel.collectors.model.layout import Layout, is_a
 from gradlens_otel.collectors.signals.base import (
@@ -90,9 +91,8 @@ class FiringWindows(Signal):
             self._hooked.add(layer)
             self._windows.pop(layer, None)  # of gradient columns, from before the hook came
         if fed.requires_grad:  # otherwise it is data, whose constant features are nobody's fault
-            rows = fed[None] if fed.ndim == 1 else fed
-            others = [d for d in range(rows.ndim) if d != axis + rows.ndim - fed.ndim]
-            self._merge(layer, rows.amin(others), rows.amax(others), fed.numel() // fed.shape[axis])
+            rows = fed.numel() // fed.shape[axis]
+            self._merge(layer, *_ranges(fed, axis, rows), rows)
 
     def _observe_gradients(self, layout: Layout, gradient_of: GradientOf) -> None:
         """Cover the layers that the hook did not see."""
@@ -118,12 +118,22 @@ class FiringWindows(Signal):
         return window
 
 
+def _ranges(fed: Tensor, axis: int, rows: int) -> tuple[Tensor, Tensor]:
+    """Each unit's least and greatest value. On a device, one pass gives a few rows of them, to be reduced later."""
+    if not copiers.on_host(fed) and rows >= ROWS and axis == fed.ndim - 1 <= 2:
+        return fed.aminmax(dim=max(range(axis), key=fed.size))
+    fed, axis = (fed[None], 1) if fed.ndim == 1 else (fed, axis)
+    others = [one for one in range(fed.ndim) if one != axis]
+    return fed.amin(others), fed.amax(others)
+
+
 def _shares(windows: list[_Window]) -> Tensor:
     """NaN where a window held NaN, or no gradient reached the layer."""
     low, high = (
         torch.stack([one.low for one in windows]).float(),
         torch.stack([one.high for one in windows]).float(),
     )
+    low, high = (low.amin(1), high.amax(1)) if low.ndim == 3 else (low, high)
     peak = torch.maximum(high, -low)
     mean = peak.mean(1, keepdim=True)
     known = mean[:, 0] < math.inf

@@ -1,8 +1,8 @@
 """Weight norms, and the real change that one step makes to a fixed sample of coordinates."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -154,7 +154,7 @@ class Weights(Signal):
                 changes += [pieces[i] for i in chosen]
         if compared:
             factors = [
-                one.parameter.numel() / len(change) for one, change in zip(compared, changes, strict=True)
+                one.parameter.numel() / change.numel() for one, change in zip(compared, changes, strict=True)
             ]
             self._change.changes.append(
                 ([one.position for one in compared], factors, Norms(self._copier)(changes))
@@ -177,16 +177,19 @@ def form_of(parameter: Tensor) -> object:
 
 
 def _groups(held: list[_Held]) -> Iterator[list[_Held]]:
-    for _, alike in groupby(held, key=lambda one: (one.parameter.dtype, one.parameter.device)):
-        group: list[_Held] = []
-        size = 0
-        for one in alike:
-            if size >= _TOGETHER:
-                yield group
-                group, size = [], 0
-            group.append(one)
+    """Those whose samples `cat` can join."""
+    alike: defaultdict[object, list[_Held]] = defaultdict(list)
+    for one in held:
+        alike[
+            one.parameter.dtype, one.parameter.device, one.parameter.shape[1:] if one.stride == 1 else ()
+        ].append(one)
+    for some in alike.values():
+        start = size = 0
+        for end, one in enumerate(some, 1):
             size += one.parameter.numel() // one.stride
-        yield group
+            if size >= _TOGETHER or end == len(some):
+                yield some[start:end]
+                start, size = end, 0
 
 
 def _bytes_for_each(sizes: list[int]) -> float:
@@ -208,5 +211,9 @@ def _stride(parameter: Tensor, limit: float) -> int:
 
 
 def _sample(held: _Held) -> Tensor:
-    elements = held.parameter if held.parameter.ndim == 1 else flat(held.parameter)
-    return elements if held.stride == 1 else elements[:: held.stride]
+    parameter, stride = held.parameter, held.stride
+    if stride == 1:
+        return parameter if parameter.ndim else parameter[None]
+    if parameter.is_contiguous():  # in one operation
+        return parameter.as_strided([-(-parameter.numel() // stride)], [stride])
+    return flat(parameter)[::stride]
