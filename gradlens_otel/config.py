@@ -1,30 +1,38 @@
 """Settings: from an argument, else GRADLENS_<NAME>, else the file in GRADLENS_CONFIG, else the default."""
 
 import difflib
-import math
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import Field, dataclass, field, fields
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast, get_args, get_origin
+from typing import Annotated, Any, get_args
 
 from gradlens_otel import bounds
 from gradlens_otel.bounds import PastLimit, clipped, shown
 from gradlens_otel.guard import logger
 from gradlens_otel.paths import absolute
 
-T = TypeVar("T")
-
 PREFIX = "GRADLENS_"
-_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a dict"}
+# What a value must be, by the type of pydantic's error.
+_NEEDS = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "string_type": "text",
+    "dict": "a dict",
+    "finite_number": "finite",
+    "greater_than": "above {gt:g}",
+    "greater_than_equal": "at least {ge:g}",
+    "less_than_equal": "at most {le:g}",
+    "string_pattern_mismatch": "{description}",
+}
 _FOUND = "The optimizer is found by itself, and is not passed."
 _HINTS = {"name": "Did you mean 'run'?", "optimizer": _FOUND, "optimizers": _FOUND}
 # The most text in a setting. The run's name is on every series, and `deep` may list every layer.
 _CHARACTERS = {"run": bounds.NAME_CHARACTERS, "host": bounds.NAME_CHARACTERS, "deep": bounds.MOST_BYTES}
 _USUAL_CHARACTERS = 8192
+_PRECISIONS = ("float32", "tf32", "float16", "bfloat16", "float8")
 
 
 class SettingError(ValueError, TypeError):
@@ -35,6 +43,7 @@ class SettingError(ValueError, TypeError):
 
 
 def _setting(default: Any, *, secret: bool = False, **limits: Any) -> Any:
+    """The limits are arguments of pydantic's `Field`, which is slow to import."""
     return field(default=default, repr=not secret, metadata=limits)
 
 
@@ -46,32 +55,36 @@ class Settings:
     run: str | None = None
     serve: bool = True
     host: str = "127.0.0.1"
-    port: int = _setting(19640, least=0, most=65535)
+    port: int = _setting(19640, ge=0, le=65535)
     token: str | None = _setting(None, secret=True)
     token_file: str | None = None
     tls_certificate: str | None = None
     tls_key: str | None = None
     file_sd: str | None = None
     textfile: str | None = None
-    meter_provider: Any = _setting(None, method="get_meter")  # noqa: RUF009
-    linger: float | None = _setting(None, least=0)
+    meter_provider: Any = None
+    linger: float | None = _setting(None, ge=0)
     store: bool = True
     directory: str = "gradlens-runs"
-    store_megabytes: int = _setting(1000, least=1)
-    total_steps: int | None = _setting(None, least=1)
-    activations_every: int | None = _setting(None, least=1)
-    deep: str | None = _setting(None, listed=True)
-    deep_every: int | None = _setting(None, least=1)
-    stall_after: float | None = _setting(None, above=0)
+    store_megabytes: int = _setting(1000, ge=1)
+    total_steps: int | None = _setting(None, ge=1)
+    activations_every: int | None = _setting(None, ge=1)
+    deep: str | None = None
+    deep_every: int | None = _setting(None, ge=1)
+    stall_after: float | None = _setting(None, gt=0)
     handle_sigterm: bool = False
-    detectors: dict[str, Any] = field(default_factory=dict)
-    flops_per_token: float | None = _setting(None, above=0)
-    flops_per_sample: float | None = _setting(None, above=0)
-    flops_per_step: float | None = _setting(None, above=0)
-    peak_flops: float | None = _setting(None, above=0)
-    precision: str | None = _setting(None, choices=("float32", "tf32", "float16", "bfloat16", "float8"))
-    profile: dict[str, Any] = field(default_factory=dict)
-    webhook: str | None = _setting(None, secret=True, schemes=("http://", "https://"))
+    detectors: dict[Any, Any] = field(default_factory=dict)
+    flops_per_token: float | None = _setting(None, gt=0)
+    flops_per_sample: float | None = _setting(None, gt=0)
+    flops_per_step: float | None = _setting(None, gt=0)
+    peak_flops: float | None = _setting(None, gt=0)
+    precision: str | None = _setting(
+        None, pattern=f"^({'|'.join(_PRECISIONS)})$", description=f"one of {', '.join(_PRECISIONS)}"
+    )
+    profile: dict[Any, Any] = field(default_factory=dict)
+    webhook: str | None = _setting(
+        None, secret=True, pattern="^https?://", description="an address that starts with http:// or https://"
+    )
 
     def __post_init__(self) -> None:
         if self.token and self.token_file:
@@ -87,9 +100,7 @@ def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str] = 
     """Merge the three sources. An argument that is None counts as not given."""
     path = environ.get(PREFIX + "CONFIG", "")
     in_file = _read_file(path) if path else {}
-    values: dict[str, Any] = _checked(in_file or {}, path)
-    values |= _from_environment(environ)
-    values |= _checked(arguments, "watch()")
+    values = _checked(in_file or {}, path) | _from_environment(environ) | _checked(arguments, "watch()")
     if in_file is None and not values.keys() & {"token", "token_file"}:
         values["serve"] = False  # the file may have asked for a token
     return Settings(**values)
@@ -102,6 +113,31 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     if len(name) <= 200 and (nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.5)):
         return f"Did you mean {nearest[0]!r}?"
     return f"The valid names are {clipped(', '.join(names), 1000)}."
+
+
+def known(name: object, valid: Collection[str], refusal: str, error: type[Exception] = SettingError) -> None:
+    """Unless the name is valid, raises `refusal` with the name and a suggestion after it."""
+    if name not in valid:
+        raise error(f"{refusal} {shown(name)}. {suggestion(str(name), valid)}")
+
+
+def validated(value: object, kind: Any, *, strict: bool = True, **limits: Any) -> Any:
+    """The value as a `kind`. Raises a `ValueError` that says what it must be, and never quotes it."""
+    from pydantic import ValidationError
+
+    try:
+        return _adapter(kind, **limits).validate_python(value, strict=strict)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    need = _NEEDS.get(problem["type"]) or _NEEDS.get(problem["type"].partition("_")[0])
+    raise ValueError(need.format_map(limits) if need else problem["msg"].removeprefix("Input should be "))
+
+
+@cache
+def _adapter(kind: Any, **limits: Any) -> Any:
+    from pydantic import ConfigDict, Field, TypeAdapter
+
+    return TypeAdapter(Annotated[kind, Field(**limits)], config=ConfigDict(allow_inf_nan=False))
 
 
 def _read_file(name: str) -> Mapping[str, object] | None:
@@ -126,46 +162,29 @@ def _read_file(name: str) -> Mapping[str, object] | None:
     return content or {}
 
 
-def _bounded(name: str, value: T, source: str) -> T:
-    """Every value passes this before it is parsed, validated or shown."""
-    try:
-        bounds.check(value, _CHARACTERS.get(name, _USUAL_CHARACTERS))
-        if name == "deep":  # matching a pattern can take time by the square of its length
-            for text in value if isinstance(value, list | tuple | set) else [value]:
-                for pattern in text.split(",") if isinstance(text, str) else ():
-                    bounds.check(pattern, bounds.NAME_CHARACTERS)
-    except PastLimit as error:
-        raise SettingError(f"{source}: {name} {error}.") from None
-    return value
+def _checked(given: Mapping[str, object], source: str) -> dict[str, Any]:
+    for name in given:
+        try:
+            bounds.check(name, _USUAL_CHARACTERS)
+        except PastLimit as error:
+            raise SettingError(f"{source}: a setting's name {error}.") from None
+        if name in _HINTS:
+            raise SettingError(f"{source}: there is no setting {name!r}. {_HINTS[name]}")
+        known(name, _FIELDS, f"{source}: there is no setting")
+    return {name: _value(name, value, source) for name, value in given.items() if value is not None}
 
 
-def _checked(given: Mapping[str, object], source: str) -> dict[str, object]:
+def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
     values = {}
-    for name, value in given.items():
-        if _bounded("a setting's name", name, source) not in _FIELDS:
-            hint = _HINTS.get(name) or suggestion(str(name), _FIELDS)
-            raise SettingError(f"{source}: there is no setting {shown(name)}. {hint}")
-        if value is not None:
-            values[name] = _validate(_FIELDS[name], _bounded(name, value, source), source)
-    return values
-
-
-def _from_environment(environ: Mapping[str, str]) -> dict[str, object]:
-    values: dict[str, object] = {}
     for variable, text in environ.items():
         if not variable.startswith(PREFIX) or variable == PREFIX + "CONFIG" or not text:
             continue
         if _from_kubernetes(variable, text):
             continue
-        name = variable.removeprefix(PREFIX).lower()
-        if name in _FIELDS:
-            try:
-                value = _parse(_type_of(_FIELDS[name]), _bounded(name, text, variable))
-            except PastLimit as error:
-                raise SettingError(f"{variable}: {name} {error}.") from None
-            values[name] = _validate(_FIELDS[name], _bounded(name, value, variable), variable)
+        if (name := variable.removeprefix(PREFIX).lower()) in _FIELDS:
+            values[name] = _value(name, text, variable, as_text=True)
         else:
-            hint = suggestion(variable, (PREFIX + known.upper() for known in _FIELDS))
+            hint = suggestion(variable, (PREFIX + one.upper() for one in _FIELDS))
             logger.warning(
                 "gradlens-otel: %s is not a setting, and is ignored. %s", clipped(variable, 200), hint
             )
@@ -177,59 +196,47 @@ def _from_kubernetes(variable: str, text: str) -> bool:
     return "_SERVICE_" in variable or "_PORT_" in variable or text.startswith(("tcp://", "udp://", "sctp://"))
 
 
-def _type_of(setting: Field[Any]) -> type:
-    kind = dict if get_origin(setting.type) is dict else (*get_args(setting.type), setting.type)[0]
-    return cast(type, kind)
-
-
-def _parse(kind: type, text: str) -> object:
-    """The value that a variable's text stands for; else the text, for `_validate` to refuse."""
+def _value(name: str, value: Any, source: str, as_text: bool = False) -> object:
+    setting, most = _FIELDS[name], _CHARACTERS.get(name, _USUAL_CHARACTERS)
+    kinds, table = (setting.type, *get_args(setting.type)), setting.default_factory is dict
     try:
-        if kind is bool:
-            return _BOOLEANS[text.strip().lower()]
-        return bounds.parse_yaml(text) if kind is dict else kind(text)
+        bounds.check(value, most)  # before anything is parsed, validated or shown
+        if as_text and str not in kinds:
+            value = _parsed(value) if table else value.strip()
+        elif str in kinds:
+            value = _deep(value) if name == "deep" else value
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            if isinstance(value, str) and not value.strip():
+                raise ValueError("some text")
+        if name == "meter_provider" and not callable(getattr(value, "get_meter", None)):
+            raise ValueError("an object with a get_meter() method")
+        exponent = float in kinds and isinstance(value, str) and "e" in value.lower()  # YAML's 989e12 is text
+        value = validated(value, setting.type, strict=not (as_text or table or exponent), **setting.metadata)
+        if as_text:
+            bounds.check(value, most)  # for a number's digits
+    except PastLimit as error:
+        raise SettingError(f"{source}: {name} {error}.") from None
+    except ValueError as need:
+        given = f", not {shown(value)}" if setting.repr else ""
+        raise SettingError(f"{source}: {name} must be {need}{given}.") from None
+    return value
+
+
+def _deep(value: object) -> object:
+    """Its patterns as one text."""
+    if isinstance(value, list | tuple | set) and all(isinstance(one, str) for one in value):
+        value = ",".join(value)
+    for pattern in value.split(",") if isinstance(value, str) else ():
+        bounds.check(pattern, bounds.NAME_CHARACTERS)  # matching can take time by the square of its length
+    return value
+
+
+def _parsed(text: str) -> object:
+    """The text itself if it is no YAML, for the validation to refuse."""
+    try:
+        bounds.check(table := bounds.parse_yaml(text), _USUAL_CHARACTERS)
     except PastLimit:
         raise
-    except (KeyError, TypeError, ValueError):
+    except ValueError:
         return text
-
-
-def _validate(setting: Field[Any], value: Any, source: str) -> object:
-    kind, limits = _type_of(setting), setting.metadata
-
-    def refusal(need: str) -> SettingError:
-        given = f", not {shown(value)}" if setting.repr else ""
-        return SettingError(f"{source}: {setting.name} must be {need}{given}.")
-
-    if "method" in limits:
-        if not callable(getattr(value, limits["method"], None)):
-            raise refusal(f"an object with a {limits['method']}() method")
-        return value
-    if (
-        "listed" in limits
-        and isinstance(value, list | tuple | set)
-        and all(isinstance(one, str) for one in value)
-    ):
-        value = ",".join(value)
-    if kind is str and isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if kind is float and isinstance(value, str):
-        value = _parse(float, value) if "e" in value.lower() else value  # YAML takes 989e12 for text
-    accepted = {float: (int, float), dict: Mapping}.get(kind, kind)
-    if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):  # type: ignore[arg-type]
-        raise refusal(_TYPE_NAMES[kind])
-    if kind is float and not math.isfinite(value):
-        raise refusal("finite")
-    if kind is str and not value.strip():
-        raise refusal("some text")
-    if "least" in limits and value < limits["least"]:
-        raise refusal(f"at least {limits['least']}")
-    if "above" in limits and value <= limits["above"]:
-        raise refusal(f"above {limits['above']}")
-    if "most" in limits and value > limits["most"]:
-        raise refusal(f"at most {limits['most']}")
-    if "choices" in limits and value not in limits["choices"]:
-        raise refusal(f"one of {', '.join(limits['choices'])}")
-    if "schemes" in limits and not value.startswith(limits["schemes"]):
-        raise refusal(f"an address that starts with {' or '.join(limits['schemes'])}")
-    return kind(value)
+    return table

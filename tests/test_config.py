@@ -1,10 +1,14 @@
 import re
+import sys
+import traceback
 from dataclasses import fields
+from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 
 from gradlens_otel.config import SettingError, Settings, load_settings
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, output_of
 
 FILES = {"a.toml": 'port = 1\nhost = "file"\nrun = "é"\n', "a.yaml": "port: 1\nhost: file\nrun: é\n"}
 
@@ -50,7 +54,56 @@ def test_an_unknown_variable_only_warns_and_those_of_kubernetes_are_ignored(capl
 def test_a_refusal_does_not_show_a_secret():
     with pytest.raises(SettingError, match="webhook must be an address") as refusal:
         load_settings({"webhook": "hooks.example/secret"}, {})
-    assert "secret" not in str(refusal.value)
+    assert "secret" not in "".join(traceback.format_exception(refusal.value, limit=0))
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "variable", "value"),
+    [
+        ("serve", False, " Off ", False),
+        ("total_steps", 1000, "1_000", 1000),
+        ("peak_flops", "989e12", "989e12", 989e12),
+        ("linger", 2, "2", 2.0),
+        ("directory", Path(" é\udcff"), " é\udcff", " é\udcff"),
+        ("deep", ("a", "b"), "a,b", "a,b"),
+        ("detectors", MappingProxyType({"spike": False}), "{spike: off}", {"spike": False}),
+    ],
+)
+def test_a_value_is_taken_in_its_usual_forms(name, given, variable, value):
+    for settings in (
+        load_settings({name: given}, {}),
+        load_settings({}, {f"GRADLENS_{name.upper()}": variable}),
+    ):
+        assert repr(getattr(settings, name)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "need"),
+    [
+        ("serve", 1, "true or false"),
+        ("port", True, "a whole number"),
+        ("port", 70000, "at most 65535"),
+        ("total_steps", 0, "at least 1"),
+        ("stall_after", 0, "above 0"),
+        ("linger", "5", "a number"),
+        ("linger", float("inf"), "finite"),
+        ("run", 7, "text"),
+        ("run", " ", "some text"),
+        ("profile", ["a"], "a dict"),
+        ("precision", "fp16", "one of float32, tf32, float16, bfloat16, float8"),
+    ],
+)
+def test_a_wrong_value_is_refused_with_what_it_must_be(name, given, need):
+    with pytest.raises(SettingError) as refusal:
+        load_settings({name: given}, {})
+    assert str(refusal.value) == f"watch(): {name} must be {need}, not {given!r}."
+
+
+def test_the_command_line_starts_without_what_is_slow_to_import():
+    script = "import sys, gradlens_otel.cli, gradlens_otel.config as c; c.load_settings({}, {}); print(*sys.modules)"
+    assert not {"pydantic", "numpy", "torch", "urllib3"} & set(
+        output_of(sys.executable, "-c", script).split()
+    )
 
 
 def test_the_manual_lists_every_setting():

@@ -15,19 +15,10 @@ from gradlens_otel.cli.run import run
 from gradlens_otel.cli.serve import serve
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[assets, demo, doctor, explain, export, profile, replay, report, run, serve],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="gradlens-otel")
 def main() -> None:
     """Monitor PyTorch training, and look into runs."""
-
-
-main.add_command(assets)
-main.add_command(demo)
-main.add_command(doctor)
-main.add_command(explain)
-main.add_command(export)
-main.add_command(profile)
-main.add_command(replay)
-main.add_command(report)
-main.add_command(run)
-main.add_command(serve)

@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 
 from gradlens_otel.config import SettingError, load_settings
-from gradlens_otel.detectors.settings import thresholds
 
 _BOOT = Path(__file__).resolve().parents[1] / "integrations" / "boot"
 
@@ -20,7 +19,10 @@ def run(command: tuple[str, ...]) -> None:
     The program takes this process's place. Settings come from GRADLENS_* variables.
     """
     try:
-        thresholds(load_settings({}).detectors)
+        if detectors := load_settings({}).detectors:
+            from gradlens_otel.detectors.settings import thresholds
+
+            thresholds(detectors)
     except SettingError as error:
         raise click.UsageError(str(error)) from None
     path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))

@@ -1,13 +1,12 @@
 """The detectors by kind, and the checking of the `detectors` setting."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
 from gradlens_otel.bounds import shown
 from gradlens_otel.catalog import Kind
-from gradlens_otel.config import SettingError, suggestion
+from gradlens_otel.config import SettingError, known, validated
 from gradlens_otel.detectors.kinds.bad_resume import BadResume
 from gradlens_otel.detectors.kinds.collapse import Collapse
 from gradlens_otel.detectors.kinds.dead_units import DeadUnits
@@ -47,10 +46,7 @@ DETECTORS: dict[Kind, type[Any]] = {
 def thresholds(overrides: Mapping[str, Any]) -> dict[Kind, dict[str, float]]:
     """The detectors that are on, each with the thresholds that the user changed."""
     for kind in overrides:
-        if kind not in DETECTORS:
-            raise SettingError(
-                f"detectors: there is no detector {shown(kind)}. {suggestion(str(kind), DETECTORS)}"
-            )
+        known(kind, DETECTORS, "detectors: there is no detector")
     return {
         kind: _checked(kind, given) for kind in DETECTORS if (given := overrides.get(kind, True)) is not False
     }
@@ -64,25 +60,19 @@ def _checked(kind: Kind, given: object) -> dict[str, float]:
             f"detectors: {kind} must be true, false or a table of thresholds, not {shown(given)}."
         )
     types = {field.name: field.type for field in fields(DETECTORS[kind])}
-    checked = {}
-    for name, value in given.items():
-        if name not in types:
-            raise SettingError(
-                f"detectors: {kind} has no threshold {shown(name)}. {suggestion(str(name), types)}"
-            )
-        checked[name] = _number(f"{kind}.{name}", value, whole=types[name] is int)
-    return checked
+    for name in given:
+        known(name, types, f"detectors: {kind} has no threshold")
+    return {name: _number(f"{kind}.{name}", value, whole=types[name] is int) for name, value in given.items()}
 
 
 def _number(name: str, value: object, *, whole: bool) -> float:
-    least, most = int(name.endswith("factor")), 1 if name.endswith(("share", "opposition")) else math.inf
+    least, most = int(name.endswith("factor")), 1 if name.endswith(("share", "opposition")) else None
+    need = f"a {'whole ' * whole}number above {least}" + (" and at most 1" if most else "")
     try:
-        number = float(str(value))  # YAML reads 1e-3 as text
-    except ValueError:
-        number = math.nan
-    if math.isfinite(number) and least < number <= most and (number.is_integer() or not whole):
+        # By way of text, as which YAML reads 1e-3, and as which true is no number.
+        number: float = validated(str(value), float, strict=False, gt=least, le=most)
         if whole and number > _MOST_STEPS:
-            raise SettingError(f"detectors: {name} must be at most {_MOST_STEPS:g}, not {shown(value)}.")
-        return int(number) if whole else number
-    need = f"a {'whole ' * whole}number above {least}" + (" and at most 1" if most == 1 else "")
-    raise SettingError(f"detectors: {name} must be {need}, not {shown(value)}.")
+            need = f"at most {_MOST_STEPS:g}"
+        return int(validated(number, int, strict=False, le=int(_MOST_STEPS))) if whole else number
+    except ValueError:
+        raise SettingError(f"detectors: {name} must be {need}, not {shown(value)}.") from None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from gradlens_otel.bounds import shown
-from gradlens_otel.config import load_settings, suggestion
+from gradlens_otel.config import known, load_settings, suggestion
 from gradlens_otel.profiler._records import ROOT, Layer, ProfileError
 
 COLUMNS = tuple(one.name for one in fields(Layer))
@@ -42,10 +42,7 @@ def view(**given: Any) -> View:
     chosen = {}
     for source, options in (("The profile settings: ", load_settings({}).profile), ("", given)):
         for name, value in options.items():
-            if name not in _NEEDS:
-                raise ProfileError(
-                    f"{source}there is no option {shown(name)}. {suggestion(str(name), _NEEDS)}"
-                )
+            known(name, _NEEDS, f"{source}there is no option", ProfileError)
             kind, need = _NEEDS[name]
             if value is None:
                 continue
@@ -55,13 +52,12 @@ def view(**given: Any) -> View:
     return View(**chosen)
 
 
-def column_names(given: str | Sequence[str], known: Sequence[str]) -> list[str]:
+def column_names(given: str | Sequence[str], columns: Sequence[str]) -> list[str]:
     """Checks names, and spells out groups."""
     names: list[str] = []
     for name in given.replace(",", " ").split() if isinstance(given, str) else map(str, given):
-        if name not in known and name not in _GROUPS:
-            raise ProfileError(f"There is no column {shown(name)}. {suggestion(name, [*known, *_GROUPS])}")
-        names += [name] if name in known else _GROUPS[name]
+        known(name, [*columns, *_GROUPS], "There is no column", ProfileError)
+        names += [name] if name in columns else _GROUPS[name]
     return list(dict.fromkeys(names))
 
 

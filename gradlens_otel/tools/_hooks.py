@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.config import suggestion
+from gradlens_otel.config import known
 from gradlens_otel.guard import logger
 from gradlens_otel.tensors import map_tensors, tensors_in
 from gradlens_otel.tools._choice import is_compiled, layers
@@ -20,8 +20,7 @@ class Hooks:
     """Hooks on some layers, until `remove()` or the end of a `with` block."""
 
     def __init__(self, model: nn.Module, chosen: dict[str, nn.Module], kind: Kind, hook: Hook) -> None:
-        if kind not in get_args(Kind):
-            raise ValueError(f"There is no kind {kind!r}. {suggestion(str(kind), get_args(Kind))}")
+        known(kind, get_args(Kind), "There is no kind", ValueError)
         if not callable(hook):
             raise TypeError(f"The hook must be a function, not a {type(hook).__name__}.")
         for name, module in chosen.items():
