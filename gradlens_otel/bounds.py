@@ -8,10 +8,11 @@ import stat
 import time
 import tomllib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
+import charset_normalizer
 import yaml
 
 MOST_BYTES = 262_144  # of a file
@@ -89,7 +90,19 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
                 raise PastLimit(f"did not end within the limit of {PIPE_SECONDS:g} seconds")
             else:
                 time.sleep(0.01)
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    # No further encodings, or a token full of punctuation, or a name with a symbol, may be taken for one.
+    return raw.decode(encoding_of(raw)).removeprefix("\ufeff")
+
+
+def encoding_of(raw: bytes, further: Sequence[str] = ()) -> str:
+    """UTF-8, UTF-16 or UTF-32 with its mark, or one of `further`. Raises `UnicodeError` if none fits."""
+    # A threshold that nothing reaches, since the usual one is for prose, and takes tables of figures for noise.
+    matches = charset_normalizer.from_bytes(
+        raw, threshold=100, cp_isolation=["utf_8", "utf_16", "utf_32", *further]
+    )
+    if (best := matches.best()) is None:
+        raise UnicodeError("it is not text in UTF-8, UTF-16 or UTF-32. Save it as UTF-8.")
+    return best.encoding
 
 
 def parse_toml(text: str) -> object:

@@ -40,6 +40,12 @@ def test_a_bad_file_is_named_with_the_cause(name, text, cause, tmp_path):
         load_settings({}, {"GRADLENS_CONFIG": str(tmp_path / name)})
 
 
+@pytest.mark.parametrize("name", ["°C×2→µ", "_1✓→", "q[iT!q^hg<biXh~+aMlC;"])  # noqa: RUF001
+def test_utf_8_that_looks_like_another_encoding_is_read_as_it_is(name, tmp_path):
+    (tmp_path / "a.toml").write_text(f'run = "{name}"\n', "utf-8")
+    assert load_settings({}, {"GRADLENS_CONFIG": str(tmp_path / "a.toml")}).run == name
+
+
 def test_an_unknown_variable_only_warns_and_those_of_kubernetes_are_ignored(caplog):
     injected = {
         "GRADLENS_PORT": "tcp://10.0.0.1:80",

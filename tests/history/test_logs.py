@@ -46,6 +46,8 @@ SAME = {
     "old mac": CLEAN.replace("\n", "\r"),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "utf-16 without a mark, low byte first": CLEAN.encode("utf-16-le"),
+    "shift-jis title": ("学習ログの記録\n" + CLEAN).encode("shift_jis"),
     "utf-32": CLEAN.encode("utf-32"),
     "latin-1 title": ("Résumé\n" + CLEAN).encode("latin-1"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),

@@ -1,6 +1,5 @@
 """A log file's bytes and text, in pieces of bounded size."""
 
-import codecs
 import gzip
 import io
 import zlib
@@ -10,23 +9,21 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
+from gradlens_otel.bounds import encoding_of
+
 LINE_LIMIT = 2**20  # characters in a line, or in an entry of a JSON list
 IDLE_LIMIT = 1_000_000  # lines, entries or events in a row that hold no figure
 # Past a first allowance, what each byte of a gzip file may stand for. A real log's digits keep it far below.
 FREE_BYTES, BYTES_FOR_EACH = 32 * 2**20, 250
 FREE_ROWS, ROWS_FOR_EACH = 100_000, 2
-_CHUNK = 2**16
+_CHUNK, _HEAD = 2**16, 4096
 
 # Where a row is (a line, or an event's number), and those of its values that may be figures, by name.
 # What is passed over is a row too, without values, so that it counts against the limits.
 Row: TypeAlias = tuple[int, dict[str, Any]]
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # begins with UTF-16's mark
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Figures are ASCII in every 8-bit encoding, so a wrong one of those can only garble a title.
+_ENCODINGS = ("utf_16_le", "utf_16_be", "cp1252", "latin_1")
 _FOREIGN = {
     b"PK\x03\x04": "a workbook, a checkpoint or another zip archive. Save the log as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the log as CSV",
@@ -103,11 +100,20 @@ def with_values(rows: Iterable[Row], stream: io.BufferedReader) -> Iterator[Row]
 
 def chunks(stream: io.BufferedReader) -> Iterator[str]:
     """The text, with every kind of line end as a line feed."""
-    # Figures are ASCII in every 8-bit encoding, so a wrong guess among those can only garble a title.
-    text = io.TextIOWrapper(stream, _encoding(stream.peek(512)[:512]), errors="replace")
+    head = stream.peek(_HEAD)[:_HEAD]
+    for mark, what in _FOREIGN.items():
+        if head.startswith(mark):
+            raise LogError(f"this is {what}.")
+    head = head.rstrip(b"\0")
+    head = head[: len(head) - len(head) % 4]
+    while not head[-1:].isascii():  # it must not end inside a character
+        head = head[:-4]
+    text = io.TextIOWrapper(stream, encoding_of(head, _ENCODINGS), errors="replace")
     try:
-        while chunk := text.read(_CHUNK):
-            yield chunk
+        if "\0" in (first := text.read(_CHUNK))[:512].rstrip("\0"):
+            raise LogError("this is neither text nor a TensorBoard event file.")
+        yield first.removeprefix("\ufeff")
+        yield from iter(lambda: text.read(_CHUNK), "")
     finally:
         if not stream.closed:
             text.detach()
@@ -134,18 +140,3 @@ def is_remark(line: str) -> bool:
 def only_remarks(rest: Iterator[str]) -> bool:
     """Whether nothing else is left, within the limit."""
     return all(map(is_remark, islice(rest, IDLE_LIMIT))) and next(rest, None) is None
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    for mark, what in _FOREIGN.items():
-        if head.startswith(mark):
-            raise LogError(f"this is {what}.")
-    if b"\0" not in head.rstrip(b"\0"):
-        return "utf-8-sig"
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 16:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    raise LogError("this is neither text nor a TensorBoard event file.")
