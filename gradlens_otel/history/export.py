@@ -3,10 +3,11 @@
 import csv
 import json
 import math
-import os
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
+
+from gradlens_otel.paths import replacing
 
 Rows = Iterable[Sequence[object]]
 
@@ -19,13 +20,8 @@ def write_rows(path: Path, header: Sequence[str], rows: Rows, title: str) -> Non
     writers = {".csv": _csv, ".jsonl": _json_lines, ".ndjson": _json_lines, ".xlsx": _xlsx}
     if (write := writers.get(path.suffix.lower())) is None:
         raise ValueError(f"{path}: the name must end in .csv, .jsonl or .xlsx.")
-    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        partial.touch()
+    with replacing(path) as partial:
         write(partial, header, rows, title)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _csv(path: Path, header: Sequence[str], rows: Rows, title: str) -> None:
@@ -61,13 +57,17 @@ def _xlsx(path: Path, header: Sequence[str], rows: Rows, title: str) -> None:
             sheet = book.add_worksheet(
                 f"{title} {len(book.worksheets()) + 1}" if book.worksheets() else title
             )
-            sheet.freeze_panes(1, 0)
+            sheet.freeze_panes(1, 1)
+            widths = [12] * len(header)
             for down, row in enumerate(chain([header], first, islice(rest, _SHEET_ROWS - 1))):
                 for across, cell in enumerate(map(_spelled, row)):
                     if isinstance(cell, str):
                         sheet.write_string(down, across, cell.encode(errors="backslashreplace").decode())
+                        widths[across] = max(widths[across], len(cell))
                     elif cell is not None:
                         sheet.write(down, across, cell)
+            for across, width in enumerate(widths):  # `autofit` needs the whole sheet in memory
+                sheet.set_column(across, across, min(width + 2, 80))
             first = list(islice(rest, 1))
 
 

@@ -1,4 +1,4 @@
-"""What a model costs: parameters, FLOPs, memory and latency, with tips. It is independent of the monitor."""
+"""What a model costs: parameters, FLOPs, memory and latency, with tips. It needs no monitor."""
 
 from gradlens_otel.profiler._display import Table
 from gradlens_otel.profiler._measure import profile

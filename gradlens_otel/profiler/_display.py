@@ -1,10 +1,8 @@
 """Tables and trees, for the terminal, for notebooks and for files."""
 
-import csv
 import html
 import io
 import json
-import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +16,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from gradlens_otel.history.export import write_rows
 from gradlens_otel.profiler._records import Layer, ProfileError
 from gradlens_otel.profiler._units import cell, is_number
 from gradlens_otel.profiler._view import COLUMNS, View, column_names
@@ -61,8 +60,14 @@ class Table:
         if suffix == ".json":
             Path(path).write_text(json.dumps(self.rows, indent=2, default=str) + "\n", encoding="utf-8")
             return
-        flat = [[_flat(value) for value in row.values()] for row in self.rows]
-        Path(path).write_bytes((_csv if suffix == ".csv" else _xlsx)([self._headings, *flat]))
+        flat = [
+            [one if isinstance(one, int | float | None) else cell("", one, False) for one in row.values()]
+            for row in self.rows
+        ]
+        try:
+            write_rows(Path(path), self._headings, flat, "profile")
+        except ImportError as error:
+            raise ProfileError(str(error)) from None
 
     def __repr__(self) -> str:
         table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
@@ -145,28 +150,3 @@ def _folded(siblings: list[Layer], forms: Mapping[str, int], fold: bool) -> Iter
             span = f"{names[at]}-{last}" if length == 1 else f"{names[at]}, …, {last}"
             yield siblings[at], names[at] if times == 1 else f"{span} ({times}x, each)"
         start += length * times
-
-
-def _flat(value: Any) -> Any:
-    plain = value is None or (isinstance(value, int | float) and math.isfinite(value))
-    return value if plain else cell("", value, False)
-
-
-def _csv(rows: list[list[Any]]) -> bytes:
-    csv.writer(text := io.StringIO()).writerows(rows)
-    return text.getvalue().encode()
-
-
-def _xlsx(rows: list[list[Any]]) -> bytes:
-    try:
-        import xlsxwriter
-    except ImportError:
-        raise ProfileError('XLSX needs XlsxWriter: pip install "gradlens-otel[xlsx]".') from None
-    options = {"in_memory": True, "strings_to_formulas": False, "strings_to_urls": False}
-    with xlsxwriter.Workbook(content := io.BytesIO(), options) as book:
-        sheet = book.add_worksheet("profile")
-        for place, row in enumerate(rows):
-            sheet.write_row(place, 0, row)
-        sheet.freeze_panes(1, 1)
-        sheet.autofit()
-    return content.getvalue()

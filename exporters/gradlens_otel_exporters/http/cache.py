@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gradlens_otel_exporters.http.budget import Budget
+
 CPU_SHARE = 0.01  # of one core, however many requests come
 BURST_SECONDS = 0.05  # of CPU time that may be spent ahead of that share
 LONE_AFTER_SECONDS = 0.9  # a request after such a silence is never rationed, so 1 s scrapes are all fresh
@@ -28,7 +30,7 @@ class BodyCache:
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
-        self._affordable = -math.inf  # the time from which the next rendering is within the share
+        self._budget = Budget(CPU_SHARE, BURST_SECONDS, MAX_AGE_SECONDS)
         self._expired = -math.inf
 
     def expire(self) -> None:
@@ -40,8 +42,7 @@ class BodyCache:
         entry = self._entries.setdefault(key, _Entry())
         asked = time.monotonic()
         lone, entry.asked = asked - entry.asked >= LONE_AFTER_SECONDS, asked
-        wait = self._affordable - asked
-        if wait > 0 and not lone and self._usable(entry):
+        if (wait := self._budget.wait()) and not lone and self._usable(entry):
             if wait > MAX_WAIT_SECONDS:
                 return entry.body, entry.rendered
             await asyncio.sleep(wait)
@@ -49,8 +50,7 @@ class BodyCache:
                 return entry.body, entry.rendered
         now, cpu = time.monotonic(), time.thread_time()
         entry.body, entry.rendered = render(), now
-        spent_until = max(self._affordable, now - BURST_SECONDS / CPU_SHARE)
-        self._affordable = min(spent_until + (time.thread_time() - cpu) / CPU_SHARE, now + MAX_AGE_SECONDS)
+        self._budget.spend(time.thread_time() - cpu)
         return entry.body, entry.rendered
 
     def _usable(self, entry: _Entry) -> bool:

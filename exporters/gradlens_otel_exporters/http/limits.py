@@ -1,13 +1,14 @@
 """Keeps slow and very frequent requests from taking the interpreter lock or the trainer's descriptors."""
 
 import asyncio
-import math
 import selectors
 import threading
 import time
 from typing import TYPE_CHECKING, Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from gradlens_otel_exporters.http.budget import Budget
 
 REQUEST_SECONDS = 5.0  # for a TLS handshake, and again for a request's head
 RESPONSE_TURNS = 5  # further such periods for a client that is reading its answer
@@ -33,14 +34,13 @@ class PacedSelector(_Selector):
         super().__init__()
         self.released = threading.Event()  # set to stop pacing
         self._spent: float | None = None
-        self._affordable = -math.inf
+        self._budget = Budget(CPU_SHARE, BURST_SECONDS, MAX_PAUSE_SECONDS)
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        now, spent = time.monotonic(), time.thread_time()
-        cost, self._spent = spent - (self._spent or spent), spent
-        paid_until = max(self._affordable, now - BURST_SECONDS / CPU_SHARE)
-        self._affordable = min(paid_until + cost / CPU_SHARE, now + MAX_PAUSE_SECONDS)
-        if (pause := self._affordable - now) > 0:
+        spent = time.thread_time()
+        self._budget.spend(spent - (self._spent or spent))
+        self._spent = spent
+        if pause := self._budget.wait():
             self.released.wait(pause)
             timeout = None if timeout is None else max(0.0, timeout - pause)
         return super().select(timeout)

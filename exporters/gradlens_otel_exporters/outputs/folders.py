@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from gradlens_otel.paths import absolute
+from gradlens_otel.paths import absolute, replacing
 
 PREFIX = "gradlens-"
 
@@ -27,13 +27,9 @@ class SharedFile:
     def write(self, content: bytes) -> None:
         self.path = absolute(str(self.path))
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.path.with_name(f"{self.path.name}.{os.getpid()}.tmp")
-        try:
+        with replacing(self.path) as partial:
             partial.write_bytes(content)
             partial.chmod(0o644)  # the reader runs as another user
-            partial.replace(self.path)
-        finally:
-            partial.unlink(missing_ok=True)
 
     def remove_stale_neighbours(self) -> None:
         now = self.path.stat().st_mtime  # the file server's clock, which may not be this machine's
