@@ -9,6 +9,7 @@ from gradlens_otel.diagnosis.verdict import Course, verdict_of
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Change, Identity, Incident, Sample, Snapshot, Update
 from gradlens_otel_exporters.exporters import Exporters
+from gradlens_otel_exporters.outputs.base import Context
 
 EXPLOSION = Incident("exploding_gradients", "critical", 40, 42, "It is <340x> usual.", "blocks.7", number=1)
 STALL = Incident("stall", "critical", 9, 9, "No progress, in phase data, at my train.py:41 in <module>.")
@@ -17,6 +18,14 @@ STALL = Incident("stall", "critical", 9, 9, "No progress, in phase data, at my t
 def every_metric():
     observed = (metric for metric in catalog.METRICS if not isinstance(metric, catalog.Histogram))
     return {metric: {tuple(f"a_{label}" for label in metric.labels): 0.5} for metric in observed}
+
+
+def context(snapshot=None, **settings):
+    """For one output by itself."""
+    health, identity = Health(), Identity("a", "host")
+    return Context(
+        load_settings(settings), identity, lambda: snapshot, lambda: None, health, health.guard("output"), {}
+    )
 
 
 class StagedRun:

@@ -10,10 +10,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from gradlens_otel import catalog
-from gradlens_otel.guard import Health
-from gradlens_otel.records import Identity, Snapshot
+from gradlens_otel.records import Snapshot
 from gradlens_otel_exporters.otel.prometheus import Exposition
-from tests.exporters.staged import EXPLOSION, every_metric
+from tests.exporters.staged import EXPLOSION, context, every_metric
 from tests.support.tools import output_of, wait_for
 from tests.support.web import Scrape, fetch, free_port, scrape
 
@@ -52,7 +51,7 @@ def test_one_malformed_series_is_counted_and_spares_the_others(start):
 
 
 def test_labels_that_come_and_go_never_crowd_out_new_ones():
-    exposition = Exposition(Identity("a", "host"), Health().guard("server"))
+    exposition = Exposition(context())
     for turn in range(4):
         series = {("stall", "", f"message {turn}.{index}"): 1 for index in range(900)}
         text = exposition.render(Snapshot("running", {catalog.INCIDENT_INFO: series})).decode()
@@ -111,7 +110,8 @@ def test_loopback_on_a_cluster_warns(start, caplog, monkeypatch, variable):
 
 def test_a_disabled_sdk_is_named_as_the_cause(start, caplog, monkeypatch):
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
-    assert not scrape(start().url).samples
+    (run := start()).took([0.1])
+    assert not scrape(run.url).samples
     assert "OTEL_SDK_DISABLED" in caplog.text
 
 

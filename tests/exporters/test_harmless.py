@@ -101,6 +101,6 @@ def test_an_output_that_is_not_asked_for_is_not_imported():
         import sys
 
         StagedRun(serve=False).close()
-        assert not {"fastapi", "uvicorn", "opentelemetry", "torch"} & set(sys.modules)
+        assert not {"fastapi", "uvicorn", "opentelemetry", "urllib3", "torch"} & set(sys.modules)
         """
     )

@@ -79,7 +79,7 @@ def test_the_rules_tell_a_fault_a_death_and_a_clean_end_on_pushed_metrics(
         [sys.executable, "-c", script],
         tmp_path / "killed.log",
         lambda: backend.query('gradlens_step{run="killed"}'),
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'exporters'}"},
     ):
         assert firing() == set()
         finished.close()

@@ -1,14 +1,15 @@
 """A launcher kills a stopped rank after 30 seconds."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from gradlens_otel import catalog
-from gradlens_otel.guard import Health
-from gradlens_otel.records import Identity, Snapshot
+from gradlens_otel.records import Snapshot
 from gradlens_otel_exporters.http import scrapers
 from gradlens_otel_exporters.outputs import textfile
+from tests.exporters.staged import context
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "none"}
 
@@ -38,9 +39,7 @@ def test_a_stopped_run_tidies_its_textfile_before_it_is_killed(tmp_path, monkeyp
     waits = []
     monkeypatch.setattr(textfile, "time", SimpleNamespace(monotonic=lambda: 0, sleep=waits.append))
     snapshot = Snapshot(state, {catalog.INCIDENT_ACTIVE: {("nonfinite", "critical"): 1}})
-    file = textfile.Textfile(
-        str(tmp_path), Identity("a", "host"), lambda: snapshot, Health().guard("textfile")
-    )
-    file.linger(None, ended=0)
-    file.repeater.end()
+    file = textfile.Textfile(context(snapshot, textfile=tmp_path))
+    file.linger(ended=0)
+    file.close(time.monotonic() + 20)
     assert waits == [seconds]

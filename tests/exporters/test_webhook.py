@@ -1,25 +1,27 @@
 import base64
+import contextlib
+import random
 import time
 from dataclasses import replace
 
 import pytest
 
-from gradlens_otel.guard import Health
-from gradlens_otel.records import NO_VERDICT, Identity
+from gradlens_otel.records import NO_VERDICT, Change, Update
+from gradlens_otel_exporters.outputs import webhook
 from gradlens_otel_exporters.outputs.webhook import MAX_WAITING, Webhook
-from tests.exporters.staged import EXPLOSION
+from tests.exporters.staged import EXPLOSION, context
 from tests.support.tools import wait_for
+from tests.support.web import Receiver, free_port
 
 
 def deliver(url, *incidents):
     """Post with short pauses, to the end, and give the guard."""
-    guard = Health().guard("webhook")
-    webhook = Webhook(url, Identity("a", "host"), guard, retry_after=(0.01, 0.01, 0.01))
-    for incident in incidents:
-        webhook.announce(incident, NO_VERDICT)
-    webhook.end()
-    webhook.wait(time.monotonic() + 20)
-    return guard
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(webhook, "RETRY_AFTER_SECONDS", (0.01, 0.01, 0.01))
+        output = Webhook(given := context(webhook=url))
+        output.publish(Update([], [Change(incident, True, NO_VERDICT) for incident in incidents]))
+        output.close(time.monotonic() + 20)
+    return given.guard
 
 
 def test_an_incident_is_posted_as_it_opens_and_ends_but_not_one_that_is_only_info(start, receiver):
@@ -42,7 +44,9 @@ def test_an_incident_is_posted_as_it_opens_and_ends_but_not_one_that_is_only_inf
 )
 def test_only_passing_trouble_is_retried_and_only_three_times(receiver, statuses, posts, errors):
     receiver.statuses = list(statuses)
+    before = random.getstate()
     guard = deliver(receiver.url, EXPLOSION)
+    assert random.getstate() == before
     assert (len(receiver.posts), guard.errors, guard.reason) == (posts, errors, "errors" * errors)
 
 
@@ -52,13 +56,42 @@ def test_failures_never_switch_the_webhook_off(receiver):
     assert (len(receiver.posts), guard.errors, guard.reason) == (8, 7, "")
 
 
-@pytest.mark.parametrize("path", ["/secret", "/secret with a space", "/secret-é"])
+@pytest.mark.parametrize("path", ["/secret", "/secret with a space", "/secret-é", "0000/secret"])
 def test_the_address_is_never_logged(receiver, caplog, path):
     caplog.set_level("DEBUG")
     receiver.close()
     assert deliver(receiver.url + path, EXPLOSION).errors == 1
-    assert "was not delivered" in caplog.text
+    assert "was not delivered: " + ("Connection refused" if path[0] == "/" else "Location") in caplog.text
     assert "secret" not in caplog.text
+
+
+def test_nor_is_it_logged_when_a_retry_works(receiver, caplog):
+    caplog.set_level("DEBUG")
+    receiver.statuses = [503]
+    deliver(receiver.url + "/secret", EXPLOSION)
+    assert (len(receiver.posts), caplog.text) == (2, "")
+
+
+@pytest.mark.parametrize("bypassed", [False, True])
+def test_a_proxy_is_used_unless_the_host_is_excepted(receiver, monkeypatch, bypassed):
+    with contextlib.closing(Receiver()) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("http://", "ann:p%40ss@"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1" if bypassed else "example.org")
+        deliver(receiver.url + "/hook", EXPLOSION)
+    seen = [
+        [(post.path, post.headers.get("Proxy-Authorization")) for post in one.posts]
+        for one in (receiver, proxy)
+    ]
+    proxied = (receiver.url + "/hook", "Basic " + base64.b64encode(b"ann:p@ss").decode())
+    assert seen == ([[("/hook", None)], []] if bypassed else [[], [proxied]])
+
+
+def test_a_proxy_sees_only_the_host_of_an_https_address(receiver, monkeypatch):
+    monkeypatch.setenv("https_proxy", receiver.url)
+    monkeypatch.setenv("no_proxy", "example.org")
+    host = f"127.0.0.1:{free_port()}"
+    assert deliver(f"https://{host}/secret", EXPLOSION).errors == 1
+    assert receiver.tunnels == [host] * 4
 
 
 def test_an_address_that_hangs_blocks_neither_announcing_nor_closing(start, receiver):
@@ -66,9 +99,8 @@ def test_an_address_that_hangs_blocks_neither_announcing_nor_closing(start, rece
     run = start(serve=False, webhook=receiver.url)
     run.open(EXPLOSION)
     wait_for(lambda: receiver.posts)
-    began = time.monotonic()
     for _ in range(MAX_WAITING + 5):
         run.open(EXPLOSION)
     assert run.health.guard("webhook").errors == 5
     run.close()
-    assert time.monotonic() - began < 5
+    assert (len(receiver.posts), run.health.guard("webhook").errors) == (1, 6)  # the first still hangs

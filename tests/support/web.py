@@ -91,6 +91,7 @@ class Receiver:
     def __init__(self):
         self.posts = []
         self.statuses = []
+        self.tunnels = []  # what it was asked for as a proxy, and refused
         self.answering = threading.Event()  # clear it for an address that hangs
         self.answering.set()
         receiver = self
@@ -104,6 +105,10 @@ class Receiver:
                 self.send_header("Location", receiver.url)
                 self.send_header("Content-Length", "0")
                 self.end_headers()
+
+            def do_CONNECT(self):
+                receiver.tunnels.append(self.path)
+                self.send_error(502)
 
             def log_message(self, *_):
                 pass

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 import ssl
-import threading
 import time
 
 import uvicorn
@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 from gradlens_otel.guard import Guard
 from gradlens_otel_exporters.http import limits
 from gradlens_otel_exporters.http.sockets import MAX_CONNECTIONS, keep_from_children
-from gradlens_otel_exporters.outputs.threads import held_back
+from gradlens_otel_exporters.outputs.threads import held_back, joined, started
 
 DRAIN_SECONDS = 1.0
 ACCEPTS_PER_TURN = 8  # few enough that a new connection is answered before later ones can push it out
@@ -100,14 +100,13 @@ class BackgroundServer:
         for name in ("_ssock", "_csock"):  # the pair by which other threads wake the loop
             if waker := getattr(self._loop, name, None):
                 keep_from_children(waker)
-        self._thread = threading.Thread(target=self._run, name="gradlens-server", daemon=True)
-        self._thread.start()
+        self._thread = started(guard, self._run)
 
-    def stop(self) -> None:
+    def stop(self, deadline: float = math.inf) -> None:
         self._selector.released.set()
         with contextlib.suppress(RuntimeError):  # the loop has closed already
             self._loop.call_soon_threadsafe(self._server.stopping.set)
-        self._thread.join(DRAIN_SECONDS + 1)
+        joined(self._thread, min(deadline, time.monotonic() + DRAIN_SECONDS + 1))
 
     def _run(self) -> None:
         try:

@@ -9,10 +9,11 @@ from typing import Any
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from gradlens_otel._version import __version__
-from gradlens_otel.catalog import Counter, Histogram, Metric
+from gradlens_otel.catalog import STEP_DURATION, Counter, Histogram, Metric
 from gradlens_otel.guard import Guard
-from gradlens_otel.records import Identity, Series
+from gradlens_otel.records import Identity, Series, Update
 from gradlens_otel_exporters.encoding import encodable
+from gradlens_otel_exporters.outputs.base import Context
 
 
 def supported(function: Callable[..., object], **arguments: object) -> dict[str, Any]:
@@ -70,8 +71,18 @@ class Instruments:
             else:
                 meter.create_observable_gauge(metric.name, callbacks, metric.unit, metric.description)
 
-    def record(self, metric: Histogram, values: Sequence[float], points: Points) -> None:
-        histogram = self._histograms[metric]
-        for value in values:
-            if 0 <= value < math.inf:
-                histogram.record(value, points.common)
+    def record(self, points: Points, durations: Sequence[float]) -> None:
+        for seconds in durations:
+            self._histograms[STEP_DURATION].record(seconds, points.common)
+
+
+def recorder(context: Context, record: Callable[[Sequence[float]], None]) -> Callable[[Update], None]:
+    """Hands the durations of an update's steps to `record`, whose errors do not count against the output."""
+    guard = context.health.guard("histograms", background=True)
+
+    def publish(update: Update) -> None:
+        measured = [one.step_seconds for one in update.samples]
+        if durations := [one for one in measured if one is not None and 0 <= one < math.inf]:
+            guard(record, durations)
+
+    return publish

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Generic, TypeVar
 
 from opentelemetry.metrics import Observation
@@ -15,11 +16,12 @@ from opentelemetry.sdk.metrics import (
 from opentelemetry.sdk.metrics.export import MetricReader
 from opentelemetry.sdk.resources import Resource
 
-from gradlens_otel.catalog import METRICS, Gauge, Histogram, Metric
-from gradlens_otel.guard import Guard
+from gradlens_otel.catalog import METRICS, Gauge, Metric
 from gradlens_otel.records import Identity, Series, Snapshot
 from gradlens_otel_exporters.encoding import encodable
-from gradlens_otel_exporters.otel.instruments import Instruments, Points
+from gradlens_otel_exporters.otel.durations import Durations
+from gradlens_otel_exporters.otel.instruments import Instruments, Points, recorder
+from gradlens_otel_exporters.outputs.base import Context
 
 MAX_VANISHED_SERIES = 1000
 NO_CARDINALITY_LIMITS = {ObservableGauge: sys.maxsize, ObservableCounter: sys.maxsize}
@@ -36,29 +38,33 @@ class Meters(Generic[Reader]):
     The SDK keeps a slot for every set of labels that it has ever seen, and an incident's labels come and go.
     A limit on slots would in the end hide new incidents, and no limit would leak. So the gauges, which have
     no state to lose, live on a provider of their own that is replaced once enough series have vanished.
+
+    The SDK takes a histogram's values one at a time, and slowly. So the steps are counted in `durations`,
+    unless the reader is to aggregate them in a way of its own.
     """
 
     def __init__(
         self,
-        identity: Identity,
-        guard: Guard,
+        context: Context,
         totals: Reader,
         new_reader: Callable[[], Reader],
         empty_labels: bool = False,
+        reader_aggregates: bool = False,
     ) -> None:
-        self._points = Points(identity, guard, empty_labels)
-        self._resource = _describe(identity)
+        self._points = Points(context.identity, context.guard, empty_labels)
+        self.durations = Durations(self._points.common)
+        self._resource = _describe(context.identity)
         self._new_reader = new_reader
         self._series: Mapping[Metric, Series] = {}
         self._slots: set[tuple[Metric, tuple[str, ...]]] = set()
         self._gauges: Reader | None = None
         self._totals = totals
-        self._instruments = self._register(_TOTALS, totals)
-        if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-            guard.unavailable("sdk_disabled", "OTEL_SDK_DISABLED is true, so no metrics are exported.")
-
-    def record(self, metric: Histogram, values: Sequence[float]) -> None:
-        self._instruments.record(metric, values, self._points)
+        plain = partial(self._register(_TOTALS, totals).record, self._points)
+        if disabled := os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+            context.guard.unavailable(
+                "sdk_disabled", "OTEL_SDK_DISABLED is true, so no metrics are exported."
+            )
+        self.publish = recorder(context, plain if reader_aggregates or disabled else self.durations.add)
 
     def show(self, snapshot: Snapshot) -> tuple[Reader, Reader]:
         """The readers that will now collect `snapshot`. For one thread only."""

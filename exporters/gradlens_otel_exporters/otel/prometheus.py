@@ -1,15 +1,19 @@
 """A snapshot as Prometheus text, through OpenTelemetry instruments and the SDK's Prometheus reader."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import cast
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from prometheus_client import REGISTRY, CollectorRegistry, generate_latest
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
 
-from gradlens_otel.catalog import Histogram
-from gradlens_otel.guard import Guard
-from gradlens_otel.records import Identity, Snapshot
+from gradlens_otel.catalog import STEP_DURATION
+from gradlens_otel.records import Snapshot
 from gradlens_otel_exporters.otel.instruments import supported
 from gradlens_otel_exporters.otel.meters import NO_CARDINALITY_LIMITS, Meters
+from gradlens_otel_exporters.outputs.base import Context
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -34,13 +38,22 @@ class _Reader(PrometheusMetricReader):
 class Exposition:
     """Renders snapshots, on one thread only: the reader shares an unlocked queue between collections."""
 
-    def __init__(self, identity: Identity, guard: Guard, *, target_info: bool = True) -> None:
+    def __init__(self, context: Context, *, target_info: bool = True) -> None:
         # Older readers mix up the labels of a metric unless all its series have the same ones.
         older = not supported(PrometheusMetricReader, registry=None)
-        self._meters = Meters(identity, guard, _Reader(target_info), _Reader, empty_labels=older)
-
-    def record(self, metric: Histogram, values: Sequence[float]) -> None:
-        self._meters.record(metric, values)
+        self._meters = Meters(context, _Reader(target_info), _Reader, empty_labels=older)
+        self.publish = self._meters.publish
 
     def render(self, snapshot: Snapshot) -> bytes:
-        return b"".join(generate_latest(reader.private_registry) for reader in self._meters.show(snapshot))
+        collectors: list[Collector] = [reader.private_registry for reader in self._meters.show(snapshot)]
+        return b"".join(map(generate_latest, [*collectors, self]))
+
+    def collect(self) -> Iterator[Metric]:
+        if point := self._meters.durations.point():
+            labels = cast(dict[str, str], point.attributes)
+            family = HistogramMetricFamily(str(STEP_DURATION), STEP_DURATION.description, labels=list(labels))
+            buckets = zip(
+                [*map(str, point.explicit_bounds), "+Inf"], accumulate(point.bucket_counts), strict=True
+            )
+            family.add_metric(list(labels.values()), list(buckets), point.sum)
+            yield family

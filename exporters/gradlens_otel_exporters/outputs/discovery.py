@@ -1,11 +1,11 @@
 """Announces the endpoint in a folder that Prometheus reads with `file_sd_configs`."""
 
 import ipaddress
+from typing import Any
 from urllib.parse import urlsplit
 
-from gradlens_otel.guard import Guard
-from gradlens_otel.records import Identity
 from gradlens_otel_exporters.encoding import encodable, to_json
+from gradlens_otel_exporters.outputs.base import Context
 from gradlens_otel_exporters.outputs.folders import SharedFile
 from gradlens_otel_exporters.outputs.threads import Repeater
 
@@ -13,12 +13,15 @@ RENEW_SECONDS = 60.0
 STALE_SECONDS = 600.0
 
 
-class Announcement:
-    """Lasts from construction until its repeater ends. A killed process's is removed by a later one."""
+class Announcement(Repeater):
+    """Lasts until it is closed. A killed process's is removed by a later one."""
 
-    def __init__(self, directory: str, url: str, bound_to: str, identity: Identity, guard: Guard) -> None:
-        parts = urlsplit(url)
-        everywhere = ipaddress.ip_address(bound_to).is_unspecified
+    def __init__(self, context: Context) -> None:
+        endpoint: Any = context.outputs.get("server")
+        if endpoint is None:
+            raise LookupError("there is no endpoint to announce")
+        identity, directory, parts = context.identity, str(context.settings.file_sd), urlsplit(endpoint.url)
+        everywhere = ipaddress.ip_address(endpoint.bound_to).is_unspecified
         target = f"{identity.host}:{parts.port}" if everywhere else parts.netloc
         labels = {
             "__scheme__": parts.scheme,
@@ -29,7 +32,7 @@ class Announcement:
         # Named for the port and not the run, so that the port's next user replaces what a killed one left.
         self._file = SharedFile(directory, f"{identity.host}-{parts.port}", ".json", STALE_SECONDS)
         self._tidies = identity.local_rank == 0
-        self.repeater = Repeater(guard, RENEW_SECONDS, self._renew, self._withdraw)
+        super().__init__(context.guard, RENEW_SECONDS, self._renew, self._withdraw)
 
     def _renew(self) -> None:
         self._file.write(self._content)

@@ -4,14 +4,14 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from functools import partial
 
 from opentelemetry.metrics import MeterProvider, Observation
 
-from gradlens_otel.catalog import METRICS, Histogram, Metric
-from gradlens_otel.guard import Guard
-from gradlens_otel.records import Identity, Snapshot
-from gradlens_otel_exporters.otel.instruments import Instruments, Points
+from gradlens_otel.catalog import METRICS, Metric
+from gradlens_otel.records import Update
+from gradlens_otel_exporters.otel.instruments import Instruments, Points, recorder
+from gradlens_otel_exporters.outputs.base import Context, Output
 
 FINAL_STATE_SECONDS = 150.0  # two turns of a reader at OpenTelemetry's default interval, and some
 
@@ -30,15 +30,13 @@ class _Host:
 _hosts: weakref.WeakKeyDictionary[MeterProvider, _Host] = weakref.WeakKeyDictionary()
 
 
-class Guest:
+class Guest(Output):
     """One monitor's place on a provider."""
 
-    def __init__(
-        self, provider: MeterProvider, identity: Identity, snapshot: Callable[[], Snapshot], guard: Guard
-    ) -> None:
-        self._snapshot = snapshot
-        self._points = Points(identity, guard)
-        self._guard = guard
+    def __init__(self, context: Context) -> None:
+        provider, identity = context.settings.meter_provider, context.identity
+        self._snapshot, self._guard = context.snapshot, context.guard
+        self._points = Points(identity, context.guard)
         self._pid = os.getpid()
         self._until = math.inf
         if provider not in _hosts:
@@ -46,9 +44,10 @@ class Guest:
         self._host = _hosts[provider]
         staying = {key: guest for key, guest in self._host.guests.items() if guest._present()}
         self._host.guests = staying | {(identity.run, identity.rank): self}
+        self._record = recorder(context, partial(self._host.instruments.record, self._points))
 
-    def record(self, metric: Histogram, values: Sequence[float]) -> None:
-        self._host.instruments.record(metric, values, self._points)
+    def publish(self, update: Update) -> None:
+        self._record(update)
 
     def observe(self, metric: Metric) -> list[Observation]:
         if not self._present():
@@ -57,7 +56,7 @@ class Guest:
             self._guard(lambda: self._points.observe(metric, self._snapshot().series.get(metric, {}))) or []
         )
 
-    def close(self) -> None:
+    def close(self, deadline: float) -> None:
         """Leave the final state for the provider's next collection, and let go of the monitor."""
         self._until = time.monotonic() + FINAL_STATE_SECONDS
         final = self._snapshot()

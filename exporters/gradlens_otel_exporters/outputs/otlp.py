@@ -4,23 +4,28 @@ import logging
 import os
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 
+from opentelemetry.sdk import metrics as sdk
 from opentelemetry.sdk.metrics.export import (
+    AggregationTemporality,
+    Histogram,
     InMemoryMetricReader,
+    Metric,
     MetricExporter,
     MetricExportResult,
     MetricsData,
 )
 from opentelemetry.sdk.metrics.view import ExplicitBucketHistogramAggregation
 
-from gradlens_otel.catalog import Histogram
+from gradlens_otel.catalog import STEP_DURATION
 from gradlens_otel.guard import Guard
-from gradlens_otel.records import Identity, Snapshot
+from gradlens_otel.records import Update
 from gradlens_otel_exporters.otel.instruments import supported
 from gradlens_otel_exporters.otel.meters import NO_CARDINALITY_LIMITS, Meters
+from gradlens_otel_exporters.outputs.base import Context
 from gradlens_otel_exporters.outputs.threads import Repeater, held_back
 
 DEFAULT_INTERVAL_SECONDS = 15.0  # OpenTelemetry's minute is too long for the dashboards' rates
@@ -44,11 +49,11 @@ def exporter_class() -> Callable[[], MetricExporter]:
     return exporter
 
 
-class Otlp:
+class Otlp(Repeater):
     """Pushes from a thread of ours. The SDK's periodic reader would start again in each forked worker."""
 
-    def __init__(self, identity: Identity, snapshot: Callable[[], Snapshot], guard: Guard) -> None:
-        self._snapshot = snapshot
+    def __init__(self, context: Context) -> None:
+        self._snapshot = context.snapshot
         self._new_exporter = exporter_class()
         self._modules = [name for name in list(sys.modules) if name.startswith(_PACKAGE)]
         for name in self._modules:
@@ -67,11 +72,17 @@ class Otlp:
             limits = supported(InMemoryMetricReader, cardinality_limits=NO_CARDINALITY_LIMITS)
             return InMemoryMetricReader(model._preferred_temporality, aggregation, **limits)
 
-        self._meters = Meters(identity, guard, new_reader(), new_reader)
-        self.repeater = Repeater(guard, _interval(guard), self._push, self._last_push)
+        deltas = (model._preferred_temporality or {}).get(sdk.Histogram) is AggregationTemporality.DELTA
+        own_way = deltas or sdk.Histogram in aggregation
+        self._meters = Meters(context, new_reader(), new_reader, reader_aggregates=own_way)
+        super().__init__(context.guard, _interval(context.guard), self._push, self._last_push)
 
-    def record(self, metric: Histogram, values: Sequence[float]) -> None:
-        self._meters.record(metric, values)
+    def publish(self, update: Update) -> None:
+        self._meters.publish(update)
+        super().publish(update)
+
+    def end(self) -> None:
+        self._finish()  # before the linger, during which a job that is being cancelled may be killed
 
     def _push(self) -> None:
         collected = (reader.get_metrics_data() for reader in self._meters.show(self._snapshot()))
@@ -80,8 +91,11 @@ class Otlp:
             return
         # The SDK's encoder keeps only the last of equal resources, so all metrics go under one.
         scopes = [scope for resource in resources for scope in resource.scope_metrics]
-        merged = replace(scopes[0], metrics=[metric for scope in scopes for metric in scope.metrics])
-        batch = MetricsData([replace(resources[0], scope_metrics=[merged])])
+        metrics = [metric for scope in scopes for metric in scope.metrics]
+        if point := self._meters.durations.point():
+            steps = Histogram([point], AggregationTemporality.CUMULATIVE)
+            metrics.append(Metric(STEP_DURATION.name, STEP_DURATION.description, STEP_DURATION.unit, steps))
+        batch = MetricsData([replace(resources[0], scope_metrics=[replace(scopes[0], metrics=metrics)])])
         said: list[logging.LogRecord] = []
         with held_back([*self._modules, "urllib3.connectionpool"], said.append):
             result = self._export(batch)

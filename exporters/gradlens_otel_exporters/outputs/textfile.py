@@ -1,14 +1,12 @@
 """Writes the metrics for node_exporter's textfile collector, for hosts where no port may be opened."""
 
 import time
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gradlens_otel import catalog
-from gradlens_otel.catalog import Histogram
-from gradlens_otel.guard import Guard
-from gradlens_otel.records import Identity, Snapshot
+from gradlens_otel.records import Update
 from gradlens_otel_exporters.otel.prometheus import Exposition
+from gradlens_otel_exporters.outputs.base import Context
 from gradlens_otel_exporters.outputs.folders import SharedFile
 from gradlens_otel_exporters.outputs.threads import Repeater
 from gradlens_otel_exporters.privacy import without_paths
@@ -31,25 +29,25 @@ _LASTING: tuple[catalog.Metric, ...] = (
 )
 
 
-class Textfile:
-    def __init__(
-        self, directory: str, identity: Identity, snapshot: Callable[[], Snapshot], guard: Guard
-    ) -> None:
-        self._snapshot = snapshot
+class Textfile(Repeater):
+    def __init__(self, context: Context) -> None:
+        self._snapshot, self._linger = context.snapshot, context.settings.linger
         # node_exporter merges all files, and refuses a series that two of them hold.
-        self._exposition = Exposition(identity, guard, target_info=False)
-        self._file = SharedFile(directory, f"{identity.run}-{identity.rank}", ".prom", STALE_SECONDS)
-        self.repeater = Repeater(guard, INTERVAL_SECONDS, self._renew, self._leave)
+        self._exposition = Exposition(context, target_info=False)
+        name = f"{context.identity.run}-{context.identity.rank}"
+        self._file = SharedFile(str(context.settings.textfile), name, ".prom", STALE_SECONDS)
+        super().__init__(context.guard, INTERVAL_SECONDS, self._renew, self._leave)
 
-    def record(self, metric: Histogram, values: Sequence[float]) -> None:
-        self._exposition.record(metric, values)
+    def publish(self, update: Update) -> None:
+        self._exposition.publish(update)
+        super().publish(update)
 
-    def linger(self, seconds: float | None, ended: float) -> None:
+    def linger(self, ended: float) -> None:
         """A fault that ended the run stays in the file for long enough to be scraped."""
         active = (last := self._snapshot()).series.get(catalog.INCIDENT_ACTIVE, {})
         if any(value and severity == "critical" for (_, severity), value in active.items()):
             automatic = STOPPED_LINGER_SECONDS if last.state == "stopped" else AUTOMATIC_LINGER_SECONDS
-            until = ended + (automatic if seconds is None else seconds)
+            until = ended + (automatic if self._linger is None else self._linger)
             time.sleep(max(0.0, until - time.monotonic()))
 
     def _renew(self) -> None:

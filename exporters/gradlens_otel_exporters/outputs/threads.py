@@ -7,12 +7,25 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from gradlens_otel.guard import Guard
+from gradlens_otel.records import Update
+from gradlens_otel_exporters.outputs.base import Output
 
 LEAST_GAP_SECONDS = 1.0  # between two early turns, however many incidents change
 
 
-class Repeater:
-    """Runs `action` at once, then every `interval` or when woken, and `final` at the end.
+def started(guard: Guard, run: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=run, args=arguments, name=f"gradlens-{guard.name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def joined(thread: threading.Thread, deadline: float) -> bool:
+    thread.join(max(0.0, deadline - time.monotonic()))
+    return not thread.is_alive()
+
+
+class Repeater(Output):
+    """An output that runs `action` at once, then every `interval` or when an incident changes, and `final` last.
 
     An error is counted, and marks the component as failing until a turn works. It never gives up, since a
     collector or a mount can come back.
@@ -22,35 +35,33 @@ class Repeater:
         self, guard: Guard, interval: float, action: Callable[[], object], final: Callable[[], object]
     ) -> None:
         self._guard = guard
-        self._interval = min(interval, threading.TIMEOUT_MAX)
-        self._action = action
-        self._final = final
-        self._woken = threading.Event()
-        self._ending = threading.Event()
-        self._thread = threading.Thread(target=self._run, name=f"gradlens-{guard.name}", daemon=True)
-        self._thread.start()
+        self._woken, self._ending = threading.Event(), threading.Event()
+        self._thread = started(guard, self._run, min(interval, threading.TIMEOUT_MAX), action, final)
 
-    def wake(self) -> None:
-        self._woken.set()
+    def publish(self, update: Update) -> None:
+        if update.changes:
+            self._woken.set()
 
     def end(self) -> None:
+        self._woken.set()
+
+    def close(self, deadline: float) -> None:
+        self._finish()
+        if not joined(self._thread, deadline):
+            self._guard.count(TimeoutError("the run ended before its final state was delivered"))
+
+    def _finish(self) -> None:
         self._ending.set()
         self._woken.set()
 
-    def wait(self, deadline: float) -> None:
-        """Wait for the end, until `deadline` on the monotonic clock."""
-        self._thread.join(max(0.0, deadline - time.monotonic()))
-        if self._thread.is_alive():
-            self._guard.count(TimeoutError("the run ended before its final state was delivered"))
-
-    def _run(self) -> None:
+    def _run(self, interval: float, action: Callable[[], object], final: Callable[[], object]) -> None:
+        gap = min(LEAST_GAP_SECONDS, interval)
         while not self._ending.is_set():
-            self._guard(self._turn, self._action)
-            gap = min(LEAST_GAP_SECONDS, self._interval)
+            self._guard(self._turn, action)
             if not self._ending.wait(gap):
-                self._woken.wait(self._interval - gap)
+                self._woken.wait(interval - gap)
                 self._woken.clear()
-        self._guard(self._turn, self._final)
+        self._guard(self._turn, final)
 
     def _turn(self, action: Callable[[], object]) -> None:
         try:

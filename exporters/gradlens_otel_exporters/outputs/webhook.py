@@ -5,31 +5,35 @@ import html
 import queue
 import threading
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import asdict
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
+from urllib.request import getproxies, proxy_bypass
+
+import urllib3
+from urllib3.util import Url, parse_url
 
 from gradlens_otel import catalog
 from gradlens_otel._version import __version__
-from gradlens_otel.guard import Guard
-from gradlens_otel.records import Identity, Incident, Snapshot, Verdict
+from gradlens_otel.records import Identity, Incident, Snapshot, Update, Verdict
 from gradlens_otel_exporters.encoding import to_json
+from gradlens_otel_exporters.outputs.base import Context, Output
+from gradlens_otel_exporters.outputs.threads import held_back, joined, started
 
 RETRY_AFTER_SECONDS = (1.0, 4.0, 15.0)
 TIMEOUT_SECONDS = 10.0
 CLOSING_RETRY_SECONDS = 0.3
 MAX_WAITING = 100
 
+_PASSING = {408, 429, *range(500, 600)}
+# What these log holds the address.
+_LOGGERS = [
+    f"urllib3.{name}" for name in ("connection", "connectionpool", "poolmanager", "response", "util.retry")
+]
+
 
 class DeliveryError(Exception):
     """An incident was not delivered. The text never holds the address, which is a secret."""
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_args: object, **_kwargs: object) -> None:
-        """urllib would follow with a GET and no body, and that would pass for a delivery."""
 
 
 def payload(incident: Incident, verdict: Verdict, identity: Identity) -> dict[str, object]:
@@ -68,76 +72,86 @@ def _post_of(text: str, status: str, verdict: Verdict, identity: Identity) -> di
     }
 
 
-class Webhook:
+class Webhook(Output):
     """Delivers in order, on its own thread."""
 
-    def __init__(
-        self, url: str, identity: Identity, guard: Guard, retry_after: Sequence[float] = RETRY_AFTER_SECONDS
-    ) -> None:
-        self._url = url.strip()
-        self._identity = identity
-        self._guard = guard
-        self._retry_after = retry_after
+    def __init__(self, context: Context) -> None:
+        self._context, self._guard = context, context.guard
         self._waiting: queue.SimpleQueue[dict[str, object] | None] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._abandoned = False
-        self._thread = threading.Thread(target=self._run, name="gradlens-webhook", daemon=True)
-        self._thread.start()
+        self._thread = started(self._guard, self._run)
 
-    def announce(self, incident: Incident, verdict: Verdict) -> None:
-        if incident.severity == "info":
-            return
-        if self._waiting.qsize() < MAX_WAITING:
-            self._waiting.put(payload(incident, verdict, self._identity))
-        else:
-            self._guard.count(DeliveryError(f"{MAX_WAITING} incidents are already waiting"))
-
-    def announce_end(self, snapshot: Snapshot) -> None:
-        if snapshot.verdict.level == "critical":
-            self._waiting.put(last_payload(snapshot, self._identity))
+    def publish(self, update: Update) -> None:
+        for change in (one for one in update.changes if one.incident.severity != "info"):
+            if self._waiting.qsize() < MAX_WAITING:
+                self._waiting.put(payload(change.incident, change.verdict, self._context.identity))
+            else:
+                self._guard.count(DeliveryError(f"{MAX_WAITING} incidents are already waiting"))
 
     def end(self) -> None:
+        if (snapshot := self._context.snapshot()).verdict.level == "critical":
+            self._waiting.put(last_payload(snapshot, self._context.identity))
+
+    def close(self, deadline: float) -> None:
         """Give what is waiting a last, short chance: the fault that ends a run matters most."""
         self._closing.set()
         self._waiting.put(None)
-
-    def wait(self, deadline: float) -> None:
-        self._thread.join(max(0.0, deadline - time.monotonic()))
-        if self._thread.is_alive():
+        if not joined(self._thread, deadline):
             self._abandoned = True
             self._guard.count(DeliveryError("the run ended before the address answered"))
 
     def _run(self) -> None:
-        while (post := self._waiting.get()) is not None and not self._abandoned:
-            self._guard(self._deliver, post)
+        with held_back(_LOGGERS):
+            while (post := self._waiting.get()) is not None and not self._abandoned:
+                self._guard(self._deliver, post)
 
     def _deliver(self, post: dict[str, object]) -> None:
-        body = to_json(post)
-        for pause in (*self._retry_after, None):
-            try:
-                self._post(body)
-            except urllib.error.HTTPError as error:
-                error.close()
-                cause, passing = f"HTTP status {error.code}", error.code >= 500 or error.code in (408, 429)
-            except Exception as error:  # its own text may quote the address
-                reason = getattr(error, "reason", error)
-                cause = getattr(reason, "strerror", None) or type(reason).__name__
-                passing = not isinstance(error, ValueError)  # a malformed address, or a bad certificate
-            else:
-                self._guard.available()
-                return
-            if pause is None or not passing or self._abandoned:
-                break
-            if self._closing.wait(pause):
-                time.sleep(min(pause, CLOSING_RETRY_SECONDS))
-        self._guard.count(DeliveryError(f"{post['kind']} was not delivered: {cause}"))
-        self._guard.reason = "errors"  # until a delivery works; the next incident is tried all the same
+        try:
+            status = _post(str(self._context.settings.webhook), to_json(post), self._pause)
+            cause = None if 200 <= status < 300 else f"HTTP status {status}"
+        except Exception as error:  # its own text may quote the address
+            reason = getattr(error, "reason", error)
+            cause = getattr(reason.__context__, "strerror", None) or type(reason).__name__
+        if cause is None:
+            self._guard.available()
+        else:
+            self._guard.count(DeliveryError(f"{post['kind']} was not delivered: {cause}"))
+            self._guard.reason = "errors"  # until a delivery works; the next incident is tried all the same
 
-    def _post(self, body: bytes) -> None:
-        headers = {"Content-Type": "application/json", "User-Agent": f"gradlens-otel/{__version__}"}
-        parts = urlsplit(self._url)
-        credentials, _, host = parts.netloc.rpartition("@")
-        if credentials:
-            headers["Authorization"] = "Basic " + base64.b64encode(unquote(credentials).encode()).decode()
-        request = urllib.request.Request(parts._replace(netloc=host).geturl(), body, headers)
-        urllib.request.build_opener(_NoRedirects).open(request, timeout=TIMEOUT_SECONDS).close()
+    def _pause(self, seconds: float) -> None:
+        if self._closing.wait(seconds):
+            time.sleep(min(seconds, CLOSING_RETRY_SECONDS))
+        if self._abandoned:
+            raise TimeoutError
+
+
+def _post(address: str, body: bytes, pause: Callable[[float], None]) -> int:
+    """The last status. The connection is closed, so that there is none for a forked worker to inherit."""
+
+    class Retry(urllib3.Retry):
+        def sleep(self, response: object = None) -> None:
+            pause(RETRY_AFTER_SECONDS[len(self.history) - 1])
+
+    retries = Retry(
+        len(RETRY_AFTER_SECONDS), allowed_methods=["POST"], status_forcelist=_PASSING, raise_on_status=False
+    )
+    url, headers = _split(address.strip(), "Authorization")
+    headers |= {"Content-Type": "application/json", "User-Agent": f"gradlens-otel/{__version__}"}
+    pool = urllib3.PoolManager(retries=retries, timeout=TIMEOUT_SECONDS)
+    if (name := getproxies().get(str(url.scheme))) and not proxy_bypass(str(url.netloc)):
+        proxy, login = _split(name if "://" in name else f"http://{name}", "Proxy-Authorization")
+        pool = urllib3.ProxyManager(proxy.url, proxy_headers=login, retries=retries, timeout=TIMEOUT_SECONDS)
+    with pool:
+        answer = pool.urlopen(
+            "POST", url.url, redirect=False, body=body, headers=headers, preload_content=False
+        )
+        answer.close()
+    return answer.status
+
+
+def _split(address: str, header: str) -> tuple[Url, dict[str, str]]:
+    """The address without its user and password, and those as a header."""
+    url = parse_url(address)
+    credentials = base64.b64encode(unquote(url.auth or "").encode()).decode()
+    return url._replace(auth=None), {header: f"Basic {credentials}"} if credentials else {}
