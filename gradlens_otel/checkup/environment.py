@@ -2,7 +2,6 @@
 
 import os
 import platform
-import socket
 from collections.abc import Iterator
 from importlib import import_module, metadata
 
@@ -12,6 +11,7 @@ from gradlens_otel.config import SettingError, Settings
 from gradlens_otel.paths import absolute
 from gradlens_otel_exporters.exporters import otlp_wanted
 from gradlens_otel_exporters.http.access import read_token, tls_context
+from gradlens_otel_exporters.http.sockets import bind
 
 _OLDEST_TORCH = (2, 4)
 
@@ -61,14 +61,13 @@ def check_outputs(settings: Settings, *, port: bool) -> Iterator[Result]:
 
 def _port(settings: Settings) -> Result:
     host = settings.host.strip("[]")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((host, 0), family=family).close()
+        bind(host, 0).close()
     except (OSError, ValueError) as error:
         fix = "Set GRADLENS_HOST to an address of this machine, or to 0.0.0.0."
         return Result("port", "failed", f"cannot listen on {host}: {error}", fix)
     try:
-        socket.create_server((host, settings.port), family=family).close()
+        bind(host, settings.port).close()
     except OSError:
         fix = "If that is not a run of yours, set GRADLENS_PORT. Otherwise pass its address as --endpoint."
         return Result(

@@ -2,8 +2,6 @@
 
 import click
 
-from gradlens_otel.config import SettingError
-
 # The keys of demo.faults.FAULTS, which cannot be imported without torch.
 FAULT_NAMES = (
     "high_lr",
@@ -28,6 +26,7 @@ def demo(fault: str, steps: int) -> None:
 
     Settings such as GRADLENS_PORT apply, as they do to any run.
     """
+    from gradlens_otel.config import SettingError
     from gradlens_otel.demo.show import show
 
     try:

@@ -4,18 +4,12 @@ from pathlib import Path
 
 import click
 
-from gradlens_otel.cli.stored import refusing, run_arguments
+from gradlens_otel.cli.stored import output_option, refusing, run_arguments
 
 
 @click.command()
 @run_arguments
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    required=True,
-    help="A .csv, .jsonl or .xlsx file.",
-)
+@output_option(required=True, help="A .csv, .jsonl or .xlsx file.")
 @click.option(
     "--table",
     type=click.Choice(["steps", "layers", "incidents", "checkpoints"]),

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from gradlens_otel.bounds import parse_yaml
+from gradlens_otel.cli.stored import output_option
 
 _INPUT = re.compile(r"(?:([A-Za-z_]\w*)=)?([1-9][0-9]*(?:[x,][1-9][0-9]*)*)(?::(\w+))?")
 
@@ -51,9 +51,7 @@ def _pairs(_context: click.Context, _option: click.Parameter, texts: tuple[str, 
 @click.option("--depth", type=click.IntRange(0), help="Show only so many levels.")
 @click.option("--units/--raw", default=None, help="1.2 M or 1200000.")
 @click.option("--json", "as_json", is_flag=True, help="Print everything as JSON.")
-@click.option(
-    "--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="A CSV, JSON or XLSX file."
-)
+@output_option(help="A CSV, JSON or XLSX file.")
 def profile(
     target: str,
     inputs: tuple[str, ...],
@@ -127,6 +125,8 @@ def _build(target: str, options: dict[str, str], device: str | None) -> Any:
 
 
 def _value(text: str) -> object:
+    from gradlens_otel.bounds import parse_yaml
+
     with contextlib.suppress(ValueError):
         return json.loads(text)  # YAML takes 1e-5 for text
     return None if text == "None" else parse_yaml(text)

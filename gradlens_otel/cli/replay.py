@@ -1,7 +1,5 @@
 """`gradlens-otel replay`: the detectors, over logs that other programs wrote."""
 
-import json
-import math
 import textwrap
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -10,12 +8,15 @@ from typing import TYPE_CHECKING
 
 import click
 
+from gradlens_otel.cli.stored import refusing
+
 if TYPE_CHECKING:
     from gradlens_otel.detectors.judge import Judge
     from gradlens_otel.history.logs import Figure, Log
     from gradlens_otel.records import Incident, Sample
 
 _COLOURS = {"critical": "red", "warning": "yellow", "info": None}
+_Replayed = tuple[int, str, list[str]]  # the number of rows, what was read from them, and notes
 
 
 @click.command()
@@ -33,73 +34,79 @@ def replay(files: tuple[str, ...], as_json: bool, decimal: str | None, **flags: 
     Reads CSV, TSV, JSON Lines, trainer_state.json, Lightning's metrics.csv, Weights & Biases exports and
     TensorBoard event files. Exits with 2 if a file could not be read, and otherwise with 0.
     """
-    from gradlens_otel.config import SettingError, load_settings
+    from gradlens_otel.config import load_settings
     from gradlens_otel.detectors.judge import Judge
     from gradlens_otel.history.logs import Log, LogError
     from gradlens_otel.history.store.reader import is_stored, runs_in
+    from gradlens_otel.history.store.schema import StoreError
+    from gradlens_otel_exporters.encoding import to_json
 
     figures: tuple[Figure, ...] = ("step", "loss", "grad-norm", "lr", "step-time")
     columns = {figure: name for figure in figures if (name := flags[figure.replace("-", "_")])}
-    try:
-        detectors = load_settings({}).detectors
-        Judge(detectors)
-    except SettingError as error:
-        raise click.UsageError(str(error)) from None
+    with refusing():
+        Judge(detectors := load_settings({}).detectors)
 
     failed = False
     for file in files:
-        log, judge = Log(Path(file), columns, decimal), Judge(detectors)
-        shown = click.format_filename(file)
-        if is_stored(Path(file)) or runs_in(Path(file)):  # a folder of runs is refused with a hint
-            failed |= not _replay_stored(file, judge, as_json)
-            continue
+        path, shown = Path(file), click.format_filename(file)
+        log, judge = Log(path, columns, decimal), Judge(detectors)
         try:
-            rows, restarts = judge_all(log, judge)
-        except LogError as error:
-            where = f", {log.unit} {error.line}" if error.line else ""
-            click.echo(f"{shown}{where}: {error}", err=True)
+            # A folder of runs is refused with a hint.
+            rows, sources, notes = (
+                _stored(path, judge) if is_stored(path) or runs_in(path) else _log(log, judge)
+            )
+        except (LogError, StoreError) as error:
+            where = f", {log.unit} {error.line}" if isinstance(error, LogError) and error.line else ""
+            click.echo(f"{shown}{where}: {error}" if isinstance(error, LogError) else str(error), err=True)
             failed = True
             continue
         incidents = judge.incidents()
-        for note in _notes(log, rows, restarts, incidents):
+        if incidents and (dropped := incidents[-1].number - len(incidents)):
+            notes.append(f"{dropped:,} old incidents are not shown; the mildest went first.")
+        for note in notes:
             click.echo(f"{shown}: {note}", err=True)
         if as_json:
             for incident in incidents:
-                click.echo(_as_json(file, incident))
+                click.echo(to_json({"file": file} | asdict(incident)))
         else:
-            _print(shown, _sources(log), rows, incidents)
+            _print(shown, sources, rows, incidents)
     if failed:
         raise SystemExit(2)
 
 
-def _replay_stored(file: str, judge: "Judge", as_json: bool) -> bool:
+def _stored(folder: Path, judge: "Judge") -> _Replayed:
     from gradlens_otel.history.store.reader import Reader, locate
     from gradlens_otel.history.store.samples import samples_of
-    from gradlens_otel.history.store.schema import STEPS, StoreError
+    from gradlens_otel.history.store.schema import STEPS
 
-    try:
-        reader = Reader(locate(Path(file)))
-        parts, thinned = reader.parts(STEPS, thinned=False), reader.thinned_until()
-    except StoreError as error:
-        click.echo(str(error), err=True)
-        return False
+    reader = Reader(locate(folder))
+    parts, thinned = reader.parts(STEPS, thinned=False), reader.thinned_until()
     for place, (attempt, table) in enumerate(parts):
         if place:
             judge.resume(judge.state(), int(table.steps[0]), attempt.counts_on)
         for sample in samples_of(table):
             judge.observe(sample)
-    shown, incidents = click.format_filename(file), judge.incidents()
-    if thinned is not None:
-        click.echo(
-            f"{shown}: steps up to {thinned:,} were thinned to their extremes, and are left out.", err=True
-        )
-    if as_json:
-        for incident in incidents:
-            click.echo(_as_json(file, incident))
-    else:
-        rows = sum(len(table.steps) for _, table in parts)
-        _print(shown, "the stored whole-model figures, and none of the layers'", rows, incidents)
-    return True
+    notes = (
+        []
+        if thinned is None
+        else [f"steps up to {thinned:,} were thinned to their extremes, and are left out."]
+    )
+    rows = sum(len(table.steps) for _, table in parts)
+    return rows, "the stored whole-model figures, and none of the layers'", notes
+
+
+def _log(log: "Log", judge: "Judge") -> _Replayed:
+    from gradlens_otel.detectors.baselines.series import ARMED_AFTER
+
+    (rows, restarts), notes = judge_all(log, judge), []
+    if rows <= ARMED_AFTER:
+        notes.append(f"has too few rows to judge a rise or a fall: a baseline takes {ARMED_AFTER}.")
+    if log.cut:
+        notes.append(f"{log.unit} {log.cut} is cut short, and was left out.")
+    if restarts:
+        notes.append(f"holds {restarts + 1} runs that start from the first step; each has its own baseline.")
+    read = ", ".join(f'{figure} from "{name}"' for figure, name in log.columns.items())
+    return rows, read + ("" if "step" in log.columns else "; steps are row numbers"), notes
 
 
 def judge_all(samples: "Iterable[Sample]", judge: "Judge") -> tuple[int, int]:
@@ -119,31 +126,6 @@ def judge_all(samples: "Iterable[Sample]", judge: "Judge") -> tuple[int, int]:
             step, latest = sample.step, loss
         judge.observe(sample)
     return rows, restarts
-
-
-def _notes(log: "Log", rows: int, restarts: int, incidents: "list[Incident]") -> Iterable[str]:
-    from gradlens_otel.detectors.baselines.series import ARMED_AFTER
-
-    if rows <= ARMED_AFTER:
-        yield f"has too few rows to judge a rise or a fall: a baseline takes {ARMED_AFTER}."
-    if log.cut:
-        yield f"{log.unit} {log.cut} is cut short, and was left out."
-    if restarts:
-        yield f"holds {restarts + 1} runs that start from the first step; each has its own baseline."
-    if incidents and (dropped := incidents[-1].number - len(incidents)):
-        yield f"{dropped:,} old incidents are not shown; the mildest went first."
-
-
-def _as_json(file: str, incident: "Incident") -> str:
-    fields = {"file": file} | asdict(incident)
-    if incident.peak is not None and not math.isfinite(incident.peak):
-        fields["peak"] = None
-    return json.dumps(fields)
-
-
-def _sources(log: "Log") -> str:
-    read = [f'{figure} from "{name}"' for figure, name in log.columns.items()]
-    return ", ".join(read) + ("" if "step" in log.columns else "; steps are row numbers")
 
 
 def _print(file: str, sources: str, rows: int, incidents: "list[Incident]") -> None:

@@ -4,18 +4,12 @@ from pathlib import Path
 
 import click
 
-from gradlens_otel.cli.stored import BadInput, refusing, run_arguments
+from gradlens_otel.cli.stored import BadInput, output_option, refusing, run_arguments
 
 
 @click.command()
 @run_arguments
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default="report.html",
-    show_default=True,
-)
+@output_option(default="report.html", show_default=True)
 @click.option(
     "--compare", metavar="RUN_DIR", type=click.Path(path_type=Path), help="A second run to overlay."
 )

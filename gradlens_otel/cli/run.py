@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from gradlens_otel.config import SettingError, load_settings
+from gradlens_otel.cli.stored import refusing
 
 _BOOT = Path(__file__).resolve().parents[1] / "integrations" / "boot"
 
@@ -18,13 +18,13 @@ def run(command: tuple[str, ...]) -> None:
 
     The program takes this process's place. Settings come from GRADLENS_* variables.
     """
-    try:
+    from gradlens_otel.config import load_settings
+
+    with refusing():
         if detectors := load_settings({}).detectors:
             from gradlens_otel.detectors.settings import thresholds
 
             thresholds(detectors)
-    except SettingError as error:
-        raise click.UsageError(str(error)) from None
     path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
     environ = {"GRADLENS_HANDLE_SIGTERM": "1", **os.environ, "PYTHONPATH": path}
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the program would inherit that

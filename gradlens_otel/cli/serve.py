@@ -1,6 +1,5 @@
 """gradlens-otel serve"""
 
-import socket
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +22,7 @@ def serve(directory: Path | None, host: str, port: int) -> None:
     """
     from gradlens_otel.config import load_settings
     from gradlens_otel_exporters.http.access import read_token
-    from gradlens_otel_exporters.http.sockets import address_of, on_loopback
+    from gradlens_otel_exporters.http.sockets import address_of, bind, on_loopback
     from gradlens_otel_exporters.page.serving import serve_directory
 
     with refusing():
@@ -32,9 +31,7 @@ def serve(directory: Path | None, host: str, port: int) -> None:
     if not directory.is_dir():
         raise BadInput(f"{directory} is not a directory. Name the one that holds the runs.")
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        listener = bind(host, port)
     except OSError as error:
         raise BadInput(
             f"Cannot listen on {host}, port {port}: {error.strerror}. Try another --port."

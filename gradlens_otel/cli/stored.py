@@ -1,4 +1,4 @@
-"""What the commands on stored runs share."""
+"""What the commands share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,9 +20,13 @@ def run_arguments(command: F) -> F:
     return click.argument("run_dir", type=click.Path(path_type=Path))(rank(attempt(command)))
 
 
+def output_option(**options: Any) -> Callable[[F], F]:
+    return click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), **options)
+
+
 @contextmanager
 def refusing(output: Path | None = None) -> Iterator[None]:
-    """Turns a run that cannot be read, or a file that cannot be written, into a message."""
+    """Turns a wrong setting, a run that cannot be read or a file that cannot be written into a message."""
     try:
         yield
     except OSError as error:

@@ -29,7 +29,7 @@ class BodyCache:
     """
 
     def __init__(self) -> None:
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[object, _Entry] = {}
         self._budget = Budget(CPU_SHARE, BURST_SECONDS, MAX_AGE_SECONDS)
         self._expired = -math.inf
 
@@ -37,7 +37,7 @@ class BodyCache:
         """Nothing rendered so far may be served again: an incident changed, or the run ended."""
         self._expired = time.monotonic()
 
-    async def get(self, key: str, render: Callable[[], bytes]) -> tuple[bytes, float]:
+    async def get(self, key: object, render: Callable[[], bytes]) -> tuple[bytes, float]:
         """The body, and the time on the monotonic clock at which it was true."""
         entry = self._entries.setdefault(key, _Entry())
         asked = time.monotonic()

@@ -57,39 +57,36 @@ async def _healthz(_request: Request) -> Response:
     return PlainTextResponse("ok\n")
 
 
-async def _status(request: Request) -> Response:
-    def describe(snapshot: Snapshot) -> dict[str, object]:
-        def value(metric: catalog.Metric) -> float | None:
-            return snapshot.series.get(metric, {}).get(())
+def _status(identity: Identity, snapshot: Snapshot) -> object:
+    def value(metric: catalog.Metric) -> float | None:
+        return snapshot.series.get(metric, {}).get(())
 
-        step = value(catalog.STEP)
-        phases = snapshot.series.get(catalog.PHASE, {})
-        return asdict(request.app.state.source.identity) | {
-            "state": snapshot.state,
-            "verdict": asdict(snapshot.verdict),
-            "phase": next((phase for (phase,), current in phases.items() if current), None),
-            "step": None if step is None else int(step),
-            "loss": value(catalog.LOSS),
-            "gradient_norm": value(catalog.GRADIENT_NORM),
-            "open_incidents": sum(incident.resolved_step is None for incident in snapshot.incidents),
-        }
-
-    return await _json(request, "status", describe)
+    step, phases = value(catalog.STEP), snapshot.series.get(catalog.PHASE, {})
+    return asdict(identity) | {
+        "state": snapshot.state,
+        "verdict": asdict(snapshot.verdict),
+        "phase": next((phase for (phase,), current in phases.items() if current), None),
+        "step": None if step is None else int(step),
+        "loss": value(catalog.LOSS),
+        "gradient_norm": value(catalog.GRADIENT_NORM),
+        "open_incidents": sum(incident.resolved_step is None for incident in snapshot.incidents),
+    }
 
 
-async def _incidents(request: Request) -> Response:
-    return await _json(request, "incidents", lambda snapshot: [asdict(one) for one in snapshot.incidents])
+def _json(describe: Callable[[Identity, Snapshot], object]) -> Route:
+    async def route(request: Request) -> Response:
+        source: Source = request.app.state.source
+        body, _ = await source.cache.get(
+            describe, lambda: to_json(describe(source.identity, source.snapshot()))
+        )
+        return Response(body, media_type="application/json")
+
+    return route
 
 
-async def _json(request: Request, key: str, describe: Callable[[Snapshot], object]) -> Response:
-    source: Source = request.app.state.source
-    body, _ = await source.cache.get(key, lambda: to_json(describe(source.snapshot())))
-    return Response(body, media_type="application/json")
-
-
-ROUTES = {
+ROUTES: dict[str, Route] = {
     "/metrics": _metrics,
     "/healthz": _healthz,
-    "/api/v1/status": _status,
-    "/api/v1/incidents": _incidents,
+    "/api/v1/status": _json(_status),
+    "/api/v1/incidents": _json(lambda _, snapshot: [asdict(one) for one in snapshot.incidents]),
 }

@@ -74,10 +74,10 @@ def listen(host: str, port: int, local_rank: int, guard: Guard) -> socket.socket
     """Bind in the caller's thread, so that trouble is known at once. A busy port gives way to a free one."""
     wanted = port + local_rank if port else 0
     try:
-        listener = _bind(host, wanted)
+        listener = bind(host, wanted)
     except (OSError, OverflowError) as error:
         try:
-            listener = _bind(host, 0)
+            listener = bind(host, 0)
         except OSError as cause:
             raise OSError(f"cannot listen on host {host!r}: {cause.strerror or cause}") from None
         guard.say_once(
@@ -107,7 +107,7 @@ def address_of(listener: socket.socket, scheme: str) -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int) -> socket.socket:
     found = socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     with _lock:
