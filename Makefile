@@ -3,16 +3,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 PYTEST_ARGS ?=
 DEMO_ARGS ?=
 
-.PHONY: demo test test-slow lint docs bench setup tools
+.PHONY: demo test test-all test-slow lint docs bench setup tools
 
 demo: $(VENV)/.package
 	$(BIN)/gradlens-otel demo $(DEMO_ARGS)
 
-test: setup tools
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+test: $(VENV)/.test
+	$(PYTEST) -m 'not extended and not slow' $(PYTEST_ARGS)
+
+test-all: setup tools
+	$(PYTEST) $(PYTEST_ARGS)
 
 test-slow: setup tools
 	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
@@ -39,13 +43,18 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 # torch goes first and alone, so that no other package's range chooses a different build.
-$(VENV)/.package: pyproject.toml requirements-dev.txt | $(BIN)/python
+$(VENV)/.package: pyproject.toml requirements-test.txt | $(BIN)/python
 	@echo "Installing gradlens-otel into $(VENV)"
-	$(PIP) $$(grep '^torch==' requirements-dev.txt)
-	$(PIP) --constraint requirements-dev.txt --editable .
+	$(PIP) $$(grep '^torch==' requirements-test.txt)
+	$(PIP) --constraint requirements-test.txt --editable .
 	@touch $@
 
-$(VENV)/.dev: $(VENV)/.package
+$(VENV)/.test: $(VENV)/.package
+	@echo "Installing what the tests need into $(VENV)"
+	$(PIP) --requirement requirements-test.txt
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.test requirements-dev.txt
 	@echo "Installing the development tools into $(VENV)"
 	$(PIP) --requirement requirements-dev.txt
 	@touch $@

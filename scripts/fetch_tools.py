@@ -1,7 +1,8 @@
 """Put the real components that the tests use into .tools/. Needs no root.
 
 On Debian, servers come from the system's own mirror, with signatures checked and the system untouched.
-Elsewhere Prometheus and Alertmanager come from their makers' releases, checked against the published sums.
+Elsewhere Prometheus comes from its makers' releases, checked against the published sums. So does Alertmanager,
+unless one is installed.
 What cannot be had is named, and with CI=true that is a failure.
 """
 
@@ -22,7 +23,6 @@ from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parent.parent / ".tools"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-TEMPLATES = "/usr/share/prometheus/alertmanager"
 RELEASES = "https://github.com/prometheus/{project}/releases/download/v{release}"
 
 
@@ -70,30 +70,20 @@ def from_debian(tool: Tool, work: Path) -> None:
         program.rename(work / program.name.removeprefix("prometheus-"))
 
 
-def alertmanager_from_debian(tool: Tool, work: Path) -> None:
-    """Debian's build reads its templates from a fixed folder, in which only root could put them.
-
-    So that path is replaced by one of the same length, and a wrapper opens our folder under it.
-    """
-    from_debian(tool, work)
-    if not (templates := work / "unpacked" / TEMPLATES[1:]).is_dir():
-        return
-    share = work / "ready" / "share"
-    share.parent.mkdir()
-    templates.rename(share)
-    for name in tool.programs:
-        program = (work / name).rename(share / name)
-        moved = "/proc/self/fd/9".ljust(len(TEMPLATES), "/")
-        program.write_bytes(program.read_bytes().replace(TEMPLATES.encode(), moved.encode()))
-        (work / name).write_text(f'#!/bin/sh\nat="${{0%/*}}/share"\nexec "$at/{name}" "$@" 9<"$at"\n')
-        (work / name).chmod(0o755)
+def installed_or_release(tool: Tool, work: Path) -> None:
+    """Debian's Alertmanager cannot be merely unpacked, as it reads its templates from a folder of the system's."""
+    found = [shutil.which(name) or shutil.which(f"prometheus-{name}") for name in tool.programs]
+    if None in found:
+        return from_release(tool, work)
+    for name, path in zip(tool.programs, found, strict=True):
+        (work / name).symlink_to(path)
 
 
-def from_release(tool: Tool, work: Path, releases: str = RELEASES) -> None:
+def from_release(tool: Tool, work: Path) -> None:
     machine = platform.machine().lower()
     machine = {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine)
     name = f"{tool.programs[0]}-{tool.release}.{platform.system().lower()}-{machine}"
-    base = releases.format(project=tool.programs[0], release=tool.release)
+    base = RELEASES.format(project=tool.programs[0], release=tool.release)
     archive = work / f"{name}.tar.gz"
     with urllib.request.urlopen(f"{base}/{archive.name}", timeout=30) as response:
         archive.write_bytes(response.read())
@@ -144,14 +134,7 @@ GRAFANA = ("@grafana/schema@13.2.3", "@grafana/data@13.2.3")
 WANTED = (
     Tool("prometheus-2", PROMETHEUS, from_debian, ("prometheus",), "bookworm", "2.42.0"),
     Tool("prometheus-3", PROMETHEUS, from_debian, PROMETHEUS, "forky", "3.5.0"),
-    Tool(
-        "alertmanager",
-        ALERTMANAGER,
-        alertmanager_from_debian,
-        ("prometheus-alertmanager",),
-        "trixie",
-        "0.28.1",
-    ),
+    Tool("alertmanager", ALERTMANAGER, installed_or_release, release="0.28.1"),
     Tool("node-exporter", ("node-exporter",), from_debian, ("prometheus-node-exporter",), "bookworm"),
     Tool("victoria-metrics", ("victoria-metrics",), from_debian, ("victoria-metrics",), "trixie"),
     Tool("rotel", ("rotel-agent",), from_wheel, ("rotel==0.0.1a15",)),
@@ -174,7 +157,7 @@ def fetch(tool: Tool) -> None:
     with tempfile.TemporaryDirectory(dir=TOOLS) as temporary:
         work = Path(temporary)
         tool.source(tool, work)
-        (work / "ready").mkdir(exist_ok=True)
+        (work / "ready").mkdir()
         for program in tool.programs:
             ready = (work / program).rename(work / "ready" / program)
             if ready.is_file():  # one that was built for a newer system fails here

@@ -10,7 +10,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.stack import Stack  # noqa: E402
-from tests.support.tools import PROMETHEUS_VERSIONS, tool  # noqa: E402
+from tests.support.tools import PROMETHEUS_VERSIONS, ROOT, tool  # noqa: E402
 from tests.support.web import Receiver  # noqa: E402
 
 if hasattr(
@@ -18,6 +18,52 @@ if hasattr(
 ):  # click 8.1, whose runner is made to keep stderr apart as later ones do
     CliRunner.__init__ = functools.partialmethod(CliRunner.__init__, mix_stderr=False)
     Result.output = property(lambda result: result.stdout + result.stderr)
+
+# What `make test-all` adds to `make test`, besides the tests that carry the mark `extended` themselves.
+_EXTENDED_FIXTURES = {"promtool", "stack", "backend", "services", "browser"}
+_EXTENDED = (  # starts of ids, under tests/
+    # Real servers and programs
+    "deploy/test_assets.py::test_a_wheel",
+    "deploy/test_chart.py",
+    "deploy/test_cluster.py",
+    "deploy/test_doctor.py::test_rules_that_are_not_loaded",
+    "deploy/test_image.py",
+    "deploy/test_receivers.py",
+    "e2e/",
+    "endurance/test_soak.py::test_a_short_soak",
+    "exporters/test_folders.py::test_node_exporter",
+    "exporters/test_folders.py::test_prometheus",
+    "grafana/test_form.py::test_grafanas_schema",
+    "grafana/test_queries.py",
+    "rules/test_files.py::test_alertmanager_routes",
+    # Packages of requirements-dev.txt
+    "cli/test_demo.py::test_an_installed_package",
+    "exporters/test_api_properties.py",
+    "history/test_logs_structured.py::test_trainer_state",
+    "integrations/test_examples.py",
+    "integrations/test_frameworks.py",
+    "monitor/test_mfu.py::test_a_transformer",
+    "page/test_browser.py",
+    "page/test_contact.py",
+    "profiler/test_counts.py::test_a_model_that_looks_at_its_mask",
+    # Long ones
+    "endurance/test_leaks.py",
+)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file that is left out whole is not imported either, as its packages may be missing."""
+    name = collection_path.as_posix().removeprefix(f"{ROOT.as_posix()}/tests/")
+    return ("not extended" in config.option.markexpr and name.startswith(_EXTENDED)) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(_EXTENDED) or _EXTENDED_FIXTURES & {
+            *item.fixturenames
+        }:
+            item.add_marker("extended")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -61,7 +61,7 @@ def test_the_image_builds_and_runs_the_demo_as_nobody_and_can_be_scraped(buildah
     output_of(
         *pip,
         "--constraint",
-        ROOT / "requirements-dev.txt",
+        ROOT / "requirements-test.txt",
         "--dest",
         tmp_path / "wheels",
         f"{ROOT}[otlp]",

@@ -1,11 +1,10 @@
 import contextlib
-import gc
 import http.client
 import socket
 import ssl
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from dataclasses import replace
-from time import monotonic
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -13,7 +12,7 @@ import pytest
 from gradlens_otel import catalog
 from gradlens_otel.config import SettingError
 from gradlens_otel.records import Snapshot
-from gradlens_otel_exporters.http import limits
+from gradlens_otel_exporters.http import budget, limits
 from gradlens_otel_exporters.http.sockets import MAX_CONNECTIONS
 from gradlens_otel_exporters.privacy import without_paths
 from tests.exporters.staged import STALL
@@ -137,21 +136,20 @@ def test_idle_connections_are_bounded_and_cannot_lock_a_scraper_out(start, monke
         assert [client.recv(1) for client in idle[:30]] == [b""] * 30
 
 
-def test_a_busy_client_gets_only_a_small_share_of_the_processor(start, monkeypatch, request):
-    gc.disable()  # a collection of the test runner's whole heap could fall on the server's thread
-    request.addfinalizer(gc.enable)
-    monkeypatch.setattr(limits, "BURST_SECONDS", 0.01)
-    run = start(series={catalog.LAYER_GRADIENT_NORM: {(f"layer {index}",): 1 for index in range(300)}})
-    fetch(f"{run.url}/metrics")
-    guard, began = run.health.guard("server"), monotonic()
-    before = guard.seconds
+def test_a_busy_client_gets_only_a_small_share_of_the_processor(start, monkeypatch):
+    """Each turn of the server's loop takes 2 ms, and the clock moves only by those and by its rests."""
+    turns, rests = [], []
 
-    def poll(_):
-        statuses = set()
-        while monotonic() < began + 2:
-            statuses.add(fetch(f"{run.url}/metrics")[0])
-        return statuses
+    class Resting(threading.Event):
+        def wait(self, seconds):
+            rests.append(0 if self.is_set() else seconds)
 
-    with ThreadPoolExecutor(4) as pool:
-        assert set().union(*pool.map(poll, range(4))) == {200}
-    assert guard.seconds - before < 4 * limits.CPU_SHARE * (monotonic() - began)
+    monkeypatch.setattr(limits, "threading", SimpleNamespace(Event=Resting))
+    monkeypatch.setattr(
+        limits, "time", SimpleNamespace(thread_time=lambda: turns.append(0.002) or sum(turns))
+    )
+    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: sum(turns) + sum(rests)))
+    run = start()
+    assert {fetch(f"{run.url}/healthz")[0] for _ in range(150)} == {200}
+    run.close()
+    assert sum(turns) == pytest.approx(0.3 + 0.015 * (sum(turns) + sum(rests)), rel=0.05)

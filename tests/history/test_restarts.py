@@ -131,14 +131,17 @@ def test_incidents_keep_their_numbers_and_an_empty_attempt_changes_nothing(tmp_p
     assert run.explain()[0].outlook == "restarted"
 
 
-def test_the_wait_for_a_checkpoint_is_exported(tmp_path):
+def test_the_wait_for_a_checkpoint_is_exported(tmp_path, monkeypatch):
+    hours, monotonic = [], time.monotonic  # the clock must still run, as threads wait by it
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + 3600 * sum(hours))
     with stored(mlp(), tmp_path, serve=True, port=0, linger=0) as monitor:
         monitor.log(1.0)
         assert scrape(monitor.url).value(catalog.CHECKPOINT_AGE) is None
-        time.sleep(0.6)
+        hours.append(6)
         monitor.checkpoint(tmp_path / "last.pt")
-        saved = time.time()
-        time.sleep(0.4)
+        hours.append(4)
         seen = scrape(monitor.url)
-        assert 0.4 <= seen.value(catalog.CHECKPOINT_AGE) <= time.time() - saved + 0.05
-    assert seen.value(catalog.CHECKPOINT_INTERVAL) >= 0.6
+    assert [seen.value(one) // 3600 for one in (catalog.CHECKPOINT_INTERVAL, catalog.CHECKPOINT_AGE)] == [
+        6,
+        4,
+    ]

@@ -12,6 +12,7 @@ import pytest
 
 import gradlens_otel as gl
 from gradlens_otel.history.store import schema
+from gradlens_otel.history.store.store_thread import StoreThread
 from gradlens_otel.history.store.writer import Writer
 from gradlens_otel.worker.storing import archive
 from tests.history.test_store import FIXTURE
@@ -128,14 +129,20 @@ def test_a_directory_that_cannot_be_made_costs_one_warning(tmp_path, caplog, qui
 def test_a_hung_disk_stops_neither_training_nor_the_endpoint_nor_closing(tmp_path, monkeypatch, caplog):
     released = threading.Event()
     monkeypatch.setattr(schema, "connect", lambda *_, **__: released.wait() and 1 / 0)
-    job = Job()
+    job, wait, deadlines = Job(), StoreThread.wait, []
+
+    def wait_briefly(thread, seconds):
+        deadlines.append(time.monotonic() + max(seconds, 0))
+        wait(thread, 0.1)
+
+    monkeypatch.setattr(StoreThread, "wait", wait_briefly)
     try:
         with serve(job.model, store=True, directory=tmp_path, stall_after=0.3) as monitor:
             job.train(monitor, 20, first=500)
             assert monitor.get_stats()["loss"] == job.losses[-1]
             wait_for(lambda: "stall" in fetch(monitor.url + "/api/v1/incidents")[1])
             began = time.monotonic()
-        assert time.monotonic() - began < 15  # the disk hangs for ever
+        assert max(deadlines) - began <= 5  # the disk hangs for ever
         assert sum("did not answer" in warning for warning in warnings(caplog)) == 1
     finally:
         released.set()

@@ -2,34 +2,37 @@
 
 from urllib.parse import urlencode
 
-import yaml
-
-from gradlens_otel.rules.kinds import INCIDENT_ALERTS
-from tests.support.stack import SHIPPED_RULES
-
-SUMMARIES = {
-    rule["alert"]: rule["annotations"]["summary"]
-    for rule in yaml.safe_load(SHIPPED_RULES.read_text())["groups"][0]["rules"]
-}
-DASHBOARDS = {alert.name: alert.dashboard for alert in INCIDENT_ALERTS.values()} | {
-    "GradlensRunDied": "run",
-    "GradlensCheckpointOverdue": "run",
-    "GradlensMFUDropped": "run",
-    "GradlensRanksMissing": "ranks",
-    "GradlensStraggler": "ranks",
-    "GradlensMonitorFailing": "ranks",
-    "GradlensTargetUnreachable": "fleet",
+ALERTS = {  # the dashboard that each links to, and its summary
+    "GradlensExplodingGradients": ("run", "Gradients have grown far past their usual size."),
+    "GradlensNonFinite": ("run", "Training has produced NaN or infinity."),
+    "GradlensLossDivergence": ("run", "The loss has risen and is staying high."),
+    "GradlensRunStalled": ("ranks", "A run is alive but makes no progress."),
+    "GradlensBadResume": ("run", "A resumed run does not continue where it left off."),
+    "GradlensVanishingGradients": ("layers", "Gradients are too small for some layers to learn."),
+    "GradlensOscillatingGradients": ("run", "Gradients reverse direction from step to step."),
+    "GradlensLossCollapse": ("run", "The loss has fallen implausibly fast."),
+    "GradlensLossPlateau": ("run", "The loss has stopped improving."),
+    "GradlensDeadUnits": ("layers", "Many units of a layer never fire."),
+    "GradlensNotLearning": ("layers", "A trainable layer gets no gradient or no update."),
+    "GradlensSlowdown": ("ranks", "Steps have become slower and stayed so."),
+    "GradlensMemoryGrowth": ("ranks", "Memory use keeps growing."),
+    "GradlensRunDied": ("run", "A run ended without finishing and has not restarted."),
+    "GradlensRanksMissing": ("ranks", "Some ranks of a run report, and others do not."),
+    "GradlensStraggler": ("ranks", "One rank keeps the others waiting."),
+    "GradlensCheckpointOverdue": ("run", "A run has stopped saving checkpoints."),
+    "GradlensMFUDropped": ("run", "A run uses its devices less well than before."),
+    "GradlensMonitorFailing": ("ranks", "A part of the monitor has stopped working."),
+    "GradlensTargetUnreachable": ("fleet", "Prometheus has never reached a training target."),
 }
 EXPLODING = "exploding_gradients"
 
 
 def firing(minute, name, description, **labels):
+    dashboard, summary = ALERTS[name]
     runbook = f"docs/runbook.md#{name.lower()}"
-    annotations = {"summary": SUMMARIES[name], "description": description, "runbook_url": runbook}
+    annotations = {"summary": summary, "description": description, "runbook_url": runbook}
     variables = urlencode({f"var-{key}": labels[key] for key in ("run", "namespace") if key in labels})
-    annotations["dashboard_url"] = f"http://localhost:3000/d/gradlens-{DASHBOARDS[name]}?{variables}".rstrip(
-        "?"
-    )
+    annotations["dashboard_url"] = f"http://localhost:3000/d/gradlens-{dashboard}?{variables}".rstrip("?")
     alerts = [{"exp_labels": labels, "exp_annotations": annotations}]
     return {"eval_time": f"{minute}m", "alertname": name, "exp_alerts": alerts}
 

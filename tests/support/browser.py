@@ -5,14 +5,14 @@ import shutil
 import subprocess
 import sys
 
-from playwright.sync_api import sync_playwright
-
 from tests.support.tools import missing, wait_for
 from tests.support.web import answers, free_port
 
 
 @contextlib.contextmanager
 def chromium():
+    from playwright.sync_api import sync_playwright  # `make test` has none, and uses `serving`
+
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None:
         missing("Chromium is not on the PATH")
