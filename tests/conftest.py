@@ -46,8 +46,22 @@ _EXTENDED = (  # starts of ids, under tests/
     "page/test_browser.py",
     "page/test_contact.py",
     "profiler/test_counts.py::test_a_model_that_looks_at_its_mask",
+    "profiler/test_counts.py::test_gpt2",
+    "profiler/test_counts.py::test_published_figures",
+    "test_surface.py",
     # Long ones
+    "collectors/test_device_path.py::test_cuda_is_never_initialised",
+    "collectors/test_sampled.py::test_extra_memory",
+    "collectors/test_transforms.py",
+    "detectors/test_judge.py::test_memory_is_bounded",
+    "diagnosis/test_explain.py::test_a_planted_fault",
     "endurance/test_leaks.py",
+    "exporters/test_otlp.py::test_a_bad_collector",
+    "history/test_backlog.py",
+    "integrations/test_run.py",
+    "monitor/test_endings.py",
+    "monitor/test_preemption.py",
+    "worker/test_bounds.py::test_history_leaves_nothing",
 )
 
 

@@ -7,7 +7,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlens_otel as gl
-from benchmarks.counters import gpt2, resnet50, vit_b16
 from tests.support.training import python
 
 
@@ -174,9 +173,12 @@ def test_memory(make):
 
 
 @pytest.mark.parametrize(
-    ("make", "parameters", "macs"), [(resnet50, 25.6e6, 4.09e9), (vit_b16, 86.6e6, 17.6e9)]
+    ("name", "parameters", "macs"), [("resnet50", 25.6e6, 4.09e9), ("vit_b16", 86.6e6, 17.6e9)]
 )
-def test_published_figures(make, parameters, macs):
+def test_published_figures(name, parameters, macs):
+    from benchmarks import counters
+
+    make = getattr(counters, name)
     with torch.device("meta"):
         result = gl.profile(*make())
     assert (result.parameters, result.macs) == pytest.approx((parameters, macs), rel=0.005)
@@ -184,6 +186,8 @@ def test_published_figures(make, parameters, macs):
 
 
 def test_gpt2_equals_the_closed_formula():
+    from benchmarks.counters import gpt2
+
     with torch.device("meta"):
         result = gl.profile(*gpt2())
     weights = 124_439_808 - 1024 * 768  # the usual N leaves out the positions
