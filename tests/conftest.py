@@ -55,6 +55,8 @@ _EXTENDED = (  # starts of ids, under tests/
     "collectors/test_transforms.py",
     "detectors/test_judge.py::test_memory_is_bounded",
     "diagnosis/test_explain.py::test_a_planted_fault",
+    "distributed/test_ranks.py::test_all_ranks_exit_cleanly[4",
+    "distributed/test_ranks.py::test_scenario[4",
     "endurance/test_leaks.py",
     "exporters/test_otlp.py::test_a_bad_collector",
     "history/test_backlog.py",
