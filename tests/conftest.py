@@ -45,6 +45,7 @@ _EXTENDED = (  # starts of ids, under tests/
     "monitor/test_mfu.py::test_a_transformer",
     "page/test_browser.py",
     "page/test_contact.py",
+    "profiler/test_counts.py::test_a_7b_model",
     "profiler/test_counts.py::test_a_model_that_looks_at_its_mask",
     "profiler/test_counts.py::test_gpt2",
     "profiler/test_counts.py::test_published_figures",
@@ -52,6 +53,7 @@ _EXTENDED = (  # starts of ids, under tests/
     # Long ones
     "collectors/test_device_path.py::test_cuda_is_never_initialised",
     "collectors/test_sampled.py::test_extra_memory",
+    "collectors/test_thinning.py",
     "collectors/test_transforms.py",
     "detectors/test_judge.py::test_memory_is_bounded",
     "diagnosis/test_explain.py::test_a_planted_fault",
@@ -63,6 +65,7 @@ _EXTENDED = (  # starts of ids, under tests/
     "integrations/test_run.py",
     "monitor/test_endings.py",
     "monitor/test_preemption.py",
+    "truth/test_checkpoint_files.py::test_a_change_that_nobody_told_of",
     "worker/test_bounds.py::test_history_leaves_nothing",
 )
 
