@@ -30,7 +30,9 @@ lint: setup
 docs: setup
 	$(BIN)/python -m scripts.generate
 
+# trainscope's own requirements would change the server that the tests use.
 bench: setup
+	$(PIP) --no-deps trainscope==1.8.1 scipy==1.17.1
 	$(BIN)/python -m benchmarks.overhead
 
 setup: $(VENV)/.dev

@@ -82,7 +82,7 @@ class Phases:
         declared = not self.started
         if self._open:
             phase = PAUSED if PAUSED in self._open else self._open[-1]
-            declared |= any(name != DATA for name in self._open[self._around_steps :])
+            declared |= bool(set(self._open[self._around_steps :]) - {DATA})
         seconds = last.totals(now)
         seconds.setdefault(phase, 0.0)
         self.position = Position(phase, now, seconds, declared, now if progress else last.progress)

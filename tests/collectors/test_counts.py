@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import gradlens_otel as gl
@@ -64,7 +63,10 @@ def test_an_unsampled_step_makes_at_most_30_calls(make, callback):
     assert 10 < len(steps[-3]) <= 30, steps[-3]  # one step in 64 also checks that the model is the same
 
 
+@pytest.mark.extended
 def test_gpt2_takes_few_operations_on_a_device(monkeypatch):
+    import transformers
+
     torch.manual_seed(0)
     sizes = {"n_layer": 12, "n_embd": 48, "n_head": 4, "vocab_size": 256, "n_positions": 64}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))

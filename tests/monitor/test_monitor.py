@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import gradlens_otel as gl
+from gradlens_otel.collectors.phases import Phases
 from tests.support.tools import wait_for
 from tests.support.training import loss_of, mlp, serve, train, watch
 from tests.support.web import scrape
@@ -59,26 +60,26 @@ def test_a_bad_value_is_named_and_the_rest_is_kept(bad, caplog):
     assert "log() ignores" in caplog.text
 
 
-def test_phases_and_the_wait_for_data():
+def test_phases_and_the_wait_for_data(monkeypatch):
+    passed = [time.monotonic()]
+    monkeypatch.setattr(Phases.__init__, "__defaults__", (lambda: sum(passed),))
+
     def slow():
         for _ in range(3):
-            time.sleep(0.05)
+            passed.append(5)
             yield
 
     with serve(mlp()) as monitor:
-        began = time.monotonic()
         for _ in monitor.track(slow()):
             monitor.log(1.0)
-        in_steps = time.monotonic() - began
         with monitor.phase("eval"):
-            time.sleep(0.3)
+            passed.append(30)
         monitor.log(1.0)
         with monitor.phase("checkpoint"):
             metrics = scrape(monitor.url)
     seconds = metrics.by("phase", "gradlens_phase_seconds_total")
-    assert 0.15 <= seconds["data"] <= in_steps
-    assert seconds["eval"] >= 0.3
-    assert 0.1 <= metrics.value("gradlens_step_duration_seconds_sum") < in_steps + 0.25
+    assert (seconds["data"], seconds["eval"]) == pytest.approx((15, 30))
+    assert metrics.value("gradlens_step_duration_seconds_sum") == pytest.approx(10)
     assert [phase for phase, on in metrics.by("phase", "gradlens_phase").items() if on] == ["checkpoint"]
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -16,6 +15,7 @@ from gradlens_otel.guard import Guard
 from gradlens_otel.history.store.reader import Reader, locate, rank_files
 from gradlens_otel.history.store.schema import StoreError
 from gradlens_otel_exporters.encoding import to_json
+from gradlens_otel_exporters.http.budget import Budget
 from gradlens_otel_exporters.page.document import chart_library, served
 from gradlens_otel_exporters.page.views import VIEWS, Json, Query
 
@@ -65,16 +65,16 @@ class Errands:
         self._guard, self._rationed = guard, rationed
         self._turn = asyncio.Lock()
         self._thread: threading.Thread | None = None
-        self._affordable = -math.inf
+        self._budget = Budget(CPU_SHARE, BURST_SECONDS)
 
     async def __call__(self, work: Callable[[], bytes], media_type: str, cache: str = "no-store") -> Response:
         async with self._turn:
-            wait = self._affordable - time.monotonic()
+            wait = self._budget.wait()
             if self._rationed and wait > _LONGEST_WAIT:
                 return PlainTextResponse("The page is resting, to leave the time to training.\n", 429)
             if self._thread is not None:
                 return PlainTextResponse("The disk does not answer.\n", 503)
-            await asyncio.sleep(wait if self._rationed and wait > 0 else 0)
+            await asyncio.sleep(wait if self._rationed else 0)
             done: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
             self._thread = threading.Thread(
                 target=self._do, args=(work, media_type, cache, done), daemon=True
@@ -101,9 +101,7 @@ class Errands:
             response = _refusal(500, "The page failed.")
         spent = time.thread_time()
         self._guard.seconds += spent
-        self._affordable = (
-            max(self._affordable, time.monotonic() - BURST_SECONDS / CPU_SHARE) + spent / CPU_SHARE
-        )
+        self._budget.spend(spent)
         self._thread = None
         with contextlib.suppress(RuntimeError):  # the server has stopped
             done.get_loop().call_soon_threadsafe(done.set_result, response)
