@@ -1,30 +1,137 @@
 """The kinds of incident, and the states of a run."""
 
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
-Kind = Literal[
-    "exploding_gradients",
-    "vanishing_gradients",
-    "oscillating_gradients",
-    "nonfinite",
-    "loss_divergence",
-    "loss_collapse",
-    "loss_plateau",
-    "spike",
-    "dead_units",
-    "not_learning",
-    "slowdown",
-    "stall",
-    "memory_growth",
-    "bad_resume",
-]
+Kind: TypeAlias = str  # the name of an `IncidentKind`
 Severity = Literal["info", "warning", "critical"]
 State = Literal["running", "finished", "stopped", "failed"]
 Level = Literal["healthy", "recovered", "unknown", "warning", "critical"]  # of a verdict
+Training = Literal["supervised", "reinforcement", "adversarial"]
 
-KINDS: tuple[Kind, ...] = get_args(Kind)
-BLOW_UPS: tuple[Kind, ...] = ("exploding_gradients", "loss_divergence", "nonfinite")  # harm the weights
-OF_THE_PROCESS: tuple[Kind, ...] = ("stall", "slowdown", "memory_growth")  # say nothing of the model
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # mildest first
 STATES: tuple[State, ...] = get_args(State)
 LEVELS: tuple[Level, ...] = get_args(Level)  # best first
+
+# rise: a figure is far above its baseline. ruin: values are not finite. Both are blow-ups, of which one pages.
+# harm: it spoils the weights in another way. learning: it does not, and waits while a blow-up is open.
+# process: it says nothing of the model.
+Nature = Literal["rise", "ruin", "harm", "learning", "process"]
+
+
+class IncidentKind(NamedTuple):
+    """All that the ledger, the verdict and the alerts know of a kind."""
+
+    name: Kind
+    alert: str = ""
+    summary: str = ""
+    nature: Nature = "learning"
+    severities: tuple[Severity, ...] = ("warning",)  # of its alert, gravest first; none for a passing event
+    dashboard: Literal["run", "layers", "ranks"] = "run"  # the one that its alert links to
+    heading: str = ""  # if its name makes a poor one
+    explained_by: tuple[Kind, ...] = ()  # it waits, unreported, while one of these is open
+    own_past: bool = False  # its detector needs no shared baseline, so it carries on when those start again
+    near_zero: bool = False  # its layer's gradient is taken apart, to see what shrinks it
+    trainings: tuple[Training, ...] = get_args(Training)  # those that it applies to
+
+    @property
+    def title(self) -> str:
+        return self.heading or self.name.replace("_", " ").capitalize()
+
+
+_PAGES: tuple[Severity, ...] = ("critical",)
+_DECLARED = (
+    IncidentKind(
+        "exploding_gradients",
+        "GradlensExplodingGradients",
+        "Gradients have grown far past their usual size.",
+        "rise",
+        _PAGES,
+    ),
+    IncidentKind(
+        "nonfinite",
+        "GradlensNonFinite",
+        "Training has produced NaN or infinity.",
+        "ruin",
+        _PAGES,
+        heading="NaN or infinity",
+        own_past=True,
+    ),
+    IncidentKind(
+        "loss_divergence", "GradlensLossDivergence", "The loss has risen and is staying high.", "rise", _PAGES
+    ),
+    IncidentKind(
+        "stall", "GradlensRunStalled", "A run is alive but makes no progress.", "process", _PAGES, "ranks"
+    ),
+    IncidentKind(
+        "bad_resume",
+        "GradlensBadResume",
+        "A resumed run does not continue where it left off.",
+        "harm",
+        _PAGES,
+    ),
+    IncidentKind(
+        "vanishing_gradients",
+        "GradlensVanishingGradients",
+        "Gradients are too small for some layers to learn.",
+        dashboard="layers",
+        explained_by=("dead_units",),
+        near_zero=True,
+    ),
+    IncidentKind(
+        "oscillating_gradients",
+        "GradlensOscillatingGradients",
+        "Gradients reverse direction from step to step.",
+    ),
+    IncidentKind("loss_collapse", "GradlensLossCollapse", "The loss has fallen implausibly fast."),
+    IncidentKind(
+        "loss_plateau",
+        "GradlensLossPlateau",
+        "The loss has stopped improving.",
+        explained_by=("dead_units", "vanishing_gradients", "not_learning", "oscillating_gradients"),
+    ),
+    IncidentKind(
+        "dead_units",
+        "GradlensDeadUnits",
+        "Many units of a layer never fire.",
+        dashboard="layers",
+        own_past=True,
+        near_zero=True,
+    ),
+    IncidentKind(
+        "not_learning",
+        "GradlensNotLearning",
+        "A trainable layer gets no gradient or no update.",
+        dashboard="layers",
+        explained_by=("dead_units", "vanishing_gradients"),
+        own_past=True,
+        near_zero=True,
+    ),
+    IncidentKind(
+        "slowdown",
+        "GradlensSlowdown",
+        "Steps have become slower and stayed so.",
+        "process",
+        dashboard="ranks",
+        own_past=True,
+    ),
+    IncidentKind(
+        "memory_growth",
+        "GradlensMemoryGrowth",
+        "Memory use keeps growing.",
+        "process",
+        dashboard="ranks",
+        own_past=True,
+    ),
+    IncidentKind("spike", severities=()),
+)
+KINDS = {kind.name: kind for kind in _DECLARED}
+
+
+def _of(*natures: Nature) -> tuple[Kind, ...]:
+    return tuple(kind.name for kind in _DECLARED if kind.nature in natures)
+
+
+RISES = _of("rise")
+BLOW_UPS = _of("rise", "ruin")
+HARMFUL = _of("rise", "ruin", "harm")  # while one of these is open, the weights are not worth keeping
+OF_THE_PROCESS = _of("process")

@@ -5,12 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gradlens_otel.catalog import BLOW_UPS, Kind
 from gradlens_otel.history.advice import usable
 from gradlens_otel.records import Checkpoint, FileState
 
-# While one of these is open, the weights are not worth keeping.
-HARMFUL: tuple[Kind, ...] = (*BLOW_UPS, "bad_resume")
 _KEPT = 200
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradlens_otel.catalog import BLOW_UPS, Kind
+from gradlens_otel.catalog import BLOW_UPS, KINDS, RISES, Kind
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.recovery import Recovery
 from gradlens_otel.detectors.baselines.series import LAG
@@ -25,7 +25,6 @@ from gradlens_otel.records import Activity, Checkpoint, Incident, Origin, Sample
 SETTLE = (
     1000  # steps after which higher gradients that have done no harm, and rise no more, are the usual ones
 )
-_RISES: tuple[Kind, ...] = ("exploding_gradients", "loss_divergence")
 
 
 class Judge:
@@ -84,7 +83,7 @@ class Judge:
 
     def rising_since(self) -> int | None:
         """The onset of a rise that has not yet lasted long enough to be an incident, but is no lone value."""
-        detectors: list[Any] = [self._detectors[kind] for kind in _RISES if kind in self._detectors]
+        detectors: list[Any] = [self._detectors[kind] for kind in RISES if kind in self._detectors]
         rises = [one.high for one in detectors if one.high.length]
         return min(one.onset for one in rises) if sum(one.length for one in rises) > 1 else None
 
@@ -213,7 +212,7 @@ class Judge:
                 findings[kind] = finding
         if "bad_resume" in findings and "bad_resume" not in self._ledger.open:
             # The old baselines would page for the same fault again, as a rise.
-            findings = {kind: finding for kind, finding in findings.items() if kind not in _RISES}
+            findings = {kind: finding for kind, finding in findings.items() if kind not in RISES}
             self._start_again(
                 tuple(kind for kind in self._thresholds if kind not in ("bad_resume", "nonfinite"))
             )
@@ -239,13 +238,13 @@ class Judge:
     def _learn_or_freeze(self, sample: Sample) -> None:
         """A rise lasts until its figure is back and the loss is too, or until it has proved harmless."""
         findings, leader = self._findings, self._ledger.leader
-        rises = [findings[kind] for kind in _RISES if kind in findings]
+        rises = [findings[kind] for kind in RISES if kind in findings]
         if rises and self._recovery is None:
             self._past.forget(LAG)
             self._recovery = Recovery(self._past, self.trail, min(rise.step for rise in rises))
         if (recovery := self._recovery) is not None:
             recovery.observe(sample.loss)
-            if not rises and leader in _RISES and recovery.as_good is False:
+            if not rises and leader in RISES and recovery.as_good is False:
                 rises.append(findings.setdefault(leader, self._ledger.open[leader][0]))
         if not rises or recovery is None:
             self._recovery, self._frozen = None, 0
@@ -255,15 +254,14 @@ class Judge:
         self._since_peak = 0 if any(rise.peak_step == self._step for rise in rises) else self._since_peak + 1
         held = self._frozen >= SETTLE and self._since_peak >= SETTLE // 4
         if held and not findings.keys() & {"nonfinite", "loss_divergence"} and recovery.as_good:
-            own_past = ("nonfinite", "dead_units", "not_learning", "slowdown", "memory_growth")
-            self._start_again(tuple(kind for kind in self._thresholds if kind not in own_past))
+            self._start_again(tuple(kind for kind in self._thresholds if not KINDS[kind].own_past))
 
     def _update(self) -> Sequence[Incident]:
         findings = self._findings
         if self._stalled is not None:
             findings = {**findings, "stall": self._stalled}
         changed = self._ledger.update(findings, self._step)
-        self._findings.pop("spike", None)  # it is over as soon as it is recorded
+        self._findings = {kind: one for kind, one in self._findings.items() if KINDS[kind].severities}
         return changed
 
     def _failed(self, kind: Kind, error: Exception) -> None:

@@ -3,25 +3,14 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from gradlens_otel.catalog import BLOW_UPS, SEVERITIES, Kind, Severity
+from gradlens_otel.catalog import BLOW_UPS, HARMFUL, KINDS, SEVERITIES, Kind, Severity
 from gradlens_otel.detectors.baselines.unrest import Unrest
-from gradlens_otel.detectors.checkpoints import HARMFUL, Checkpoints
+from gradlens_otel.detectors.checkpoints import Checkpoints
 from gradlens_otel.detectors.finding import Finding
 from gradlens_otel.history.advice import advised, is_outdated
 from gradlens_otel.records import Checkpoint, Incident
 
 KEPT = 1000
-
-# A finding waits, unreported, while a blow-up or one of these more telling incidents is open.
-_EXPLAINED_BY: dict[Kind, tuple[Kind, ...]] = {
-    "dead_units": (),
-    "vanishing_gradients": ("dead_units",),
-    "not_learning": ("dead_units", "vanishing_gradients"),
-    "oscillating_gradients": (),
-    "loss_collapse": (),
-    "loss_plateau": ("dead_units", "vanishing_gradients", "not_learning", "oscillating_gradients"),
-    "spike": (),
-}
 
 
 class Ledger:
@@ -53,12 +42,10 @@ class Ledger:
                 incident = self._incidents[self.open[kind][1]]
                 if SEVERITIES.index(self._severity(kind, finding)) > SEVERITIES.index(incident.severity):
                     changed.append(self._record(kind, finding, incident.number, step))
-            elif kind not in _EXPLAINED_BY or not (
-                self.leader or any(cause in self.open for cause in _EXPLAINED_BY[kind])
-            ):
+            elif not self._is_explained(kind):
                 self._count += 1
                 changed.append(self._record(kind, finding, self._count, step))
-                if kind == "spike":
+                if not KINDS[kind].severities:
                     changed[-1] = self._resolve(kind, step)
         return changed
 
@@ -101,6 +88,10 @@ class Ledger:
         for fields in state["incidents"]:
             ended = {"resolved_step": step} if fields["resolved_step"] is None else {}
             self._incidents[fields["number"]] = Incident(**fields | ended)
+
+    def _is_explained(self, kind: Kind) -> bool:
+        behind_a_blow_up = self.leader is not None and KINDS[kind].nature == "learning"
+        return behind_a_blow_up or any(cause in self.open for cause in KINDS[kind].explained_by)
 
     def _severity(self, kind: Kind, finding: Finding) -> Severity:
         follows = kind in BLOW_UPS and self.leader not in (None, kind) and not finding.fatal

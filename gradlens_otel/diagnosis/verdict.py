@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gradlens_otel.catalog import SEVERITIES, Kind
+from gradlens_otel.catalog import KINDS, SEVERITIES, Kind
 from gradlens_otel.records import Failure, Incident, Verdict, named
-
-_TITLES: dict[Kind, str] = {"nonfinite": "NaN or infinity"}
 
 
 class Course(NamedTuple):
@@ -52,7 +50,7 @@ def verdict_of(own: Course, incidents: Sequence[Incident], ranks: Sequence[Cours
 
 
 def title_of(kind: Kind) -> str:
-    return _TITLES.get(kind) or kind.replace("_", " ").capitalize()
+    return KINDS[kind].title if kind in KINDS else kind  # a later release may have stored it
 
 
 def _bad_ending(ranks: Sequence[Course]) -> Verdict | None:

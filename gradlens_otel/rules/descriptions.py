@@ -3,20 +3,14 @@
 import json
 
 from gradlens_otel import catalog
-from gradlens_otel.catalog import Kind, Metric
+from gradlens_otel.catalog import BLOW_UPS, IncidentKind, Metric
 from gradlens_otel.rules.options import RuleOptions
 from gradlens_otel.rules.promql import dead_processes, select
 
-_OWN_LOSS_KINDS = {
-    "nonfinite": "not finite",
-    "exploding_gradients": "outlying",
-    "loss_divergence": "outlying",
-}
 
-
-def incident(kind: Kind, options: RuleOptions, without_details: str) -> str:
+def incident(kind: IncidentKind, options: RuleOptions, without_details: str) -> str:
     """Told by the rank at fault if there is one, and else by the rank where the incident began first."""
-    run, this = _this_run(options), f'kind="{kind}"'
+    run, this = _this_run(options), f'kind="{kind.name}"'
 
     def held(metric: Metric) -> str:
         return f"last_over_time({select(metric, run, this)}[{options.incident_hold}])"
@@ -25,17 +19,18 @@ def incident(kind: Kind, options: RuleOptions, without_details: str) -> str:
     live = f"{select(catalog.INCIDENT_ONSET, run, this)} {join} {select(catalog.INCIDENT_INFO, run, this)}"
     told = f"({live} or on () {held(catalog.INCIDENT_ONSET)} {join} {held(catalog.INCIDENT_INFO)})"
     query, blame = f"{told} == on () group_left () min{told}", ""
-    if kind == "stall":
+    if kind.name == "stall":
         entered = select(catalog.RANK_COLLECTIVES, run)
         suspects = f"(({entered} == on () group_left () min({entered})) < on () group_left () max({entered}))"
         blame = _stopped_first(suspects, run)
-    elif kind in _OWN_LOSS_KINDS:
+    elif kind.name in BLOW_UPS:
+        odd = "outlying" if kind.nature == "rise" else "not finite"
         suspects = (
             f"({held(catalog.INCIDENT_OWN_LOSS)} == 1 and on () {held(catalog.INCIDENT_OWN_LOSS)} == 0)"
         )
         blame = _lookup(
             f"last_over_time({select(catalog.RUN_INFO, run)}[{options.incident_hold}]) and on (rank) {suspects}",
-            f" The loss was {_OWN_LOSS_KINDS[kind]} on rank {{{{ .Labels.rank }}}}, on host {{{{ .Labels.host }}}}, "
+            f" The loss was {odd} on rank {{{{ .Labels.rank }}}}, on host {{{{ .Labels.host }}}}, "
             "and not on all ranks.",
         )
     if blame:

@@ -4,14 +4,14 @@ from urllib.parse import urlencode
 
 import yaml
 
-from gradlens_otel.rules.kinds import INCIDENT_ALERTS
+from gradlens_otel.catalog import KINDS
 from tests.support.stack import SHIPPED_RULES
 
 SUMMARIES = {
     rule["alert"]: rule["annotations"]["summary"]
     for rule in yaml.safe_load(SHIPPED_RULES.read_text())["groups"][0]["rules"]
 }
-DASHBOARDS = {alert.name: alert.dashboard for alert in INCIDENT_ALERTS.values()} | {
+DASHBOARDS = {kind.alert: kind.dashboard for kind in KINDS.values()} | {
     "GradlensRunDied": "run",
     "GradlensCheckpointOverdue": "run",
     "GradlensMFUDropped": "run",

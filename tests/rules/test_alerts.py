@@ -2,8 +2,8 @@
 
 import pytest
 
+from gradlens_otel.catalog import KINDS
 from gradlens_otel.rules.alerts import render
-from gradlens_otel.rules.kinds import INCIDENT_ALERTS
 from gradlens_otel.rules.options import RuleOptions
 from tests.rules.expectations import EXPLODING, count, died, exploding, firing, silent
 from tests.rules.inputs import incident, process, series
@@ -14,14 +14,14 @@ def test_a_wrong_expectation_fails(check):
         check(incident(EXPLODING, "critical", 2, 4), silent(3))
 
 
-@pytest.mark.parametrize("kind", INCIDENT_ALERTS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "spike"])
 def test_an_incident_fires_its_alert_alone_and_only_while_it_is_active(check, kind):
-    alert, inputs, expectations = INCIDENT_ALERTS[kind], process(0, 20), silent(1, 5, 9, 11)
+    alert, inputs, expectations = KINDS[kind], process(0, 20), silent(1, 5, 9, 11)
     for severity, first in zip(alert.severities, (2, 6), strict=False):
         inputs += incident(kind, severity, first, first + 2, rank="0", instance=severity)
         text = "Run a, from step 1234567, in layer blocks.7. It hurts."
         expectations += [
-            firing(first, alert.name, text, run="a", kind=kind, severity=severity),
+            firing(first, alert.alert, text, run="a", kind=kind, severity=severity),
             count(first, 1),
         ]
     check(inputs + incident(kind, "info", 10, 12, instance="info"), expectations)

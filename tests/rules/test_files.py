@@ -6,7 +6,6 @@ from click.testing import CliRunner
 from gradlens_otel.catalog import KINDS
 from gradlens_otel.rules.__main__ import main
 from gradlens_otel.rules.alerts import alert_rules
-from gradlens_otel.rules.kinds import INCIDENT_ALERTS
 from gradlens_otel.rules.options import RuleOptions
 from tests.support.stack import SHIPPED_ALERTMANAGER, SHIPPED_RULES
 from tests.support.tools import ROOT, output_of, tool
@@ -15,7 +14,7 @@ NAMES = {rule["alert"] for rule in alert_rules(RuleOptions())}
 
 
 def test_every_kind_but_a_spike_has_an_alert():
-    assert set(INCIDENT_ALERTS) == set(KINDS) - {"spike"}
+    assert [kind.name for kind in KINDS.values() if kind.alert not in NAMES] == ["spike"]
 
 
 def test_every_alert_has_a_runbook_section_on_what_to_check_and_do():
