@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
+from gradlens_otel.catalog import KINDS
 from gradlens_otel.collectors.collection import Collection
 from gradlens_otel.collectors.phases import DATA
 from gradlens_otel.collectors.signals.probes import Probed
@@ -13,7 +14,6 @@ from gradlens_otel.diagnosis.explanation import PENDING, Explanations, explain, 
 from gradlens_otel.records import Incident
 from gradlens_otel.worker.storing.archive import Archive
 
-_NEAR_ZERO = ("vanishing_gradients", "dead_units", "not_learning")
 _STEPS_APART = 8  # between two notes of the wait for data
 
 
@@ -34,7 +34,7 @@ class Explainer:
     def investigate(self, incident: Incident) -> None:
         """Call when an incident above info opens."""
         self._collection.suspect = True  # which has the next step sampled
-        if incident.kind in _NEAR_ZERO and incident.layer is not None:
+        if KINDS[incident.kind].near_zero and incident.layer is not None:
             self._waiting[incident.number] = incident.layer
             self._collection.probes.ask(incident.layer)
         elif incident.kind == "slowdown":

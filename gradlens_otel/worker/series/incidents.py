@@ -7,7 +7,6 @@ from gradlens_otel import catalog
 from gradlens_otel.catalog import KINDS, SEVERITIES, Metric
 from gradlens_otel.guard import logger
 from gradlens_otel.records import Incident, Series
-from gradlens_otel.rules.kinds import INCIDENT_ALERTS
 from gradlens_otel.worker.series.suspects import Suspects
 
 HOLD_SECONDS = 120  # twice the slowest scrape that people use
@@ -16,10 +15,7 @@ _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "critical": logging
 
 class IncidentSeries:
     def __init__(self) -> None:
-        usual = [
-            (kind, INCIDENT_ALERTS[kind].severities[0] if kind in INCIDENT_ALERTS else "info")
-            for kind in KINDS
-        ]
+        usual = [(kind.name, (*kind.severities, "info")[0]) for kind in KINDS.values()]
         self._opened: Counter[tuple[str, ...]] = Counter(dict.fromkeys(usual, 0))
         self._active: dict[tuple[str, ...], tuple[Incident, float]] = {}  # with the time at which it opened
         self._own_loss: dict[str, bool | None] = {}
