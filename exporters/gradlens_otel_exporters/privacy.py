@@ -1,4 +1,8 @@
-"""Takes code locations and file paths out of what anyone on the network can read."""
+"""Takes code locations and file paths out of what anyone on the network can read.
+
+Each text of ours comes with a twin that was written without them, and one that has no twin is withheld.
+Patterns are for the user's texts only: exceptions, marks, and the names of phases.
+"""
 
 import re
 from dataclasses import replace
@@ -7,49 +11,44 @@ from typing import Any
 from gradlens_otel.catalog import INCIDENT_INFO, RUN_FAILURE
 from gradlens_otel.records import Failure, Snapshot
 
-_LOCATION = re.compile(r", at .+:\d+ in [\w<>]+")
-_CHECKPOINT = re.compile(r"(checkpoint: step [\d,]+) \(.*\)(?=, so )", re.DOTALL)
 _PATH = re.compile(r"""(?<![^\s("'=])(?:[~.]{0,2}/|[A-Za-z]:\\|\w+://)\S*[\w/]""")
 _FILE = re.compile(r"""(['"])[^'"]*[/\\][^'"]*\1|\S*[/\\]\S*|(?<![\w.-])[\w.-]+\.[A-Za-z]\w*(?::\d+)?""")
+_WITHHELD = "(path withheld)"
 
 
 def without_paths(snapshot: Snapshot) -> Snapshot:
-    series = dict(snapshot.series)
+    def twin(text: str) -> str:
+        return _PATH.sub(_WITHHELD, snapshot.redacted.get(text, ""))
+
+    series, verdict = dict(snapshot.series), replace(snapshot.verdict, detail=twin(snapshot.verdict.detail))
+    incidents = tuple(
+        replace(one, message=twin(one.message), checkpoint_path=None) for one in snapshot.incidents
+    )
     if INCIDENT_INFO in series:
+        latest = {one.kind: one.message for one in incidents}  # for a series that has an earlier wording
         series[INCIDENT_INFO] = {
-            (kind, layer, _redacted(message)): value
+            (kind, layer, twin(message) or latest.get(kind, "")): value
             for (kind, layer, message), value in series[INCIDENT_INFO].items()
         }
-    incidents = tuple(
-        replace(one, message=_redacted(one.message), checkpoint_path=None) for one in snapshot.incidents
-    )
-    verdict = snapshot.verdict
     if verdict.failure is not None:
-        failure = Failure(verdict.failure.type, _without_files(verdict.failure.message))
+        failure = Failure(verdict.failure.type, _FILE.sub(_WITHHELD, verdict.failure.message))
         verdict, series[RUN_FAILURE] = replace(verdict, failure=failure), {(failure.type, failure.message): 1}
     return replace(snapshot, series=series, incidents=incidents, verdict=verdict)
 
 
 def page_without_paths(content: Any, key: str = "") -> Any:
-    """The same for the page's JSON. Its arrays are base64, which may look like a path."""
+    """The same for the page's JSON, where the twin is `redacted`. Its arrays are base64, which may look like a path."""
     if isinstance(content, dict):
         if key == "failure":
-            return content | {"message": _without_files(content["message"])}
+            return content | {"message": _FILE.sub(_WITHHELD, content["message"])}
+        twins = {name: content.get("redacted", "") for name in ("message", "detail") if name in content}
         return {
             name: None if name.endswith("path") else page_without_paths(value, name)
-            for name, value in content.items()
+            for name, value in (content | twins).items()
+            if name != "redacted"
         }
     if isinstance(content, list | tuple):
         return [page_without_paths(item, key) for item in content]
-    if isinstance(content, str) and key == "error_message":
-        return _without_files(content)
-    return _redacted(content) if isinstance(content, str) and key in ("message", "marks") else content
-
-
-def _without_files(text: str) -> str:
-    """An exception's text is not ours, so whatever looks like a file's name goes too."""
-    return _FILE.sub("(path withheld)", text)
-
-
-def _redacted(message: str) -> str:
-    return _PATH.sub("(path withheld)", _LOCATION.sub("", _CHECKPOINT.sub(r"\1", message)))
+    if isinstance(content, str) and key in ("error_message", "message", "marks"):
+        return (_FILE if key == "error_message" else _PATH).sub(_WITHHELD, content)
+    return content

@@ -1,13 +1,30 @@
 """What a detector is, and what it says."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple, TypedDict
 
 from gradlens_otel.catalog import Severity
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.records import Sample, named
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.records import Origin, Sample, named
+
+Reasons = Iterator[tuple[str, str]]  # the name of a cause, and a sentence, which is empty if others say it
+
+
+class Clues(TypedDict, total=False):
+    """What a detector saw, for programs to read. It is stored among the incident's facts."""
+
+    symptom: str  # which of its detector's signs showed
+    origin: Origin
+    phase: str
+    location: str  # a line of the user's code, which only the full message gives
+
+
+class Cause(NamedTuple):
+    summary: str
+    remedy: str
 
 
 @dataclass(slots=True)
@@ -16,21 +33,34 @@ class Finding:
 
     severity: Severity
     step: int  # the onset
-    message: str
+    summary: str  # begins the message, and holds no path
     layer: str | None = None
     peak: float | None = None
     peak_step: int | None = None
     fatal: bool = False  # the run cannot recover, so this pages even if its cause already did
+    clues: Clues = field(default_factory=Clues)
+
+    @property
+    def facts(self) -> dict[str, object]:
+        return {"summary": self.summary, **self.clues}
 
     def worsen(self, value: float, step: int) -> None:
         if self.peak is None or value > self.peak:
             self.peak, self.peak_step = value, step
 
 
-class Detector(Protocol):
+class Detector:
     """A dataclass whose arguments are its thresholds."""
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None: ...
+    causes: ClassVar[Mapping[str, Cause]] = {}  # those that it alone names
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        return None
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        """The causes that an incident's evidence supports, likeliest first."""
+        return iter(())
 
 
 def times(value: float, usual: float) -> str:

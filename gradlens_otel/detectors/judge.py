@@ -20,6 +20,7 @@ from gradlens_otel.detectors.kinds.stall import Stall
 from gradlens_otel.detectors.ledger import Ledger
 from gradlens_otel.detectors.settings import DETECTORS, thresholds
 from gradlens_otel.guard import Guard, Health
+from gradlens_otel.history.store.batch import Facts
 from gradlens_otel.records import Activity, Checkpoint, Incident, Origin, Sample
 
 SETTLE = (
@@ -97,6 +98,10 @@ class Judge:
         if (finding := detector.observe(sample, self._past)) is not None:
             self._findings["nonfinite"] = finding
         return self._update()
+
+    def facts(self, incident: Incident) -> Facts:
+        """Its detector's clues, and the `redacted` message. They belong with the other facts that are stored."""
+        return self._ledger.facts.get(incident.number, {})
 
     def advise_again(self) -> Sequence[Incident]:
         return self._ledger.advise_again()

@@ -7,7 +7,8 @@ from gradlens_otel.catalog import BLOW_UPS, HARMFUL, KINDS, SEVERITIES, Kind, Se
 from gradlens_otel.detectors.baselines.unrest import Unrest
 from gradlens_otel.detectors.checkpoints import Checkpoints
 from gradlens_otel.detectors.finding import Finding
-from gradlens_otel.history.advice import advised, is_outdated
+from gradlens_otel.history.advice import is_outdated, written
+from gradlens_otel.history.store.batch import Facts
 from gradlens_otel.records import Checkpoint, Incident
 
 KEPT = 1000
@@ -20,6 +21,7 @@ class Ledger:
         self.open: dict[Kind, tuple[Finding, int]] = {}  # with the incident's number
         self.leader: Kind | None = None  # the blow-up that paged
         self._incidents: dict[int, Incident] = {}
+        self.facts: dict[int, Facts] = {}  # what each incident's message is written from
         self._count = 0
         self.checkpoints = Checkpoints()
         self.unrest = Unrest()
@@ -54,8 +56,7 @@ class Ledger:
         saved, changed = self.checkpoints.saved, []
         for one in self.incidents():
             stale = one.resolved_step is None or (one.checkpoint_path and is_outdated(one, saved))
-            if one.severity != "info" and stale and (new := advised(one, saved)) != one:
-                self._incidents[one.number] = new
+            if one.severity != "info" and stale and (new := self._write(one, self.facts[one.number])) != one:
                 changed.append(new)
         return changed
 
@@ -74,6 +75,7 @@ class Ledger:
         return {
             "count": self._count,
             "incidents": [dict(vars(incident)) for incident in self.incidents()] if with_incidents else [],
+            "facts": list(self.facts.items()) if with_incidents else [],
             "gaps": list(self.checkpoints.gaps),
             "checkpoints": [
                 asdict(checkpoint) for checkpoint in self.checkpoints.saved if not checkpoint.lost
@@ -85,7 +87,9 @@ class Ledger:
         self._count = int(state["count"])
         self.checkpoints.saved.extend(Checkpoint(**fields) for fields in state["checkpoints"])
         self.checkpoints.gaps.extend(map(float, state["gaps"]))
+        facts = dict(state["facts"])
         for fields in state["incidents"]:
+            self.facts[fields["number"]] = facts[fields["number"]]
             ended = {"resolved_step": step} if fields["resolved_step"] is None else {}
             self._incidents[fields["number"]] = Incident(**fields | ended)
 
@@ -102,26 +106,29 @@ class Ledger:
         if severity == "critical" and kind in BLOW_UPS:
             self.leader = self.leader or kind
         self.open[kind] = (finding, number)
-        incident = Incident(kind, severity, finding.step, step, finding.message, finding.layer, number=number)
-        if severity != "info":
-            if kind in HARMFUL:
-                self.checkpoints.spoil(
-                    self.unrest.first_doubted(finding.step) if kind in BLOW_UPS else finding.step
-                )
-            incident = advised(incident, self.checkpoints.saved)
-        self._incidents[number] = incident
+        if severity != "info" and kind in HARMFUL:
+            self.checkpoints.spoil(
+                self.unrest.first_doubted(finding.step) if kind in BLOW_UPS else finding.step
+            )
+        self._write(
+            Incident(kind, severity, finding.step, step, "", finding.layer, number=number), finding.facts
+        )
         if len(self._incidents) > KEPT:
             ended = [old for old in self._incidents.values() if old.resolved_step is not None]
             oldest = next((old for old in ended if old.severity == "info"), ended[0])
-            del self._incidents[oldest.number]
+            del self._incidents[oldest.number], self.facts[oldest.number]
         return self._refresh(kind)
+
+    def _write(self, incident: Incident, facts: Facts) -> Incident:
+        number = incident.number
+        self._incidents[number], self.facts[number] = written(incident, facts, self.checkpoints.saved)
+        return self._incidents[number]
 
     def _refresh(self, kind: Kind, resolved_step: int | None = None) -> Incident:
         finding, number = self.open[kind]
         incident = self._incidents[number]
-        if not incident.message.startswith(finding.message):
-            incident = replace(incident, message=finding.message, layer=finding.layer)
-            incident = incident if incident.severity == "info" else advised(incident, self.checkpoints.saved)
+        if self.facts[number]["summary"] != finding.summary:
+            incident = self._write(replace(incident, layer=finding.layer), finding.facts)
         self._incidents[number] = replace(
             incident,
             peak=finding.peak,

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from gradlens_otel.catalog import OF_THE_PROCESS
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.diagnosis.causes import CAUSES, UNEXPLAINED_STALL
-from gradlens_otel.diagnosis.evidence import Evidence
 from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
-from gradlens_otel.diagnosis.rules import RULES
 from gradlens_otel.records import Incident, Verdict, named
 
 PENDING = "The layer's gradient is taken apart in the next training step. Ask again after that."
@@ -71,7 +71,7 @@ class Explanations(list[Explanation]):
 def explain(evidence: Evidence) -> Explanation:
     incident, blame = evidence.incident, evidence.facts.get("blame")
     with np.errstate(all="ignore"):
-        reasons = list(RULES[incident.kind](evidence)) if incident.kind in RULES else []
+        reasons = list(DETECTORS[incident.kind].reasons(evidence)) if incident.kind in DETECTORS else []
         observed = [] if incident.kind in OF_THE_PROCESS else list(_observations(evidence))
         outlook, outlook_summary = outlook_of(evidence)
         moved = evidence.first_to_move

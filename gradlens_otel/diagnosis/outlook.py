@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from gradlens_otel.catalog import BLOW_UPS
-from gradlens_otel.diagnosis.evidence import Evidence
+from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.history.store.tables import measured, middle, nonfinite
 
 Outlook = Literal["recovered", "recovering", "ongoing", "rollback", "restarted", "ended", "unknown"]

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from gradlens_otel.diagnosis.evidence import Evidence
+from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.diagnosis.explanation import Explanation, explain
 from gradlens_otel.diagnosis.verdict import Course, verdict_of
 from gradlens_otel.history.store.batch import Attempt

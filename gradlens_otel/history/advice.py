@@ -1,15 +1,11 @@
-"""Which checkpoint an incident sends its reader back to. The live run and the store's reader both ask here."""
+"""Writes an incident's message, and the checkpoint that it sends its reader back to. Nothing reads it back."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from gradlens_otel.catalog import OF_THE_PROCESS
+from gradlens_otel.history.store.batch import Facts
 from gradlens_otel.records import Checkpoint, Incident
-
-_ADVICE = re.compile(
-    r" (?:Last healthy checkpoint: |No healthy checkpoint is left|No checkpoint from before)"
-)
 
 
 def usable(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -34,37 +30,40 @@ def is_outdated(incident: Incident, checkpoints: Sequence[Checkpoint]) -> bool:
     )
 
 
-def advised(incident: Incident, checkpoints: Sequence[Checkpoint]) -> Incident:
-    """The incident, with the checkpoint to go back to. A run that tells of no checkpoints gets no advice."""
-    if not checkpoints:
-        return incident
+def written(incident: Incident, facts: Facts, checkpoints: Sequence[Checkpoint]) -> tuple[Incident, Facts]:
+    """The incident with its message and checkpoint, and its facts with the `redacted` message, which has no path."""
     last = incident.detected_step if incident.kind in OF_THE_PROCESS else incident.step - 1
-    safe = next((one for one in reversed(usable(checkpoints)) if one.step <= last), None)
-    if incident.kind == "slowdown":
-        advice = ""
-    elif safe is not None:
-        advice = _go_back(safe, incident.detected_step, checkpoints)
-    elif gone := [one for one in checkpoints if one.healthy and one.step <= last]:
-        how = f"has been {gone[-1].file}" if gone[-1].lost else "is missing"
-        advice = f" No healthy checkpoint is left: the last one {how}."
-    else:
-        advice = " No checkpoint from before then is known to be healthy."
-    return replace(
-        incident,
-        message=_ADVICE.split(incident.message)[0] + advice,
-        checkpoint_step=None if safe is None else safe.step,
-        checkpoint_path=None if safe is None else safe.path,
-    )
+    checkpoints = () if incident.severity == "info" else checkpoints
+    safe = _last_safe(checkpoints, last)
+    full = redacted = facts["summary"]
+    if location := facts.get("location"):
+        full = f"{full.removesuffix('.')}, at {location}."
+    if incident.kind != "slowdown":
+        full += way_back(checkpoints, last, incident.detected_step, paths=True)
+        redacted += way_back(checkpoints, last, incident.detected_step, paths=False)
+    step, path = (safe.step, safe.path) if safe else (None, None)
+    return replace(incident, message=full, checkpoint_step=step, checkpoint_path=path), {
+        **facts,
+        "redacted": redacted,
+    }
 
 
-def _go_back(safe: Checkpoint, step: int, checkpoints: Sequence[Checkpoint]) -> str:
-    at_risk = max(0, step - safe.step)
+def way_back(checkpoints: Sequence[Checkpoint], last: int, step: int, paths: bool) -> str:
+    """Sentences on going back from `step` to `last` or before. A run that tells of no checkpoints gets none."""
+    if (safe := _last_safe(checkpoints, last)) is None:
+        if gone := [one for one in checkpoints if one.healthy and one.step <= last]:
+            how = f"has been {gone[-1].file}" if gone[-1].lost else "is missing"
+            return f" No healthy checkpoint is left: the last one {how}."
+        return " No checkpoint from before then is known to be healthy." if checkpoints else ""
+    at_risk, path = max(0, step - safe.step), f" ({safe.path})" if paths else ""
     steps = "1 step is" if at_risk == 1 else f"{at_risk:,} steps are"
-    advice = (
-        f" Last healthy checkpoint: step {safe.step:,} ({safe.path}), so {steps} at risk at step {step:,}."
-    )
+    advice = f" Last healthy checkpoint: step {safe.step:,}{path}, so {steps} at risk at step {step:,}."
     if safe.file == "missing":
         return f"{advice} That checkpoint is unchecked: its path does not exist on this host."
     if any(one.path == safe.path and one is not safe for one in checkpoints):
         return f"{advice} The run saves to that path each time, so copy it now."
     return advice
+
+
+def _last_safe(checkpoints: Sequence[Checkpoint], last: int) -> Checkpoint | None:
+    return next((one for one in reversed(usable(checkpoints)) if one.step <= last), None)

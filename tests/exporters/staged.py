@@ -12,6 +12,7 @@ from gradlens_otel_exporters.exporters import Exporters
 
 EXPLOSION = Incident("exploding_gradients", "critical", 40, 42, "It is <340x> usual.", "blocks.7", number=1)
 STALL = Incident("stall", "critical", 9, 9, "No progress, in phase data, at my train.py:41 in <module>.")
+REDACTED = {EXPLOSION.message: EXPLOSION.message, STALL.message: "No progress, in phase data."}
 
 
 def every_metric():
@@ -34,7 +35,7 @@ class StagedRun:
         self.snapshot = replace(self.snapshot, series={**self.snapshot.series, **series})
 
     def open(self, incident):
-        self.snapshot = replace(self.snapshot, incidents=(incident,))
+        self.snapshot = replace(self.snapshot, incidents=(incident,), redacted=REDACTED)
         self.show(
             {
                 catalog.INCIDENT_ACTIVE: {(incident.kind, incident.severity): 1},

@@ -104,7 +104,8 @@ def test_code_locations_are_served_only_on_loopback_or_with_the_token(start, hos
     "path", ["/home/ann/ckpt/9.pt", "~/runs/a", "../a/b", "C:\\runs\\a", "s3://bucket/a"]
 )
 def test_paths_are_withheld_and_the_rest_of_a_message_stays(path):
-    snapshot = Snapshot("running", {}, (replace(STALL, message=f"3 steps/s in a/b.0. Saved: {path}."),))
+    message = f"3 steps/s in a/b.0. Saved: {path}."
+    snapshot = Snapshot("running", {}, (replace(STALL, message=message),), redacted={message: message})
     assert without_paths(snapshot).incidents[0].message == "3 steps/s in a/b.0. Saved: (path withheld)."
 
 

@@ -59,7 +59,7 @@ def test_attempts_without_a_step_give_the_state_and_lead_back_to_the_steps(file)
 
     add_attempt(file, [4], continues=1, counts_on=True)
     [(_, incident, facts)] = Reader(file).incidents()
-    assert (incident.resolved_step, facts) == (3, {"restarted": True})
+    assert (incident.resolved_step, facts["restarted"]) == (3, True)
 
 
 def test_a_stepless_attempt_after_those_of_the_first_release(tmp_path):

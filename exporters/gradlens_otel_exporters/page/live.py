@@ -6,7 +6,7 @@ from pathlib import Path
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.records import Identity, Snapshot
 from gradlens_otel_exporters.page.views import VIEWS, Json, Query, without_store
-from gradlens_otel_exporters.privacy import page_without_paths
+from gradlens_otel_exporters.privacy import page_without_paths, without_paths
 
 Place = Callable[[], tuple[Path, int] | None]  # the store's file and the attempt in it, if all is well there
 
@@ -24,8 +24,8 @@ class Live:
         reader = None if (place := self._place()) is None else Reader(*place)
         if reader is not None and (view != "summary" or reader.attempt.state != "lost"):  # the disk is behind
             content = VIEWS[view](reader, query)
-        elif view == "summary":
-            content = without_store(self._identity.run, self._snapshot())
-        else:
+            return page_without_paths(content) if self._public else content
+        if view != "summary":
             raise LookupError("This run is not being stored.")
-        return page_without_paths(content) if self._public else content
+        snapshot = self._snapshot()
+        return without_store(self._identity.run, without_paths(snapshot) if self._public else snapshot)

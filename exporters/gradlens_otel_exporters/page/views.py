@@ -52,7 +52,7 @@ def summary(reader: Reader, query: Query) -> Json:
         "run": attempt.run,
         "attempt": asdict(attempt),
         "last_step": reader.stepped.last_step,
-        "verdict": asdict(verdict),
+        "verdict": asdict(verdict) | {"redacted": verdict.detail},
         "cause": meant and _incident(meant, explained=True),
         "restarts": [
             {"step": one.first_step, "number": one.number}
@@ -181,6 +181,7 @@ def _span(query: Query) -> Span:
 
 def _incident(seen: Seen, explained: bool) -> Json:
     content = asdict(seen.stored.incident) | {"rank": seen.reader.attempt.rank, "ranks": len(seen.ranks)}
+    content["redacted"] = seen.stored.facts["redacted"]
     if explained:
         explanation = explain_stored(seen)
         names = ("cause", "summary", "evidence", "remedy", "outlook", "outlook_summary")

@@ -5,8 +5,6 @@ import math
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.records import Sample
 
-HINT = "; each gradient is added to the last, so check that zero_grad() is called."
-
 _HINT_STEPS = 5
 _STEPS = 20
 _GROWTH = 4.0

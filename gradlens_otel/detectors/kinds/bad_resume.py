@@ -4,10 +4,12 @@ import math
 import statistics
 from collections import deque
 from dataclasses import dataclass
+from typing import ClassVar
 
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.trail import Trail
-from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
 from gradlens_otel.records import Sample
 
 _LOSSES = 5  # one batch may be a hard one
@@ -15,7 +17,7 @@ _PLANNED_DECAY = 10.0  # a schedule may drop by this much at the very step at wh
 
 
 @dataclass
-class BadResume:
+class BadResume(Detector):
     """Silent until `expect` is called. It then judges the first steps only."""
 
     lost_share: float = 0.25  # of the fall in the loss that the run had achieved
@@ -67,14 +69,14 @@ class BadResume:
         if self._rates is not None and (rate := sample.learning_rate) is not None:
             (was, least, most), self._rates = self._rates, None
             if not least <= rate <= most:
-                self._open(f"its learning rate is {rate:.3g}, where it was {was:.3g}", "scheduler's state")
+                self._open("rate", f"its learning rate is {rate:.3g}, where it was {was:.3g}")
         if past.loss is not None:
             self._losses.append(past.loss)
             self._seen += 1
             high = statistics.median(self._losses) > self._limit
             if self._seen == _LOSSES and high and self._finding is None:
                 self._by_loss = True
-                self._open(f"its loss is {self._losses[0]:.4g}, where it was {self._was:.4g}", "checkpoint")
+                self._open("loss", f"its loss is {self._losses[0]:.4g}, where it was {self._was:.4g}")
             elif self._seen >= _LOSSES and (self._finding is None or (self._by_loss and not high)):
                 self._left = 0
             if high and self._finding is not None:
@@ -83,6 +85,25 @@ class BadResume:
             self._left = max(self._left, 1)
         return self._finding if self._left else None
 
-    def _open(self, symptom: str, what: str) -> None:
-        message = f"{self._resumed}, but {symptom}. Check that the {what} was loaded."
-        self._finding = Finding("critical", self._onset, message)
+    def _open(self, symptom: str, sign: str) -> None:
+        what = "scheduler's state" if symptom == "rate" else "checkpoint"
+        message = f"{self._resumed}, but {sign}. Check that the {what} was loaded."
+        self._finding = Finding("critical", self._onset, message, clues={"symptom": symptom})
+
+    causes: ClassVar = {
+        "weights_not_restored": Cause(
+            "The run resumed without its weights, or from another checkpoint.",
+            "Stop it before it overwrites good checkpoints, and check the path and load_state_dict()'s result.",
+        ),
+        "schedule_not_restored": Cause(
+            "The run resumed without its learning-rate schedule.",
+            "Save and load the scheduler's and the optimizer's state. If it was planned, call monitor.rebaseline().",
+        ),
+    }
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        yield (
+            "schedule_not_restored" if evidence.facts.get("symptom") == "rate" else "weights_not_restored",
+            "",
+        )

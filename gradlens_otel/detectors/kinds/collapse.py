@@ -2,15 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.series import RECENT, WINDOW
-from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
 from gradlens_otel.records import Sample
 
 
 @dataclass
-class Collapse:
+class Collapse(Detector):
     """A loss that is still falling fast has a wide window, and so a limit that it never reaches."""
 
     fall: float = 0.4  # share of the usual loss
@@ -61,3 +63,15 @@ class Collapse:
             )
             self._finding, self._calm = Finding("warning", self._onset, message, None, loss, sample.step), 0
         return self._finding
+
+    causes: ClassVar = {
+        "repeated_data": Cause(
+            "The task became easier at once: data repeats, or the labels leak into the input.",
+            "Check the loader's position and shuffling, and the attention mask; compare with held-out data.",
+        ),
+    }
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        if evidence.incident.peak != 0:  # an easier task gives a lower loss, and not none at all
+            yield "repeated_data", ""

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.finding import Finding, listed
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Detector, Finding, Reasons, listed
+from gradlens_otel.detectors.reasons import rate_jumped
 from gradlens_otel.records import Sample, named
 
 
 @dataclass
-class DeadUnits:
+class DeadUnits(Detector):
     """Deep ReLU networks start with many silent units, so a moderate share counts only if it grew."""
 
     share: float = 0.5
@@ -45,3 +47,8 @@ class DeadUnits:
             self._finding = Finding("warning", sample.step, message, layers[0])
         self._finding.worsen(max(self._dead.values()), sample.step)
         return self._finding
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        yield from rate_jumped(evidence)
+        yield "dead_units", ""

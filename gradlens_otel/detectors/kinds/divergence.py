@@ -3,16 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from gradlens_otel.detectors.baselines.accumulation import HINT, piling_up
+from gradlens_otel.detectors.baselines.accumulation import piling_up
 from gradlens_otel.detectors.baselines.excursion import Excursion
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.series import LAG, RECENT, WINDOW
-from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.finding import Detector, Finding
+from gradlens_otel.detectors.reasons import blow_up
 from gradlens_otel.records import Sample
 
 
 @dataclass
-class Divergence:
+class Divergence(Detector):
     """A rise counts when it is beyond the noise, a good share of the loss, and undoes some of the training.
 
     The noise test is by rank, so it holds for any shape of noise: two humps, heavy tails.
@@ -64,7 +65,7 @@ class Divergence:
             f"The loss rose from {usual:.4g} at step {high.onset:,}, "
             f"reached {high.peak:.4g} by step {sample.step:,} and stayed high"
         )
-        return high.open(message + (HINT if piling_up(past, high.onset) else "."), self._limit)
+        return high.open(message, self._limit, piling=piling_up(past, high.onset))
 
     def _patience(self, past: Baselines) -> int:
         losses = past.losses
@@ -102,6 +103,8 @@ class Divergence:
         high.onset, high.peak, high.peak_step = self._best_step, max(losses.values[-RECENT:]), step
         return high.open(
             f"The loss crept from {best:.4g} to {losses.recent_median:.4g} "
-            f"between steps {high.onset:,} and {step:,}.",
+            f"between steps {high.onset:,} and {step:,}",
             limit,
         )
+
+    reasons = staticmethod(blow_up)

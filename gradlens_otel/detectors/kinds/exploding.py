@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradlens_otel.detectors.baselines.accumulation import HINT, Accumulation, piling_up
+from gradlens_otel.detectors.baselines.accumulation import Accumulation, piling_up
 from gradlens_otel.detectors.baselines.culprit import WeightJumps, culprit
 from gradlens_otel.detectors.baselines.excursion import Excursion
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.series import RECENT, WINDOW
-from gradlens_otel.detectors.finding import Finding, times
+from gradlens_otel.detectors.finding import Detector, Finding, times
+from gradlens_otel.detectors.reasons import blow_up
 from gradlens_otel.records import Floats, Layers, Sample, named
 
 _ABRUPT = 4.0  # over the step before. Healthy gradients that grow take many steps to do it
@@ -19,7 +20,7 @@ _GROSS = 50.0
 
 
 @dataclass
-class Exploding:
+class Exploding(Detector):
     """Compares gradient norms with their medians, and with the sizes that the run has trained at before."""
 
     factor: float = 10.0  # healthy runs drift by 2-4x
@@ -97,7 +98,9 @@ class Exploding:
         if high.lowest < _ABRUPT * before and piling_up(past, high.onset):
             high.onset = past.aligned_since
             return high.open(
-                f"Gradients grew to {size} their usual size since step {high.onset:,}{HINT}", self._limit
+                f"Gradients grew to {size} their usual size since step {high.onset:,}",
+                self._limit,
+                piling=True,
             )
         first = self._samples[-min(high.length, len(self._samples))]
         layer = None
@@ -109,7 +112,7 @@ class Exploding:
         where = f", starting in {named(layer)}," if layer else ""
         message = (
             f"Gradients exploded at step {high.onset:,}{where} and reached {size} their usual size "
-            f"by step {self._samples[-1].step:,}."
+            f"by step {self._samples[-1].step:,}"
         )
         return high.open(message, self._limit, layer)
 
@@ -128,8 +131,7 @@ class Exploding:
             f"Gradients crept to {times(norms.recent_median, usual)} their usual size between steps "
             f"{high.onset:,} and {sample.step:,}{f', starting in {named(layer)}' if layer else ''}"
         )
-        ending = HINT if piling_up(past, sample.step) else "."
-        return high.open(message + ending, self.creep_factor * usual / 2, layer)
+        return high.open(message, self.creep_factor * usual / 2, layer, piling_up(past, sample.step))
 
     def _creep_base(self, past: Baselines) -> float:
         """Gradients may grow back to their starting size and far beyond, as long as the loss gains by it."""
@@ -144,7 +146,7 @@ class Exploding:
         high, pile = self.high, self._accumulation
         high.onset, high.peak, high.peak_step = pile.onset, norm, sample.step
         message = f"Gradients grew to {times(norm, pile.before)} their size since step {pile.onset:,}"
-        finding = high.open(message + HINT, 2 * pile.before)
+        finding = high.open(message, 2 * pile.before, piling=True)
         self._accumulation = Accumulation()
         return finding
 
@@ -190,7 +192,9 @@ class Exploding:
                 layer = name if culprit(now, layers.of(now.names)) else None
                 message = (
                     f"Gradients{f' in {named(layer)}' if layer else ''} exploded at step {high.onset:,} and reached "
-                    f"{times(high.peak, layers.median[column])} their usual size by step {self._samples[-1].step:,}."
+                    f"{times(high.peak, layers.median[column])} their usual size by step {self._samples[-1].step:,}"
                 )
                 return high.open(message, self._layer_limits.item(column) / 2, layer)
         return None
+
+    reasons = staticmethod(blow_up)

@@ -4,9 +4,11 @@ import math
 from collections import deque
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import ClassVar
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
 from gradlens_otel.records import Sample
 
 _POINTS = 6
@@ -41,7 +43,7 @@ class _Floors:
 
 
 @dataclass
-class MemoryGrowth:
+class MemoryGrowth(Detector):
     """A cache fills and stops, and a first checkpoint is one jump. A leak grows in every stretch."""
 
     growth: float = 0.1  # share, over six stretches
@@ -88,3 +90,14 @@ class MemoryGrowth:
             and now > floors[-1]
             and all(after - before >= least for before, after in pairwise(floors))
         )
+
+    causes: ClassVar = {
+        "memory_leak": Cause(
+            "A memory leak: something is kept from every step.",
+            "Look for tensors kept in a list or summed without detach(), and for caches with no bound.",
+        ),
+    }
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        yield "memory_leak", ""

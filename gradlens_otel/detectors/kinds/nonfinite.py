@@ -3,10 +3,15 @@
 import math
 from collections import deque
 from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
 
 from gradlens_otel.catalog import SEVERITIES, Severity
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons
+from gradlens_otel.detectors.reasons import blow_up, odd_ranks, rate_jumped
 from gradlens_otel.records import Origin, Sample, named
 
 _ORIGINS = {
@@ -19,7 +24,7 @@ _SEARCH = 64  # skips in which a scaler comes down to 1 from any sensible starti
 
 
 @dataclass
-class NonFinite:
+class NonFinite(Detector):
     """Tells a harmless overflow from a ruined run. It needs no baseline."""
 
     patience: int = 3  # non-finite steps in a row
@@ -101,5 +106,53 @@ class NonFinite:
             where = "; the evidence of where it began is gone" if live else ""
         finding = self._finding = old or Finding(severity, self._onset, "")
         finding.severity, finding.fatal, finding.step = severity, fatal, self._onset
-        finding.message = f"{what} {'from' if severity == 'critical' else 'at'} step {self._onset:,}{where}."
-        finding.layer = origin.layer if origin else None
+        finding.summary = f"{what} {'from' if severity == 'critical' else 'at'} step {self._onset:,}{where}."
+        finding.layer, finding.clues = (origin.layer, Clues(origin=origin)) if origin else (None, Clues())
+
+    causes: ClassVar = {
+        "other_rank": Cause(
+            "The trouble came from another rank, through the gradient's reduction.",
+            "Run `gradlens-otel explain` on the stored run, which compares the ranks' losses.",
+        ),
+        "overflow": Cause(
+            "Values overflow fp16.",
+            "Train in bf16, or keep that layer in fp32; normalise or rescale what feeds it.",
+        ),
+        "unsafe_operation": Cause(
+            "An operation gives NaN or infinity for finite input, as log, sqrt or a division does at zero.",
+            "Run that step under gl.diagnose(), and add an epsilon or a clamp where it points.",
+        ),
+    }
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        source, layer = evidence.facts.get("origin") or (None, None)
+        scaled = len(evidence.between("loss_scale")[1]) > 0
+        losses = evidence.during("loss")
+        bad_loss = len(losses) > 0 and not np.isfinite(losses[0])
+        if source == "input":
+            yield "bad_batch", f"The input of {layer} was not finite as it came from outside the model."
+            return
+        yield from odd_ranks(evidence)
+        yield from rate_jumped(evidence)
+        if evidence.rose_before:
+            yield from blow_up(evidence)
+        elif source == "weight":
+            yield "corrupt_weights", f"The weights of {layer} were not finite, though the last gradient was."
+        elif scaled and (not bad_loss or np.count_nonzero(~np.isfinite(losses)) > 1 or evidence.output_jump):
+            where = f", first in the output of {layer}" if source == "forward" else ""
+            yield "overflow", f"The run uses a loss scaler, and step after step overflows{where}."
+        elif not bad_loss and evidence.facts.get("own_loss") is False:
+            if not evidence.odd_ranks and len(evidence.own_losses) < 2:
+                yield "other_rank", "This rank's own loss was finite."
+            yield "unsafe_operation", ""
+        elif source == "backward":
+            yield "unsafe_operation", f"The loss was finite; the gradient went bad first in {layer}."
+        elif source == "forward" and layer != next(iter(evidence.last_of("activation_rms")), layer):
+            yield "unsafe_operation", f"The first output that was not finite is that of {layer}."
+        elif bad_loss and evidence.facts.get("sound_weights"):
+            yield (
+                "bad_batch",
+                "The weights were finite, and the steps before were calm: only the batch was new.",
+            )
+            yield "unsafe_operation", ""

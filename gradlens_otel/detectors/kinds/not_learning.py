@@ -1,16 +1,19 @@
 """not_learning: a trainable layer gets no gradient, or no update."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.finding import Finding, listed
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons, listed
+from gradlens_otel.detectors.reasons import closed_activation, left_out
 from gradlens_otel.records import Sample
 
 
 @dataclass
-class NotLearning:
+class NotLearning(Detector):
     """Experts and task heads sit out many steps, so a layer counts only after `steps` without a break."""
 
     steps: int = 200
@@ -72,3 +75,24 @@ class NotLearning:
                     self._finding = Finding("warning", onset, symptom.format(listed(stuck), onset), stuck[0])
                 return
         self._finding = None
+
+    causes: ClassVar = {
+        "cut_graph": Cause(
+            "The layer is not connected to the loss.",
+            "Look for a detach(), a no_grad block or an unused branch. If it is meant, set requires_grad_(False).",
+        ),
+        "zero_gradient": Cause(
+            "The layer is connected to the loss, but something multiplies its gradient by zero.",
+            "Look for a mask, a gate or a loss weight of zero after it, and for inputs that are all zero.",
+        ),
+    }
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        layer = evidence.incident.layer
+        if layer in evidence.facts.get("without_gradient", ()):
+            yield "cut_graph", f"{layer} has no gradient at all."
+        elif evidence.last_of("gradient_norm").get(layer or "") == 0:
+            yield from closed_activation(evidence)
+            yield "zero_gradient", ""
+        yield from left_out(evidence, layer)

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Detector, Finding, Reasons
 from gradlens_otel.records import Sample
 
 
 @dataclass
-class Oscillating:
+class Oscillating(Detector):
     """Noise gives a cosine near 0. Descent often zigzags too, so this waits until the loss stops falling."""
 
     opposition: float = 0.7  # the mean cosine of successive gradients is below minus this
@@ -39,3 +40,7 @@ class Oscillating:
             )
             self._finding = Finding("warning", self._onset, message, None, mean, sample.step)
         return self._finding
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        yield "learning_rate", ""

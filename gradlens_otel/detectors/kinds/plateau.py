@@ -3,13 +3,17 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Detector, Finding, Reasons
+from gradlens_otel.history.store.tables import middle
 from gradlens_otel.records import Sample
 
 
 @dataclass
-class Plateau:
+class Plateau(Detector):
     """Gains come ever more slowly, so the wait grows with the run: as long again as the last gain took."""
 
     steps: int = 1000
@@ -41,3 +45,11 @@ class Plateau:
             message = f"The loss has not improved on {self._best:.4g} since step {self._best_step:,}."
             self._finding = Finding("warning", self._best_step, message, None, losses.median, sample.step)
         return self._finding
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        update = middle(np.array(list(evidence.last_of("update_ratio").values())))
+        if update is not None and update < 1e-6:
+            yield "tiny_updates", f"A step changes the median layer by {update:.0e} of its size."
+        elif evidence.zigzags:
+            yield "learning_rate", "Successive gradients point in opposite directions."

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from statistics import median
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.finding import Finding, times
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Detector, Finding, Reasons, times
 from gradlens_otel.records import Sample
 
 _BLOCKS = 25
@@ -51,7 +52,7 @@ class _Stretches:
 
 
 @dataclass
-class Slowdown:
+class Slowdown(Detector):
     """Healthy runs have lone 2x and 10x steps, so this holds a block's fast steps against usual medians.
 
     A loader's workers deliver in bursts, and a host runs ahead of its GPU. Then only some steps grow, so
@@ -159,3 +160,11 @@ class Slowdown:
     def _start_again(self) -> None:
         self._medians.clear()
         self._stretches = [_Stretches(blocks) for blocks in _LENGTHS]
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        usual, during = evidence.usual("step_seconds"), evidence.during("step_seconds")
+        now = during.mean() if len(during) else None  # a loader's workers deliver in bursts
+        before, after = evidence.facts.get("data_wait") or (0, 0)
+        if usual and now and after - before > (now - usual) / 2 > 0:
+            yield "data_loader", f"The wait for data grew from {before:.3g} s to {after:.3g} s a step."

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from gradlens_otel.detectors.baselines.excursion import Excursion
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.finding import Detector, Finding
 from gradlens_otel.records import Sample
 
 
 @dataclass
-class Spike:
+class Spike(Detector):
     """Reported once it is over, since only then is it known to be a spike."""
 
     deviations: float = 8.0

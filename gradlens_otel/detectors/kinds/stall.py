@@ -1,13 +1,15 @@
 """stall: the training thread shows no sign of life. The only detector that runs on the clock."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons
 from gradlens_otel.records import Activity
 
 
 @dataclass
-class Stall:
+class Stall(Detector):
     """The limit follows the longest gap seen, unless the setting `stall_after` fixes it."""
 
     least_seconds: float = 600.0
@@ -40,9 +42,24 @@ class Stall:
         if self._finding is None and waited > self.limit * (self.declared_factor if activity.declared else 1):
             span = f"{waited / 60:.0f} minutes" if waited >= 120 else f"{waited:.3g} seconds"
             when = f"after step {step:,}" if step else "before the first step"
-            where = f", at {activity.location}" if activity.location else ""
-            message = f"No progress for {span} {when}, in phase {activity.phase}{where}."
-            self._finding = Finding("critical", step, message)
+            message = f"No progress for {span} {when}, in phase {activity.phase}."
+            clues = Clues(phase=activity.phase, location=activity.location or "")
+            self._finding = Finding("critical", step, message, clues=clues)
         if self._finding is not None:
             self._finding.worsen(waited, step)
         return self._finding
+
+    causes: ClassVar = {
+        "hung_phase": Cause(
+            "A declared phase does not end.",
+            "Look at the line that the incident names; for a checkpoint, check the file system.",
+        ),
+    }
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        phase = evidence.facts.get("phase")
+        if phase == "data":
+            yield "data_loader", ""
+        elif phase not in (None, "train", "startup"):
+            yield "hung_phase", ""

@@ -1,11 +1,14 @@
 """vanishing_gradients: too little gradient reaches some layers, or the whole model."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.finding import Finding, listed
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons, listed
+from gradlens_otel.detectors.reasons import closed_activation, rate_jumped
 from gradlens_otel.records import Floats, Sample
 
 _NO_LOSS = 1e-6
@@ -13,7 +16,7 @@ _OWN_FALL = 10.0
 
 
 @dataclass
-class Vanishing:
+class Vanishing(Detector):
     """One layer with a tiny gradient is common. It counts if it fades with depth, or once had more."""
 
     share: float = 1e-4  # of the largest layer's norm, or for the whole model of its highest usual norm
@@ -82,3 +85,25 @@ class Vanishing:
                 f"since step {self._since[1]:,}."
             )
             self._partial = Finding("warning", self._since[1], message, names[0], least, step)
+
+    causes: ClassVar = {
+        "fades_with_depth": Cause(
+            "The gradient vanishes with depth: each layer shrinks it, as saturating sigmoid or tanh layers do.",
+            "Add residual connections or normalisation, use ReLU or GELU, and check the initialisation.",
+        ),
+    }
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        if any(share >= 0.8 for share in evidence.last_of("dead_units").values()):
+            yield "dead_units", "Most of the units that feed some layer never fire."
+        norms = np.array([norm for norm in evidence.last_of("gradient_norm").values() if 0 < norm < np.inf])
+        if len(norms) > 3:
+            gains = np.diff(np.log10(norms))
+            if gains.sum() > 3 and gains.max() < gains.sum() / 2:
+                yield (
+                    "fades_with_depth",
+                    f"From the last layer to the first, it falls {10 ** gains.sum():.0e}-fold.",
+                )
+        yield from rate_jumped(evidence)
+        yield from closed_activation(evidence)

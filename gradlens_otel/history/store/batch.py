@@ -53,6 +53,7 @@ class Past(NamedTuple):
     baselines: dict[str, Any]
     later: Table  # the steps that were stored after the baselines
     incidents: list[Incident]
+    facts: dict[int, Facts]  # of each, by its number
 
 
 @dataclass

@@ -14,7 +14,7 @@ from pathlib import Path
 from socket import gethostname
 from typing import Any, NamedTuple, ParamSpec, TypeVar, get_args
 
-from gradlens_otel.history.advice import advised, is_outdated, shown
+from gradlens_otel.history.advice import is_outdated, shown, written
 from gradlens_otel.history.stamps import as_they_are_now
 from gradlens_otel.history.store.batch import Attempt, Facts, Module, Past
 from gradlens_otel.history.store.reading import Overtaken, reading
@@ -198,20 +198,22 @@ class Reader:
                 f"SELECT attempt, record, facts FROM incidents WHERE {self._ours} ORDER BY attempt, number"
             ):
                 incident, known = _record(Incident, record), dict(json.loads(facts))
+                if "summary" not in known:
+                    known |= _facts_in(incident.message)
                 if incident.resolved_step is None and attempt in ends:
                     incident, known["restarted"] = replace(incident, resolved_step=ends[attempt]), True
                 if attempt > self.stepped.number:
                     incident = replace(incident, number=incident.number + shift)
                 found.append(StoredIncident(attempt, incident, known))
-        return [one._replace(incident=self._advised_again(one.incident)) for one in found]
+        return [StoredIncident(one.attempt, *self._advised_again(one.incident, one.facts)) for one in found]
 
-    def _advised_again(self, incident: Incident) -> Incident:
+    def _advised_again(self, incident: Incident, facts: Facts) -> tuple[Incident, Facts]:
         """The checkpoint that it names may have been overwritten or deleted since."""
         if incident.checkpoint_path is None or not is_outdated(incident, self._checkpoints):
-            return incident
+            return incident, facts
         names = [(one.step, one.path) for one in self._checkpoints]
         place = names.index((incident.checkpoint_step or 0, incident.checkpoint_path))
-        return advised(incident, self._checkpoints[: place + 1])
+        return written(incident, facts, self._checkpoints[: place + 1])
 
     @_again_if_overtaken
     def recording(self, number: int) -> dict[str, Table]:
@@ -277,8 +279,24 @@ class Reader:
             since = int(baselines["step"]) + 1
         parts = self.parts(STEPS, ("loss", "learning_rate", "step_seconds"), (since, math.inf))
         later = joined([table for one, table in parts if one is self.stepped])
-        incidents = [one.incident for one in self.incidents() if one.attempt <= self.stepped.number]
-        return Past(self.stepped, first, self.course[0].started, baselines, later, incidents)
+        stored = [one for one in self.incidents() if one.attempt <= self.stepped.number]
+        incidents, facts = (
+            [one.incident for one in stored],
+            {one.incident.number: one.facts for one in stored},
+        )
+        return Past(self.stepped, first, self.course[0].started, baselines, later, incidents, facts)
+
+
+def _facts_in(message: str) -> dict[str, str]:
+    """Release 0.1 stored no clues, only the message. These are its words, whatever ours become."""
+    summary = re.split(r" (?:Last healthy checkpoint: |No healthy checkpoint|No checkpoint from)", message)[0]
+    facts = {"summary": summary}
+    if stall := re.fullmatch(r"(.*?, in phase (.+?))(?:, at (.+))?\.", summary, re.DOTALL):
+        facts = {"summary": f"{stall[1]}.", "phase": stall[2], "location": stall[3] or ""}
+    elif "zero_grad() is called" in summary or "but its learning rate" in summary:
+        facts["symptom"] = "piling" if "zero_grad()" in summary else "rate"
+    advice = re.sub(r" \(.*\)", "", message[len(summary) :], flags=re.DOTALL)
+    return facts | {"redacted": facts["summary"] + advice}
 
 
 def _is_silent(attempt: Attempt) -> bool:

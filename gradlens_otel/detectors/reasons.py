@@ -1,0 +1,65 @@
+"""The reasoning about causes that several detectors share."""
+
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Reasons
+
+
+def rate_jumped(evidence: Evidence) -> Reasons:
+    if evidence.rate_jump:
+        yield "learning_rate", ""
+
+
+def odd_ranks(evidence: Evidence) -> Reasons:
+    if evidence.odd_ranks:
+        yield "bad_batch", "If the same host does it again, suspect its hardware."
+
+
+def blow_up(evidence: Evidence) -> Reasons:
+    yield from rate_jumped(evidence)
+    yield from left_out(evidence, evidence.incident.layer)
+    if (since := evidence.piling_since) is not None:
+        yield "gradients_not_cleared", f"Since step {since:,}, each gradient is the one before plus a little."
+    elif (
+        evidence.facts.get("symptom") == "piling" and not evidence.loss_leap
+    ):  # the detector sees slower piles
+        yield "gradients_not_cleared", ""
+    yield from odd_ranks(evidence)
+    if evidence.loss_leap:
+        if evidence.weight_jump:
+            yield "corrupt_weights", ""
+        elif (weights := evidence.changes("weight_norm")) and all(0.8 < one.factor < 1.25 for one in weights):
+            yield "data_change", "No layer's weights changed much in size."
+    elif evidence.zigzags:
+        yield "learning_rate", "Successive gradients point in opposite directions: each step overshoots."
+    elif evidence.rate_climb:
+        yield "learning_rate", ""
+    elif (
+        since is None
+        and evidence.incident.kind == "exploding_gradients"
+        and (moved := evidence.first_to_move)
+    ):
+        usual, losses = evidence.usual("loss"), evidence.during("loss")
+        if (
+            len(moved[1]) < moved[2]
+            and usual is not None
+            and len(losses)
+            and losses[0] < usual + 0.2 * abs(usual)
+        ):
+            norms = evidence.during("grad_norm")
+            if not evidence.rose_before and len(norms) and norms.max() < 10 * norms[0]:
+                yield "unstable_layer", "The gradient leapt in one step, before the loss had moved."
+
+
+def left_out(evidence: Evidence, layer: str | None) -> Reasons:
+    updates = evidence.last_of("update_ratio")
+    if layer and updates.get(layer) == 0 and evidence.last_of("gradient_norm").get(layer, 0) > 0:
+        if any(updates.values()):
+            yield "not_in_optimizer", f"{layer} has a gradient and does not move, while other layers do."
+        else:
+            yield "no_update", "There are gradients, and no layer moves."
+
+
+def closed_activation(evidence: Evidence) -> Reasons:
+    shares = (evidence.facts.get("blame") or {}).get("shares") or {}
+    if shares.get("closed_activation", 0) > 0.6:
+        yield "dead_units", ""
