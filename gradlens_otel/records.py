@@ -191,3 +191,6 @@ class Snapshot:
     series: Mapping[Metric, Series]
     incidents: tuple[Incident, ...] = ()
     verdict: Verdict = NO_VERDICT
+    redacted: Mapping[str, str] = field(
+        default_factory=dict
+    )  # each message and detail, to its twin with no path

@@ -177,6 +177,10 @@ class Analysis:
     def verdict(self) -> Verdict:
         return verdict_of(self.course(), self.judge.incidents())
 
+    def redacted(self, incidents: Sequence[Incident], verdict: Verdict) -> dict[str, str]:
+        twins = {one.message: self.judge.facts(one)["redacted"] for one in incidents}
+        return twins | {verdict.detail: verdict.detail}
+
     def stats(self, step: int) -> dict[str, Any]:
         stats = self.history.stats(step) | {"dead_units": self.layers.dead_units()}
         if self.statistics is not None:

@@ -8,8 +8,8 @@ from gradlens_otel.catalog import KINDS
 from gradlens_otel.collectors.collection import Collection
 from gradlens_otel.collectors.phases import DATA
 from gradlens_otel.collectors.signals.probes import Probed
+from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.judge import Judge
-from gradlens_otel.diagnosis.evidence import Evidence
 from gradlens_otel.diagnosis.explanation import PENDING, Explanations, explain, explain_layer
 from gradlens_otel.records import Incident
 from gradlens_otel.worker.storing.archive import Archive
@@ -62,6 +62,7 @@ class Explainer:
             facts = recordings.facts.get(incident.number, {})
             if not facts:
                 continue  # an earlier process had it, and only the store has its evidence
+            facts = {**facts, **self._judge.facts(incident)}
             told = explain(
                 Evidence(incident, facts, recordings.get(incident.number), latest, self._rank, ended=ended)
             )

@@ -120,13 +120,14 @@ class Worker:
     def snapshot(self) -> Snapshot:
         series: dict[Metric, Series] = {}
         incidents: list[Incident] = []
-        verdict = NO_VERDICT
+        verdict, redacted = NO_VERDICT, {NO_VERDICT.detail: NO_VERDICT.detail}
         with self._turn(0.5) as ours:
             now = time.monotonic()
             if ours:  # otherwise those figures are absent, not old
                 series = self._guard(self.analysis.series, now, self._identity.rank == 0) or {}
                 incidents = self._guard(self.analysis.judge.incidents) or []
                 verdict = self._guard(self.analysis.verdict) or verdict
+                redacted |= self._guard(self.analysis.redacted, incidents, verdict) or {}
             state = self.analysis.state
             series |= total_series(self.analysis.totals, self._inbox.totals)
         self._send(with_changes=False)
@@ -137,7 +138,7 @@ class Worker:
         if self._total_steps is not None:
             series[catalog.PLANNED_STEPS] = {(): self._total_steps}
         series[catalog.DROPPED] = {(): self._inbox.dropped}
-        return Snapshot(state, series, tuple(incidents), verdict)
+        return Snapshot(state, series, tuple(incidents), verdict, redacted)
 
     def _enter(self, state: State, failure: Failure | None) -> None:
         """The first end is the one that counts."""

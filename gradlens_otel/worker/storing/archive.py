@@ -130,7 +130,9 @@ class Archive:
         batch = Batch(attempt, recorder.take_tables(), marks=recorder.take_marks())
         incidents = self._changed | {incident.number: incident for incident in judge.open_incidents()}
         facts = self.recordings.facts
-        batch.incidents = {number: (one, dict(facts.get(number, ()))) for number, one in incidents.items()}
+        batch.incidents = {
+            number: (one, {**facts.get(number, {}), **judge.facts(one)}) for number, one in incidents.items()
+        }
         batch.recordings = self.recordings.take_changed()
         batch.checkpoints = {checkpoint.time: checkpoint for checkpoint in emptied(judge.checkpoints.changed)}
         due = now - self._saved >= min(_BASELINE_SECONDS, (now - self._began) / 2)
@@ -157,6 +159,7 @@ class Archive:
 
     def _resume(self, past: Past, step: int, counts_on: bool) -> None:
         ledger = past.baselines["ledger"] | {"incidents": [vars(one) for one in past.incidents[-1000:]]}
+        ledger["facts"] = past.facts
         ledger["count"] = max([ledger["count"], *(incident.number for incident in past.incidents)])
         self._judge.resume(past.baselines | {"ledger": ledger}, step, counts_on, samples_of(past.later))
         self._attempt = replace(self._attempt, continues=past.attempt.number, counts_on=counts_on)
