@@ -59,14 +59,17 @@ def incidents_of(reader: Reader, peers: list[Reader]) -> list[Seen]:
     return seen
 
 
-def stored_verdict(reader: Reader, peers: list[Reader], seen: list[Seen]) -> Verdict:
+def stored_verdict(reader: Reader, peers: list[Reader], seen: list[Seen], paths: bool = True) -> Verdict:
     own = reader.attempt
     # A rank that ended before this one began is of an earlier attempt.
     attempts = [own, *(one.attempt for one in peers if one.attempt.updated >= min(own.started, own.updated))]
     ranks = [_course(one) for one in sorted(attempts, key=lambda one: one.updated)]
     if unread := _unreadable_rank(reader, peers):
         ranks.append(_course(own)._replace(doubt=f"The file of rank {unread} cannot be read."))
-    return verdict_of(_course(own), [one.stored.incident for one in seen], ranks)
+    course = _course(own)
+    if any(one.state in ("failed", "lost") for one in ranks):  # this looks at the checkpoints' files
+        course = course._replace(checkpoints=next(filter(None, (one.saved for one in (reader, *peers))), ()))
+    return verdict_of(course, [one.stored.incident for one in seen], ranks, paths=paths)
 
 
 def explain_stored(seen: Seen) -> Explanation:
@@ -81,7 +84,8 @@ def explain_stored(seen: Seen) -> Explanation:
 
 def _course(attempt: Attempt) -> Course:
     failure = Failure(attempt.error_type, attempt.error_message or "") if attempt.error_type else None
-    return Course(attempt.state, attempt.last_step, attempt.rank, attempt.host, failure, attempt.doubt)
+    where = (attempt.rank, attempt.host)
+    return Course(attempt.state, attempt.last_step, *where, failure, attempt.doubt, heard=attempt.updated)
 
 
 def _unreadable_rank(reader: Reader, peers: list[Reader]) -> str | None:

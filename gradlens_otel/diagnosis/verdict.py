@@ -1,11 +1,20 @@
 """A run's verdict. It is worked out here alone, and every surface shows the result."""
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from gradlens_otel.catalog import KINDS, SEVERITIES, Kind
-from gradlens_otel.records import Failure, Incident, Verdict, named
+from gradlens_otel.history.advice import way_back
+from gradlens_otel.records import Checkpoint, Failure, Incident, Verdict, named
+
+# How torch says that another rank has stopped answering.
+_CUT_OFF = re.compile(
+    r"(gloo|NCCL|^Dist\w+Error).*(by peer|remote|timed? ?out|broken pipe|abort)", re.I | re.S
+)
+_AT_ONCE = 4.0  # seconds between a rank's writes, within which it is not known which went silent first
 
 
 class Course(NamedTuple):
@@ -17,19 +26,25 @@ class Course(NamedTuple):
     host: str = ""
     failure: Failure | None = None
     doubt: str | None = None  # why the absence of incidents proves nothing
+    checkpoints: Sequence[Checkpoint] = ()
+    heard: float = 0.0  # when it last wrote to its store
 
 
-def verdict_of(own: Course, incidents: Sequence[Incident], ranks: Sequence[Course] = ()) -> Verdict:
+def verdict_of(
+    own: Course, incidents: Sequence[Incident], ranks: Sequence[Course] = (), *, paths: bool = True
+) -> Verdict:
     """`ranks` are all that are known, `own` among them, with the one that ended first at the front."""
     ranks = ranks or [own]
     serious = [one for one in incidents if one.severity != "info"]
     unresolved = [one for one in serious if one.resolved_step is None]
     worst = max(unresolved, key=lambda one: SEVERITIES.index(one.severity), default=None)
     if (ending := _bad_ending(ranks)) is not None:
+        detail = ending.detail + way_back(own.checkpoints, math.inf, None, paths)
         if worst is None:
-            return ending
-        detail = f"{_since(worst)}, which was still open then. {ending.detail}".strip()
-        return replace(ending, detail=detail, incident=worst.number)
+            return replace(ending, detail=detail)
+        return replace(
+            ending, detail=f"{_since(worst)}, which was still open then. {detail}", incident=worst.number
+        )
     if worst is not None:
         detail = "" if own.state == "running" else f"The run ended {_when(own)}, and it was still open."
         return Verdict(
@@ -55,17 +70,29 @@ def title_of(kind: Kind) -> str:
 
 def _bad_ending(ranks: Sequence[Course]) -> Verdict | None:
     """One rank's end takes the others with it, so the first is the one that tells the cause."""
-    if (failed := next((one for one in ranks if one.state == "failed"), None)) is not None:
-        where = f"It was raised on host {failed.host}, rank {failed.rank}."
+    if failures := [one for one in ranks if one.state == "failed"]:
+        failed = min(failures, key=_was_cut_off)
+        where = f"host {failed.host}, rank {failed.rank}"
+        silent = [one for one in ranks if one.state in ("running", "lost") and one.heard <= failed.heard]
+        if silent and _was_cut_off(failed):
+            first = [one for one in silent if one.heard <= silent[0].heard + _AT_ONCE]
+            who = "; ".join(f"rank {one.rank}, on host {one.host}" for one in first[:4])
+            who = who if len(first) == 1 else f"one of {len(first)} that went silent together ({who})"
+            why = f"First to go was {who}: it was killed, or is frozen. That cut off {where}."
+            return Verdict("critical", f"The run lost a rank {_when(failed)}", why, failure=failed.failure)
         what = failed.failure.type if failed.failure else "an exception"
-        return Verdict(
-            "critical", f"The run failed with {what} {_when(failed)}", where, failure=failed.failure
-        )
+        why = f"It was raised on {where}." + " Another rank probably went first." * _was_cut_off(failed)
+        return Verdict("critical", f"The run failed with {what} {_when(failed)}", why, failure=failed.failure)
     if (lost := next((one for one in ranks if one.state == "lost"), None)) is not None:
         who = f"Rank {lost.rank}, on host {lost.host}," if lost.rank or len(ranks) > 1 else "It"
         why = f"{who} went silent without ending: it was killed, is frozen, or cannot store."
         return Verdict("critical", f"The run was lost {_when(lost)}", why)
     return None
+
+
+def _was_cut_off(course: Course) -> bool:
+    """Times cannot tell: a launcher also kills the others when one raises, and they last wrote before that."""
+    return bool(_CUT_OFF.search(str(course.failure)))
 
 
 def _since(incident: Incident) -> str:

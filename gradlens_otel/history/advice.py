@@ -42,28 +42,29 @@ def written(incident: Incident, facts: Facts, checkpoints: Sequence[Checkpoint])
         full += way_back(checkpoints, last, incident.detected_step, paths=True)
         redacted += way_back(checkpoints, last, incident.detected_step, paths=False)
     step, path = (safe.step, safe.path) if safe else (None, None)
-    return replace(incident, message=full, checkpoint_step=step, checkpoint_path=path), {
-        **facts,
-        "redacted": redacted,
-    }
+    incident = replace(incident, message=full, checkpoint_step=step, checkpoint_path=path)
+    return incident, {**facts, "redacted": redacted}
 
 
-def way_back(checkpoints: Sequence[Checkpoint], last: int, step: int, paths: bool) -> str:
-    """Sentences on going back from `step` to `last` or before. A run that tells of no checkpoints gets none."""
+def way_back(checkpoints: Sequence[Checkpoint], last: float, step: int | None, paths: bool) -> str:
+    """Sentences on going back to `last` or before, from `step` or from a run's end. With no checkpoints, none."""
     if (safe := _last_safe(checkpoints, last)) is None:
         if gone := [one for one in checkpoints if one.healthy and one.step <= last]:
             how = f"has been {gone[-1].file}" if gone[-1].lost else "is missing"
             return f" No healthy checkpoint is left: the last one {how}."
         return " No checkpoint from before then is known to be healthy." if checkpoints else ""
-    at_risk, path = max(0, step - safe.step), f" ({safe.path})" if paths else ""
-    steps = "1 step is" if at_risk == 1 else f"{at_risk:,} steps are"
-    advice = f" Last healthy checkpoint: step {safe.step:,}{path}, so {steps} at risk at step {step:,}."
-    if safe.file == "missing":
-        return f"{advice} That checkpoint is unchecked: its path does not exist on this host."
-    if any(one.path == safe.path and one is not safe for one in checkpoints):
+    name = f"step {safe.step:,}{f' ({safe.path})' if paths else ''}"
+    missing = (
+        " That checkpoint is missing: this host has no file at its path." if safe.file == "missing" else ""
+    )
+    if step is None:
+        return f" Restart from the checkpoint of {name}.{missing}"
+    steps = "1 step is" if step - safe.step == 1 else f"{max(0, step - safe.step):,} steps are"
+    advice = f" Last healthy checkpoint: {name}, so {steps} at risk at step {step:,}.{missing}"
+    if not missing and any(one.path == safe.path and one is not safe for one in checkpoints):
         return f"{advice} The run saves to that path each time, so copy it now."
     return advice
 
 
-def _last_safe(checkpoints: Sequence[Checkpoint], last: int) -> Checkpoint | None:
+def _last_safe(checkpoints: Sequence[Checkpoint], last: float) -> Checkpoint | None:
     return next((one for one in reversed(usable(checkpoints)) if one.step <= last), None)

@@ -52,7 +52,7 @@ def summary(reader: Reader, query: Query) -> Json:
         "run": attempt.run,
         "attempt": asdict(attempt),
         "last_step": reader.stepped.last_step,
-        "verdict": asdict(verdict) | {"redacted": verdict.detail},
+        "verdict": asdict(verdict) | {"redacted": stored_verdict(reader, peers, seen, paths=False).detail},
         "cause": meant and _incident(meant, explained=True),
         "restarts": [
             {"step": one.first_step, "number": one.number}

@@ -191,7 +191,7 @@ class Reader:
     def incidents(self) -> list[StoredIncident]:
         """One that was open as its attempt ended is over if a later attempt has made a step."""
         ends = {one.number: one.last_step or 0 for one in self.course if one.number < self.stepped.number}
-        found = []
+        found: dict[tuple[int, str, int], StoredIncident] = {}
         with reading(self.path) as db:
             shift = self._shift(db)
             for attempt, record, facts in db.execute(
@@ -204,16 +204,23 @@ class Reader:
                     incident, known["restarted"] = replace(incident, resolved_step=ends[attempt]), True
                 if attempt > self.stepped.number:
                     incident = replace(incident, number=incident.number + shift)
-                found.append(StoredIncident(attempt, incident, known))
-        return [StoredIncident(one.attempt, *self._advised_again(one.incident, one.facts)) for one in found]
+                # A later attempt stores one again as it tells of its end, or names another checkpoint.
+                if first := found.get(key := (incident.number, incident.kind, incident.step)):
+                    attempt, known = first.attempt, {**first.facts, **known}
+                    incident = replace(incident, resolved_step=first.incident.resolved_step)
+                found[key] = StoredIncident(attempt, incident, known)
+        return [
+            StoredIncident(one.attempt, *self._advised_again(one.incident, one.facts))
+            for one in found.values()
+        ]
 
     def _advised_again(self, incident: Incident, facts: Facts) -> tuple[Incident, Facts]:
         """The checkpoint that it names may have been overwritten or deleted since."""
-        if incident.checkpoint_path is None or not is_outdated(incident, self._checkpoints):
+        if incident.checkpoint_path is None or not is_outdated(incident, self.saved):
             return incident, facts
-        names = [(one.step, one.path) for one in self._checkpoints]
+        names = [(one.step, one.path) for one in self.saved]
         place = names.index((incident.checkpoint_step or 0, incident.checkpoint_path))
-        return written(incident, facts, self._checkpoints[: place + 1])
+        return written(incident, facts, self.saved[: place + 1])
 
     @_again_if_overtaken
     def recording(self, number: int) -> dict[str, Table]:
@@ -233,10 +240,11 @@ class Reader:
 
     def checkpoints(self) -> list[Checkpoint]:
         """In the order of saving. One whose file is lost by now is not healthy."""
-        return shown(self._checkpoints)
+        return shown(self.saved)
 
     @functools.cached_property
-    def _checkpoints(self) -> list[Checkpoint]:
+    def saved(self) -> list[Checkpoint]:
+        """The same, with `healthy` as the run judged it."""
         return as_they_are_now(self._stored_checkpoints(), same_host=self.stepped.host == gethostname())
 
     @_again_if_overtaken
