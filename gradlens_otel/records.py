@@ -42,7 +42,8 @@ class Origin(NamedTuple):
 
     # weight: it was in that layer's parameters before this step's update. input: in what that layer was fed
     # from outside. forward: in its output. backward: the loss was finite, and its gradient went bad first.
-    source: Literal["weight", "input", "forward", "backward"]
+    # statistics: in that norm layer's running statistics, while the parameters are finite.
+    source: Literal["weight", "input", "forward", "backward", "statistics"]
     layer: str
 
 
