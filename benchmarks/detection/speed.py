@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.detection.healthy import generate
-from benchmarks.detection.scoring import judged
 from gradlens_otel.cli.replay import judge_all
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.history.logs import Log
@@ -26,7 +25,8 @@ def observe_microseconds(layers: int) -> float:
     for sample in samples:
         sample.gradients = Layers(names, shares[sample.step % 100] * sample.gradient_norm)
         sample.step_seconds, sample.time, sample.gradient_cosine = 0.1, sample.step / 10, 0.0
-    return _seconds(lambda: judged(samples)) / _ROWS * 1e6
+    with np.errstate(all="ignore"):  # once for a batch, as the worker does
+        return _seconds(lambda: list(map(Judge().observe_quietly, samples))) / _ROWS * 1e6
 
 
 def replay_rates() -> dict[str, float]:

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, TypedDict
 
+import numpy as np
+
 from gradlens_otel.catalog import Severity
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.records import Origin, Sample, named
+from gradlens_otel.records import Layers, Origin, Sample, named
 
 Reasons = Iterator[tuple[str, str]]  # the name of a cause, and a sentence, which is empty if others say it
 
@@ -49,6 +51,12 @@ class Finding:
             self.peak, self.peak_step = value, step
 
 
+class Limits(NamedTuple):
+    loss: float = math.inf
+    gradient_norm: float = math.inf
+    layers: Layers = Layers((), np.empty(0))  # of each one's gradient norm
+
+
 class Detector:
     """A dataclass whose arguments are its thresholds."""
 
@@ -56,6 +64,10 @@ class Detector:
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         return None
+
+    def limits(self, past: Baselines) -> Limits:
+        """Those above which the next step may count toward a page."""
+        return Limits()
 
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:

@@ -8,24 +8,23 @@ from typing import Any
 import numpy as np
 
 from gradlens_otel.catalog import BLOW_UPS, KINDS, RISES, Kind
+from gradlens_otel.detectors.baselines.excursion import Excursion
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.recovery import Recovery
 from gradlens_otel.detectors.baselines.series import LAG
 from gradlens_otel.detectors.baselines.trail import Trail
 from gradlens_otel.detectors.checkpoints import Checkpoints
-from gradlens_otel.detectors.finding import Detector, Finding
+from gradlens_otel.detectors.finding import Detector, Finding, Limits
 from gradlens_otel.detectors.kinds.bad_resume import BadResume
-from gradlens_otel.detectors.kinds.nonfinite import NonFinite
 from gradlens_otel.detectors.kinds.stall import Stall
 from gradlens_otel.detectors.ledger import Ledger
+from gradlens_otel.detectors.probation import Probation
 from gradlens_otel.detectors.settings import DETECTORS, thresholds
 from gradlens_otel.guard import Guard, Health
 from gradlens_otel.history.store.batch import Facts
 from gradlens_otel.records import Activity, Checkpoint, Incident, Origin, Sample
 
-SETTLE = (
-    1000  # steps after which higher gradients that have done no harm, and rise no more, are the usual ones
-)
+SETTLE = 1000  # steps after which higher gradients that do no harm, and rise no more, are the usual ones
 
 
 class Judge:
@@ -50,8 +49,10 @@ class Judge:
         self._health = health
         self._ledger = Ledger()
         self._step = 0
-        self._finite = True
+        self._last = Sample(0)
         self._measured = False
+        self._last_doubt: str | None = None
+        self._probation = Probation()
         self.trail = Trail()
         self._detectors: dict[Kind, Detector] = {}
         self._findings: dict[Kind, Finding] = {}
@@ -74,27 +75,56 @@ class Judge:
             return f"The detector {failing[0]} is failing."
         if not self._measured:
             return "Neither a loss nor a gradient has been seen."
-        return None
+        if self._past.leap is not None:
+            step, before, after = self._past.leap
+            leap = f"from {before:.3g} to {after:.3g} at step {step:,}"
+            return f"The learning rate leapt {leap}, and too few steps have tried the weights since."
+        if onsets := [one.onset for one in self._rises() if one.gross and one.length > 1]:
+            return f"The loss or the gradients have been far above usual since step {min(onsets):,}."
+        if waiting := self._probation.waiting:
+            return f"The steps since the restart do not yet show that incident {waiting[0].number} is over."
+        return self._last_doubt
+
+    @property
+    def limits(self) -> Limits:
+        """Above these, the next step may count toward a page. What creeps up, or is open already, sets none."""
+        with np.errstate(all="ignore"):
+            each = [one.limits(self._past) for one in self._detectors.values()]
+        losses, norms, layers = zip(Limits(), *each, strict=True)
+        return Limits(min(losses), min(norms), max(layers, key=lambda one: len(one.names)))
 
     def checkpoint(self, step: int, path: str, time: float, now: float = 0.0, sound: bool = True) -> None:
         """`time` is on the wall clock, and `now` on the monotonic one."""
-        healthy = sound and self._finite and not self._ledger.harmed and self.rising_since() is None
+        last = self._last
+        finite = math.isfinite((last.loss or 0) + (last.gradient_norm or 0)) and not last.nonfinite_weights
+        doubted = self._past.leap or self.rising_since() is not None or self._probation.harmed
+        healthy = sound and finite and not self._ledger.harmed and not doubted
         self.checkpoints.add(Checkpoint(step, path, healthy, time), now)
         self.trail.cut()
 
     def rising_since(self) -> int | None:
-        """The onset of a rise that has not yet lasted long enough to be an incident, but is no lone value."""
-        detectors: list[Any] = [self._detectors[kind] for kind in RISES if kind in self._detectors]
-        rises = [one.high for one in detectors if one.high.length]
-        return min(one.onset for one in rises) if sum(one.length for one in rises) > 1 else None
+        """The onset of a rise that has not yet lasted long enough to be an incident, but is no lone, mild value."""
+        rises = self._rises()
+        return min(one.onset for one in rises) if sum(one.length + one.gross for one in rises) > 1 else None
 
-    def weights_ruined(self, layer: str) -> Sequence[Incident]:
-        """The weights that the last step left were found not to be finite."""
+    def end(self) -> None:
+        """The run has made its last step, so what is in doubt now stays so."""
+        if (onset := self.rising_since()) is not None:
+            self._last_doubt = (
+                f"It ended while the loss or the gradients were far above usual, from step {onset:,}."
+            )
+            self.checkpoints.spoil(onset - 1)
+        elif {one.highest_rate for one in self.trail.stretches} == {0}:
+            self._last_doubt = "The learning rate was never above 0."
+
+    def weights_ruined(self, origin: Origin) -> Sequence[Incident]:
+        """The weights or the running statistics that the last step left were found not to be finite."""
         self.checkpoints.spoil(self._step)
-        if not isinstance(detector := self._detectors.get("nonfinite"), NonFinite):
+        if (detector := self._detectors.get("nonfinite")) is None:
             return ()
-        origin = None if "nonfinite" in self._findings else Origin("weight", layer)
-        sample = Sample(self._step, time=0.0, nonfinite_weights=True, origin=origin)
+        found = self._findings.get("nonfinite")
+        spread = origin.source == "weight" and found and not found.fatal  # so it did not begin there
+        sample = Sample(self._step, time=0.0, nonfinite_weights=True, origin=None if spread else origin)
         if (finding := detector.observe(sample, self._past)) is not None:
             self._findings["nonfinite"] = finding
         return self._update()
@@ -108,17 +138,15 @@ class Judge:
 
     def as_it_stands(self, incident: Incident) -> Incident:
         """The same change, with the latest advice."""
-        now = self._ledger.incident(incident.number)
-        same = now is not None and (now.severity, now.resolved_step) == (
-            incident.severity,
-            incident.resolved_step,
-        )
-        return now if now is not None and same else incident
+        now = self._ledger.incident(incident.number) or incident
+        same = now.severity == incident.severity and now.resolved_step == incident.resolved_step
+        return now if same else incident
 
     def resume(self, state: Mapping[str, Any], step: int, known: bool, later: Iterable[Sample] = ()) -> None:
         """Carry on from another process's `state()`, after which that one made the steps `later`.
 
         The coming sample is `step`. That is the run's own count if `known`, and else a count that began again.
+        Incidents that were open come out of `observe` as resolved, once the steps show that they are over.
         """
         since = self.checkpoints.since
         self.restore(state)
@@ -127,15 +155,18 @@ class Judge:
             self.trail.add(sample)
         self.trail.cut()
         near = self.trail.around(step)
+        numbers = [one["number"] for one in state["ledger"]["incidents"] if one["resolved_step"] is None]
+        numbers += state.get("probation", ())  # release 0.1 has none
+        waiting = [one for one in self.incidents() if one.number in numbers and one.severity != "info"]
         # From a checkpoint that was saved in the midst of trouble, the trouble must be found again.
-        harmed = any(
-            one["kind"] in BLOW_UPS and one["resolved_step"] is None and one["step"] < step
-            for one in state["ledger"]["incidents"]
+        harmed = [one.step for one in waiting if one.kind in BLOW_UPS and one.step < step]
+        self._probation = Probation(
+            waiting, Recovery(self._past, self.trail, min(harmed)) if harmed else None
         )
         if not known or (near and near[0].loss > self._past.losses.high and not harmed):
             self._start_again(tuple(self._thresholds))  # what was usual at the end is not usual back here
         if isinstance(detector := self._detectors.get("bad_resume"), BadResume):
-            detector.expect(self.trail, step, known)
+            detector.expect(self.trail, step, known, any(one.kind in BLOW_UPS for one in waiting))
         if known:
             self._rewind(step)
             return
@@ -146,7 +177,48 @@ class Judge:
 
     def observe(self, sample: Sample) -> Sequence[Incident]:
         with np.errstate(all="ignore"):  # a ruined run's figures overflow, and that is no error of ours
-            return self._observe(sample)
+            return self.observe_quietly(sample)
+
+    def observe_quietly(self, sample: Sample) -> Sequence[Incident]:
+        """The same, for a caller that has silenced numpy for a whole batch."""
+        if self.trail.step is not None and sample.step < self.trail.step:
+            self._rewind(sample.step)
+        self.trail.add(sample)
+        self._last, self._step = sample, sample.step
+        past, failing = self._past, self._failing
+        past.read(sample)
+        self._measured = self._measured or sample.loss is not None or sample.gradient_norm is not None
+        self._ledger.unrest.observe(sample, past)
+        if self._stalled is not None and sample.step_seconds and (sample.time or 0) > self._ticked:
+            self._stalled = None  # the next tick would end it too, but many steps later
+        findings: dict[Kind, Finding] = {}
+        for kind, detector in self._detectors.items():
+            try:
+                finding = self._retry(kind, sample) if kind in failing else detector.observe(sample, past)
+            except Exception as error:
+                if self._health is None:
+                    raise
+                failing[kind] = self._health.guard(f"detector_{kind}")
+                failing[kind].failed(kind, error)
+                finding = self._findings.get(kind)  # an error of ours ends no trouble
+            if finding is not None:
+                findings[kind] = finding
+        if "bad_resume" in findings and "bad_resume" not in self._ledger.open:
+            # The old baselines would page for the same fault again, as a rise.
+            findings = {kind: finding for kind, finding in findings.items() if kind not in RISES}
+            self._start_again(
+                tuple(kind for kind in self._thresholds if kind not in ("bad_resume", "nonfinite"))
+            )
+        self._findings = findings
+        if not findings and not self._ledger.open:
+            past.learn()
+            changes: Sequence[Incident] = ()
+        else:
+            self._learn_or_freeze(sample)
+            changes = self._update()
+        if self._probation.waiting:
+            return [*self._probation.observe(sample, self._ledger.open), *changes]
+        return changes
 
     def tick(self, now: float, activity: Activity) -> Sequence[Incident]:
         if not self._stall_on:
@@ -157,8 +229,9 @@ class Judge:
 
     def rebaseline(self) -> Sequence[Incident]:
         """A planned change: open incidents end, and baselines start again."""
+        waiting, self._probation = self._probation.waiting, Probation()
         self._start_again(tuple(self._thresholds))
-        return self._update()
+        return [*waiting, *self._update()]
 
     def incidents(self) -> list[Incident]:
         """Oldest first. Beyond a thousand, old `info` ones go first."""
@@ -175,6 +248,7 @@ class Judge:
             "baselines": self._past.state(),
             "ledger": self._ledger.state(with_incidents),
             "trail": self.trail.state(),
+            "probation": [one.number for one in self._probation.waiting],
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -188,45 +262,9 @@ class Judge:
         self.trail = trail
         self._past, self._ledger, self._step, self._stall.longest_gap = past, ledger, step, gap
 
-    def _observe(self, sample: Sample) -> Sequence[Incident]:
-        if self.trail.step is not None and sample.step < self.trail.step:
-            self._rewind(sample.step)
-        self.trail.add(sample)
-        self._finite = (
-            math.isfinite((sample.loss or 0) + (sample.gradient_norm or 0)) and not sample.nonfinite_weights
-        )
-        self._step, past = sample.step, self._past
-        past.read(sample)
-        self._measured = self._measured or sample.loss is not None or sample.gradient_norm is not None
-        self._ledger.unrest.observe(sample, past)
-        if self._stalled is not None and sample.step_seconds and (sample.time or 0) > self._ticked:
-            self._stalled = None  # the next tick would end it too, but many steps later
-        findings: dict[Kind, Finding] = {}
-        for kind, detector in self._detectors.items():
-            if self._failing and kind in self._failing and not self._failing[kind].has_rested():
-                finding = self._findings.get(kind)
-            else:
-                try:
-                    finding = detector.observe(sample, past)
-                    if self._failing and kind in self._failing:
-                        self._failing.pop(kind).worked(kind)
-                except Exception as error:
-                    self._failed(kind, error)
-                    finding = self._findings.get(kind)  # an error of ours ends no trouble
-            if finding is not None:
-                findings[kind] = finding
-        if "bad_resume" in findings and "bad_resume" not in self._ledger.open:
-            # The old baselines would page for the same fault again, as a rise.
-            findings = {kind: finding for kind, finding in findings.items() if kind not in RISES}
-            self._start_again(
-                tuple(kind for kind in self._thresholds if kind not in ("bad_resume", "nonfinite"))
-            )
-        self._findings = findings
-        if not findings and not self._ledger.open:
-            past.learn()
-            return ()
-        self._learn_or_freeze(sample)
-        return self._update()
+    def _rises(self) -> list[Excursion]:
+        detectors: list[Any] = [self._detectors[kind] for kind in RISES if kind in self._detectors]
+        return [one.high for one in detectors if one.high.length]
 
     def _rewind(self, step: int) -> None:
         self.trail.rewind(step)
@@ -249,7 +287,7 @@ class Judge:
             self._recovery = Recovery(self._past, self.trail, min(rise.step for rise in rises))
         if (recovery := self._recovery) is not None:
             recovery.observe(sample.loss)
-            if not rises and leader in RISES and recovery.as_good is False:
+            if not rises and leader is not None and recovery.as_good is False:
                 rises.append(findings.setdefault(leader, self._ledger.open[leader][0]))
         if not rises or recovery is None:
             self._recovery, self._frozen = None, 0
@@ -269,8 +307,9 @@ class Judge:
         self._findings = {kind: one for kind, one in self._findings.items() if KINDS[kind].severities}
         return changed
 
-    def _failed(self, kind: Kind, error: Exception) -> None:
-        if self._health is None:
-            raise error
-        self._failing[kind] = self._health.guard(f"detector_{kind}")
-        self._failing[kind].failed(kind, error)
+    def _retry(self, kind: Kind, sample: Sample) -> Finding | None:
+        if not self._failing[kind].has_rested():
+            return self._findings.get(kind)
+        finding = self._detectors[kind].observe(sample, self._past)
+        self._failing.pop(kind).worked(kind)
+        return finding

@@ -90,7 +90,11 @@ class Ledger:
         facts = dict(state["facts"])
         for fields in state["incidents"]:
             self.facts[fields["number"]] = facts[fields["number"]]
-            ended = {"resolved_step": step} if fields["resolved_step"] is None else {}
+            ended = (
+                {"resolved_step": max(step, fields["detected_step"])}
+                if fields["resolved_step"] is None
+                else {}
+            )
             self._incidents[fields["number"]] = Incident(**fields | ended)
 
     def _is_explained(self, kind: Kind) -> bool:

@@ -133,15 +133,11 @@ def _observations(evidence: Evidence) -> Iterator[str]:
         yield f"The loss leapt from {change.before:.4g} to {change.after:.4g} in one step."
     if moved := evidence.first_to_move:
         step, layers, count = moved
-        if len(layers) == count > 1:
-            yield f"The gradients of all {count} layers moved together, at step {step:,}."
+        if len(layers) == 1:
+            yield f"The gradient of {named(layers[0])} moved first, at step {step:,}."
         else:
-            others = f", with {len(layers) - 1} more of the {count} layers" if len(layers) > 1 else ""
-            blamed = evidence.incident.layer
-            first = blamed if blamed in layers else layers[0]
-            yield f"The gradient of {named(first)} moved first, at step {step:,}{others}."
-            if blamed and blamed != first and evidence.loss_leap and len(layers) == count - 1:
-                yield f"That of {named(blamed)} did not: weights that grow scale every gradient but their own."
+            some = "all" if len(layers) == count else f"{len(layers)} of the"
+            yield f"The gradients of {some} {count} layers moved together, at step {step:,}."
     if change := evidence.weight_jump:
         yield f"The weights of {named(change.layer or '')} had grown {_fold(change.factor)} by step {change.step:,}."
     if (change := evidence.update_change) and change.factor > 3:

@@ -45,9 +45,11 @@ def _while_open(evidence: Evidence, usual: float | None) -> tuple[Outlook, str]:
         back += f" to step {incident.checkpoint_step:,}"
         if len(latest.steps) and (lost := int(latest.steps[-1]) - incident.checkpoint_step) > 1:
             back += f", now {lost:,} steps back"
-    untried = (evidence.facts.get("origin") or [None])[0] == "weight" and len(latest.steps) <= 1
+    source = (evidence.facts.get("origin") or [None])[0]
+    untried = source in ("weight", "statistics") and len(latest.steps) <= 1
     if untried or (latest.column("nonfinite_weights")[-3:] == 1).any():
-        return "rollback", f"{back}: the weights are not finite."
+        what = "running statistics" if source == "statistics" else "weights"
+        return "rollback", f"{back}: the {what} are not finite."
     if len(losses) >= 3 and nonfinite(losses[-3:]).all():
         return "rollback", f"{back}: the loss stays not finite."
     if len(losses) < 10 or usual is None or (now := middle(losses[-10:])) is None:

@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 
 import gradlens_otel as gl
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.diagnosis.explanation import explain
+from gradlens_otel.records import Origin
 from tests.detectors import runs
 from tests.detectors.runs import assign, during, healthy, only, scale_layers
 from tests.support.classifier import Classifier, serious
@@ -76,3 +80,63 @@ def test_a_loss_of_zero_is_called_what_it_is():
     assert (incident.kind, incident.resolved_step) == ("loss_collapse", None)
     assert "to 0 at step 401; check that batches still hold labels" in incident.message
     assert monitor.explain()[0].cause == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("factors", "words"),
+    [
+        ((200, 1400, 290, 290), None),
+        ((20, 20, 20, 400), None),
+        ((900, 900, 10, 10), None),
+        ((100, 100, 1, 1), "those of blocks.0 were"),
+        ((1, 1, 1, 100), "while the other layers kept theirs"),
+    ],
+)
+def test_a_layer_is_named_only_if_others_kept_still(factors, words):
+    run = healthy(live=True)
+    scale_layers(during(run, 400), *factors)
+    incident = only(run, "exploding_gradients", "critical")
+    assert (incident.layer is None, (words or "usual size by step 404.") in incident.message) == (
+        not words,
+        True,
+    )
+
+
+def test_layers_that_moved_in_one_step_did_so_together():
+    job = Classifier()
+    with watch(job.model) as monitor:
+        job.train(monitor, 150)
+        job.model[2].register_full_backward_pre_hook(lambda module, gradients: (gradients[0] * 1e3,))
+        job.train(monitor, 10)
+    [told] = monitor.explain()
+    assert "The gradients of 2 of the 4 layers moved together, at step 151." in told.evidence
+    assert told.first_layer == "2"
+
+
+@pytest.mark.parametrize("frozen_from", [1, 100, None])
+def test_a_fall_after_layers_are_unfrozen_is_no_collapse(frozen_from):
+    run = healthy(live=True)
+    for sample in during(run, frozen_from, 399) if frozen_from else ():
+        sample.gradients = runs.layers(sample.gradients.values[-1], names=("head",))
+    runs.scale(during(run, 420), "loss", 0.3)
+    assert [one.kind for one in runs.serious(run)] == ([] if frozen_from else ["loss_collapse"])
+
+
+@pytest.mark.parametrize("in_a_step", [True, False])
+def test_nan_in_running_statistics_is_called_that_and_put_down_to_a_batch(in_a_step):
+    run, judge, origin = healthy(300, live=True), Judge(), Origin("statistics", "norm")
+    assign(during(run, 200, 200), loss=np.nan)
+    if in_a_step:
+        assign(during(run, 201), nonfinite_weights=True)
+        run[200].origin = origin
+    runs.judged(run if in_a_step else run[:205], judge)
+    if not in_a_step:
+        judge.weights_ruined(origin)
+    [incident] = judge.incidents()
+    assert (incident.severity, incident.layer, incident.resolved_step) == ("critical", "norm", None)
+    told = explain(Evidence(incident, judge.facts(incident), {}))
+    assert (told.cause, "running statistics" in told.outlook_summary) == ("bad_batch", True)
+    assert "Running statistics hold NaN" in incident.message
+    assert "evaluation and checkpoints are ruined" in incident.message
+    judge.weights_ruined(Origin("weight", "head"))
+    assert judge.incidents()[0].message.startswith("The weights hold NaN")

@@ -1,11 +1,13 @@
 """Getting used to trouble is not recovery."""
 
+import math
+
 import numpy as np
 import pytest
 
 import gradlens_otel as gl
-from gradlens_otel.detectors.judge import SETTLE
-from tests.detectors.runs import assign, during, healthy, only, scale
+from gradlens_otel.detectors.judge import SETTLE, Judge
+from tests.detectors.runs import assign, during, healthy, judged, only, scale
 from tests.support.classifier import Classifier, serious
 from tests.support.stored import stored
 
@@ -75,3 +77,35 @@ def test_a_resume_without_the_weights_stays_open_while_the_loss_is_high(tmp_path
     with stored(fresh.model, tmp_path) as monitor:
         fresh.train(monitor, 400)
     assert ("bad_resume", None) in [(one.kind, one.resolved_step) for one in monitor.incidents()]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("start", "pace", "noise"), [(1.4, 25, 0.15), (300, 8, 0.05)], ids=["still falling", "fallen far"]
+)
+@pytest.mark.parametrize("worse", [1, 1.5])
+def test_the_loss_must_come_back_to_where_it_was_just_before(worse, start, pace, noise, seed):
+    run, rng = healthy(700, seed=seed), np.random.default_rng(seed)
+    for sample in run:
+        sample.loss = (0.25 + start * math.exp(-min(sample.step, 120) / pace)) * rng.lognormal(0, noise)
+    scale(during(run, 120, 140), "gradient_norm", 1e3)
+    scale(during(run, 120), "loss", worse)
+    assert (only(run, "exploding_gradients", "critical").resolved_step is None) == (worse > 1)
+
+
+def test_a_blow_up_that_began_with_nan_also_lasts_until_the_loss_is_back():
+    run = healthy(1500)
+    assign(during(run, 500, 504), gradient_norm=np.nan, time=0.0)
+    scale(during(run, 505, 520), "gradient_norm", 100)
+    scale(during(run, 505, 1000), "loss", 1.2)
+    assert 1000 < only(run, "nonfinite", "critical").resolved_step < 1030
+
+
+def test_a_bad_resume_is_not_over_when_most_of_the_loss_is_made_up():
+    run, before, after = healthy(1000), Judge(), Judge()
+    judged(run[:500], before)
+    after.resume(before.state(), 501, known=True)
+    assign(during(run, 501, 600), loss=6.0)
+    assign(during(run, 601, 800), loss=2.7)
+    [incident] = judged(run[500:], after)
+    assert (incident.kind, incident.resolved_step) == ("bad_resume", 803)

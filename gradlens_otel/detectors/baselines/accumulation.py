@@ -7,7 +7,7 @@ from gradlens_otel.records import Sample
 
 _HINT_STEPS = 5
 _STEPS = 20
-_GROWTH = 4.0
+GROWTH = 4.0
 
 
 class Accumulation:
@@ -38,7 +38,7 @@ class Accumulation:
             self._rises += loss > self._loss
             self._loss = loss
         unsteady = self._rises >= max(_STEPS // 2, self._length // 4)
-        return self._length >= _STEPS and unsteady and norm > _GROWTH * self.before > 0 and not past.falling
+        return self._length >= _STEPS and unsteady and norm > GROWTH * self.before > 0 and not past.falling
 
 
 def piling_up(past: Baselines, onset: int) -> bool:

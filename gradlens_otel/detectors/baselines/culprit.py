@@ -1,39 +1,49 @@
-"""Which layer an explosion began in."""
+"""Which layer an explosion comes from, if the evidence singles one out."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from gradlens_otel.records import Floats, Layers
+from gradlens_otel.detectors.finding import times
+from gradlens_otel.records import Floats, Layers, named
 
 _NEGLIGIBLE = 1e-6  # of the largest layer's norm: rounding error, whose ratios mean nothing
+_STILL = 4.0  # healthy gradients drift by less
 _APART = 3.0  # layers that move for a common cause differ by less
 
 
-def culprit(now: Layers, usual: Floats, *, loss_jumped: bool = False) -> str | None:
-    """The layer, if the gradients single one out. `usual` is in the order of `now`."""
+class Culprit(NamedTuple):
+    layer: str | None = None
+    sign: str = ""  # what was measured, as the end of a sentence
+
+
+def culprit(now: Layers, usual: Floats, *, loss_jumped: bool = False) -> Culprit:
+    """To have grown most is not enough: others must have kept still. `usual` is in the order of `now`."""
     known = np.flatnonzero((usual > 0) & (now.values > _NEGLIGIBLE * now.values.max(initial=0)))
     if len(known) < 2:
-        return now.names[known[0]] if len(known) else None
+        only = now.names[known[0]] if len(known) else None
+        return Culprit() if only is None else Culprit(only, f", all in {named(only)}")
     ratios = now.values[known] / usual[known]
-    hot = ratios >= np.sqrt(ratios.max())
-    ordered = np.sort(ratios)
-    if loss_jumped and len(known) > 2 and ordered[1] > 5 * max(ordered[0], 1):
+    lowest, second = np.sort(ratios)[:2]
+    if loss_jumped and len(known) > 2 and second > 5 * max(lowest, 1):
         # Weights that grew scale up what passes them in both directions: every gradient but their own.
-        return now.names[int(known[ratios.argmin()])]
+        layer = now.names[known[ratios.argmin()]]
+        return Culprit(layer, f"; those of {named(layer)} alone lagged, as when its weights have leapt")
     # Backward carries a large gradient to every earlier layer, so the last one that has it is the source.
-    if hot.any() and not hot[-1]:
-        last = np.flatnonzero(hot)[-1]
-        if np.median(ratios[hot]) > _APART * ratios[last + 1 :].max():
-            return now.names[int(known[last])]
-    return (
-        now.names[known[ratios.argmax()]] if ordered[-1] > _APART * ordered[(len(known) - 1) // 2] else None
-    )
+    last = int(np.flatnonzero(ratios >= min(np.sqrt(ratios.max()), ratios.max()))[-1])
+    others, which = (ratios[last + 1 :], "later") if last + 1 < len(known) else (ratios[:-1], "the other")
+    most = np.sort(others)[len(others) * 9 // 10]
+    if most >= _STILL or ratios[last] <= _APART * max(most, 1):
+        return Culprit()
+    layer, size = now.names[known[last]], times(ratios[last], 1)
+    return Culprit(layer, f"; those of {named(layer)} were {size} as large, while {which} layers kept theirs")
 
 
 class WeightJumps:
-    """Remembers the last layer whose weights grew several times between two readings."""
+    """Remembers the last layer whose weights alone grew several times between two readings."""
 
     def __init__(self) -> None:
-        self.layer: str | None = None
+        self.culprit = Culprit()
         self.step = 0
         self._before: Layers | None = None
 
@@ -41,6 +51,8 @@ class WeightJumps:
         before, self._before = self._before, norms
         if before is None or before.names != norms.names:
             return
-        grown = np.flatnonzero((before.values > 0) & (norms.values > 5 * before.values))
-        if len(grown) == 1:
-            self.layer, self.step = norms.names[grown[0]], step
+        growth = np.where(before.values > 0, norms.values / before.values, 1)
+        if np.count_nonzero(growth > 2) == 1 and growth.max() > 5:
+            layer, size = norms.names[growth.argmax()], times(growth.max(), 1)
+            self.culprit = Culprit(layer, f"; the weights of {named(layer)} alone grew {size}")
+            self.step = step

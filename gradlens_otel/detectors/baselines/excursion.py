@@ -4,6 +4,8 @@ import math
 
 from gradlens_otel.detectors.finding import Finding
 
+GROSS = 10.0  # times the limit's distance from the usual value
+
 
 class Excursion:
     """Follows values above a limit. One value is noise, so both ends need several in a row."""
@@ -11,6 +13,7 @@ class Excursion:
     def __init__(self) -> None:
         self.length = 0
         self.onset = 0
+        self.gross = False  # some value of the streak was
         self.lowest = math.inf
         self.peak = -math.inf
         self.peak_step = 0
@@ -18,9 +21,10 @@ class Excursion:
         self._limit = math.inf
         self._calm = 0
 
-    def extend(self, value: float, step: int) -> None:
+    def extend(self, value: float, step: int, gross: bool = False) -> None:
         if not self.length:
-            self.onset, self.lowest, self.peak = step, math.inf, -math.inf
+            self.onset, self.lowest, self.peak, self.gross = step, math.inf, -math.inf, False
+        self.gross |= gross
         self.length += 1
         self.lowest = min(self.lowest, value)
         if value > self.peak:

@@ -1,5 +1,6 @@
 """Each layer's usual gradient norm. One array operation a step, whatever the number of layers."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ class LayerSeries:
         self.names: list[str] = []
         self.count = 0
         self.version = 0
+        self.joined = -math.inf  # the count at which a layer that used to have no gradient last got one
         self.median: Floats = np.empty(0)
         self.top: Floats = np.empty(0)  # the window's second-highest value
         self.lowest: Floats = np.empty(0)  # lowest and highest median so far
@@ -77,6 +79,11 @@ class LayerSeries:
         self._columns = None
         if list(names) != self.names:
             self._columns = np.array([self._index[name] for name in names], dtype=np.intp)
+        if (
+            self.version
+            and np.isnan(self.median if self._columns is None else self.median[self._columns]).any()
+        ):
+            self.joined = self.count
 
     def _refresh(self) -> None:
         self.version += 1

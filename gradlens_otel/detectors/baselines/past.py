@@ -10,6 +10,8 @@ from gradlens_otel.detectors.baselines.series import WINDOW, RunningLevels
 from gradlens_otel.records import Floats, Sample
 
 _ALIGNED = 0.85
+_LEAP = 5.0  # times the highest learning rate that the run has trained at
+_TRIES = 5  # steps that show what a leap has done
 _SCALARS = (
     "gradient_early",
     "gradient_highest",
@@ -41,6 +43,7 @@ class Baselines:
         self.peak_rate = 0.0
         self.since_restart = WINDOW * 4  # steps since the learning rate went back up to an earlier value
         self.since_rate_drop = WINDOW * 4
+        self.leap: tuple[int, float, float] | None = None  # of the rate, while untried: step, from, to
         self.idle: frozenset[str] = frozenset()  # layers that the optimizer leaves alone
         self._idle_mask = np.empty(0, dtype=bool)
         self._rate = 0.0
@@ -91,7 +94,7 @@ class Baselines:
             if self.aligned == 1:
                 self.aligned_since = sample.step
         if sample.learning_rate is not None:
-            self._follow_rate(sample.learning_rate)
+            self._follow_rate(sample.learning_rate, sample.step)
 
     def learn(self) -> None:
         """Count this step's figures as usual."""
@@ -127,11 +130,16 @@ class Baselines:
             self._idle_mask = np.array([name in self.idle for name in self.layers.names])
         self.gradient = math.sqrt(np.nansum(np.square(row[~self._idle_mask])))
 
-    def _follow_rate(self, rate: float) -> None:
+    def _follow_rate(self, rate: float, step: int) -> None:
         self.since_restart += 1
         self.since_rate_drop += 1
+        if self.leap is not None and not 0 <= step - self.leap[0] < _TRIES:
+            self.leap = None
         if rate == self._rate or not math.isfinite(rate):
             return
+        begun = max(self.losses.count, self.gradients.count) > 2  # a warm-up may begin with a leap
+        if rate >= _LEAP * self.peak_rate > 0 and begun:
+            self.leap = (step, self.peak_rate, rate)
         if rate < 0.7 * self._rate:
             self.since_rate_drop = 0
         if rate < self._rate:

@@ -1,29 +1,32 @@
 """Whether a run that blew up is as good as it was. Getting used to trouble is not recovery."""
 
 import math
-import statistics
 from collections import deque
+from statistics import median
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.baselines.trail import Trail
+from gradlens_otel.detectors.baselines.trail import Stretch, Trail
 
-_LOSSES = 30
-_MARGIN = 0.02  # of the usual loss, or half as much of its fall so far, for a loss with hardly any noise
+LOSSES = 30
+# The margin is the largest of these. It can be narrow, since a loss that is back soon dips below it by chance.
+_OF_NOISE, _OF_LOSS, _OF_FALL = 0.25, 0.02, 1e-4
 
 
 class Recovery:
-    """Holds the latest losses against those from before the onset."""
+    """Holds the latest losses against those from just before the onset."""
 
     def __init__(self, past: Baselines, trail: Trail, onset: int) -> None:
-        self._losses: deque[float] = deque(maxlen=_LOSSES)
+        self._losses: deque[float] = deque(maxlen=LOSSES)
         self._limit: float | None = None
-        losses = past.losses
+        losses, before = past.losses, _before(trail, onset)
         if losses.version:
-            noise = min(losses.high - losses.median, losses.top - losses.level)
-            margin = max(noise, _MARGIN * past.loss_size, _MARGIN / 2 * past.progress)
-            # Trouble that crept in has raised the baseline with it.
-            before = [one.loss_high for one in trail.stretches if one.last < onset and one.loss < math.inf]
-            self._limit = min(losses.level, max(before[-3:], default=math.inf)) + margin
+            level, noise = losses.level, losses.high - losses.median
+            if (
+                before
+            ):  # the baseline lags behind a loss that was falling, and rises with trouble that creeps in
+                level = min(level, median(one.loss for one in before))
+                noise = min(noise, median(one.loss_high - one.loss for one in before))
+            self._limit = level + max(_OF_NOISE * noise, _OF_LOSS * abs(level), _OF_FALL * past.progress)
         elif losses.values:
             self._limit = losses.values[0] + 0.1 * abs(losses.values[0])
 
@@ -36,4 +39,9 @@ class Recovery:
         """None for a run that gives no loss to tell by."""
         if self._limit is None or not self._losses:
             return None
-        return statistics.median(self._losses) <= self._limit
+        return bool(median(self._losses) <= self._limit)
+
+
+def _before(trail: Trail, onset: int) -> list[Stretch]:
+    sound = [one for one in trail.stretches if one.last < onset and math.isfinite(one.loss)]
+    return [one for one in sound[:-3] if one.first > sound[-1].last - LOSSES] + sound[-3:]

@@ -9,7 +9,7 @@ from typing import ClassVar
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.trail import Trail
 from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, Limits, Reasons
 from gradlens_otel.records import Sample
 
 _LOSSES = 5  # one batch may be a hard one
@@ -29,12 +29,12 @@ class BadResume(Detector):
         self._left = 0
         self._losses: deque[float] = deque(maxlen=_LOSSES)
         self._seen = self._onset = 0
-        self._was = self._limit = math.inf
+        self._was = self._limit = self._back = math.inf
         self._rates: tuple[float, float, float] | None = None  # what it was, and the least and most allowed
         self._resumed = ""
         self._by_loss = False
 
-    def expect(self, trail: Trail, step: int, known: bool) -> None:
+    def expect(self, trail: Trail, step: int, known: bool, blown_up: bool) -> None:
         """The coming sample is `step`. Unless that is `known` to be the run's own count, only the loss tells."""
         if not trail.stretches:
             return
@@ -50,7 +50,8 @@ class BadResume(Detector):
             fall = max(sound[0].loss - then.loss, 0.0)
             share = self.lost_share if known else max(self.lost_share, 0.75)
             self._was = then.loss
-            self._limit = then.loss + max(share * fall, 2 * (high - then.loss), 0.1 * abs(then.loss))
+            self._back = max(high, then.loss + 0.1 * abs(then.loss))
+            self._limit = max(then.loss + max(share * fall, 2 * (high - then.loss)), self._back)
         low, high = min(one.lowest_rate for one in near), max(one.highest_rate for one in near)
         beyond = step - near[-1].last
         if known and math.isfinite(low + high) and high > 0:
@@ -60,7 +61,7 @@ class BadResume(Detector):
             elif beyond > 1:  # the schedule has moved on unseen, and may still have been warming up
                 rising = high > low and high >= max(one.highest_rate for one in trail.stretches)
                 least, most = 0.0, math.inf if rising else most
-            self._rates = (near[-1].highest_rate, least, most)
+            self._rates = (near[-1].highest_rate, 0.0 if blown_up else least, most)  # a lower one is the cure
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         if not self._left:
@@ -73,7 +74,7 @@ class BadResume(Detector):
         if past.loss is not None:
             self._losses.append(past.loss)
             self._seen += 1
-            high = statistics.median(self._losses) > self._limit
+            high = statistics.median(self._losses) > (self._back if self._by_loss else self._limit)
             if self._seen == _LOSSES and high and self._finding is None:
                 self._by_loss = True
                 self._open("loss", f"its loss is {self._losses[0]:.4g}, where it was {self._was:.4g}")
@@ -84,6 +85,9 @@ class BadResume(Detector):
         elif self._by_loss:
             self._left = max(self._left, 1)
         return self._finding if self._left else None
+
+    def limits(self, past: Baselines) -> Limits:
+        return Limits(-math.inf) if self._left and self._finding is None else Limits()
 
     def _open(self, symptom: str, sign: str) -> None:
         what = "scheduler's state" if symptom == "rate" else "checkpoint"

@@ -45,7 +45,8 @@ class Collapse(Detector):
                 self._limit = min(losses.median - drop, losses.low - self.fall * past.loss_size / 2)
                 if losses.low > 0 and not past.negative:  # however noisy such a loss is, it is never 0
                     self._limit = max(self._limit, math.ulp(0))
-        if loss >= self._limit or past.since_rate_drop < WINDOW:
+        # A lower learning rate brings the loss down at once, and so do layers that are unfrozen.
+        if loss >= self._limit or min(past.since_rate_drop, past.layers.count - past.layers.joined) < WINDOW:
             self._length = 0
             return None
         if not self._length:

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from gradlens_otel.detectors.baselines.accumulation import piling_up
-from gradlens_otel.detectors.baselines.excursion import Excursion
+from gradlens_otel.detectors.baselines.excursion import GROSS, Excursion
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.series import LAG, RECENT, WINDOW
-from gradlens_otel.detectors.finding import Detector, Finding
+from gradlens_otel.detectors.finding import Detector, Finding, Limits
 from gradlens_otel.detectors.reasons import blow_up
 from gradlens_otel.records import Sample
 
@@ -55,7 +55,7 @@ class Divergence(Detector):
         if loss <= self._limit or (past.since_restart < WINDOW and loss < losses.start):
             high.length = 0
             return None
-        high.extend(loss, sample.step)
+        high.extend(loss, sample.step, gross=loss - losses.level > GROSS * (self._limit - losses.level))
         if high.length < self._patience(past):
             return None
         if not losses.version and past.negative:
@@ -66,6 +66,10 @@ class Divergence(Detector):
             f"reached {high.peak:.4g} by step {sample.step:,} and stayed high"
         )
         return high.open(message, self._limit, piling=piling_up(past, high.onset))
+
+    def limits(self, past: Baselines) -> Limits:
+        stale = past.losses.version != self._version and not self.high.length
+        return Limits() if self.high.finding else Limits(self._jump_limit(past) if stale else self._limit)
 
     def _patience(self, past: Baselines) -> int:
         losses = past.losses

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradlens_otel.detectors.baselines.accumulation import Accumulation, piling_up
-from gradlens_otel.detectors.baselines.culprit import WeightJumps, culprit
-from gradlens_otel.detectors.baselines.excursion import Excursion
+from gradlens_otel.detectors.baselines.accumulation import GROWTH, Accumulation, piling_up
+from gradlens_otel.detectors.baselines.culprit import Culprit, WeightJumps, culprit
+from gradlens_otel.detectors.baselines.excursion import GROSS, Excursion
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.series import RECENT, WINDOW
-from gradlens_otel.detectors.finding import Detector, Finding, times
+from gradlens_otel.detectors.finding import Detector, Finding, Limits, times
 from gradlens_otel.detectors.reasons import blow_up
-from gradlens_otel.records import Floats, Layers, Sample, named
+from gradlens_otel.records import Floats, Layers, Sample
 
 _ABRUPT = 4.0  # over the step before. Healthy gradients that grow take many steps to do it
-_GROSS = 50.0
+_ERUPTION = 50.0
 
 
 @dataclass
@@ -64,23 +64,35 @@ class Exploding(Detector):
         if sample.gradient_cosine is not None and self._accumulation.observe(sample, past):
             return self._piled_up(sample, norm)
         if norm > self._limit and not self._follows_loss(past):
-            high.extend(norm, sample.step)
+            high.extend(norm, sample.step, gross=norm > GROSS * self._limit)
             if high.length >= self.patience and (jumped := self._jumped(past)):
                 return jumped
         else:
             high.length = 0
         return None if past.row is None else self._one_layer(past.row, past)
 
+    def limits(self, past: Baselines) -> Limits:
+        if self.high.finding is not None:
+            return Limits()
+        norms, names = past.gradients, tuple(past.layers.names)
+        whole = min(self.factor, GROWTH - 1) * norms.median or self._whole_limit(past)
+        if past.aligned:
+            whole = min(whole, GROWTH * self._accumulation.before or whole)
+        limits = self._by_layer(past)
+        if past.idle:  # their gradients are never cleared, and count for nothing
+            whole, limits = math.inf, np.where([name in past.idle for name in names], np.inf, limits)
+        return Limits(gradient_norm=whole, layers=Layers(names, limits))
+
     def _whole_limit(self, past: Baselines) -> float:
         norms, highest = past.gradients, past.gradient_highest
         if norms.median <= 0:
             return self.factor * max(highest, norms.top) or math.inf
         # Bursts that keep coming are part of the run, but an earlier eruption must not hide the next.
-        limit = max(self.factor * norms.median, min(norms.top, _GROSS * norms.high))
-        faded = past.fitted or not past.learning or highest > _GROSS * self.factor * norms.median
+        limit = max(self.factor * norms.median, min(norms.top, _ERUPTION * norms.high))
+        faded = past.fitted or not past.learning or highest > _ERUPTION * self.factor * norms.median
         if faded or past.since_restart < WINDOW:
             # Such a gradient may come back to the size at which the run trained before.
-            return max(limit, min(max(_GROSS * norms.median, highest / 2), highest * 2))
+            return max(limit, min(max(_ERUPTION * norms.median, highest / 2), highest * 2))
         return limit
 
     def _follows_loss(self, past: Baselines) -> bool:
@@ -103,18 +115,17 @@ class Exploding(Detector):
                 piling=True,
             )
         first = self._samples[-min(high.length, len(self._samples))]
-        layer = None
-        if first.gradients is not None:
+        found = Culprit()
+        if self._weights.culprit.layer is not None and self._weights.step >= high.onset:
+            found = self._weights.culprit
+        elif first.gradients is not None:
             jumped = first.loss is not None and first.loss > past.losses.top + past.loss_size
-            layer = culprit(first.gradients, past.layers.of(first.gradients.names), loss_jumped=jumped)
-        if self._weights.layer is not None and self._weights.step >= high.onset:
-            layer = self._weights.layer
-        where = f", starting in {named(layer)}," if layer else ""
-        message = (
-            f"Gradients exploded at step {high.onset:,}{where} and reached {size} their usual size "
-            f"by step {self._samples[-1].step:,}"
-        )
-        return high.open(message, self._limit, layer)
+            found = culprit(first.gradients, past.layers.of(first.gradients.names), loss_jumped=jumped)
+        return self._exploded("Gradients", size, self._limit, found)
+
+    def _exploded(self, what: str, size: str, limit: float, found: Culprit) -> Finding:
+        message = f"{what} exploded at step {self.high.onset:,} and reached {size} their usual size"
+        return self.high.open(f"{message} by step {self._samples[-1].step:,}{found.sign}", limit, found.layer)
 
     def _crept(self, sample: Sample, past: Baselines) -> Finding | None:
         norms, high = past.gradients, self.high
@@ -123,13 +134,15 @@ class Exploding(Detector):
             self._calm_step = sample.step
         if usual <= 0 or norms.recent_low <= self.creep_factor * usual:
             return None
-        layer = None
+        layer, sign = Culprit()
         if past.row is not None:
-            layer = culprit(Layers(tuple(past.layers.names), np.nan_to_num(past.row)), past.layers.lowest)
+            layer, sign = culprit(
+                Layers(tuple(past.layers.names), np.nan_to_num(past.row)), past.layers.lowest
+            )
         high.onset, high.peak, high.peak_step = self._calm_step, max(norms.values[-RECENT:]), sample.step
         message = (
             f"Gradients crept to {times(norms.recent_median, usual)} their usual size between steps "
-            f"{high.onset:,} and {sample.step:,}{f', starting in {named(layer)}' if layer else ''}"
+            f"{high.onset:,} and {sample.step:,}{sign}"
         )
         return high.open(message, self.creep_factor * usual / 2, layer, piling_up(past, sample.step))
 
@@ -150,17 +163,20 @@ class Exploding(Detector):
         self._accumulation = Accumulation()
         return finding
 
-    def _one_layer(self, row: Floats, past: Baselines) -> Finding | None:
+    def _by_layer(self, past: Baselines) -> Floats:
         layers = past.layers
-        if layers.version != self._layers_version or len(row) != len(self._layer_limits):
+        if len(layers.names) != len(self._layer_limits):
+            self._streaks, self._layers_version = None, -1
+        if layers.version != self._layers_version:
             self._layers_version = layers.version
-            if len(row) != len(self._layer_limits):
-                self._streaks = None
             limits = np.maximum(self.layer_factor * layers.median, _ABRUPT * layers.top)
             limits = np.maximum(limits, layers.highest)
             limits = np.maximum(limits, self.layer_share * past.gradients.median)
             self._layer_limits = np.where(layers.median > 0, limits, np.inf)
-        hot = row > self._layer_limits
+        return self._layer_limits
+
+    def _one_layer(self, row: Floats, past: Baselines) -> Finding | None:
+        hot = row > self._by_layer(past)
         if not np.count_nonzero(hot) or self._follows_loss(past):
             self._streaks = None
             return None
@@ -189,12 +205,8 @@ class Exploding(Detector):
                     high.extend(norm, step)
                 self._column, self._streaks = column, None
                 now = Layers(tuple(steps[1][1]), np.array(list(steps[1][1].values())))
-                layer = name if culprit(now, layers.of(now.names)) else None
-                message = (
-                    f"Gradients{f' in {named(layer)}' if layer else ''} exploded at step {high.onset:,} and reached "
-                    f"{times(high.peak, layers.median[column])} their usual size by step {self._samples[-1].step:,}"
-                )
-                return high.open(message, self._layer_limits.item(column) / 2, layer)
+                size, limit = times(high.peak, layers.median[column]), self._layer_limits.item(column) / 2
+                return self._exploded("Some gradients", size, limit, culprit(now, layers.of(now.names)))
         return None
 
     reasons = staticmethod(blow_up)

@@ -19,6 +19,7 @@ _ORIGINS = {
     "input": "first in the input of {}",
     "forward": "first in the output of {}",
     "backward": "first in the backward pass of {}",
+    "statistics": "in {}. Training may look fine, but evaluation and checkpoints are ruined",
 }
 _SEARCH = 64  # skips in which a scaler comes down to 1 from any sensible starting scale
 
@@ -37,6 +38,8 @@ class NonFinite(Detector):
         self._finding: Finding | None = None
         self._streak = self._skips = self._calm = self._onset = 0
         self._origin: Origin | None = None
+        self._statistics: Origin | None = None  # while it is only those that are ruined
+        self._gravity = (0, False, False)  # of the open finding, which only ever becomes graver
         self._scale_found = False
         self._scales: deque[tuple[int, float]] = deque(maxlen=20)
 
@@ -54,15 +57,21 @@ class NonFinite(Detector):
             return self._finding
 
         if not (self._streak or self._skips):
-            self._onset, self._origin = sample.step, None
-        self._origin = self._origin or sample.origin
+            self._onset, self._origin, self._statistics = sample.step, None, None
+        if self._origin is None or self._origin.source == "statistics":
+            self._origin = sample.origin or self._origin
+        if not sample.nonfinite_weights:
+            self._statistics = None
+        elif sample.origin is not None and sample.origin.source in ("statistics", "weight"):
+            self._statistics = sample.origin if sample.origin.source == "statistics" else None
         self._calm = 0
         self._skips += sample.skipped
         self._streak += loss or gradient or sample.nonfinite_weights
         live = sample.time is not None
         what = "The loss" if loss else "The gradient"
         if sample.nonfinite_weights:
-            self._raise("critical", "The weights hold NaN or infinity", live, fatal=True)
+            what = "Running statistics" if self._statistics else "The weights"
+            self._raise("critical", f"{what} hold NaN or infinity", live, fatal=True)
         elif self._streak >= self.patience and (loss or live or self._streak >= self._skips_allowed):
             # A log shows no weights, but a loss that stays NaN there means that they are gone.
             self._raise("critical", f"{what} stays NaN or infinite", live, fatal=loss and not live)
@@ -94,12 +103,11 @@ class NonFinite(Detector):
         return None
 
     def _raise(self, severity: Severity, what: str, live: bool, *, fatal: bool = False) -> None:
-        old, origin = self._finding, self._origin
-        if old is not None and (SEVERITIES.index(old.severity), old.fatal) >= (
-            SEVERITIES.index(severity),
-            fatal,
-        ):
+        old, origin = self._finding, self._statistics or self._origin
+        gravity = (SEVERITIES.index(severity), fatal, fatal and not self._statistics)
+        if old is not None and gravity <= self._gravity:
             return
+        self._gravity = gravity
         if origin is not None:
             where = ", " + _ORIGINS[origin.source].format(named(origin.layer))
         else:
@@ -130,6 +138,9 @@ class NonFinite(Detector):
         scaled = len(evidence.between("loss_scale")[1]) > 0
         losses = evidence.during("loss")
         bad_loss = len(losses) > 0 and not np.isfinite(losses[0])
+        if source == "statistics" and not evidence.rose_before:
+            yield "bad_batch", f"One forward pass is enough to ruin the running statistics of {layer}."
+            return
         if source == "input":
             yield "bad_batch", f"The input of {layer} was not finite as it came from outside the model."
             return
@@ -151,8 +162,5 @@ class NonFinite(Detector):
         elif source == "forward" and layer != next(iter(evidence.last_of("activation_rms")), layer):
             yield "unsafe_operation", f"The first output that was not finite is that of {layer}."
         elif bad_loss and evidence.facts.get("sound_weights"):
-            yield (
-                "bad_batch",
-                "The weights were finite, and the steps before were calm: only the batch was new.",
-            )
+            yield "bad_batch", "The weights were finite and the steps before calm: only the batch was new."
             yield "unsafe_operation", ""

@@ -11,6 +11,10 @@ from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons, l
 from gradlens_otel.detectors.reasons import closed_activation, left_out
 from gradlens_otel.records import Sample
 
+_NOTHING = 1e-6  # of the highest learning rate, or as an update's share of the weights
+_OVERRUN = 5000  # steps by which a run may outlast its schedule, if that is less than half of it
+_FIRST_EPOCH = 5  # times `steps`: a warm-up that moves on once an epoch spends the first at 0
+
 
 @dataclass
 class NotLearning(Detector):
@@ -28,12 +32,18 @@ class NotLearning(Detector):
         self._zero: dict[str, tuple[int, int]] = {}
         self._still: dict[str, tuple[int, int]] = {}
         self._still_count = 0
+        self._no_rate: tuple[int, int] | None = None
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         if past.gradient is None:
             return self._finding
         self._count += 1
         now = (self._count, sample.step)
+        rate, updates = sample.learning_rate, sample.update_ratios
+        if rate is not None:
+            # Some optimizers pick a rate of their own, and then the weights move all the same.
+            moves = rate > _NOTHING * past.peak_rate or (updates and updates.values.max(initial=0) > _NOTHING)
+            self._no_rate = None if moves else self._no_rate or now
         if sample.without_gradient != self._missing:
             self._missing = sample.without_gradient
             self._absent = {layer: self._absent.get(layer, now) for layer in self._missing}
@@ -54,10 +64,19 @@ class NotLearning(Detector):
             }
             self._still_count = self._count
         if self._count % 10 == 0:
-            self._judge()
+            self._judge(sample.step, past)
         return self._finding
 
-    def _judge(self) -> None:
+    def _judge(self, step: int, past: Baselines) -> None:
+        if self._no_rate is not None:
+            count, onset = self._no_rate
+            # A log may round a small rate to 0, and then the loss still falls.
+            long = self._count - count >= self.steps * (1 if past.peak_rate else _FIRST_EPOCH)
+            if self._finding is None and long and step - onset > min(onset, _OVERRUN) and not past.falling:
+                message = f"The learning rate has been 0, or next to it, since step {onset:,}, so nothing is learnt."
+                self._finding = Finding("warning", onset, message, clues={"symptom": "rate"})
+            if self._finding is not None:
+                return
         for layers, until, symptom in (
             (self._absent, self._count - self.steps, "No gradient has reached {} since step {:,}."),
             (self._zero, self._count - self.steps, "The gradient of {} has been zero since step {:,}."),
@@ -90,7 +109,9 @@ class NotLearning(Detector):
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:
         layer = evidence.incident.layer
-        if layer in evidence.facts.get("without_gradient", ()):
+        if evidence.facts.get("symptom") == "rate":
+            yield "tiny_updates", ""
+        elif layer in evidence.facts.get("without_gradient", ()):
             yield "cut_graph", f"{layer} has no gradient at all."
         elif evidence.last_of("gradient_norm").get(layer or "") == 0:
             yield from closed_activation(evidence)
