@@ -26,6 +26,7 @@ from gradlens_otel.records import (
     Identity,
     Incident,
     Layers,
+    Origin,
     Sample,
     Series,
     Verdict,
@@ -69,7 +70,6 @@ class Analysis:
         self.samples: deque[Sample] = deque(maxlen=4096)
         self._collection, self._identity, self._health = collection, identity, health
         self._step: int | None = None
-        self._last_doubt: str | None = None
         self._advised_by: list[Checkpoint] = []
         self._interpreter = Interpreter(health)
         self._progress = Progress()
@@ -167,19 +167,16 @@ class Analysis:
 
     def course(self) -> Course:
         failing = [one.name for one in self._health.guards if one.name in _JUDGING and one.reason == "errors"]
-        doubt = (
-            f"The monitor's part {failing[0]} is failing."
-            if failing
-            else self.judge.doubt or self._last_doubt
-        )
-        return Course(self.state, self._step, self._identity.rank, self._identity.host, self.failure, doubt)
+        doubt = f"The monitor's part {failing[0]} is failing." if failing else self.judge.doubt
+        who, saved = (self._identity.rank, self._identity.host), self.judge.checkpoints.saved
+        return Course(self.state, self._step, *who, self.failure, doubt, saved)
 
     def verdict(self) -> Verdict:
         return verdict_of(self.course(), self.judge.incidents())
 
     def redacted(self, incidents: Sequence[Incident], verdict: Verdict) -> dict[str, str]:
         twins = {one.message: self.judge.facts(one)["redacted"] for one in incidents}
-        return twins | {verdict.detail: verdict.detail}
+        return twins | {verdict.detail: verdict_of(self.course(), incidents, paths=False).detail}
 
     def stats(self, step: int) -> dict[str, Any]:
         stats = self.history.stats(step) | {"dead_units": self.layers.dead_units()}
@@ -226,18 +223,15 @@ class Analysis:
         judge, ruined = self.judge, step.soundness and step.soundness.ruined_layer()
         if step.checkpoint is not None:
             judge.checkpoint(step.number, step.checkpoint, step.wall_time, step.time, sound=not ruined)
-        elif (onset := judge.rising_since()) is not None:
-            self._last_doubt = (
-                f"It ended while the loss or the gradients were far above usual, from step {onset:,}."
-            )
-            judge.checkpoints.spoil(onset - 1)
+        else:
+            judge.end()
         if ruined:
-            self._note(judge.weights_ruined(ruined), ruined)
+            self._note(judge.weights_ruined(Origin("weight", ruined)))
 
     def _check_liveness(self, now: float) -> Sequence[Incident]:
         return self.judge.tick(now, self._collection.liveness.activity(now, self.judge.stall_limit))
 
-    def _note(self, changes: Sequence[Incident], ruined: str | None = None) -> None:
+    def _note(self, changes: Sequence[Incident]) -> None:
         if any(one.severity != "info" for one in changes):
             self._guard(self.follow_files, afresh=True)
         for incident in map(self.judge.as_it_stands, changes):
@@ -246,8 +240,6 @@ class Analysis:
                 Change(incident, news, NO_VERDICT if incident.severity == "info" else self.verdict())
             )
             self._guard(self.archive.note, incident, news, self._incidents.own_loss(incident))
-            if news and ruined and incident.kind == "nonfinite":
-                self.archive.add_facts(incident, origin=["weight", ruined])
             if news and incident.severity != "info":
                 self._guard(self.explainer.investigate, incident)
             if news and self.for_callbacks is not None:

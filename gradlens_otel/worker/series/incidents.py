@@ -24,6 +24,8 @@ class IncidentSeries:
         """Take a change. True if the incident is new or has become graver, and False if it has only ended."""
         key = (incident.kind, incident.severity)
         same = [other for other, (known, _) in self._active.items() if known.number == incident.number]
+        if not same and incident.resolved_step is not None and incident.severity != "info":
+            return False  # an earlier process had it
         news = key not in same
         since = now if news else self._active[key][1]
         for other in same:
