@@ -46,6 +46,7 @@ class Origin(NamedTuple):
 
     # weight: it was in that layer's parameters before this step's update. input: in what that layer was fed
     # from outside. forward: in its output. backward: the loss was finite, and its gradient went bad first.
+    # statistics: in that norm layer's running statistics, while the parameters are finite.
     source: Literal["weight", "input", "forward", "backward", "statistics"]
     layer: str
 
@@ -92,16 +93,10 @@ class Sample:
     sound_weights: bool = False  # something else is not finite, and the weights were before the update
     origin: Origin | None = None  # None when all is finite, or the evidence is gone
 
-    # Measured on some steps only, at least once in 200 unless the user asks for less.
-    dead_units: Layers | None = None  # only the layers whose window closed in this step
-    update_ratios: Layers | None = None  # trainable layers only
-    weight_norms: Layers | None = None
-    activation_rms: Layers | None = None
     host_memory_bytes: float | None = None  # a few times a second
     device_memory_bytes: float | None = None
-    layers: dict[str, Layers] = field(
-        default_factory=dict
-    )  # by series: the catalogue's fields, and deep ones
+    # Measured on some steps only, at least once in 200 unless the user asks for less.
+    layers: dict[str, Layers] = field(default_factory=dict)  # by the name of a field, or of a deep statistic
     new_round: bool = False  # of sampling, so that older figures in `layers` are out of date
     relu_zeros: dict[str, float] | None = None  # of nn.ReLU's outputs, as gradlens reports them
     flops: FlopCount | None = None
@@ -227,3 +222,6 @@ class Snapshot:
     series: Mapping[Metric, Series]
     incidents: tuple[Incident, ...] = ()
     verdict: Verdict = NO_VERDICT
+    redacted: Mapping[str, str] = field(
+        default_factory=dict
+    )  # each message and detail, to its twin with no path

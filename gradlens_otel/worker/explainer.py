@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from gradlens_otel.catalog import KINDS
 from gradlens_otel.collectors.phases import DATA
 from gradlens_otel.collectors.requests import LoopState, Requests
+from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.judge import Judge
-from gradlens_otel.diagnosis.evidence import Evidence
 from gradlens_otel.diagnosis.explanation import PENDING, Explanations, explain, explain_layer
 from gradlens_otel.records import Incident, Sample
 from gradlens_otel.worker.storing.archive import Archive
 
-_NEAR_ZERO = ("vanishing_gradients", "dead_units", "not_learning")
 _STEPS_APART = 8  # between two notes of the wait for data
 
 
@@ -40,7 +40,7 @@ class Explainer:
     def investigate(self, incident: Incident) -> None:
         """Call when an incident above info opens."""
         self._requests.sample = True
-        if incident.kind in _NEAR_ZERO and incident.layer is not None:
+        if KINDS[incident.kind].near_zero and incident.layer is not None:
             self._waiting[incident.number] = incident.layer
             self._requests.probes.append(incident.layer)
         elif incident.kind == "slowdown":
@@ -67,6 +67,7 @@ class Explainer:
             facts = recordings.facts.get(incident.number, {})
             if not facts:
                 continue  # an earlier process had it, and only the store has its evidence
+            facts = {**facts, **self._judge.facts(incident)}
             told = explain(
                 Evidence(incident, facts, recordings.get(incident.number), latest, self._rank, ended=ended)
             )

@@ -112,7 +112,4 @@ def _sample_of(step: Step) -> Sample:
     sample.new_round = step.new_round
     for pending in step.sampled:
         pending.write(sample)
-    if found := sample.layers:  # TEMPORARY
-        sample.dead_units, sample.update_ratios = found.get("dead_units"), found.get("update_ratio")
-        sample.weight_norms, sample.activation_rms = found.get("weight_norm"), found.get("activation_rms")
     return sample

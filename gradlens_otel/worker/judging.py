@@ -4,9 +4,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from gradlens_otel.catalog import Metric, State
 from gradlens_otel.collectors.phases import PAUSED, TRAIN
-from gradlens_otel.collectors.requests import LoopState, Requests
+from gradlens_otel.collectors.requests import Limits, LoopState, Requests
 from gradlens_otel.collectors.step import Ended, Rebaseline, Saved, Step
 from gradlens_otel.collectors.system.liveness import Liveness
 from gradlens_otel.detectors.judge import Judge
@@ -21,7 +23,6 @@ from gradlens_otel.records import (
     Failure,
     Identity,
     Incident,
-    Origin,
     Sample,
     Series,
     Verdict,
@@ -59,7 +60,7 @@ class Judging(Consumer):
         self._judge_guard = health.guard("detectors", background=True)
         self.files = CheckpointFiles(identity.world_size, self._guard)
         self._step: int | None = None
-        self._last_doubt: str | None = None
+        self._seen = 0
         self._loop_ended = False
         self._advised_by: list[Checkpoint] = []
         self._suspects = Suspects() if identity.world_size > 1 else None
@@ -68,7 +69,7 @@ class Judging(Consumer):
     def observe(self, samples: Sequence[Sample]) -> tuple[int, Sequence[Incident]]:
         """Judge samples until one changes an incident. Gives how many that took, and the changes."""
         for count, sample in enumerate(samples, 1):
-            if changes := self._judge_guard(self.judge.observe, sample):
+            if changes := self._judge_guard(self.judge.observe_quietly, sample):
                 return count, changes
         return len(samples), ()
 
@@ -77,6 +78,9 @@ class Judging(Consumer):
         self.explainer.add(samples)
         if self._suspects is not None:
             self._suspects.add(samples)
+        self._seen += len(samples)
+        if self._requests.incidents is not None:
+            self._requests.limits = self._judge_guard(self._limits, samples[-1]) or Limits()
 
     def ask_for_sample(self, last: Step, samples: Sequence[Sample]) -> None:
         """On a device, the worker is the first to know of NaN."""
@@ -94,11 +98,12 @@ class Judging(Consumer):
 
     def obey(self, command: Rebaseline | Saved | Ended) -> None:
         if isinstance(command, Rebaseline):
+            self._seen, self._requests.limits = 0, Limits()
             self.note(self._judge_guard(self.judge.rebaseline) or ())
         else:
             self._judge_guard(self._judge_weights, command)
 
-    def note(self, changes: Sequence[Incident], ruined: Origin | None = None) -> None:
+    def note(self, changes: Sequence[Incident]) -> None:
         if any(one.severity != "info" for one in changes):
             self._guard(self.follow_files, afresh=True)
         for incident in map(self.judge.as_it_stands, changes):
@@ -108,8 +113,6 @@ class Judging(Consumer):
             )
             self.changes.append(Change(incident, news, self.verdict() if grave else NO_VERDICT))
             self._guard(self._archive.note, incident, news, self._incidents.own_loss(incident))
-            if news and ruined and incident.kind == "nonfinite":
-                self._archive.add_facts(incident, origin=list(ruined))
             if news and grave:
                 self._guard(self.explainer.investigate, incident)
             if news and self._requests.incidents is not None:
@@ -140,12 +143,26 @@ class Judging(Consumer):
         return Explanations(self.explainer.of_incidents(ended=self.state != "running"), self.verdict())
 
     def course(self) -> Course:
-        return Course(
-            self.state, self._step, self._identity.rank, self._identity.host, self.failure, self._doubt()
-        )
+        who, saved = (self._identity.rank, self._identity.host), self.judge.checkpoints.saved
+        return Course(self.state, self._step, *who, self.failure, self._doubt(), saved)
 
     def verdict(self) -> Verdict:
         return verdict_of(self.course(), self.judge.incidents())
+
+    def redacted(self, incidents: Sequence[Incident], verdict: Verdict) -> dict[str, str]:
+        twins = {one.message: self.judge.facts(one)["redacted"] for one in incidents}
+        return twins | {verdict.detail: verdict_of(self.course(), incidents, paths=False).detail}
+
+    def _limits(self, last: Sample) -> Limits:
+        """A young run's baselines change fast, so its limits hold for few steps."""
+        loss, norm, layers = self.judge.limits
+        steps = range(last.step + 1, last.step + 2 + min(self._seen // 4, 256))
+        names = self._loop().names
+        if last.parameters is None or last.parameters.names != names.parameters:
+            return Limits(steps, loss, norm)
+        given, owners = layers.as_dict(), np.asarray(names.owners)[last.parameters.present]
+        most = np.array([given.get(name, np.inf) for name in names.layers])
+        return Limits(steps, loss, norm, most[owners] / np.sqrt(np.bincount(owners)[owners]))
 
     def _doubt(self) -> str | None:
         for guard in self._health.guards:
@@ -154,7 +171,7 @@ class Judging(Consumer):
         loop = self._loop()
         if loop.position.phase == PAUSED and self._step is not None and loop.step > self._step:
             return f"The monitor is paused, and has seen no step after {self._step:,}."
-        return self.judge.doubt or self._last_doubt
+        return self.judge.doubt
 
     def _judge_weights(self, command: Saved | Ended) -> None:
         judge, ruined = self.judge, command.weights and command.weights.ruined()
@@ -164,13 +181,9 @@ class Judging(Consumer):
             self._loop_ended = True
             if command.by_itself:  # so it hangs no more
                 self.note(judge.tick(now := time.monotonic(), Activity(TRAIN, False, now)))
-            if (onset := judge.rising_since()) is not None:
-                self._last_doubt = (
-                    f"It ended while the loss or the gradients were far above usual, from step {onset:,}."
-                )
-                judge.checkpoints.spoil(onset - 1)
+            judge.end()
         if ruined:
-            self.note(judge.weights_ruined(ruined.layer), ruined)
+            self.note(judge.weights_ruined(ruined))
 
     def _check_liveness(self, now: float) -> Sequence[Incident]:
         return self.judge.tick(now, self._liveness.activity(now, self.judge.stall_limit))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gradlens_otel.catalog import FIELDS
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.records import Layers, Sample
 
@@ -45,7 +46,10 @@ def scale_layers(samples, *factors):
 def assign(samples, **figures):
     for sample in samples:
         for figure, value in figures.items():
-            setattr(sample, figure, value)
+            if figure in FIELDS and figure != "gradient_norm":
+                sample.layers[figure] = value
+            else:
+                setattr(sample, figure, value)
 
 
 def judged(samples, judge=None, **overrides):

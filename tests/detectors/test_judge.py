@@ -184,7 +184,7 @@ def test_no_figures_raise_or_spoil_the_state(stretches):
         for _ in range(length):
             step += 1
             sample = Sample(step, loss, norm, other, other, gradients=by_layer, gradient_cosine=other)
-            sample.update_ratios = sample.weight_norms = by_layer
+            sample.layers = {"update_ratio": by_layer, "weight_norm": by_layer} if by_layer else {}
             judge.observe(sample)
     assert all(incident.step <= incident.detected_step for incident in judge.incidents())
     Judge().restore(json.loads(json.dumps(judge.state())))

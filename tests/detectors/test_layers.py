@@ -37,7 +37,7 @@ def test_a_layer_with_a_zero_gradient_is_named():
 
 def test_a_layer_left_out_of_the_optimizer_is_named_and_its_piled_gradient_does_not_page():
     run = healthy(live=True)
-    assign(run[::50], update_ratios=layers(1e-3, 0, 1e-3, 1e-3))
+    assign(run[::50], update_ratio=layers(1e-3, 0, 1e-3, 1e-3))
     for sample in run:
         scale_layers([sample], 1, sample.step, 1, 1)
     incident = only(run, "not_learning", "warning")
@@ -47,7 +47,7 @@ def test_a_layer_left_out_of_the_optimizer_is_named_and_its_piled_gradient_does_
 
 def test_no_update_is_expected_at_a_rate_of_zero():
     run = healthy(live=True)
-    assign(during(run, 400), learning_rate=0.0, update_ratios=layers(0, 0, 0, 0))
+    assign(during(run, 400), learning_rate=0.0, update_ratio=layers(0, 0, 0, 0))
     assert serious(run) == []
 
 

@@ -3,10 +3,15 @@
 import math
 from collections import deque
 from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
 
 from gradlens_otel.catalog import SEVERITIES, Severity
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.finding import Finding
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons
+from gradlens_otel.detectors.reasons import blow_up, odd_ranks, rate_jumped
 from gradlens_otel.records import Origin, Sample, named
 
 _ORIGINS = {
@@ -14,12 +19,13 @@ _ORIGINS = {
     "input": "first in the input of {}",
     "forward": "first in the output of {}",
     "backward": "first in the backward pass of {}",
+    "statistics": "in {}. Training may look fine, but evaluation and checkpoints are ruined",
 }
 _SEARCH = 64  # skips in which a scaler comes down to 1 from any sensible starting scale
 
 
 @dataclass
-class NonFinite:
+class NonFinite(Detector):
     """Tells a harmless overflow from a ruined run. It needs no baseline."""
 
     patience: int = 3  # non-finite steps in a row
@@ -32,6 +38,8 @@ class NonFinite:
         self._finding: Finding | None = None
         self._streak = self._skips = self._calm = self._onset = 0
         self._origin: Origin | None = None
+        self._statistics: Origin | None = None  # while it is only those that are ruined
+        self._gravity = (0, False, False)  # of the open finding, which only ever becomes graver
         self._scale_found = False
         self._scales: deque[tuple[int, float]] = deque(maxlen=20)
 
@@ -49,15 +57,21 @@ class NonFinite:
             return self._finding
 
         if not (self._streak or self._skips):
-            self._onset, self._origin = sample.step, None
-        self._origin = self._origin or sample.origin
+            self._onset, self._origin, self._statistics = sample.step, None, None
+        if self._origin is None or self._origin.source == "statistics":
+            self._origin = sample.origin or self._origin
+        if not sample.nonfinite_weights:
+            self._statistics = None
+        elif sample.origin is not None and sample.origin.source in ("statistics", "weight"):
+            self._statistics = sample.origin if sample.origin.source == "statistics" else None
         self._calm = 0
         self._skips += sample.skipped
         self._streak += loss or gradient or sample.nonfinite_weights
         live = sample.time is not None
         what = "The loss" if loss else "The gradient"
         if sample.nonfinite_weights:
-            self._raise("critical", "The weights hold NaN or infinity", live, fatal=True)
+            what = "Running statistics" if self._statistics else "The weights"
+            self._raise("critical", f"{what} hold NaN or infinity", live, fatal=True)
         elif self._streak >= self.patience and (loss or live or self._streak >= self._skips_allowed):
             # A log shows no weights, but a loss that stays NaN there means that they are gone.
             self._raise("critical", f"{what} stays NaN or infinite", live, fatal=loss and not live)
@@ -89,17 +103,64 @@ class NonFinite:
         return None
 
     def _raise(self, severity: Severity, what: str, live: bool, *, fatal: bool = False) -> None:
-        old, origin = self._finding, self._origin
-        if old is not None and (SEVERITIES.index(old.severity), old.fatal) >= (
-            SEVERITIES.index(severity),
-            fatal,
-        ):
+        old, origin = self._finding, self._statistics or self._origin
+        gravity = (SEVERITIES.index(severity), fatal, fatal and not self._statistics)
+        if old is not None and gravity <= self._gravity:
             return
+        self._gravity = gravity
         if origin is not None:
             where = ", " + _ORIGINS[origin.source].format(named(origin.layer))
         else:
             where = "; the evidence of where it began is gone" if live else ""
         finding = self._finding = old or Finding(severity, self._onset, "")
         finding.severity, finding.fatal, finding.step = severity, fatal, self._onset
-        finding.message = f"{what} {'from' if severity == 'critical' else 'at'} step {self._onset:,}{where}."
-        finding.layer = origin.layer if origin else None
+        finding.summary = f"{what} {'from' if severity == 'critical' else 'at'} step {self._onset:,}{where}."
+        finding.layer, finding.clues = (origin.layer, Clues(origin=origin)) if origin else (None, Clues())
+
+    causes: ClassVar = {
+        "other_rank": Cause(
+            "The trouble came from another rank, through the gradient's reduction.",
+            "Run `gradlens-otel explain` on the stored run, which compares the ranks' losses.",
+        ),
+        "overflow": Cause(
+            "Values overflow fp16.",
+            "Train in bf16, or keep that layer in fp32; normalise or rescale what feeds it.",
+        ),
+        "unsafe_operation": Cause(
+            "An operation gives NaN or infinity for finite input, as log, sqrt or a division does at zero.",
+            "Run that step under gl.diagnose(), and add an epsilon or a clamp where it points.",
+        ),
+    }
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        source, layer = evidence.facts.get("origin") or (None, None)
+        scaled = len(evidence.between("loss_scale")[1]) > 0
+        losses = evidence.during("loss")
+        bad_loss = len(losses) > 0 and not np.isfinite(losses[0])
+        if source == "statistics" and not evidence.rose_before:
+            yield "bad_batch", f"One forward pass is enough to ruin the running statistics of {layer}."
+            return
+        if source == "input":
+            yield "bad_batch", f"The input of {layer} was not finite as it came from outside the model."
+            return
+        yield from odd_ranks(evidence)
+        yield from rate_jumped(evidence)
+        if evidence.rose_before:
+            yield from blow_up(evidence)
+        elif source == "weight":
+            yield "corrupt_weights", f"The weights of {layer} were not finite, though the last gradient was."
+        elif scaled and (not bad_loss or np.count_nonzero(~np.isfinite(losses)) > 1 or evidence.output_jump):
+            where = f", first in the output of {layer}" if source == "forward" else ""
+            yield "overflow", f"The run uses a loss scaler, and step after step overflows{where}."
+        elif not bad_loss and evidence.facts.get("own_loss") is False:
+            if not evidence.odd_ranks and len(evidence.own_losses) < 2:
+                yield "other_rank", "This rank's own loss was finite."
+            yield "unsafe_operation", ""
+        elif source == "backward":
+            yield "unsafe_operation", f"The loss was finite; the gradient went bad first in {layer}."
+        elif source == "forward" and layer != next(iter(evidence.last_of("activation_rms")), layer):
+            yield "unsafe_operation", f"The first output that was not finite is that of {layer}."
+        elif bad_loss and evidence.facts.get("sound_weights"):
+            yield "bad_batch", "The weights were finite and the steps before calm: only the batch was new."
+            yield "unsafe_operation", ""

@@ -1,16 +1,23 @@
 """not_learning: a trainable layer gets no gradient, or no update."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.finding import Finding, listed
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons, listed
+from gradlens_otel.detectors.reasons import closed_activation, left_out
 from gradlens_otel.records import Sample
+
+_NOTHING = 1e-6  # of the highest learning rate, or as an update's share of the weights
+_OVERRUN = 5000  # steps by which a run may outlast its schedule, if that is less than half of it
+_FIRST_EPOCH = 5  # times `steps`: a warm-up that moves on once an epoch spends the first at 0
 
 
 @dataclass
-class NotLearning:
+class NotLearning(Detector):
     """Experts and task heads sit out many steps, so a layer counts only after `steps` without a break."""
 
     steps: int = 200
@@ -25,12 +32,18 @@ class NotLearning:
         self._zero: dict[str, tuple[int, int]] = {}
         self._still: dict[str, tuple[int, int]] = {}
         self._still_count = 0
+        self._no_rate: tuple[int, int] | None = None
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         if past.gradient is None:
             return self._finding
         self._count += 1
         now = (self._count, sample.step)
+        rate, updates = sample.learning_rate, sample.layers.get("update_ratio")
+        if rate is not None:
+            # Some optimizers pick a rate of their own, and then the weights move all the same.
+            moves = rate > _NOTHING * past.peak_rate or (updates and updates.values.max(initial=0) > _NOTHING)
+            self._no_rate = None if moves else self._no_rate or now
         if sample.without_gradient != self._missing:
             self._missing = sample.without_gradient
             self._absent = {layer: self._absent.get(layer, now) for layer in self._missing}
@@ -39,8 +52,8 @@ class NotLearning:
             columns = () if past.fitted else np.flatnonzero(past.layers.top == 0)
             zero = (past.layers.names[column] for column in columns)
             self._zero = {layer: self._zero.get(layer, now) for layer in zero}
-        if sample.update_ratios is not None and sample.learning_rate != 0:
-            names, ratios = sample.update_ratios
+        if updates is not None and sample.learning_rate != 0:
+            names, ratios = updates
             still = (names[index] for index in np.flatnonzero(ratios == 0))
             # Updates too small for the weights' precision are no fault once the run is over in all but name.
             done = past.fitted or (sample.learning_rate or past.peak_rate) < 0.01 * past.peak_rate
@@ -51,10 +64,19 @@ class NotLearning:
             }
             self._still_count = self._count
         if self._count % 10 == 0:
-            self._judge()
+            self._judge(sample.step, past)
         return self._finding
 
-    def _judge(self) -> None:
+    def _judge(self, step: int, past: Baselines) -> None:
+        if self._no_rate is not None:
+            count, onset = self._no_rate
+            # A log may round a small rate to 0, and then the loss still falls.
+            long = self._count - count >= self.steps * (1 if past.peak_rate else _FIRST_EPOCH)
+            if self._finding is None and long and step - onset > min(onset, _OVERRUN) and not past.falling:
+                message = f"The learning rate has been 0, or next to it, since step {onset:,}, so nothing is learnt."
+                self._finding = Finding("warning", onset, message, clues={"symptom": "rate"})
+            if self._finding is not None:
+                return
         for layers, until, symptom in (
             (self._absent, self._count - self.steps, "No gradient has reached {} since step {:,}."),
             (self._zero, self._count - self.steps, "The gradient of {} has been zero since step {:,}."),
@@ -72,3 +94,26 @@ class NotLearning:
                     self._finding = Finding("warning", onset, symptom.format(listed(stuck), onset), stuck[0])
                 return
         self._finding = None
+
+    causes: ClassVar = {
+        "cut_graph": Cause(
+            "The layer is not connected to the loss.",
+            "Look for a detach(), a no_grad block or an unused branch. If it is meant, set requires_grad_(False).",
+        ),
+        "zero_gradient": Cause(
+            "The layer is connected to the loss, but something multiplies its gradient by zero.",
+            "Look for a mask, a gate or a loss weight of zero after it, and for inputs that are all zero.",
+        ),
+    }
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        layer = evidence.incident.layer
+        if evidence.facts.get("symptom") == "rate":
+            yield "tiny_updates", ""
+        elif layer in evidence.facts.get("without_gradient", ()):
+            yield "cut_graph", f"{layer} has no gradient at all."
+        elif evidence.last_of("gradient_norm").get(layer or "") == 0:
+            yield from closed_activation(evidence)
+            yield "zero_gradient", ""
+        yield from left_out(evidence, layer)
