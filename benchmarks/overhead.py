@@ -8,6 +8,7 @@ Two processes that do the same work can differ for good, so all of that is repea
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import random
@@ -47,6 +48,7 @@ def train(pipe, workload, name, directory, warm_up):
     for _ in range(warm_up):  # on one sample, to save time
         step(inputs[:1], targets[:1])
     contender.warmed_up()
+    gc.collect()  # or the imports' objects would be charged to whoever first sets off a full collection
     while True:
         with contender.idle():
             steps = pipe.recv()
