@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_args
 
 from gradlens_otel import bounds
 from gradlens_otel.bounds import PastLimit, clipped, shown
+from gradlens_otel.catalog import Training
 from gradlens_otel.guard import logger
 from gradlens_otel.paths import absolute
 
@@ -32,7 +33,6 @@ _HINTS = {"name": "Did you mean 'run'?", "optimizer": _FOUND, "optimizers": _FOU
 # The most text in a setting. The run's name is on every series, and `deep` may list every layer.
 _CHARACTERS = {"run": bounds.NAME_CHARACTERS, "host": bounds.NAME_CHARACTERS, "deep": bounds.MOST_BYTES}
 _USUAL_CHARACTERS = 8192
-_PRECISIONS = ("float32", "tf32", "float16", "bfloat16", "float8")
 
 
 class SettingError(ValueError, TypeError):
@@ -45,6 +45,10 @@ class SettingError(ValueError, TypeError):
 def _setting(default: Any, *, secret: bool = False, **limits: Any) -> Any:
     """The limits are arguments of pydantic's `Field`, which is slow to import."""
     return field(default=default, repr=not secret, metadata=limits)
+
+
+def _choice(*values: str) -> Any:
+    return _setting(None, pattern=f"^({'|'.join(values)})$", description=f"one of {', '.join(values)}")
 
 
 @dataclass(frozen=True)
@@ -73,14 +77,16 @@ class Settings:
     deep_every: int | None = _setting(None, ge=1)
     stall_after: float | None = _setting(None, gt=0)
     handle_sigterm: bool = False
+    training: str | None = _choice(*get_args(Training))
+    objective: str | None = None
+    direction: str | None = _choice("minimize", "maximize")
+    limits: dict[Any, Any] = field(default_factory=dict)
     detectors: dict[Any, Any] = field(default_factory=dict)
     flops_per_token: float | None = _setting(None, gt=0)
     flops_per_sample: float | None = _setting(None, gt=0)
     flops_per_step: float | None = _setting(None, gt=0)
     peak_flops: float | None = _setting(None, gt=0)
-    precision: str | None = _setting(
-        None, pattern=f"^({'|'.join(_PRECISIONS)})$", description=f"one of {', '.join(_PRECISIONS)}"
-    )
+    precision: str | None = _choice("float32", "tf32", "float16", "bfloat16", "float8")
     profile: dict[Any, Any] = field(default_factory=dict)
     webhook: str | None = _setting(
         None, secret=True, pattern="^https?://", description="an address that starts with http:// or https://"

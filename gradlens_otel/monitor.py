@@ -77,7 +77,7 @@ class Monitor:
     @untraced
     def log(
         self,
-        loss: SupportsFloat | None,
+        loss: SupportsFloat | Mapping[str, SupportsFloat] | None,
         metrics: Mapping[str, SupportsFloat] | None = None,
         *,
         samples: SupportsFloat | None = None,
@@ -86,7 +86,8 @@ class Monitor:
     ) -> None:
         """End a step. Values are numbers or one-element tensors, and no device is waited for.
 
-        Steps count from 1. A resumed run passes `step`, and later calls count on from there.
+        `loss` may be a dict of named losses. Steps count from 1. A resumed run passes `step`, and later
+        calls count on from there.
         """
         session = self._session
         if session is None or not session.live:
@@ -101,6 +102,15 @@ class Monitor:
                 session.guard(session.worker.catch_up)
         if session.requests.incidents:
             self._call_back(session)
+
+    @untraced
+    def log_metrics(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Note figures that belong to no training step, such as a held-out loss or an episode's return.
+
+        They are filed under the step last logged. No step ends.
+        """
+        if (session := self._session) is not None and session.live:
+            session.collection.guard(session.collection.log_metrics, metrics)
 
     def get_stats(self) -> dict[str, Any]:
         """The figures of the step just logged. On a GPU this waits for that step, which `log` never does."""

@@ -1,5 +1,6 @@
 """What the parts of the monitor hand each other. Floats and names only, never tensors."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -7,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlens_otel.catalog import Kind, Level, Metric, Severity, State
+from gradlens_otel.catalog import Kind, Level, Metric, Severity, State, Training
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -41,6 +42,13 @@ def named(layer: str) -> str:
     return f"layer {layer}" if layer[:1].isdigit() else layer
 
 
+def total_of(losses: Mapping[str, float]) -> float:
+    """The one that is called the total, or else their sum. It is finite only if they all are."""
+    everything = sum(losses.values())
+    stated = (value for name, value in losses.items() if name.lower() in ("loss", "total", "total_loss"))
+    return next(stated, everything) if math.isfinite(everything) else everything
+
+
 class Origin(NamedTuple):
     """Where NaN or infinity first appeared in a step."""
 
@@ -67,6 +75,17 @@ class ParameterNorms(NamedTuple):
     first_bad: str | None  # the first that backward reached, of those whose gradient is not finite
 
 
+class Setup(NamedTuple):
+    """How the loop stood at an optimizer's step. It is looked at early in a run, and when the model is in eval()."""
+
+    optimizers: int  # that have stepped on the training thread, the model's and others
+    trainable: bool  # any of their parameters
+    in_eval: bool  # all that they train, though dropout or batch statistics depend on that
+    unheld: frozenset[str]  # layers that ask for a gradient and are in no optimizer
+    copies: frozenset[str]  # those of them that mirror a trained network, as a target or an average does
+    location: str | None  # the line of the step
+
+
 @dataclass(slots=True)
 class Sample:
     """One step of a live run, or one row of a log. None is "not measured"; NaN and infinity are values.
@@ -80,6 +99,12 @@ class Sample:
     learning_rate: float | None = None  # the largest of the groups
     step_seconds: float | None = None
     time: float | None = None  # on the monotonic clock; a log has none
+
+    losses: dict[str, float] | None = None  # by name, where there are several
+    custom: dict[str, float] | None = None  # the user's own metrics
+    training: Training | None = None  # the kind that a trainer, a format or the loop shows
+    annealed: bool = False  # the loss may hold a term whose weight changes, as a VAE's does
+    setup: Setup | None = None
 
     gradients: Layers | None = None  # norms of the layers that have a gradient
     without_gradient: tuple[str, ...] = ()  # trainable layers that have none
@@ -106,10 +131,15 @@ class Sample:
     wall_time: float | None = None  # of the call of log(); None for a sample from between two
     samples: float | None = None
     tokens: float | None = None
-    custom: dict[str, float] | None = None
     learning_rates: Sequence[float] = ()
     parameters: ParameterNorms | None = None  # None unless the gradient figures are the whole model's
     nonfinite: tuple[str, ...] = ()  # the sources that hold NaN or infinity
+
+    @property
+    def is_aside(self) -> bool:
+        """It holds only metrics that belong to no training step, such as an evaluation's."""
+        figures = (self.wall_time, self.loss, self.losses, self.gradient_norm, self.step_seconds)
+        return self.custom is not None and not self.skipped and figures.count(None) == len(figures)
 
 
 class Activity(NamedTuple):

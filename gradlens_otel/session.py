@@ -25,6 +25,7 @@ from gradlens_otel.collectors.signals.sampler import Sampler
 from gradlens_otel.collectors.system.liveness import Liveness
 from gradlens_otel.collectors.system.waits import Waits
 from gradlens_otel.config import Settings
+from gradlens_otel.detectors.goal import Goal
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.distributed.identity import identify
 from gradlens_otel.guard import Health
@@ -46,6 +47,7 @@ class Session:
     """Threads and hooks hold this, and never the `Monitor`, so that dropping that one can be noticed."""
 
     def __init__(self, roots: Mapping[str, nn.Module], scaler: object, settings: Settings) -> None:
+        goal = Goal(settings.training, settings.objective, settings.direction, settings.limits)
         lifecycle.close_abandoned()
         self.health = health = Health()
         self.identity = identity = identify(settings.run)
@@ -62,7 +64,7 @@ class Session:
 
         # On the worker.
         loop, liveness = self.collection.state, Liveness(self.collection.phases, hook)
-        judge = Judge(settings.detectors, stall_after=settings.stall_after, health=health)
+        judge = Judge(settings.detectors, goal=goal, stall_after=settings.stall_after, health=health)
         archive = Archive(judge, layout, settings, identity, health)
         self.judging = Judging(judge, archive, liveness, loop, requests, identity, health)
         self.store, self.history, totals = archive.keeper, History(), Totals()

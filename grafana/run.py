@@ -90,10 +90,17 @@ RUN_BOARD = Board(
                 {"group {{group}}": f"max by (group) ({of(catalog.LEARNING_RATE)})"},
             ),
             graph(
+                "Objective",
+                "The held-out loss or the reward, as the mean over ranks. Bad: it gives back what it had gained.",
+                "none",
+                {"{{name}}": f"avg by (name) ({of(catalog.OBJECTIVE)})"},
+            ),
+            graph(
                 "Your metrics",
-                "What is passed to log(), as the mean over ranks. Bad: a gap, which means NaN or infinity.",
+                "Metrics and named losses, as the mean over ranks. Bad: a gap, which means NaN or infinity.",
                 "none",
                 {"{{name}}": f"avg by (name) ({of(catalog.CUSTOM)})"},
+                width=24,
             ),
         ],
         "Throughput and memory": [

@@ -10,12 +10,13 @@ Training = Literal["supervised", "reinforcement", "adversarial"]
 
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # mildest first
 STATES: tuple[State, ...] = get_args(State)
+TRAININGS: tuple[Training, ...] = get_args(Training)
 LEVELS: tuple[Level, ...] = get_args(Level)  # best first
 
 # rise: a figure is far above its baseline. ruin: values are not finite. Both are blow-ups, of which one pages.
 # harm: it spoils the weights in another way. learning: it does not, and waits while a blow-up is open.
-# process: it says nothing of the model.
-Nature = Literal["rise", "ruin", "harm", "learning", "process"]
+# limit: the user's own, which waits for nothing. process: it says nothing of the model.
+Nature = Literal["rise", "ruin", "harm", "learning", "limit", "process"]
 
 
 class IncidentKind(NamedTuple):
@@ -31,7 +32,7 @@ class IncidentKind(NamedTuple):
     explained_by: tuple[Kind, ...] = ()  # it waits, unreported, while one of these is open
     own_past: bool = False  # its detector needs no shared baseline, so it carries on when those start again
     near_zero: bool = False  # its layer's gradient is taken apart, to see what shrinks it
-    trainings: tuple[Training, ...] = get_args(Training)  # those that it applies to
+    trainings: tuple[Training, ...] = TRAININGS  # those that it applies to
 
     @property
     def title(self) -> str:
@@ -39,6 +40,7 @@ class IncidentKind(NamedTuple):
 
 
 _PAGES: tuple[Severity, ...] = ("critical",)
+_SUPERVISED: tuple[Training, ...] = ("supervised",)
 _DECLARED = (
     IncidentKind(
         "exploding_gradients",
@@ -81,13 +83,26 @@ _DECLARED = (
         "oscillating_gradients",
         "GradlensOscillatingGradients",
         "Gradients reverse direction from step to step.",
+        trainings=_SUPERVISED,
     ),
-    IncidentKind("loss_collapse", "GradlensLossCollapse", "The loss has fallen implausibly fast."),
+    IncidentKind(
+        "loss_collapse",
+        "GradlensLossCollapse",
+        "The loss has fallen implausibly fast.",
+        trainings=_SUPERVISED,
+    ),
     IncidentKind(
         "loss_plateau",
         "GradlensLossPlateau",
         "The loss has stopped improving.",
-        explained_by=("dead_units", "vanishing_gradients", "not_learning", "oscillating_gradients"),
+        explained_by=(
+            "dead_units",
+            "vanishing_gradients",
+            "not_learning",
+            "oscillating_gradients",
+            "setup_mistake",
+        ),
+        trainings=_SUPERVISED,
     ),
     IncidentKind(
         "dead_units",
@@ -105,6 +120,29 @@ _DECLARED = (
         explained_by=("dead_units", "vanishing_gradients"),
         own_past=True,
         near_zero=True,
+    ),
+    IncidentKind("setup_mistake", "GradlensSetupMistake", "The training loop has a mistake.", own_past=True),
+    IncidentKind(
+        "overfitting",
+        "GradlensOverfitting",
+        "The held-out loss rises while the training loss falls.",
+        own_past=True,
+        trainings=_SUPERVISED,
+    ),
+    IncidentKind(
+        "objective_decline",
+        "GradlensObjectiveDecline",
+        "The objective has lost much of what it had gained.",
+        explained_by=("overfitting",),
+        own_past=True,
+    ),
+    IncidentKind(
+        "limit_crossed",
+        "GradlensLimitCrossed",
+        "A metric is past a limit that was set for it.",
+        "limit",
+        ("critical", "warning"),
+        own_past=True,
     ),
     IncidentKind(
         "slowdown",

@@ -55,7 +55,7 @@ class Histogram(Metric):
 RUN_INFO = Gauge(
     "gradlens.run.info",
     "Always 1. The labels describe this process.",
-    labels=("version", "torch_version", "host", "local_rank", "attempt", "world_size"),
+    labels=("version", "torch_version", "host", "local_rank", "attempt", "world_size", "training"),
 )
 RUN_STATE = Gauge(
     "gradlens.run.state",
@@ -115,7 +115,12 @@ PHASE_TIME = Counter(
 
 LOSS = Gauge("gradlens.loss", "Loss of the last step. Absent while not finite.")
 LEARNING_RATE = Gauge("gradlens.learning_rate", "Learning rate of each parameter group.", labels=("group",))
-CUSTOM = Gauge("gradlens.custom", "Metrics passed to log(). Absent while not finite.", labels=("name",))
+CUSTOM = Gauge(
+    "gradlens.custom",
+    "Metrics passed to log() or log_metrics(), and named losses as loss/NAME. Absent while not finite.",
+    labels=("name",),
+)
+OBJECTIVE = Gauge("gradlens.objective", "The metric that says whether the run succeeds.", labels=("name",))
 LOSS_SCALE = Gauge("gradlens.loss_scale", "The GradScaler's factor in the last step.")
 GRADIENT_NORM = Gauge(
     "gradlens.gradient.norm",

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradlens_otel.catalog import Training
 from gradlens_otel.collectors import copier as copiers
 from gradlens_otel.collectors.gradients.follower import GradientFollower
 from gradlens_otel.collectors.gradients.reading import Part
@@ -18,8 +19,10 @@ from gradlens_otel.collectors.requests import LoopState
 from gradlens_otel.collectors.signals.base import Surroundings
 from gradlens_otel.collectors.signals.sampler import Sampler
 from gradlens_otel.collectors.step import Command, Ended, Mark, Number, Rebaseline, Saved, Step
+from gradlens_otel.collectors.survey import Survey
 from gradlens_otel.collectors.tags import Tags
 from gradlens_otel.interrupts import pass_on_interrupt
+from gradlens_otel.records import total_of
 
 _MOST_COMPLAINTS = 100
 _MOST_METRICS = 1000  # names in a run
@@ -35,6 +38,8 @@ class Collection:
         self.guard = around.health.guard("throughput")
         self.phases = Phases(self.guard)
         self.step = 0
+        self.hint: Training | None = None  # the kind of training, if a trainer shows it
+        self.survey = Survey(around.hook, around.health.guard("setup"))
         self.devices: frozenset[int] = frozenset()
         self._hook, self._copier, self._requests = around.hook, around.copier, around.requests
         self._optimizers = around.optimizers
@@ -50,6 +55,7 @@ class Collection:
 
     def attach(self) -> None:
         self.gradients.attach()
+        self.survey.attach()
         self.guard(self._find_devices, None)
         self.sampler.guard(self.sampler.begin, self.gradients.layout, full=True)
 
@@ -60,11 +66,13 @@ class Collection:
 
     def detach(self) -> None:
         self.gradients.detach()
+        self.survey.detach()
         self.sampler.stop()
 
     def release(self) -> None:
         """Let go of the model, so that a closed monitor keeps no memory alive."""
         self._hook.close()
+        self.survey.release()
         self.gradients.release()
 
     def fall_silent(self) -> None:
@@ -107,13 +115,16 @@ class Collection:
         step = Step(self.step, self.phases.position.since, parts, 0, time.time(), seconds)
         # The usual types are taken here, since a call costs more than they do.
         usual = type(loss) is Tensor and copiers.on_host(loss) and not loss.ndim and loss.is_floating_point()
-        step.loss = value = loss.item() if usual else self._number("loss", loss)
+        step.loss = value = loss.item() if usual else self._loss(loss, step)
+        if (survey := self.survey).attached or (survey.module is not None and not survey.module.training):
+            step.setup = survey.guard(survey.turn, gradients.layout, loss, parts)
+        step.training, step.annealed = self.hint or survey.training, survey.annealed
         if samples is not None:
             step.samples = float(samples) if type(samples) is int else self._number("samples", samples)
         if tokens is not None:
             step.tokens = float(tokens) if type(tokens) is int else self._number("tokens", tokens)
         if metrics is not None:
-            step.custom = self._custom(metrics)
+            step.custom = self._named("metric", metrics)
         step.learning_rates = self._optimizers.rates
         if not gradients.has_read and getattr(loss, "requires_grad", False) and not gradients.guard.reason:
             message = "log() came before any backward(). Call it last, or steps show the gradients of the one before."
@@ -141,6 +152,17 @@ class Collection:
         self.hand_over(step)
         return requests.incidents is not None and (urgent or bool(step.sampled) or self._passes_limits(step))
 
+    def log_metrics(self, metrics: object) -> None:
+        if custom := self._named("metric", metrics):
+            self.hand_over(Step(self.step, time.monotonic(), (), self._copier.sent, custom=custom))
+
+    def _loss(self, loss: object, step: Step) -> Number | None:
+        if type(loss) is float or not isinstance(loss, Mapping):
+            return self._number("loss", loss)
+        step.losses = self._named("loss", loss)
+        known = {name: value for name, value in step.losses.items() if isinstance(value, float)}
+        return total_of(known) if known else None  # the worker adds those that are on a device
+
     def _passes_limits(self, step: Step) -> bool:
         limits = self._requests.limits
         if step.ticket:  # its figures are on a device
@@ -161,14 +183,14 @@ class Collection:
                 return True
         return False
 
-    def _custom(self, metrics: object) -> dict[str, Number]:
+    def _named(self, what: str, metrics: object) -> dict[str, Number]:
         custom: dict[str, Number] = {}
         if not isinstance(metrics, Mapping):
             self._ignore("metrics", TypeError(f"it must be a dict, not {type(metrics).__name__}"))
             return custom
         for given, value in metrics.items():
             if (name := self._metrics.kept.get(given) or self._metrics.admit(given)) is not None:
-                number = value if type(value) is float else self._number(f"metric {name!r}", value)
+                number = value if type(value) is float else self._number(f"{what} {name!r}", value)
                 if number is not None:
                     custom[name] = number
         return custom

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gradlens_otel.catalog import Training
 from gradlens_otel.collectors.gradients.reading import Part
 from gradlens_otel.collectors.model.soundness import Soundness
 from gradlens_otel.collectors.signals.base import Pending
-from gradlens_otel.records import Floats
+from gradlens_otel.records import Floats, Setup
 
 Number = float | Floats  # an array stands for a number that is still on its way from a device
 
@@ -18,12 +19,16 @@ class Step:
     time: float
     gradient: Sequence[Part]
     ticket: int = 0
-    wall_time: float | None = None  # None for a gradient that was applied between two calls of log()
+    wall_time: float | None = None  # None for a gradient or metrics from between two calls of log()
     seconds: float | None = None
     loss: Number | None = None
     samples: Number | None = None
     tokens: Number | None = None
     custom: dict[str, Number] | None = None
+    losses: dict[str, Number] | None = None
+    training: Training | None = None
+    annealed: bool = False
+    setup: Setup | None = None
     learning_rates: Sequence[Number] = ()
     sampled: Sequence[Pending] = ()
     new_round: bool = False  # of sampling, so that older sampled figures are out of date

@@ -21,6 +21,7 @@ class Clues(TypedDict, total=False):
     symptom: str  # which of its detector's signs showed
     origin: Origin
     phase: str
+    best_step: int  # of the objective; its own checkpoint is the one to go back to
     location: str  # a line of the user's code, which only the full message gives
 
 

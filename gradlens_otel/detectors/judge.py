@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from gradlens_otel.catalog import BLOW_UPS, KINDS, RISES, Kind
+from gradlens_otel.catalog import BLOW_UPS, KINDS, RISES, TRAININGS, Kind, Training
 from gradlens_otel.detectors.baselines.excursion import Excursion
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.recovery import Recovery
@@ -15,6 +16,7 @@ from gradlens_otel.detectors.baselines.series import LAG
 from gradlens_otel.detectors.baselines.trail import Trail
 from gradlens_otel.detectors.checkpoints import Checkpoints
 from gradlens_otel.detectors.finding import Detector, Finding, Limits
+from gradlens_otel.detectors.goal import Goal, Purpose
 from gradlens_otel.detectors.kinds.bad_resume import BadResume
 from gradlens_otel.detectors.kinds.stall import Stall
 from gradlens_otel.detectors.ledger import Ledger
@@ -22,7 +24,7 @@ from gradlens_otel.detectors.probation import Probation
 from gradlens_otel.detectors.settings import DETECTORS, thresholds
 from gradlens_otel.guard import Guard, Health
 from gradlens_otel.history.store.batch import Facts
-from gradlens_otel.records import Activity, Checkpoint, Incident, Origin, Sample
+from gradlens_otel.records import Activity, Checkpoint, Incident, Origin, Sample, total_of
 
 SETTLE = 1000  # steps after which higher gradients that do no harm, and rise no more, are the usual ones
 
@@ -37,10 +39,12 @@ class Judge:
         self,
         overrides: Mapping[str, Any] = MappingProxyType({}),
         *,
+        goal: Goal | None = None,
         stall_after: float | None = None,
         health: Health | None = None,
     ) -> None:
         self._thresholds = thresholds(overrides)
+        self.purpose = Purpose(goal or Goal())
         self._stall_on = "stall" in self._thresholds
         self._stall = Stall(**self._thresholds.pop("stall", {}))
         self._stall.fixed = stall_after
@@ -58,6 +62,14 @@ class Judge:
         self._findings: dict[Kind, Finding] = {}
         self._failing: dict[Kind, Guard] = {}
         self._start_again(tuple(self._thresholds))
+
+    @property
+    def training(self) -> Training:
+        return self.purpose.training
+
+    @property
+    def objective(self) -> str | None:
+        return None if self.purpose.objective is None else self.purpose.objective.name
 
     @property
     def stall_limit(self) -> float:
@@ -181,10 +193,19 @@ class Judge:
 
     def observe_quietly(self, sample: Sample) -> Sequence[Incident]:
         """The same, for a caller that has silenced numpy for a whole batch."""
-        if self.trail.step is not None and sample.step < self.trail.step:
-            self._rewind(sample.step)
-        self.trail.add(sample)
-        self._last, self._step = sample, sample.step
+        if sample.loss is None and sample.losses:
+            sample = replace(sample, loss=total_of(sample.losses))
+        if sample.custom is None or not sample.is_aside:
+            if self.trail.step is not None and sample.step < self.trail.step:
+                self._rewind(sample.step)
+            self.trail.add(sample)
+            self._last, self._step = sample, sample.step
+        elif sample.step > self._step:
+            self._step = sample.step
+        if self.purpose.observe(sample):  # what was found under the other kind no longer stands
+            self._renew(
+                [kind for kind in self._thresholds if kind in RISES or KINDS[kind].trainings != TRAININGS]
+            )
         past, failing = self._past, self._failing
         past.read(sample)
         self._measured = self._measured or sample.loss is not None or sample.gradient_norm is not None
@@ -230,6 +251,8 @@ class Judge:
     def rebaseline(self) -> Sequence[Incident]:
         """A planned change: open incidents end, and baselines start again."""
         waiting, self._probation = self._probation.waiting, Probation()
+        if self.purpose.objective is not None:
+            self.purpose.objective.restart()
         self._start_again(tuple(self._thresholds))
         return [*waiting, *self._update()]
 
@@ -248,16 +271,18 @@ class Judge:
             "baselines": self._past.state(),
             "ledger": self._ledger.state(with_incidents),
             "trail": self.trail.state(),
+            "purpose": self.purpose.state(),
             "probation": [one.number for one in self._probation.waiting],
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Carry on from `state()`. If that is damaged, this raises and changes nothing."""
-        past, ledger, trail = Baselines(), Ledger(), Trail()
+        past, ledger, trail = Baselines(self.purpose), Ledger(), Trail()
         step, gap = int(state["step"]), float(state["longest_gap"])
         past.restore(state["baselines"])
         ledger.restore(state["ledger"], step)
         trail.restore(state["trail"])
+        self.purpose.restore(state.get("purpose", {}))  # release 0.1 has none
         self._start_again(tuple(self._thresholds))
         self.trail = trail
         self._past, self._ledger, self._step, self._stall.longest_gap = past, ledger, step, gap
@@ -269,14 +294,20 @@ class Judge:
     def _rewind(self, step: int) -> None:
         self.trail.rewind(step)
         self.checkpoints.rewind(step)
+        if (objective := self.purpose.objective) is not None and objective.best_step >= step:
+            objective.restart()
 
     def _start_again(self, kinds: tuple[Kind, ...]) -> None:
-        self._past = Baselines()
+        self._past = Baselines(self.purpose)
         self._recovery: Recovery | None = None  # while the baselines are frozen
         self._frozen = self._since_peak = 0
-        for kind in kinds:
-            self._detectors[kind] = DETECTORS[kind](**self._thresholds[kind])
-            self._findings.pop(kind, None)
+        self._renew(kinds)
+
+    def _renew(self, kinds: Sequence[Kind]) -> None:
+        renewed = self._detectors | {kind: DETECTORS[kind](**self._thresholds[kind]) for kind in kinds}
+        apply = (kind for kind in self._thresholds if self.training in KINDS[kind].trainings)
+        self._detectors = {kind: renewed[kind] for kind in apply if kind in renewed}
+        self._findings = {kind: one for kind, one in self._findings.items() if kind not in kinds}
 
     def _learn_or_freeze(self, sample: Sample) -> None:
         """A rise lasts until its figure is back and the loss is too, or until it has proved harmless."""

@@ -12,11 +12,14 @@ from gradlens_otel.detectors.kinds.collapse import Collapse
 from gradlens_otel.detectors.kinds.dead_units import DeadUnits
 from gradlens_otel.detectors.kinds.divergence import Divergence
 from gradlens_otel.detectors.kinds.exploding import Exploding
+from gradlens_otel.detectors.kinds.limit_crossed import LimitCrossed
 from gradlens_otel.detectors.kinds.memory_growth import MemoryGrowth
 from gradlens_otel.detectors.kinds.nonfinite import NonFinite
 from gradlens_otel.detectors.kinds.not_learning import NotLearning
+from gradlens_otel.detectors.kinds.objective import ObjectiveDecline, Overfitting
 from gradlens_otel.detectors.kinds.oscillating import Oscillating
 from gradlens_otel.detectors.kinds.plateau import Plateau
+from gradlens_otel.detectors.kinds.setup_mistake import SetupMistake
 from gradlens_otel.detectors.kinds.slowdown import Slowdown
 from gradlens_otel.detectors.kinds.spike import Spike
 from gradlens_otel.detectors.kinds.stall import Stall
@@ -30,12 +33,16 @@ DETECTORS: dict[Kind, type[Any]] = {
     "exploding_gradients": Exploding,
     "loss_divergence": Divergence,
     "nonfinite": NonFinite,
+    "setup_mistake": SetupMistake,
     "dead_units": DeadUnits,
     "vanishing_gradients": Vanishing,
     "not_learning": NotLearning,
     "oscillating_gradients": Oscillating,
     "loss_collapse": Collapse,
     "loss_plateau": Plateau,
+    "overfitting": Overfitting,
+    "objective_decline": ObjectiveDecline,
+    "limit_crossed": LimitCrossed,
     "spike": Spike,
     "slowdown": Slowdown,
     "memory_growth": MemoryGrowth,

@@ -33,6 +33,7 @@ def is_outdated(incident: Incident, checkpoints: Sequence[Checkpoint]) -> bool:
 def written(incident: Incident, facts: Facts, checkpoints: Sequence[Checkpoint]) -> tuple[Incident, Facts]:
     """The incident with its message and checkpoint, and its facts with the `redacted` message, which has no path."""
     last = incident.detected_step if incident.kind in OF_THE_PROCESS else incident.step - 1
+    last = facts.get("best_step", last)
     checkpoints = () if incident.severity == "info" else checkpoints
     safe = _last_safe(checkpoints, last)
     full = redacted = facts["summary"]

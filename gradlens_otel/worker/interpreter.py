@@ -11,7 +11,7 @@ from gradlens_otel.collectors.copier import settle
 from gradlens_otel.collectors.gradients.reading import Selection
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.guard import Health
-from gradlens_otel.records import Floats, Layers, ParameterNorms, Sample
+from gradlens_otel.records import Floats, Layers, ParameterNorms, Sample, total_of
 from gradlens_otel.worker.gradient import Gradient
 from gradlens_otel.worker.origins import Tracer
 
@@ -35,7 +35,8 @@ class Interpreter:
         for _, alike in groupby(pairs, key=lambda pair: id(pair[1].selection)):
             self._read_gradients(list(alike))
         for sample, (step, gradient) in zip(samples, steps, strict=True):
-            self._tracer.trace(step, gradient, sample)
+            if step.wall_time is not None or step.custom is None:
+                self._tracer.trace(step, gradient, sample)
         return samples
 
     def _read_gradients(self, pairs: list[tuple[Sample, Gradient]]) -> None:
@@ -106,10 +107,17 @@ def _sample_of(step: Step) -> Sample:
         sample.tokens = settle(step.tokens)
     if step.custom:
         sample.custom = {name: settle(value) for name, value in step.custom.items()}
+    if step.losses:
+        sample.losses = {name: settle(value) for name, value in step.losses.items()}
+        sample.loss = total_of(sample.losses)
+        sample.custom = {f"loss/{name}": value for name, value in sample.losses.items()} | (
+            sample.custom or {}
+        )
     if step.learning_rates:
         sample.learning_rates = list(map(settle, step.learning_rates))
         sample.learning_rate = max(sample.learning_rates)
-    sample.new_round = step.new_round
+    sample.new_round, sample.setup = step.new_round, step.setup
+    sample.training, sample.annealed = step.training, step.annealed
     for pending in step.sampled:
         pending.write(sample)
     return sample

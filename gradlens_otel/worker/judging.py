@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric, State
 from gradlens_otel.collectors.phases import PAUSED, TRAIN
 from gradlens_otel.collectors.requests import Limits, LoopState, Requests
@@ -60,6 +61,7 @@ class Judging(Consumer):
         self._judge_guard = health.guard("detectors", background=True)
         self.files = CheckpointFiles(identity.world_size, self._guard)
         self._step: int | None = None
+        self._last: Sample | None = None
         self._seen = 0
         self._loop_ended = False
         self._advised_by: list[Checkpoint] = []
@@ -74,13 +76,14 @@ class Judging(Consumer):
         return len(samples), ()
 
     def add(self, samples: Sequence[Sample]) -> None:
-        self._step = samples[-1].step
+        self._last = next((one for one in reversed(samples) if not one.is_aside), self._last)
+        self._step = self._last.step if self._last else None
         self.explainer.add(samples)
         if self._suspects is not None:
             self._suspects.add(samples)
         self._seen += len(samples)
-        if self._requests.incidents is not None:
-            self._requests.limits = self._judge_guard(self._limits, samples[-1]) or Limits()
+        if self._requests.incidents is not None and self._last is not None:
+            self._requests.limits = self._judge_guard(self._limits, self._last) or Limits()
 
     def ask_for_sample(self, last: Step, samples: Sequence[Sample]) -> None:
         """On a device, the worker is the first to know of NaN."""
@@ -94,7 +97,10 @@ class Judging(Consumer):
         self._guard(self.follow_files)
 
     def series(self, now: float) -> dict[Metric, Series]:
-        return self._incidents.series(now)
+        series, objective = self._incidents.series(now), self.judge.purpose.objective
+        if objective is not None and objective.latest is not None:
+            series[catalog.OBJECTIVE] = {(objective.name,): objective.latest}
+        return series
 
     def obey(self, command: Rebaseline | Saved | Ended) -> None:
         if isinstance(command, Rebaseline):
@@ -182,6 +188,11 @@ class Judging(Consumer):
             if command.by_itself:  # so it hangs no more
                 self.note(judge.tick(now := time.monotonic(), Activity(TRAIN, False, now)))
             judge.end()
+            if unseen := judge.purpose.unseen():
+                message = (
+                    f"no metric called {unseen[0]!r} was logged, so objective or limits judged nothing by it."
+                )
+                self._judge_guard.say_once("unseen", message)
         if ruined:
             self.note(judge.weights_ruined(ruined))
 

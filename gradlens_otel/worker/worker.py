@@ -142,7 +142,9 @@ class Worker:
             state = self._judging.state
             series |= total_series(self._totals, self.inbox.totals)
         self._send(with_changes=False)
-        series |= status.run_series(self._identity, state, self._started, self._heartbeat)
+        series |= status.run_series(
+            self._identity, self._judging.judge.training, state, self._started, self._heartbeat
+        )
         series |= status.verdict_series(verdict)
         series |= status.phase_series(self._loop().position, self._ended or now)
         series |= status.health_series(self._health)

@@ -52,7 +52,7 @@ def curves(
         lost = table.steps >= reader.standing_until(attempt.number)
         for redone, piece in ((False, table.rows(~lost) if lost.any() else table), (True, table.rows(lost))):
             share = max(50, points * len(piece.steps) // total) if not mark else points
-            for name, values in _figures(piece).items():
+            for name, values in _figures(piece, reader.attempt.objective).items():
                 steps, kept = cut_down(piece.steps, values, share)
                 if len(steps):
                     sparse = outlined or len(steps) < int(measured(values).sum())
@@ -105,8 +105,9 @@ def _distance_from_usual(values: Floats) -> Floats:
     return np.where(np.isinf(values), 1e9, away)
 
 
-def _figures(table: Table) -> dict[str, Floats]:
-    metrics = [name for name in table.columns if name.startswith(METRIC)][:_MOST_METRICS]
+def _figures(table: Table, objective: str | None) -> dict[str, Floats]:
+    metrics = [name for name in table.columns if name.startswith(METRIC)]
+    metrics = sorted(metrics, key=lambda name: name != f"{METRIC}{objective}")[:_MOST_METRICS]
     shown = table.only((*_CURVES, "device_memory_bytes", *metrics))
     figures = dict(zip(shown.columns, shown.values, strict=True))
     unit = next((name for name in ("tokens", "samples") if name in table.columns), "steps")

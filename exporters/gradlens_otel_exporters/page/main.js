@@ -11,6 +11,8 @@ function showHeader({ run, attempt, restarts = [], marks = [] }, state) {
   $("about").textContent = [
     state,
     attempt.last_step != null && `step ${whole(attempt.last_step)}`,
+    attempt.training && `${attempt.training} training`,
+    attempt.objective && `judged by ${attempt.objective}`,
     attempt.world_size > 1 && `rank ${attempt.rank} of ${attempt.world_size}`,
     restarts.length && counted(restarts.length, "restart"),
     attempt.redone_steps && `${counted(attempt.redone_steps, "step")} lost to going back`,

@@ -1,17 +1,14 @@
 """Looks at the training thread from outside, once a step is overdue."""
 
-import os
-import sysconfig
 from types import FrameType
 
 from gradlens_otel.collectors.hooks.forward import ForwardHook
 from gradlens_otel.collectors.phases import PAUSED, Phases
-from gradlens_otel.collectors.system.stacks import is_ours, stack_of
+from gradlens_otel.collectors.system.stacks import location_in, stack_of
 from gradlens_otel.records import Activity
 
 _OVERDUE = 0.25  # share of the stall limit after which we look for other signs of life
 _COMPILER = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class Liveness:
@@ -45,22 +42,9 @@ class Liveness:
             progress = self._moved = now
         self._last_seen = seen
         return Activity(
-            position.phase, position.declared or compiling or training, progress, _location(frames)
+            position.phase, position.declared or compiling or training, progress, location_in(frames)
         )
 
 
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
-
-
-def _location(frames: list[FrameType]) -> str | None:
-    """The innermost line of the user's own code. Only the file's name is given, since alerts travel far."""
-    theirs = (
-        frame
-        for frame in frames
-        if not frame.f_code.co_filename.startswith((*_LIBRARIES, "<frozen")) and not is_ours(frame)
-    )
-    frame = next(theirs, frames[0] if frames else None)
-    if frame is None:
-        return None
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {frame.f_code.co_name}"

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import sysconfig
 from collections.abc import Iterator
 from itertools import accumulate, chain, islice, repeat, takewhile
 from operator import call, methodcaller
@@ -12,6 +13,7 @@ from typing import Any
 from gradlens_otel import guard
 
 _PACKAGE = os.path.dirname(guard.__file__) + os.sep
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _DEMO = f"{_PACKAGE}demo{os.sep}"
 
 
@@ -37,3 +39,16 @@ def is_ours(frame: FrameType) -> bool:
     """The demo is a user of the monitor, like any other."""
     file = frame.f_code.co_filename
     return file.startswith(_PACKAGE) and not file.startswith(_DEMO)
+
+
+def location_in(frames: list[FrameType]) -> str | None:
+    """The innermost line of the user's own code. Only the file's name is given, since alerts travel far."""
+    theirs = (
+        frame
+        for frame in frames
+        if not frame.f_code.co_filename.startswith((*_LIBRARIES, "<frozen")) and not is_ours(frame)
+    )
+    frame = next(theirs, frames[0] if frames else None)
+    if frame is None:
+        return None
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {frame.f_code.co_name}"

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradlens_otel.detectors.baselines.layers import LayerSeries
 from gradlens_otel.detectors.baselines.series import WINDOW, RunningLevels
+from gradlens_otel.detectors.goal import Purpose
 from gradlens_otel.records import Floats, Sample
 
 _ALIGNED = 0.85
@@ -26,7 +27,8 @@ _SCALARS = (
 class Baselines:
     """What is usual for the loss and the gradients, and this step's finite figures to hold against it."""
 
-    def __init__(self) -> None:
+    def __init__(self, purpose: Purpose) -> None:
+        self.purpose = purpose
         self.losses = RunningLevels()
         self.gradients = RunningLevels()
         self.layers = LayerSeries()

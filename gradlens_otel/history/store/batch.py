@@ -42,6 +42,9 @@ class Attempt:
     error_type: str | None = None  # of the exception that a failed attempt ended with
     error_message: str | None = None
     doubt: str | None = None  # why the absence of incidents proves nothing
+    training: str | None = None  # its kind; release 0.1 does not say
+    annealed: bool = False
+    objective: str | None = None
 
 
 class Past(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradlens_otel.catalog import COLUMNS, FLAGS
+from gradlens_otel.history.store.schema import METRIC
 from gradlens_otel.history.store.tables import ABSENT, Table, measured
 from gradlens_otel.records import Sample
 
@@ -23,8 +24,9 @@ def table_of(samples: Sequence[Sample]) -> Table:
 
 
 def samples_of(table: Table) -> Iterator[Sample]:
-    table = table.only(COLUMNS)
-    names = ["time" if column == "time" else COLUMNS[column] for column in table.columns]
+    metrics = [column for column in table.columns if column.startswith(METRIC)]
+    table = table.only((*COLUMNS, *metrics))
+    names = ["time" if column == "time" else COLUMNS.get(column, column) for column in table.columns]
     for part in table.pieces(4096):
         rows = zip(part.steps.tolist(), part.values.T.tolist(), measured(part.values).T.tolist(), strict=True)
         for step, values, present in rows:
@@ -33,4 +35,5 @@ def samples_of(table: Table) -> Iterator[Sample]:
                 for name, value, there in zip(names, values, present, strict=True)
                 if there
             }
-            yield Sample(int(step), **given)
+            custom = {name.removeprefix(METRIC): given.pop(name) for name in metrics if name in given}
+            yield Sample(int(step), **given, custom=custom or None)

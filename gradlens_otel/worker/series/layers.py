@@ -32,12 +32,14 @@ class LayerFigures(Consumer):
 
     def add(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
+            if sample.custom is not None and sample.is_aside:
+                continue
             self._steps += 1
+            self._gradients = sample.gradients if sample.parameters else None
             if sample.new_round:
                 self._start_round()
             if sample.layers:
                 self._add_sampled(sample.layers)
-        self._gradients = samples[-1].gradients if samples[-1].parameters else None
 
     def latest(self, field: Field) -> dict[str, float]:
         return {layer: value for layer, (value, _, _) in self._sampled.get(field, {}).items()}

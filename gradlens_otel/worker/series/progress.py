@@ -57,7 +57,7 @@ class Progress(Consumer):
         self._peaks: deque[tuple[int, float]] = deque(maxlen=PEAK_SECONDS + 1)  # one for each second
 
     def add(self, samples: Sequence[Sample]) -> None:
-        self._latest = samples[-1]
+        self._latest = next((one for one in reversed(samples) if not one.is_aside), self._latest)
         for sample in samples:
             if sample.wall_time is not None:
                 self._logged = sample
@@ -86,7 +86,7 @@ class Progress(Consumer):
             values[catalog.LOSS] = logged.loss
             rates = enumerate(logged.learning_rates[:MOST_GROUPS])
             series[catalog.LEARNING_RATE] = {(str(group),): rate for group, rate in rates}
-            series[catalog.CUSTOM] = {(name,): value for name, value in self._custom.items()}
+        series[catalog.CUSTOM] = {(name,): value for name, value in self._custom.items()}
         if (latest := self._latest) is not None:
             values[catalog.LOSS_SCALE] = latest.loss_scale
             values[catalog.GRADIENT_NORM] = latest.gradient_norm if latest.parameters else None

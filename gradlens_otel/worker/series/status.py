@@ -10,9 +10,11 @@ from gradlens_otel.guard import Health
 from gradlens_otel.records import Identity, Series, Verdict
 
 
-def run_series(identity: Identity, state: State, started: float, heartbeat: float) -> dict[Metric, Series]:
+def run_series(
+    identity: Identity, training: str, state: State, started: float, heartbeat: float
+) -> dict[Metric, Series]:
     numbers = (identity.local_rank, identity.attempt, identity.world_size)
-    info = (__version__, str(torch.__version__), identity.host, *map(str, numbers))
+    info = (__version__, str(torch.__version__), identity.host, *map(str, numbers), training)
     return {
         catalog.RUN_INFO: {info: 1},
         catalog.RUN_STATE: {(other,): int(other == state) for other in STATES},

@@ -89,8 +89,9 @@ class Archive(Consumer):
             else replace(one, gradient_norm=None, gradients=None, gradient_cosine=None)
             for one in samples
         ]
-        self._step, self._news = samples[-1].step, True
-        self.recordings.add(samples)
+        steps = [one for one in samples if one.custom is None or not one.is_aside]
+        self._step, self._news = steps[-1].step if steps else self._step, True
+        self.recordings.add(steps)
         if self._recorder is not None:
             self._recorder.add(samples)
 
@@ -125,6 +126,11 @@ class Archive(Consumer):
             recorder.end_stretch()
         progress: dict[str, Any] = {"last_step": self._step, "redone_steps": judge.trail.redone}
         progress |= {"doubt": course.doubt, "state": course.state}
+        progress |= {
+            "training": judge.training,
+            "annealed": judge.purpose.annealed,
+            "objective": judge.objective,
+        }
         if course.failure is not None:
             progress |= {"error_type": course.failure.type, "error_message": course.failure.message}
         self._state = course.state

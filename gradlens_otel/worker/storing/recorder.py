@@ -37,8 +37,21 @@ class PendingRows:
             self._mark_count += 1
             self._marks.append((self._mark_count, samples[0].step, self._coming_tags))
             self._coming_tags = None
-        self._samples += samples
-        self._marked += [self._mark_count or ABSENT] * len(samples)
+        rows = self._samples
+        for sample in samples:
+            aside = sample.custom if sample.custom and sample.is_aside else None
+            if (
+                aside
+                and rows
+                and rows[-1].step == sample.step
+                and aside.keys().isdisjoint(rows[-1].custom or ())
+            ):
+                rows[-1] = replace(
+                    rows[-1], custom=(rows[-1].custom or {}) | aside
+                )  # it joins its step's row
+            else:
+                rows.append(sample)
+        self._marked += [self._mark_count or ABSENT] * (len(rows) - len(self._marked))
         for sample in samples if self._with_layers else ():
             if (norm := sample.gradient_norm) is not None and sample.gradients is not None:
                 # Of each stretch, the step with the largest norm, so that no spike falls between two samples.

@@ -1,0 +1,186 @@
+"""Looks at how the loop is set up: which kind of training it is, and whether it can learn at all."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradlens_otel.catalog import Training
+from gradlens_otel.collectors.gradients.reading import Part
+from gradlens_otel.collectors.hooks.forward import ForwardHook
+from gradlens_otel.collectors.hooks.global_hooks import OPTIMIZER_STEP
+from gradlens_otel.collectors.hooks.internals import untraced
+from gradlens_otel.collectors.loss_graph import Form, form_of, reaches
+from gradlens_otel.collectors.model.layout import Layout, is_a
+from gradlens_otel.collectors.model.scaler import instances
+from gradlens_otel.collectors.system.stacks import location_in, stack_of
+from gradlens_otel.guard import Guard
+from gradlens_otel.records import Setup
+
+LOOKS = 12  # steps with an update, at the start and whenever the model is found in eval()
+_MOST_STEPS = 1000  # in which no optimizer steps, as when the loop applies gradients by hand
+_REST = 100  # steps between two later looks
+_RL_LIBRARIES = {"gymnasium": "Env", "gym": "Env", "gymnasium.vector": "VectorEnv", "torchrl.envs": "EnvBase"}
+_RL_LIBRARIES |= {"pettingzoo": "ParallelEnv", "dm_env": "Environment"}
+
+
+class Survey:
+    """While it is `attached`, it hears of each optimizer's step, and wants a `turn` at each `log()`.
+
+    After that it wants one only while `module`, which is trained, is in eval mode.
+    """
+
+    def __init__(self, hook: ForwardHook, guard: Guard) -> None:
+        self.guard = guard
+        self.attached = False
+        self.training: Training | None = None
+        self.annealed = False
+        self.module: nn.Module | None = None
+        self._hook = hook
+        self._layout: Layout | None = None
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._modes: tuple[bool, bool, str | None] | None = None  # at this step's updates
+        self._layers: tuple[frozenset[str], frozenset[str]] = (frozenset(), frozenset())
+        self._forms: set[Form] = set()
+        self._looks = self._steps = self._rest = 0
+        self._reading: int | None = None
+        self._several_passes = False
+
+    def attach(self) -> None:
+        self.attached, self._looks, self._steps = True, 0, 0
+        OPTIMIZER_STEP.add(self._after_optimizer)
+
+    def detach(self) -> None:
+        self.attached = False
+        OPTIMIZER_STEP.remove(self._after_optimizer)
+
+    def release(self) -> None:
+        self.module = self._layout = None
+
+    def turn(self, layout: Layout, loss: object, parts: Sequence[Part]) -> Setup | None:
+        self._layout = layout
+        if not self.attached:
+            self._rest -= 1
+            if self._rest < 0:
+                self.attach()
+            return None
+        self._steps += 1
+        losses = list(loss.values()) if isinstance(loss, Mapping) else [loss]
+        if self._steps <= 3:
+            self.see_losses(losses)
+        if parts:
+            last, self._reading = self._reading, parts[-1].reading.number
+            self._several_passes |= last is not None and self._reading - last > 1
+        modes, self._modes = self._modes, None
+        self._looks += modes is not None
+        if self._looks in (1, 2, LOOKS) and modes is not None:
+            self._layers = self._unheld(layout)
+            self.training = self.training or self._find_training(layout, losses, parts)
+        if (
+            (self._looks >= LOOKS and not (modes and modes[0]))
+            or self._looks >= 2 * LOOKS
+            or self._steps >= _MOST_STEPS
+        ):
+            self._rest = _REST
+            self.detach()
+        if modes is None:
+            return None
+        return Setup(len(self._optimizers), modes[1], modes[0], *self._layers, modes[2])
+
+    def see_losses(self, losses: Sequence[object]) -> None:
+        """For a caller that has the losses with their graphs, and logs them without."""
+        if self.attached and self._steps <= 3:
+            self._forms.add(form_of(losses))
+            self.annealed = "density" in self._forms
+            if self._forms & {"policy", "values"}:
+                self.training = "reinforcement"
+
+    @untraced
+    def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if self.attached and threading.get_ident() == self._hook.thread:
+            self.guard(self._note, optimizer)
+
+    def _note(self, optimizer: Optimizer) -> None:
+        self._optimizers.add(optimizer)
+        if (layout := self._layout) is None:
+            return
+        trained = {id(one) for one in _parameters(optimizer) if one.requires_grad}
+        modules = [module for _, module in layout.modules.values()]
+        owners = (one for one in modules if not trained.isdisjoint(map(id, one._parameters.values())))
+        first, in_eval = next(owners, None), False
+        if first is not None:
+            self.module = first
+            in_eval = not any(one.training for one in chain([first], owners)) and any(
+                map(_minds_mode, modules)
+            )
+        before = self._modes or (False, False, None)
+        location = location_in(stack_of(self._hook.thread)) if in_eval or before[2] is None else before[2]
+        self._modes = (in_eval or before[0], bool(trained) or before[1], location)
+
+    def _find_training(
+        self, layout: Layout, losses: Sequence[object], parts: Sequence[Part]
+    ) -> Training | None:
+        if "labels" in self._forms and len(self._optimizers) < 2:
+            return None
+        kinds = (getattr(sys.modules.get(name), kind, None) for name, kind in _RL_LIBRARIES.items())
+        if any(isinstance(kind, type) and instances(kind) for kind in kinds):
+            return "reinforcement"
+        held = [set(map(id, _parameters(optimizer))) for optimizer in self._optimizers]
+        others = set().union(*(ids for ids in held if ids.isdisjoint(layout.positions)))
+        ours = sum(not ids.isdisjoint(layout.positions) for ids in held)
+        # Two optimizers that share one backward pass, as Muon and AdamW do, serve one loss.
+        if ours > 1 and (self._several_passes or len({id(part.reading) for part in parts}) > 1):
+            return "adversarial"
+        if (
+            ours
+            and others
+            and "labels" not in self._forms
+            and (self._several_passes or reaches(losses, others))
+        ):
+            return "adversarial"
+        return None
+
+    def _unheld(self, layout: Layout) -> tuple[frozenset[str], frozenset[str]]:
+        names = layout.names
+        held = {id(one) for optimizer in self._optimizers for one in _parameters(optimizer)}
+        places = [i for i, one in enumerate(layout.parameters) if one.requires_grad and id(one) not in held]
+        if places:  # an optimizer may step seldom, or not yet
+            held |= {id(one) for optimizer in instances(Optimizer) for one in _parameters(optimizer)}
+            places = [place for place in places if id(layout.parameters[place]) not in held]
+        if not places:
+            return frozenset(), frozenset()
+        copies = tuple(f"{path}." for path in _copies(layout, held))
+        layers = frozenset(names.layers[names.owners[place]] for place in places)
+        return layers, frozenset(layer for layer in layers if f"{layer}.".startswith(copies))
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
+    return chain.from_iterable(group["params"] for group in vars(optimizer).get("param_groups", ()))
+
+
+def _minds_mode(module: nn.Module) -> bool:
+    """A frozen BatchNorm is in eval mode on purpose."""
+    if module.training:
+        return False
+    if is_a(module, "_BatchNorm"):
+        return any(one.requires_grad for one in module.parameters()) and bool(module.track_running_stats)
+    return is_a(module, "_DropoutNd") and bool(module.p)
+
+
+def _copies(layout: Layout, held: set[int]) -> Iterator[str]:
+    """Networks in no optimizer that are built like one that is. Numbered blocks are alike, and are no copies."""
+    shapes: dict[bool, dict[str, object]] = {True: {}, False: {}}
+    for path, module in layout.modules.values():
+        if path.count(".") < 3 and not path.rpartition(".")[2].isdigit():
+            named = list(module.named_parameters())
+            is_held = {id(one) in held for _, one in named}
+            plain = any(word in path.lower() for word in ("target", "ema", "teacher", "momentum"))
+            if is_held == {False} and plain:
+                yield path
+            elif len(is_held) == 1 and any("." in name for name, _ in named):
+                shapes[is_held.pop()][path] = [(name, one.shape) for name, one in named]
+    yield from (path for path, shape in shapes[False].items() if shape in shapes[True].values())

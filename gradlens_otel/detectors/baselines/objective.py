@@ -1,0 +1,89 @@
+"""The course of the metric that says whether the run succeeds."""
+
+import math
+from collections import deque
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+
+_LONGEST = 50  # values in a mean
+_KEPT = ("count", "first", "best", "best_step", "best_noise", "loss_at_best")
+
+
+class Objective:
+    """Values come on each step, or a dozen times in a run. So they are averaged over an eighth of those so far.
+
+    All figures are multiplied by `sign`, which makes more better.
+    """
+
+    def __init__(self, name: str, sign: int, held_out: bool) -> None:
+        self.name, self.sign, self.held_out = name, sign, held_out
+        self.latest: float | None = None  # as it was logged
+        self.version = 0  # counts the changes of `level`
+        self.restart()
+
+    def restart(self) -> None:
+        self.count = self.best_step = 0
+        self.first = self.level = self.best = -math.inf
+        self.noise = self.best_noise = math.inf  # the standard error of `level`, and of `best`
+        self.loss = self.loss_at_best = math.nan  # the training loss
+        self._values: deque[tuple[float, int]] = deque(maxlen=_LONGEST)
+        self._losses: deque[float] = deque(maxlen=_LONGEST)
+        self._due = 0
+
+    @property
+    def gain(self) -> float:
+        return self.best - self.first
+
+    @property
+    def lost(self) -> float:
+        return self.best - self.level
+
+    @property
+    def error(self) -> float:
+        """Of `lost`. A run that is over its best may have become steady, and its best was noisy all the same."""
+        return max(self.noise, self.best_noise if self.best_noise < math.inf else 0.0)
+
+    @property
+    def improving(self) -> bool:
+        """It has gained, and is about as good as it ever was."""
+        return self.count > 3 and self.gain > 3 * self.noise and self.lost < 0.2 * self.gain
+
+    def observe(self, value: float | None, step: int, loss: float | None) -> None:
+        if loss is not None and math.isfinite(loss):
+            self._losses.append(loss)
+        self.latest = self.latest if value is None else value
+        if value is None or not math.isfinite(value):
+            return
+        self._values.append((self.sign * value, step))
+        self.count += 1
+        if self.count >= self._due:
+            self._refresh()
+
+    def state(self) -> dict[str, Any]:
+        return {"name": self.name} | {name: repr(getattr(self, name)) for name in _KEPT}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name in _KEPT:
+            setattr(self, name, type(getattr(self, name))(state[name]))
+
+    def _refresh(self) -> None:
+        size = min(_LONGEST, max(1 if self.held_out else 5, self.count // 8))
+        if len(self._values) < size:
+            return
+        self._due, self.version = self.count + max(1, size // 4), self.version + 1
+        values = [value for value, _ in self._values]
+        self.level = fmean(values[-size:])
+        if len(values) > 3:  # second differences leave out the trend; their mean is twice the deviation
+            bends = np.abs(np.diff(values[-max(2 * size, 6) :], 2))
+            self.noise = float(bends.mean()) / 2 / math.sqrt(size)
+        if self._losses:
+            self.loss = median(self._losses)
+            while len(self._losses) > 1 and self.held_out:  # each evaluation has the steps since the last
+                self._losses.popleft()
+        if self.first == -math.inf:
+            self.first = self.level
+        if self.level > self.best:
+            self.best, self.best_noise, self.loss_at_best = self.level, self.noise, self.loss
+            self.best_step = max(list(self._values)[-size:])[1]

@@ -1,0 +1,100 @@
+"""objective_decline and overfitting: the metric that says whether the run succeeds has become worse."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from gradlens_otel.detectors.baselines.objective import Objective
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
+from gradlens_otel.detectors.reasons import rate_jumped
+from gradlens_otel.records import Sample
+
+_LONGEST_WAIT = 100  # values
+
+
+class _Worsening(Detector):
+    """It opens once the objective has been too far from its best for a tenth of its values."""
+
+    def __post_init__(self) -> None:
+        self._finding: Finding | None = None
+        self._version: object = None
+        self._since = 0
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        objective = past.purpose.objective
+        if objective is None or self._version == (version := (objective.name, objective.version)):
+            return self._finding
+        self._version = version
+        if self._finding is not None:
+            if not objective.count or objective.lost < self._margin(objective) / 2:
+                self._finding, self._since = None, 0
+        elif objective.count and self._applies(objective, past) and objective.lost > self._margin(objective):
+            self._since = self._since or objective.count
+            if objective.count - self._since >= min(max(1, objective.count // 10), _LONGEST_WAIT):
+                best, now = objective.sign * objective.best, objective.sign * objective.level
+                message = (
+                    f"{objective.name} was best at step {objective.best_step:,}, at {best:.4g}, and has "
+                    f"{'fallen' if now < best else 'risen'} to {now:.4g} by step {sample.step:,}"
+                    f"{self._more(objective)}."
+                )
+                self._finding = Finding("warning", objective.best_step, message, None, now, sample.step)
+                self._finding.clues["best_step"] = objective.best_step
+        else:
+            self._since = 0
+        return self._finding
+
+    def _applies(self, objective: Objective, past: Baselines) -> bool:
+        return True
+
+    def _margin(self, objective: Objective) -> float:
+        raise NotImplementedError
+
+    def _more(self, objective: Objective) -> str:
+        raise NotImplementedError
+
+
+@dataclass
+class Overfitting(_Worsening):
+    rise: float = 0.1  # share of the best value
+    deviations: float = 3.0
+
+    def _applies(self, objective: Objective, past: Baselines) -> bool:
+        fell = objective.loss < objective.loss_at_best - 0.05 * abs(objective.loss_at_best)
+        return objective.held_out and past.purpose.minimises and fell
+
+    def _margin(self, objective: Objective) -> float:
+        return max(self.rise * abs(objective.best), 0.05 * objective.gain, self.deviations * objective.noise)
+
+    def _more(self, objective: Objective) -> str:
+        return f", while the training loss fell from {objective.loss_at_best:.4g} to {objective.loss:.4g}"
+
+    causes: ClassVar = {
+        "overfitting": Cause(
+            "The model is learning its training data by heart.",
+            "Use the best step's checkpoint. To go further, add data or regularisation, or train for fewer epochs.",
+        )
+    }
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        yield "overfitting", ""
+
+
+@dataclass
+class ObjectiveDecline(_Worsening):
+    lost_share: float = 0.6  # of the gain
+    deviations: float = 5.0
+
+    def _margin(self, objective: Objective) -> float:
+        """Young policies wander, so without a clear gain most of the value itself must go."""
+        noise = self.deviations * objective.error
+        gained = objective.gain > max(noise, 0.25 * abs(objective.best))
+        return max(noise, self.lost_share * objective.gain if gained else 0.75 * abs(objective.best))
+
+    def _more(self, objective: Objective) -> str:
+        return f"; it began at {objective.sign * objective.first:.4g}"
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        yield from rate_jumped(evidence)

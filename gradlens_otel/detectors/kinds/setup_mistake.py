@@ -1,0 +1,118 @@
+"""setup_mistake: the loop itself shows that it cannot train as meant."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons, listed
+from gradlens_otel.records import Sample, Setup
+
+_SURE = 5  # looks at the loop that agree
+_WARMING = 1.1  # growth of the learning rate that starts the wait again
+
+
+@dataclass
+class SetupMistake(Detector):
+    """Each sign is keyed by the name of its cause, and holds its first step and its message."""
+
+    uncleared_steps: int = 30
+    least_update: float = 1e-6  # of the median layer's size
+    slow_steps: int = 300
+
+    def __post_init__(self) -> None:
+        self._finding: Finding | None = None
+        self._signs: dict[str, Finding] = {}
+        self._streaks: dict[str, tuple[int, int]] = {}  # length and first step
+        self._setup: Setup | None = None
+        self._rate = 0.0
+
+    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        setup = self._setup = sample.setup or self._setup
+        if setup is None:
+            return None
+        step = sample.step
+        if sample.setup is not None:
+            if self._lasts("nothing_trainable", not setup.trainable, step, _SURE):
+                self._tell("nothing_trainable", "No parameter of the optimizer has requires_grad")
+            if self._lasts(
+                "left_in_eval", setup.in_eval and past.purpose.training != "reinforcement", step, _SURE
+            ):
+                self._tell(
+                    "left_in_eval", "The model is trained in eval() mode. Call model.train() before the pass"
+                )
+        if sample.updated and (sample.gradients_kept or "gradients_not_cleared" in self._streaks):
+            # A second network's backward pass, or a layer that no optimizer holds, rightly leaves gradients.
+            kept = sample.gradients_kept and setup.optimizers == 1 and not setup.unheld
+            if self._lasts("gradients_not_cleared", kept, step, self.uncleared_steps):
+                self._tell(
+                    "gradients_not_cleared", "Gradients are never cleared. Call zero_grad() after the update"
+                )
+        if sample.layers and (updates := sample.layers.get("update_ratio")) is not None and updates.names:
+            self._judge_updates(updates.as_dict(), setup, sample, past)
+        if self._finding is None or self._finding.clues["symptom"] not in self._signs:
+            self._finding = next(iter(self._signs.values()), None)
+        return self._finding
+
+    def _judge_updates(self, ratios: dict[str, float], setup: Setup, sample: Sample, past: Baselines) -> None:
+        if sample.gradients is None:
+            return
+        norms, step = sample.gradients.as_dict(), sample.step
+        suspects = setup.unheld - setup.copies
+        left_out = [
+            name for name, ratio in ratios.items() if not ratio and name in suspects and norms.get(name)
+        ]
+        # Master weights are in an optimizer in the layers' place, and stand still only if all do.
+        proven = bool(left_out) and (sample.learning_rate is not None or setup.optimizers > 0)
+        if self._lasts("not_in_optimizer", proven, step, _SURE):
+            message = f"No optimizer holds {listed(left_out)}, so the gradient there is never applied. Add or freeze it"
+            self._tell("not_in_optimizer", message, left_out[0])
+        if not (rate := sample.learning_rate):
+            return
+        moved = [ratio for name, ratio in ratios.items() if name not in setup.unheld and norms.get(name)]
+        usual = float(np.median(moved)) if moved else np.inf
+        slow = (
+            usual < self.least_update and not (past.learning or past.falling) and rate >= 0.5 * past.peak_rate
+        )
+        if rate > _WARMING * self._rate:
+            slow, self._rate = False, rate
+        if (
+            self._lasts("tiny_updates", slow, step, 2)
+            and step - self._streaks["tiny_updates"][1] >= self.slow_steps
+        ):
+            message = f"At a learning rate of {rate:.3g}, a step changes the median layer by {usual:.0e} of its size"
+            self._tell(
+                "tiny_updates", f"{message}, and the loss does not fall. Raise the rate of the optimizer"
+            )
+
+    def _lasts(self, cause: str, shown: bool, step: int, needed: int) -> bool:
+        if not shown:
+            self._streaks.pop(cause, None)
+            self._signs.pop(cause, None)
+            return False
+        length, first = self._streaks.get(cause, (0, step))
+        self._streaks[cause] = (length + 1, first)
+        return length + 1 >= needed and cause not in self._signs
+
+    def _tell(self, cause: str, message: str, layer: str | None = None) -> None:
+        finding = self._signs[cause] = Finding("warning", self._streaks[cause][1], f"{message}.", layer)
+        finding.clues["symptom"] = cause
+        if self._setup is not None and self._setup.location:
+            finding.clues["location"] = self._setup.location
+
+    causes: ClassVar = {
+        "nothing_trainable": Cause(
+            "Every parameter is frozen.",
+            "Call requires_grad_(True) on what should learn. When loading an adapter, pass is_trainable=True.",
+        ),
+        "left_in_eval": Cause(
+            "The model trains in eval() mode, so dropout is off and batch statistics stand still.",
+            "Call model.train() after each evaluation, and after from_pretrained().",
+        ),
+    }
+
+    @staticmethod
+    def reasons(evidence: Evidence) -> Reasons:
+        yield evidence.facts["symptom"], ""
