@@ -53,6 +53,35 @@ def healthy(steps: int, seed: int) -> None:
 
 
 @main.command()
+@click.argument("names", nargs=-1)
+@click.option("--seed", default=100, type=click.IntRange(0), help="The first. Those below 100 were tuned on.")
+@click.option("--seeds", default=5, type=click.IntRange(1))
+def kinds(names: tuple[str, ...], seed: int, seeds: int) -> None:
+    """Real small runs of many kinds of training, or of those named, healthy and with a planted fault."""
+    from benchmarks.detection.kinds import TRAININGS, outcomes
+
+    if unknown := set(names) - set(TRAININGS):
+        raise click.UsageError(f"There is no kind {unknown.pop()}. There are {', '.join(TRAININGS)}.")
+    _header("Training", "Healthy runs that page", "That warn", "Faults caught", "Missed")
+    pages = warnings = misses = 0
+    for name in names or TRAININGS:
+        calm, faulty = (list(outcomes(name, range(seed, seed + seeds), healthy)) for healthy in (True, False))
+        severities = [{incident.severity for incident in one.incidents} for one in calm]
+        paged, warned = (
+            sum(severity in found for found in severities) for severity in ("critical", "warning")
+        )
+        missed = [str(one.trial.fault) for one in faulty if not one.caught]
+        _row(f"`{name}`", paged, warned, f"{seeds - len(missed)} of {seeds}", ", ".join(missed))
+        for one in calm:
+            for incident in one.incidents:
+                click.echo(f"{name}, seed {one.trial.seed}: {incident.kind}: {incident.message}", err=True)
+        pages, warnings, misses = pages + paged, warnings + warned, misses + len(missed)
+    runs = seeds * len(names or TRAININGS)
+    _row("All", pages, warnings, f"{runs - misses} of {runs}", "")
+    raise SystemExit(pages > 0 or max(warnings, misses) > runs / 10)
+
+
+@main.command()
 def speed() -> None:
     """The cost of judging a live step, and the speed of replay."""
     for layers in (10, 100, 1000):

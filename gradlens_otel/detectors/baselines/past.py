@@ -30,6 +30,7 @@ class Baselines:
     def __init__(self, purpose: Purpose) -> None:
         self.purpose = purpose
         self.losses = RunningLevels()
+        self.sizes = RunningLevels()  # of the loss, whatever its sign, where it is not what is minimised
         self.gradients = RunningLevels()
         self.layers = LayerSeries()
         self.loss: float | None = None
@@ -68,7 +69,8 @@ class Baselines:
     def fitted(self) -> bool:
         """The loss is nearly zero, where gradients and updates rightly fade away."""
         losses = self.losses
-        return bool(losses.version) and not self.negative and losses.recent_median < 0.05 * losses.start
+        low = bool(losses.version) and not self.negative and losses.recent_median < 0.05 * losses.start
+        return low and self.purpose.minimises
 
     @property
     def falling(self) -> bool:
@@ -104,6 +106,8 @@ class Baselines:
             self.losses.add(self.loss)
             if self.loss < 0:
                 self.negative = True
+            if not self.purpose.minimises:
+                self.sizes.add(abs(self.loss))
         if self.gradient is not None:
             self.gradients.add(self.gradient)
         if self.row is not None:
@@ -113,16 +117,18 @@ class Baselines:
             self._follow_levels()
 
     def forget(self, newest: int) -> None:
-        for series in (self.losses, self.gradients, self.layers):
+        for series in (self.losses, self.sizes, self.gradients, self.layers):
             series.forget(newest)
 
     def state(self) -> dict[str, Any]:
-        series = {name: getattr(self, name).state() for name in ("losses", "gradients", "layers")}
+        series = {name: getattr(self, name).state() for name in ("losses", "sizes", "gradients", "layers")}
         return series | {name: getattr(self, name) for name in _SCALARS}
 
     def restore(self, state: dict[str, Any]) -> None:
         for name in ("losses", "gradients", "layers"):
             getattr(self, name).restore(state[name])
+        if "sizes" in state:  # release 0.1 has none
+            self.sizes.restore(state["sizes"])
         for name in _SCALARS:
             setattr(self, name, type(getattr(self, name))(state[name]))
 

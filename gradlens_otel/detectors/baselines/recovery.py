@@ -19,6 +19,8 @@ class Recovery:
         self._losses: deque[float] = deque(maxlen=LOSSES)
         self._limit: float | None = None
         losses, before = past.losses, _before(trail, onset)
+        if not past.purpose.minimises:
+            return
         if losses.version:
             level, noise = losses.level, losses.high - losses.median
             if (

@@ -37,6 +37,7 @@ class RunningLevels:
         self.recent_low = 0.0  # 10th percentile and median of the newest `RECENT` values
         self.recent_median = 0.0
         self.lowest_high = float("inf")
+        self.highest_high = 0.0
         self._due = ARMED_AFTER
 
     @property
@@ -58,6 +59,7 @@ class RunningLevels:
         return vars(self) | {"values": list(self.values), "lowest_high": repr(self.lowest_high)}
 
     def restore(self, state: dict[str, Any]) -> None:
+        state = {"highest_high": state["high"]} | state  # release 0.1 has none
         vars(self).update({name: type(blank)(state[name]) for name, blank in vars(self).items()})
         self.values = [float(value) for value in self.values]
         if len(self.values) < min(self.count, ARMED_AFTER):
@@ -75,7 +77,10 @@ class RunningLevels:
 
         ordered = np.sort(window)
         self.median, self.high = ordered.item(size // 2), ordered.item(size * 9 // 10)
-        self.lowest_high = min(self.lowest_high, self.high)
+        self.lowest_high, self.highest_high = (
+            min(self.lowest_high, self.high),
+            max(self.highest_high, self.high),
+        )
         self.low = np.sort(window[: size // 2]).item(size // 40)
 
         if size >= RECENT:

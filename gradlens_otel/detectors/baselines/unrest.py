@@ -20,7 +20,7 @@ class Unrest:
 
     def observe(self, sample: Sample, past: Baselines) -> None:
         losses, step = past.losses, sample.step
-        high = losses.version and past.loss is not None and past.loss > losses.top
+        high = past.purpose.minimises and losses.version and past.loss is not None and past.loss > losses.top
         if high and (past.loss or 0) > losses.level + _LOSS_RISE * past.loss_size:
             doubted = step - 1
         elif (past.gradient or 0) > _GRADIENT_FACTOR * past.gradients.median > 0:

@@ -75,6 +75,7 @@ class BadResume(Detector):
             self._losses.append(past.loss)
             self._seen += 1
             high = statistics.median(self._losses) > (self._back if self._by_loss else self._limit)
+            high &= past.purpose.minimises
             if self._seen == _LOSSES and high and self._finding is None:
                 self._by_loss = True
                 self._open("loss", f"its loss is {self._losses[0]:.4g}, where it was {self._was:.4g}")

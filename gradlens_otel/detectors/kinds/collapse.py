@@ -24,10 +24,14 @@ class Collapse(Detector):
     def __post_init__(self) -> None:
         self._finding: Finding | None = None
         self._version = self._length = self._onset = self._calm = 0
+        self._epoch = self._epoch_began = 0
         self._limit = -math.inf
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         loss, losses, finding = past.loss, past.losses, self._finding
+        epoch = sample.custom.get("epoch", math.nan) if sample.custom else math.nan
+        if math.isfinite(epoch) and math.ceil(epoch) != self._epoch:
+            self._epoch, self._epoch_began = math.ceil(epoch), losses.count
         if loss is None:
             return finding
         if finding is not None:
@@ -40,17 +44,24 @@ class Collapse(Detector):
             return self._finding
         if losses.version != self._version and not self._length:
             self._version, self._limit = losses.version, -math.inf
-            if losses.count >= 3 * RECENT and not past.fitted:
+            if losses.count >= 3 * RECENT and not past.fitted and not past.purpose.annealed:
                 drop = max(self.fall * past.loss_size, self.deviations * losses.deviation)
                 self._limit = min(losses.median - drop, losses.low - self.fall * past.loss_size / 2)
                 if losses.low > 0 and not past.negative:  # however noisy such a loss is, it is never 0
                     self._limit = max(self._limit, math.ulp(0))
         # A lower learning rate brings the loss down at once, and so do layers that are unfrozen.
-        if loss >= self._limit or min(past.since_rate_drop, past.layers.count - past.layers.joined) < WINDOW:
+        crosses = loss < 0 < losses.start and not past.negative  # so a share of it has meant nothing
+        if (
+            crosses
+            or loss >= self._limit
+            or min(past.since_rate_drop, past.layers.count - past.layers.joined) < WINDOW
+        ):
             self._length = 0
             return None
         if not self._length:
             self._onset = sample.step
+            if self._epoch > 1 and losses.count - self._epoch_began <= 2 * self.patience and loss:
+                self._length = self.patience  # data that is seen again is easier, so this stair is not told
         self._length += 1
         # Leaving the initial plateau is the run's first success, unless it happens from one step to the next.
         on_plateau = losses.median > losses.start - 0.2 * abs(losses.start)

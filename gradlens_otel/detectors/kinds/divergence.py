@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from gradlens_otel.detectors.baselines.accumulation import piling_up
 from gradlens_otel.detectors.baselines.excursion import GROSS, Excursion
 from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.baselines.runaway import runaway_limit
 from gradlens_otel.detectors.baselines.series import LAG, RECENT, WINDOW
 from gradlens_otel.detectors.finding import Detector, Finding, Limits
 from gradlens_otel.detectors.reasons import blow_up
 from gradlens_otel.records import Sample
+
+_CLEAR = 0.1  # a first loss below this may be near zero by construction
+_WILD = 4.0  # times the first loss
 
 
 @dataclass
@@ -24,6 +28,8 @@ class Divergence(Detector):
     progress_lost: float = 0.05  # a loss of 1e-5 that becomes 1e-3 has lost nothing
     deviations: float = 6.0  # for noise that comes in runs, which ranks do not cover
     start_factor: float = 10.0  # over the very first loss, for a run that never had a baseline
+    leap_factor: float = 1e3  # over its highest usual size, for a loss that is not what is minimised
+    growth_factor: float = 1e4  # there, over its starting size
     patience: int = 5
     recovery: int = 30
 
@@ -32,14 +38,21 @@ class Divergence(Detector):
         self._version = 0
         self._limit = math.inf
         self._first: float | None = None
-        self._best_step = 0
+        self._best_step = self._bursts = 0
+        self._sunk = False  # the open finding is about the loss's size
+        self._before = math.inf  # the last loss that was not high
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         loss, high, losses = past.loss, self.high, past.losses
         if loss is None:
             return high.finding
         if high.finding is not None:
-            return high.follow(loss, sample.step, self.recovery)
+            return high.follow(abs(loss) if self._sunk else loss, sample.step, self.recovery)
+        self._sunk = not past.purpose.minimises or loss < -self.leap_factor * max(
+            1.0, abs(self._first or loss)
+        )
+        if self._sunk:
+            return self._ran_away(loss, sample.step, past)
         if losses.version != self._version:
             self._version = losses.version
             if not high.length:
@@ -52,8 +65,14 @@ class Divergence(Detector):
             self._first = loss
             self._limit = max(self.start_factor * loss, loss + 1) if loss > 0.01 else math.inf
 
-        if loss <= self._limit or (past.since_restart < WINDOW and loss < losses.start):
-            high.length = 0
+        if losses.count < WINDOW and (wild := self._never_calm(loss, sample.step, past)):
+            return wild
+        if (
+            loss <= self._limit
+            or (past.since_restart < WINDOW and loss < losses.start)
+            or self._is_planned(past)
+        ):
+            high.length, self._before = 0, loss
             return None
         high.extend(loss, sample.step, gross=loss - losses.level > GROSS * (self._limit - losses.level))
         if high.length < self._patience(past):
@@ -68,8 +87,59 @@ class Divergence(Detector):
         return high.open(message, self._limit, piling=piling_up(past, high.onset))
 
     def limits(self, past: Baselines) -> Limits:
+        if not past.purpose.minimises:
+            return Limits() if self.high.finding else Limits(self._size_limit(past))
         stale = past.losses.version != self._version and not self.high.length
         return Limits() if self.high.finding else Limits(self._jump_limit(past) if stale else self._limit)
+
+    def _size_limit(self, past: Baselines) -> float:
+        if past.purpose.minimises:
+            return self.leap_factor * max(1.0, abs(self._first or 0))
+        return runaway_limit(past.sizes, self.leap_factor, self.growth_factor)
+
+    def _ran_away(self, loss: float, step: int, past: Baselines) -> Finding | None:
+        high, limit = self.high, self._size_limit(past)
+        if abs(loss) <= limit:
+            high.length = 0
+            return None
+        high.extend(abs(loss), step, gross=abs(loss) > GROSS * limit)
+        if high.length < self.patience:
+            return None
+        start = past.losses.start if past.losses.version else past.losses.values[0]
+        return high.open(
+            f"The loss ran away from {start:.4g} at the start to {loss:.4g} by step {step:,}", limit
+        )
+
+    def _never_calm(self, loss: float, step: int, past: Baselines) -> Finding | None:
+        """A run that is wild from its first steps has no baseline worth the name, but it has its first loss."""
+        first, values, high = self._first or 0.0, past.losses.values, self.high
+        if first < _CLEAR or past.negative or loss <= _WILD * first:
+            return None
+        self._bursts += 1
+        last = [*values[-LAG + 2 :], loss]
+        climbs = (
+            not past.losses.version
+            and min(last) > _WILD * first
+            and loss > max(0.9 * max(values), 1.5 * last[0])
+        )
+        bursts = len(values) >= 100 and self._bursts > len(values) / 4 and min(values[-RECENT:]) > 0.8 * first
+        if not (climbs or bursts):
+            return None
+        onset = high.onset if high.length else step
+        high.onset, high.peak, high.peak_step = onset, max(loss, *values), step
+        message = f"The loss began at {first:.4g}, and has reached {high.peak:.4g} by step {step:,} without settling"
+        return high.open(message, _WILD * first)
+
+    def _is_planned(self, past: Baselines) -> bool:
+        """A weight that is raised over time lifts the loss gently, and not past that of an untrained model."""
+        loss, losses = past.loss or 0.0, past.losses
+        if (
+            not past.purpose.annealed
+            or not losses.version
+            or loss > losses.start + self.rise * abs(losses.start)
+        ):
+            return False
+        return loss - self._before < 2 * (self._limit - losses.level)
 
     def _patience(self, past: Baselines) -> int:
         losses = past.losses
@@ -102,6 +172,8 @@ class Divergence(Detector):
         gained = max(losses.start - best, 0.0)
         size = max(gained, self.deviations * losses.deviation) if past.negative else best
         limit = best + max(self.creep * size, self.progress_lost * gained, losses.floor_deviation)
+        if past.purpose.annealed:
+            limit = max(limit, losses.start + self.rise * abs(losses.start))
         if losses.recent_low <= limit:
             return None
         high.onset, high.peak, high.peak_step = self._best_step, max(losses.values[-RECENT:]), step

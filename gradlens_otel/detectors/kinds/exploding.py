@@ -10,6 +10,7 @@ from gradlens_otel.detectors.baselines.accumulation import GROWTH, Accumulation,
 from gradlens_otel.detectors.baselines.culprit import Culprit, WeightJumps, culprit
 from gradlens_otel.detectors.baselines.excursion import GROSS, Excursion
 from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.baselines.runaway import runaway_limit
 from gradlens_otel.detectors.baselines.series import RECENT, WINDOW
 from gradlens_otel.detectors.finding import Detector, Finding, Limits, times
 from gradlens_otel.detectors.reasons import blow_up
@@ -27,6 +28,8 @@ class Exploding(Detector):
     layer_factor: float = 30.0  # one layer is noisier than the whole
     creep_factor: float = 20.0  # over the lowest level held, or the starting one if that is higher
     layer_share: float = 1e-3  # of the usual whole norm; a smaller gradient is left alone
+    leap_factor: float = 30.0  # over the highest usual norm, where the loss is not what is minimised
+    growth_factor: float = 1e4  # over the starting norm: there, and while the loss gains by it
     patience: int = 5
     recovery: int = 30
 
@@ -55,6 +58,8 @@ class Exploding(Detector):
                 norm = math.nan if past.row is None else past.row.item(self._column)
             return high.finding if math.isnan(norm) else high.follow(norm, sample.step, self.recovery)
         self._column = None
+        if not past.purpose.minimises:
+            return self._ran_away(norm, sample, past)
 
         if past.gradients.version != self._version:
             self._version = past.gradients.version
@@ -74,6 +79,8 @@ class Exploding(Detector):
     def limits(self, past: Baselines) -> Limits:
         if self.high.finding is not None:
             return Limits()
+        if not past.purpose.minimises:
+            return Limits(gradient_norm=runaway_limit(past.gradients, self.leap_factor, self.growth_factor))
         norms, names = past.gradients, tuple(past.layers.names)
         whole = min(self.factor, GROWTH - 1) * norms.median or self._whole_limit(past)
         if past.aligned:
@@ -82,6 +89,27 @@ class Exploding(Detector):
         if past.idle:  # their gradients are never cleared, and count for nothing
             whole, limits = math.inf, np.where([name in past.idle for name in names], np.inf, limits)
         return Limits(gradient_norm=whole, layers=Layers(names, limits))
+
+    def _ran_away(self, norm: float, sample: Sample, past: Baselines) -> Finding | None:
+        norms, high = past.gradients, self.high
+        if not high.length:
+            self._limit = runaway_limit(norms, self.leap_factor, self.growth_factor)
+        if norm <= self._limit:
+            high.length = 0
+            return None
+        high.extend(norm, sample.step, gross=norm > GROSS * self._limit)
+        if high.length < self.patience:
+            return None
+        if high.lowest < self.leap_factor * norms.highest_high:
+            grown = f"Gradients ran away from {norms.start:.3g} at the start to {high.peak:.3g}"
+            return high.open(f"{grown} by step {sample.step:,}", self._limit)
+        found = self._weights.culprit if self._weights.step >= high.onset else Culprit()
+        first = self._samples[-self.patience].gradients
+        if found.layer is None and first is not None:
+            found = culprit(first, past.layers.of(first.names))
+        return self._exploded(
+            "Gradients", times(high.peak, norms.median or norms.highest_high), self._limit, found
+        )
 
     def _whole_limit(self, past: Baselines) -> float:
         norms, highest = past.gradients, past.gradient_highest
@@ -152,6 +180,10 @@ class Exploding(Detector):
         if past.gradients.recent_median <= 2 * lowest:
             self._loss_then = losses.median
         gained = losses.recent_median < self._loss_then - 0.25 * past.loss_size
+        if gained and (past.negative or past.purpose.annealed or losses.recent_median <= losses.lowest_high):
+            return (
+                max(lowest, past.gradient_early) * self.growth_factor / self.creep_factor
+            )  # a density sharpens
         excused = gained or past.fitted or past.falling or not past.learning
         return max(lowest, past.gradient_early / (1 if excused else self.factor))
 

@@ -41,11 +41,15 @@ class NonFinite(Detector):
         self._statistics: Origin | None = None  # while it is only those that are ruined
         self._gravity = (0, False, False)  # of the open finding, which only ever becomes graver
         self._scale_found = False
+        self._zeros = self._zeros_onset = 0
+        self._last_loss = math.inf
         self._scales: deque[tuple[int, float]] = deque(maxlen=20)
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         loss = sample.loss is not None and past.loss is None
         gradient = sample.gradient_norm is not None and not math.isfinite(sample.gradient_norm)
+        if sample.time is None and sample.loss is not None and (hidden := self._hidden(sample, past)):
+            return hidden
         if not (loss or gradient or sample.skipped or sample.nonfinite_weights):
             if sample.gradient_norm is not None or sample.loss is not None:
                 self._scale_found = True
@@ -83,6 +87,24 @@ class NonFinite(Detector):
             self._raise("warning" if loss or live else "info", f"{what} was NaN or infinite", live)
         if self._finding is not None:
             self._finding.worsen(max(self._streak, self._skips), sample.step)
+        return self._finding
+
+    def _hidden(self, sample: Sample, past: Baselines) -> Finding | None:
+        """Transformers' Trainer leaves NaN out of its mean, so a ruined run logs a loss of exactly 0."""
+        norm = sample.gradient_norm
+        if sample.loss != 0 or not past.purpose.minimises or (norm is not None and 0 < norm < math.inf):
+            self._zeros, self._last_loss = 0, sample.loss or self._last_loss
+            return None
+        if not self._zeros:
+            self._zeros_onset = sample.step
+        first = next(iter(past.losses.values), 0.0)
+        if norm in (0, None) and self._last_loss < max(0.02 * first, 0.01):  # it has been fitted, or rounded
+            return None
+        self._zeros += 1
+        if self._zeros < self.patience * (1 if norm is not None else 3):
+            return None
+        self._onset, self._calm = self._zeros_onset, 0
+        self._raise("critical", "The loss is logged as exactly 0, as NaN often is,", live=False)
         return self._finding
 
     @property

@@ -32,9 +32,12 @@ class NotLearning(Detector):
         self._zero: dict[str, tuple[int, int]] = {}
         self._still: dict[str, tuple[int, int]] = {}
         self._still_count = 0
+        self._unheld = self._copies = frozenset[str]()
         self._no_rate: tuple[int, int] | None = None
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        if sample.setup is not None:
+            self._unheld, self._copies = sample.setup.unheld, sample.setup.copies
         if past.gradient is None:
             return self._finding
         self._count += 1
@@ -49,18 +52,28 @@ class NotLearning(Detector):
             self._absent = {layer: self._absent.get(layer, now) for layer in self._missing}
         if past.layers.version != self._version:
             self._version = past.layers.version
-            columns = () if past.fitted else np.flatnonzero(past.layers.top == 0)
+            columns = (
+                ()
+                if past.fitted or past.purpose.training == "reinforcement"
+                else np.flatnonzero(past.layers.top == 0)
+            )
             zero = (past.layers.names[column] for column in columns)
             self._zero = {layer: self._zero.get(layer, now) for layer in zero}
         if updates is not None and sample.learning_rate != 0:
             names, ratios = updates
             still = (names[index] for index in np.flatnonzero(ratios == 0))
             # Updates too small for the weights' precision are no fault once the run is over in all but name.
-            done = past.fitted or (sample.learning_rate or past.peak_rate) < 0.01 * past.peak_rate
+            done = (
+                past.fitted
+                or past.gradient == 0
+                or (sample.learning_rate or past.peak_rate) < 0.01 * past.peak_rate
+            )
             self._still = {
                 layer: self._still.get(layer, now)
                 for layer in still
-                if layer not in self._absent and (not done or layer in self._still)
+                if layer not in self._absent
+                and layer not in self._copies
+                and (not done or layer in self._still)
             }
             self._still_count = self._count
         if self._count % 10 == 0:
@@ -78,7 +91,11 @@ class NotLearning(Detector):
             if self._finding is not None:
                 return
         for layers, until, symptom in (
-            (self._absent, self._count - self.steps, "No gradient has reached {} since step {:,}."),
+            (
+                {layer: since for layer, since in self._absent.items() if layer not in self._unheld},
+                self._count - self.steps,
+                "No gradient has reached {} since step {:,}.",
+            ),
             (self._zero, self._count - self.steps, "The gradient of {} has been zero since step {:,}."),
             (
                 {layer: since for layer, since in self._still.items() if layer not in self._zero},

@@ -10,7 +10,7 @@ from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
 from gradlens_otel.detectors.reasons import rate_jumped
 from gradlens_otel.records import Sample
 
-_LONGEST_WAIT = 100  # values
+_LONGEST_WAIT = 50  # values
 
 
 class _Worsening(Detector):

@@ -11,6 +11,8 @@ from gradlens_otel.detectors.finding import Detector, Finding, Reasons
 from gradlens_otel.history.store.tables import middle
 from gradlens_otel.records import Sample
 
+_ROWS = 40
+
 
 @dataclass
 class Plateau(Detector):
@@ -29,12 +31,16 @@ class Plateau(Detector):
         if losses.version == self._version:
             return self._finding
         self._version = losses.version
-        if losses.median < self._best - self.gain * past.loss_size or past.fitted:
+        if (
+            losses.median < self._best - self.gain * past.loss_size
+            or past.fitted
+            or (past.purpose.annealed and past.learning)
+        ):
             self._best, self._best_count, self._best_step = losses.median, losses.count, sample.step
             self._finding = None
         elif (
             self._finding is None
-            and losses.count - self._best_count >= self.steps
+            and (losses.count - self._best_count >= self.steps or self._never_learnt(sample, past))
             and sample.step >= 2 * self._best_step
             and (
                 sample.learning_rate is None
@@ -45,6 +51,19 @@ class Plateau(Detector):
             message = f"The loss has not improved on {self._best:.4g} since step {self._best_step:,}."
             self._finding = Finding("warning", self._best_step, message, None, losses.median, sample.step)
         return self._finding
+
+    def _never_learnt(self, sample: Sample, past: Baselines) -> bool:
+        """A log has a row for many steps, or for an epoch, whose mean has little noise."""
+        losses = past.losses
+        if (
+            sample.time is not None
+            or past.negative
+            or losses.count < _ROWS
+            or self._best_count > losses.count / 2
+        ):
+            return False
+        long = sample.step - self._best_step >= self.steps or losses.deviation < self.gain * losses.median
+        return long and abs(losses.recent_median - losses.start) < 4 * self.gain * losses.start
 
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:

@@ -36,7 +36,12 @@ class Vanishing(Detector):
             self._judge_layers(sample.step, past)
         norm = past.gradient
         if norm is not None:
-            solved = past.fitted or (past.loss is not None and abs(past.loss) < _NO_LOSS)
+            # A policy that has mastered its task, or has seen no reward yet, has nothing to learn from.
+            solved = (
+                past.fitted
+                or past.purpose.training == "reinforcement"
+                or (past.loss is not None and abs(past.loss) < _NO_LOSS)
+            )
             if norm < self.share * past.gradient_highest and not solved:
                 self._judge_whole(norm, sample.step, past)
             elif self._length:
