@@ -80,6 +80,7 @@ class Sample:
     learning_rate: float | None = None  # the largest of the groups
     step_seconds: float | None = None
     time: float | None = None  # on the monotonic clock; a log has none
+    losses: dict[str, float] | None = None
 
     gradients: Layers | None = None  # norms of the layers that have a gradient
     without_gradient: tuple[str, ...] = ()  # trainable layers that have none

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.detection.healthy import generate
-from gradlens_otel.cli.replay import judge_all
+from gradlens_otel.cli.replayed import of_log
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.history.logs import Log
 from gradlens_otel.records import Layers, Sample
@@ -45,8 +45,7 @@ def replay_rates() -> dict[str, float]:
             paths[name].write_text(text, encoding="utf-8")
         paths["TensorBoard"] = _write_events(Path(folder, "events"), rows)
         return {
-            name: _ROWS / _seconds(lambda path=path: judge_all(Log(path), Judge()))
-            for name, path in paths.items()
+            name: _ROWS / _seconds(lambda path=path: of_log(Log(path), Judge)) for name, path in paths.items()
         }
 
 

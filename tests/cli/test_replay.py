@@ -1,6 +1,10 @@
 import json
+import math
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -50,19 +54,81 @@ def test_the_summary_says_what_was_read_and_found(bad):
 
 def test_a_bad_file_exits_with_2_and_the_others_are_still_judged(tmp_path, bad):
     (broken := tmp_path / "broken.csv").write_text("step,loss\n1,2\n2,n/a?\n3,2\n")
-    result = replay(str(broken), str(tmp_path / "absent"), str(tmp_path), bad, "--json")
+    (empty := tmp_path / "empty").mkdir()
+    result = replay(str(broken), str(tmp_path / "absent"), str(empty), bad, "--json")
     assert (result.exit_code, found(result)) == (2, [("loss_divergence", 400)])
     first, second, third = result.stderr.splitlines()
     assert first.startswith(f'{broken}, line 3: "loss" is "n/a?", which is not a number.')
     assert "No such file" in second
-    assert "directory" in third
+    assert "found no training log" in third
 
 
-def test_a_folder_of_runs_and_a_report_as_pdf_get_a_hint(tmp_path):
+def test_a_folder_gives_each_log_and_stored_run_and_passes_over_other_files(tmp_path):
+    (deep := tmp_path / "sweep/7/version_0").mkdir(parents=True)
+    (tmp_path / ".venv").mkdir()
+    for folder in (deep, tmp_path / ".venv"):
+        write(folder / "metrics.csv", diverged())
+    shutil.copytree(
+        next(Path(__file__).parents[1].glob("history/stored/**/*.sqlite")).parent, tmp_path / "stored"
+    )
+    others = {
+        "config.json": '{"loss": "mse", "lr": 0.1}',
+        "results.json": '{\n "train_loss": 0.5\n}',
+        "sweep.csv": "loss,lr\nmse,0.1\nhuber,0.2\n",
+        "prices.csv": "item,cost\n1,2\n2,3,4\n",
+        "notes.txt": "The loss fell to 0.5 in 3 hours.\n",
+        "empty.log": "",
+    }
+    for name, content in others.items():
+        (tmp_path / name).write_text(content)
+    os.mkfifo(tmp_path / "pipe.log")
+    result = replay(str(tmp_path))
+    titles = [line.partition(":")[0] for line in result.stdout.splitlines() if not line.startswith(" ")]
+    assert (result.exit_code, titles) == (0, [str(tmp_path / "stored"), str(deep / "metrics.csv")])
+    assert "passed over 6 of its files" in result.stderr
+
+    (tmp_path / "a.jsonl").write_text('{"loss": 2}\n{oops}\n{"loss": 2}\n')
+    result = replay(str(tmp_path))
+    assert (result.exit_code, "a.jsonl, line 2" in result.stderr, "1 critical" in result.stdout) == (
+        2,
+        True,
+        True,
+    )
+
+
+def test_fail_on_sets_the_exit_status_by_the_gravest_incident(tmp_path, bad):
+    run = healthy()
+    run[300].loss = math.nan
+    paths = [write(tmp_path / "good.csv", healthy()), write(tmp_path / "mild.csv", run), bad]
+    codes = [
+        [replay(path, "--fail-on", least).exit_code for path in paths] for least in ("warning", "critical")
+    ]
+    assert codes == [[0, 1, 1], [0, 0, 1]]
+    assert replay(bad, "absent", "--fail-on", "critical").exit_code == 2
+
+
+def test_each_run_of_a_chart_is_judged_and_named(tmp_path):
+    rows = [
+        f"{a.step},{a.loss},{a.loss},{b.loss},{b.loss}\n" for a, b in zip(healthy(), diverged(), strict=True)
+    ]
+    (path := tmp_path / "chart.csv").write_text(
+        "Step,a - loss,a - loss__MIN,b - loss,b - loss__MIN\n" + "".join(rows)
+    )
+    (incident,) = map(json.loads, replay(str(path), "--json").stdout.splitlines())
+    assert (incident["run"], incident["step"]) == ("b", 400)
+    assert "run 'a': 800 rows; no incidents" in replay(str(path)).stdout
+
+
+def test_an_epoch_that_starts_again_is_a_new_run_whatever_its_loss(tmp_path):
+    rows = [f"{epoch},{start * 0.95**epoch + 0.1}\n" for start in (30, 9) for epoch in range(150)]
+    (path := tmp_path / "training.log").write_text("epoch,loss\n" + "".join(rows))
+    result = replay(str(path), "--json")
+    assert (found(result), "2 runs" in result.stderr) == ([], True)
+
+
+def test_a_report_as_pdf_gets_a_hint(tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "a/rank-0.sqlite").touch()
-    result = replay(str(tmp_path))
-    assert (result.exit_code, f"such as {tmp_path / 'a'}." in result.stderr) == (2, True)
     result = CliRunner().invoke(main, ["report", str(tmp_path / "a"), "-o", str(tmp_path / "a.pdf")])
     assert (result.exit_code, "a report is HTML" in result.stderr) == (2, True)
 

@@ -124,7 +124,7 @@ def test_the_trainers_step_beats_the_step_of_weights_and_biases(log):
     assert figures(log("_step,_runtime,train/global_step,train/loss\n0,3.2,50,2.5\n")) == [(50, 2.5, None)]
 
 
-def test_rows_marked_as_validation_are_left_out(log):
+def test_rows_marked_as_validation_give_no_training_loss(log):
     content = "step,split,loss\n1,train,2.5\n1,val,9\n2,train,2.25\n"
     assert figures(log(content)) == [(1, 2.5, None), (2, 2.25, None)]
 
@@ -148,9 +148,9 @@ def test_the_decimal_mark_can_be_given(log):
         ("", None, "empty"),
         ("step,loss\n", None, "no row has"),
         ("1,2.5\n2,2.4\n", None, "no header"),
-        ("step,val_loss\n1,2.5\n", None, 'no training loss .* "val_loss"'),
-        ("step,box_loss,cls_loss\n1,2,3\n", None, "Choose with --loss"),
-        ("Step,a - loss,b - loss\n1,2,3\n2,2,\n", None, '"a - loss", "b - loss"'),
+        ("step,accuracy\n1,0.5\n", None, 'no loss.* "accuracy"'),
+        ("step,train_loss,loss/train\n1,2,3\n", None, "Choose with --loss"),
+        ("step,box_loss,cls_loss\n1,2,3\n2,?,3\n3,2,3\n", 3, "not a number"),
         ("step,loss,loss\n1,2,3\n", 1, "more than one column"),
         ("Title\nstep,loss\n1,2\n\n2,n/a?\n3,2\n", 5, r'"loss" is "n/a\?", which is not a number'),
         ("step,loss\n1,#DIV/0!\n2,2\n", 2, "not a number"),

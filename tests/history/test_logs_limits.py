@@ -44,10 +44,10 @@ def peak():
 IDLE = {
     "blank lines": (TABLE, b"\n"),
     "comments": (LINES, b"# waiting\n"),
-    "other keys": (LINES, b'{"epoch": 1}\n'),
+    "lists": (LINES, b'{"sizes": [1, 2]}\n'),
     "a list": (b'[{"loss": 2}', b",{}"),
     "empty events": (EVENTS, record(b"")),
-    "other tags": (EVENTS, event(tag="accuracy", simple_value=1)),
+    "histograms": (EVENTS, event(tag="weights", histo={"num": 1})),
 }
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from gradlens_otel.history.logs import LINE_LIMIT, Log, LogError
@@ -29,6 +30,11 @@ SAME = {
         for n, loss, norm in ROWS
     ),
     "validation rows": LINES.replace("}\n", '}\n{"mode": "val", "step": 1, "loss": 9}\n'),
+    "lists": json.dumps(
+        {key: [entry[key] for entry in ENTRIES] for key in ENTRIES[0]} | {"val_loss": [9, 9]}, indent=1
+    ),
+    "pandas": pd.DataFrame(ENTRIES).to_json(),
+    "a list among settings": json.dumps({"config": {"sizes": [1, 2]}, "history": ENTRIES}, indent=1),
     "list": json.dumps(ENTRIES),
     "state on one line": json.dumps({"epoch": 1, "log_history": ENTRIES, "max_steps": 5}),
     "state cut short": json.dumps({"log_history": [*ENTRIES, {"step": 3001, "loss": 1}]}, indent=2)[:-20],
@@ -49,12 +55,13 @@ def test_a_figure_that_is_first_logged_late_is_read(tmp_path):
     assert figures(tmp_path / "log", content)[-1] == (2001, 2.5, 7)
 
 
-def test_trainer_state_gives_neither_evaluations_nor_the_closing_mean(tmp_path):
+def test_neither_evaluations_nor_the_closing_mean_are_the_trainers_loss(tmp_path):
     from transformers.trainer_callback import TrainerState
 
     history = [*ENTRIES[:9], {"step": 9, "eval_loss": 9.0}, *ENTRIES[9:], {"step": 3001, "train_loss": 9.0}]
     TrainerState(log_history=history).save_to_json(tmp_path / "trainer_state.json")
-    assert figures(tmp_path / "trainer_state.json") == ROWS
+    assert figures(tmp_path / "trainer_state.json") == [*ROWS, (3001, None, None)]
+    assert list(Log(tmp_path / "trainer_state.json"))[8].custom == {"eval_loss": 9.0}
 
 
 @pytest.mark.parametrize(
@@ -69,9 +76,9 @@ def test_trainer_state_gives_neither_evaluations_nor_the_closing_mean(tmp_path):
         pytest.param('{"a": "' + "x" * LINE_LIMIT + '"}\n', 1, "limit", id="long line"),
         pytest.param('{"a":' * 150_000, 1, "nested too deeply", id="deep"),
         ('{"loss": true}\n', 1, "not a number"),
-        ('{"loss": [2.5, 2.4]}\n', 1, "not a number"),
+        ('{"loss": [2.5, 2.4]}\n' * 2, 1, "not a number"),
         ('{\n "loss": 2.5\n}\n', 1, "an object a line"),
-        ('{"step": 1, "eval_loss": 2}\n', None, "no training loss"),
+        ('{"step": 1, "accuracy": 2}\n', None, "no loss"),
     ],
 )
 def test_bad_json_is_refused_with_the_cause_and_the_line(tmp_path, content, line, words):
@@ -108,8 +115,8 @@ def test_an_event_file_may_be_cut_short_but_not_damaged(tmp_path):
 
 
 def test_events_in_a_validation_folder_are_not_taken_for_training(tmp_path):
-    with pytest.raises(LogError, match="suggests validation"):
-        figures(write_events(tmp_path / "validation"))
+    first, *_ = Log(write_events(tmp_path / "validation"))
+    assert (first.loss, first.custom["val/Loss/train"]) == (None, 2.25)
 
 
 def test_without_the_extra_the_message_says_what_to_install(tmp_path, monkeypatch):

@@ -1,139 +1,96 @@
 """Which of a log's names is the step, the training loss, and so on."""
 
-import re
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Literal, TypeAlias
+from collections.abc import Collection, Mapping, Sequence
 
 from gradlens_otel.bounds import shown
 from gradlens_otel.config import suggestion
+from gradlens_otel.history.logs.names import (
+    JUDGED,
+    NAME_LIMIT,
+    NAMES_KEPT,
+    TRAINING,
+    Figure,
+    Role,
+    meaning,
+    words,
+)
 from gradlens_otel.history.logs.numbers import is_missing
 from gradlens_otel.history.logs.source import LogError, Row
 
-# Each is also the flag that names its column, but for `split`, which says whether a row is from training.
-Figure: TypeAlias = Literal["step", "loss", "grad-norm", "lr", "step-time", "split"]
-
-NAME_LIMIT = 1000  # characters; a longer name is no figure's
-_NAMES_KEPT = 10_000
-_HELD_OUT = re.compile(r"val|valid\w*|eval\w*|test\w*|dev|holdout|held|heldout|ood|[ve]loss|val\w*loss")
-_TRAINING = {"train", "training", "trn", "tr"}
-_FILLER = _TRAINING | {"trainer", "metrics", "metric", "optim", "optimizer", "charts", "stats", "inner"}
-_NOT_A_LOSS = {"scale", "scaler", "weight", "coef", "coeff", "std", "var", "min", "max", "best", "vs", "time"}
-
-# A name's words, less the filler, joined by spaces. For each figure, an earlier pattern wins.
-_PATTERNS: dict[Figure, tuple[str, ...]] = {
-    "step": (
-        r"global ?steps?",
-        r"(current |num )?(steps?|iters?|iterations?|updates?)( num| number| no| id| idx)?",
-        r"it|itr|batch( idx| num)?",
-    ),
-    "loss": (
-        r"(step |batch |iter )?(train(ing)?)?loss( step| batch| iter| value)?",
-        r"(loss(es)? )?(total|lm|reduced|global avg) loss( step)?|loss total",
-        r"(\w+ )*loss(es)?( \w+)*",
-    ),
-    "grad-norm": (
-        r"(global |total )?(l2 )?(grad(ient)?s? ?(l2 )?norm|gnorm)( total| global| l2)?( step)?",
-        r"grad 2( 0)? norm total( step)?|l2 norm grad global|total norm|norm",
-        r"(pre ?clip|unclipped) grad norm|grad norm (pre ?clip|before clip(ping)?)",
-    ),
-    "lr": (r"lr|learning ?rate", r"(lr|learning rate)( (?!momentum|weight|decay)\w+)+"),
-    "step-time": (
-        r"(step|iter|iteration|batch) (time|duration|seconds)( s| sec| seconds| ms)?",
-        r"(s|sec|secs|seconds|ms|time) per (step|iter|iteration)|(step|dt) ms",
-    ),
-    "split": (r"split|mode|phase|stage|subset|set|type|event",),
-}
-_ANY_PATTERN = re.compile("|".join(pattern for some in _PATTERNS.values() for pattern in some))
-
-
-def words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
-@lru_cache(maxsize=256)
-def is_held_out(name: str) -> bool:
-    return any(_HELD_OUT.fullmatch(word) for word in words(name))
-
-
-@lru_cache(maxsize=_NAMES_KEPT)
-def meaning(name: str) -> tuple[Figure, int] | None:
-    """The figure that a name stands for, and how far down the list of its spellings it is."""
-    run, _, metric = name.rpartition(" - ")  # Weights & Biases puts the run's name first
-    parts = [word for word in words(metric) if word not in _FILLER]
-    if not _ANY_PATTERN.fullmatch(" ".join(parts)) or is_held_out(metric) or _HELD_OUT.fullmatch(run.lower()):
-        return None
-    for figure, patterns in _PATTERNS.items():
-        for rank, pattern in enumerate(patterns):
-            if re.fullmatch(pattern, " ".join(parts)) and not _NOT_A_LOSS.intersection(
-                parts if figure == "loss" else ()
-            ):
-                return figure, rank + ("epoch" in parts)
-    return None
+OTHERS_LIMIT = 200  # figures whose names say nothing to us; an export may have one for each weight
 
 
 class WantedColumns(dict[str, bool]):
-    """Says of any name whether it may be a figure, and then chooses among those that may."""
+    """Says of any name whether it is read, and then chooses among those that may be one figure."""
 
-    def __init__(self, given: Mapping[Figure, str]) -> None:
+    def __init__(self, given: Mapping[Figure, str], metrics: Collection[str] = ()) -> None:
         super().__init__()
-        self.candidates: dict[str, tuple[Figure, int]] = {}
-        self._figures: set[Figure] = set()  # that have a candidate
-        self._given = given
+        self.candidates: dict[str, tuple[Role, int]] = {}
+        self.given, self.metrics = given, metrics
+        self._roles: set[Role] = set()  # that have a candidate
+        self._others = 0
 
     def __missing__(self, name: str) -> bool:
-        found = self.meaning(name)
-        if found is not None and len(self.candidates) < _NAMES_KEPT:
+        if (found := self.meaning(name)) is None:
+            self._others += 1
+            wanted = self._others <= OTHERS_LIMIT and len(name) <= 200
+        elif wanted := len(self.candidates) < NAMES_KEPT:
             self.candidates[name] = found
-            self._figures.add(found[0])
-        if len(self) < _NAMES_KEPT and len(name) < NAME_LIMIT:
-            self[name] = found is not None
-        return found is not None
+            self._roles.add(found[0])
+        if wanted or (len(self) < NAMES_KEPT and len(name) < NAME_LIMIT):
+            self[name] = wanted
+        return wanted
 
-    def meaning(self, name: str) -> tuple[Figure, int] | None:
-        for figure, given in self._given.items():
-            if name.casefold() == given.strip().casefold():
+    def meaning(self, name: str) -> tuple[Role, int] | None:
+        metric = name.rpartition(" - ")[2]
+        for figure, given in self.given.items():
+            if given.strip().casefold() in (name.casefold(), metric.casefold()):
                 return figure, int(name != given)
-        found = meaning(name) if len(name) <= 200 else None
-        return None if found is None or found[0] in self._given else found
+        found = meaning(name)
+        if found and (found[0] in self.given or (found[0] in ("part", "error") and "loss" in self.given)):
+            found = None
+        return found or (("score", 0) if metric in self.metrics else None)
 
-    def choose(self, figure: Figure, rows: Sequence[Row]) -> str | None:
+    def judges(self, names: Collection[str]) -> bool:
+        """Whether a run can be judged by any of these."""
+        roles = {found[0] for name in names if (found := self.meaning(name))}
+        return bool(roles & JUDGED or ("error" in roles and roles & {"step", "epoch"}))
+
+    def of(self, role: Role) -> list[str]:
+        """The best spellings first."""
+        found = self.candidates
+        return sorted((name for name in found if found[name][0] == role), key=lambda name: found[name][1])
+
+    def choose(self, role: Role, rows: Sequence[Row]) -> str | None:
         """The best name for a figure. One that is logged more often beats a summary, such as an epoch's."""
-        if figure not in self._figures:
+        if role not in self._roles:
             return None
         scores = {}
-        for name, (meant, rank) in self.candidates.items():
-            if meant == figure:
-                filled = sum(not is_missing(values.get(name)) for _, values in rows)
-                scores[name] = (not filled, rank, -filled, _TRAINING.isdisjoint(words(name)))
+        for name in self.of(role):
+            filled = sum(not is_missing(values.get(name)) for _, values in rows)
+            scores[name] = (not filled, self.candidates[name][1], -filled, TRAINING.isdisjoint(words(name)))
         best = min(scores, key=scores.__getitem__)
         rivals = [
             name
             for name, score in scores.items()
-            if score[:2] == scores[best][:2]
-            and (score == scores[best] or score[1] > 1 or _run(name) != _run(best))
-            and any(str(values.get(name)) != str(values.get(best)) for _, values in rows)
+            if score == scores[best] and any(str(row.get(name)) != str(row.get(best)) for _, row in rows)
         ]
-        if rivals and figure in ("loss", "grad-norm"):
-            raise LogError(f"{_listed([best, *rivals])} could each be the {figure}. Choose with --{figure}.")
+        if rivals and (role == "grad-norm" or (role == "loss" and scores[best][1] < 2)):
+            raise LogError(f"{_listed([best, *rivals])} could each be the {role}. Choose with --{role}.")
         return best
 
-    def check(self, chosen: Mapping[Figure, str]) -> None:
+    def check(self) -> None:
         """Raise unless all that was asked for is there, and something to judge."""
-        for figure, name in self._given.items():
-            if figure not in chosen:
+        for figure, name in self.given.items():
+            if figure not in self._roles:
                 raise LogError(
                     f"there is no column {shown(name)} for --{figure}. {suggestion(name, list(self)[:50])}"
                 )
-        if "loss" not in chosen and "grad-norm" not in chosen:
+        if not self.judges(self.candidates):
             among = f" among {_listed(list(self))}" if self else ""
             raise LogError(
-                f"found no training loss or gradient norm{among}. Name one with --loss or --grad-norm."
+                f"found no loss, gradient norm or reward{among}. Name one with --loss, --grad-norm or --objective."
             )
-
-
-def _run(name: str) -> str:
-    return name.rpartition(" - ")[0]
 
 
 def _listed(names: list[str]) -> str:

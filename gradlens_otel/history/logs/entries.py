@@ -4,15 +4,19 @@ import json
 import re
 import reprlib
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from gradlens_otel.history.logs.columns import NAME_LIMIT, WantedColumns
+from gradlens_otel.history.logs.columns import WantedColumns
+from gradlens_otel.history.logs.document import DOCUMENT_LIMIT, entries_of
+from gradlens_otel.history.logs.names import NAME_LIMIT
 from gradlens_otel.history.logs.source import LINE_LIMIT, LogError, Row, is_remark, lines, only_remarks
 
 _REMARKS = r"(?:\s|(?:#|//|```).*\n)*+"
-_START = re.compile(_REMARKS + r"(?:\{\s*[\"'}]|(?P<list>\[)\s*(?=[{\]]))")
+_START = re.compile(_REMARKS + r"(?:\{\s*[\"}]|(?P<list>\[)\s*(?=[{\]]))")
 _HISTORY = re.compile(r'"log_history"\s*:\s*\[')
+_SECOND = re.compile(r"\},?\s*\n\{")  # object of JSON Lines
 _BETWEEN = re.compile(r"[\s,]*")
 _DEPTH = 4
 _decode = json.JSONDecoder().raw_decode
@@ -32,7 +36,7 @@ class Entries:
     def __iter__(self) -> Iterator[Row]:
         start = _START.match(self._head)
         found = start if start and start["list"] else _HISTORY.search(self._head)
-        for line, entry in self._list(found.end()) if found else self._lines():
+        for line, entry in self._list(found.end()) if found else self._document() or self._lines():
             if type(entry) is not dict:
                 raise LogError('expected an object such as {"step": 1, "loss": 2.5}.', line)
             yield line, self._wanted(entry, "", _DEPTH)
@@ -43,11 +47,25 @@ class Entries:
             if type(value) is dict:
                 if depth and len(prefix) + len(key) < NAME_LIMIT:
                     values.update(self._wanted(value, f"{prefix}{key}/", depth - 1))
-            elif self._names[name := prefix + key]:
+            elif (type(value) is not list or self._names.meaning(prefix + key)) and self._names[
+                name := prefix + key
+            ]:
                 if type(value) is list and (len(value) != 1 or type(value[0]) in (list, dict)):
                     value = reprlib.repr(value)  # it is no number, and only a message needs it
                 values[name] = value[0] if type(value) is list else value
         return values
+
+    def _document(self) -> list[tuple[int, object]]:
+        """The entries of a file that is one object, which all count as being on its first line."""
+        pieces, size = [self._head], len(self._head)
+        if not _SECOND.search(self._head):
+            while size <= DOCUMENT_LIMIT and (more := next(self._rest, "")):
+                pieces.append(more)
+                size += len(more)
+            self._rest = chain(pieces[1:], self._rest)
+            with suppress(ValueError, RecursionError):
+                return [(1, entry) for entry in entries_of(json.loads("".join(pieces)), self._names)]
+        return []
 
     def _lines(self) -> Iterator[tuple[int, object]]:
         source = lines(chain([self._head], self._rest))
@@ -66,7 +84,7 @@ class Entries:
                     return
                 raise LogError(
                     f"this is not JSON ({_cause(error)}). "
-                    'Expected an object a line, a list of objects, or a "log_history".',
+                    "Expected an object a line, a list of objects, or an object with lists of figures.",
                     count,
                 ) from None
             yield count, entry

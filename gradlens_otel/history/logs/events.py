@@ -21,8 +21,8 @@ def is_events(head: bytes) -> bool:
 class Events:
     """Gives the scalars. Images and graphs are passed over without being held."""
 
-    def __init__(self, stream: io.BufferedReader, names: WantedColumns) -> None:
-        self._stream, self._names = stream, names
+    def __init__(self, stream: io.BufferedReader, names: WantedColumns, prefix: str) -> None:
+        self._stream, self._names, self._prefix = stream, names, prefix
         self.cut: int | None = None
 
     def __iter__(self) -> Iterator[Row]:
@@ -39,7 +39,8 @@ class Events:
             except DecodeError:
                 raise LogError("the event is damaged.", count) from None
             for value in (values := event.summary.value):
-                if names[tag := value.tag] and (scalar := value.simple_value or _scalar(value)) is not None:
+                scalar = value.simple_value or _scalar(value)
+                if scalar is not None and names[tag := self._prefix + value.tag]:
                     yield count, {"step": event.step, tag: scalar} if stepped else {tag: scalar}
                 else:
                     yield count, {}

@@ -1,194 +1,139 @@
 """From a log in any format to samples."""
 
 import io
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, get_args
+from typing import Any, TypeAlias
 
-from gradlens_otel.history.logs.columns import Figure, WantedColumns, is_held_out, words
+from gradlens_otel.history.logs.chart import runs_of
+from gradlens_otel.history.logs.columns import WantedColumns
+from gradlens_otel.history.logs.console import Console
 from gradlens_otel.history.logs.entries import Entries, is_json
 from gradlens_otel.history.logs.events import Events, is_events
-from gradlens_otel.history.logs.numbers import decimal_mark, number
+from gradlens_otel.history.logs.header import find_header, first_lines
+from gradlens_otel.history.logs.names import Figure, is_held_out, words
+from gradlens_otel.history.logs.numbers import is_number
+from gradlens_otel.history.logs.run import Run
 from gradlens_otel.history.logs.source import LogError, Row, chunks, lines, opened, with_values
 from gradlens_otel.history.logs.table import DelimitedLog
 from gradlens_otel.records import Sample
 
 _LOOK_AHEAD = 1000  # rows from which the columns and the decimal mark are told
 _LOOK_AHEAD_BYTES, _CELL_BYTES = 32 * 2**20, 100
-_MEASURED: tuple[Figure, ...] = ("step", "loss", "grad-norm", "lr", "step-time")
+_Source: TypeAlias = DelimitedLog | Entries | Events | Console
 
 
 class Log:
     """Iterate it once, for a sample a step. The format is told from the content, and the file is streamed.
 
-    Raises `LogError` for a file that cannot be read, or can be read in more than one way.
+    `metrics` are names to read whatever they are. Raises `LogError` for a file that cannot be read, or can be
+    read in more than one way.
     """
 
     def __init__(
-        self, path: Path, columns: Mapping[Figure, str] = MappingProxyType({}), decimal: str | None = None
+        self,
+        path: Path,
+        columns: Mapping[Figure, str] = MappingProxyType({}),
+        decimal: str | None = None,
+        metrics: Collection[str] = (),
     ) -> None:
         self.path = path
-        self.columns: dict[Figure, str] = {}
         self.unit = "line"  # what an error's number counts
         self.cut: int | None = None  # the last line, if it was cut short and left out
-        self._loss_named = "loss" in columns
-        self._names = WantedColumns(columns)
+        self.recognised = False  # as a training log, though it may be refused
+        self._names = WantedColumns(columns, metrics)
         self._decimal = decimal
-        self._marks: dict[str, str | None] = {}
 
     def __iter__(self) -> Iterator[Sample]:
+        return (sample for _, sample in self.by_run())
+
+    def by_run(self) -> Iterator[tuple[Run, Sample]]:
+        """A chart may hold several runs, whose samples take turns."""
         with opened(self.path) as stream:
             source = self._source(stream)
             rows = with_values(source, stream)
-            ahead = _look_ahead(rows)
-            self._choose(ahead)
-            if isinstance(source, DelimitedLog):
-                self._names.check(self.columns)
-                source.check(self.columns.values())
-                self._find_marks(ahead, source.separator)
-            self._check_order(ahead)
-            judged = False
-            for sample in self._samples(chain(ahead, rows), source):
-                judged = judged or sample.loss is not None or sample.gradient_norm is not None
-                yield sample
-        self._names.check(self.columns)
-        if not judged:
-            raise LogError("no row has a training loss or a gradient norm.")
+            ahead = self._look_ahead(rows)
+            runs = self._runs(source, ahead)
+            for line, values in chain(ahead, rows):
+                cut = line == source.cut
+                try:
+                    for run, own in runs:
+                        for sample in run.add(line, values if own is None else _renamed(values, own), cut):
+                            yield run, sample
+                except LogError:
+                    if not cut:
+                        raise
+                    break
+                if cut:
+                    source.cut = None  # it only lacks its line end
+            self.cut = source.cut
+            for run, _ in runs:
+                yield from ((run, sample) for sample in run.end())
+        self._names.check()
+        if not any(run.judged for run, _ in runs):
+            raise LogError("no row has a loss, a gradient norm or a reward.")
 
-    def _source(self, stream: io.BufferedReader) -> DelimitedLog | Entries | Events:
+    def _source(self, stream: io.BufferedReader) -> _Source:
+        names = self._names
         if is_events(stream.peek(64)):
             self.unit = "event"
             # Keras and `add_scalars` give both losses one tag, and tell them apart by folder.
             folder = self.path.absolute().parent.name
             rest = [word for word in words(folder) if word not in ("loss", "losses")]
-            if len(rest) == 1 and is_held_out(folder) and not self._loss_named:
-                raise LogError(
-                    f'the folder "{folder}" suggests validation. To judge it even so, give --loss.'
-                )
-            return Events(stream, self._names)
+            held_out = len(rest) == 1 and is_held_out(folder) and "loss" not in names.given
+            return Events(stream, names, "val/" * held_out)
         pieces = chunks(stream)
-        head = next(pieces, "")
-        if not head.strip():
+        start = next(pieces, "")
+        if not start.strip():
             raise LogError("the file is empty.")
-        if is_json(head):
-            return Entries(head, pieces, self._names)
-        return DelimitedLog(lines(chain([head], pieces)), self._names)
+        if is_json(start):
+            return Entries(start, pieces, names)
+        head = first_lines(rest_of := lines(chain([start], pieces)))
+        header = find_header(head, names, self.path.name)
+        if header is None or not names.judges(header.names):
+            return Console(chain(head, rest_of), names, header)
+        self.recognised = True
+        return DelimitedLog(header, chain(head[header.line :], rest_of), names)
 
-    def _choose(self, rows: list[Row]) -> None:
-        for figure in get_args(Figure):
-            if figure not in self.columns and (name := self._names.choose(figure, rows)) is not None:
-                self.columns[figure] = name
-
-    def _find_marks(self, rows: list[Row], separator: str) -> None:
-        cells = {name: [values[name] for _, values in rows] for name in self.columns.values()}
-        usual = decimal_mark(chain(*cells.values()))
-        if usual is None and separator == ";":
-            losses = cells.get(self.columns.get("loss", ""), ())
-            usual = "," if any("," in cell for cell in losses) else None
-        self._marks = {name: self._decimal or decimal_mark(cells[name]) or usual for name in cells}
-
-    def _check_order(self, rows: list[Row]) -> None:
-        name = self.columns.get("step")
-        if name is None or len(rows) < 4:
-            return
-        read = self._reader(name)
-        steps = [step for line, values in rows[:-1] if (step := read(values.get(name), line)) is not None]
-        if len(set(steps)) > 2 and steps == sorted(steps, reverse=True):
-            raise LogError(f'"{name}" runs backwards. Sort the rows, oldest first.', rows[1][0])
-
-    def _reader(self, name: str) -> Callable[[Any, int], float | None]:
-        mark = self._marks.get(name, self._decimal)
-        commas = mark == ","
-
-        def read(value: Any, line: int) -> float | None:
-            if value is None or value == "":
-                return None
-            try:
-                if not commas:
-                    if value is not True and value is not False:
-                        return float(value)
-                elif "." not in value:
-                    return float(value.replace(",", "."))
-            except (ValueError, TypeError, OverflowError):
-                pass
-            try:
-                return number(value, mark)
-            except ValueError as error:
-                raise LogError(f'"{name}" is "{str(value)[:40]}", {error}', line) from None
-
-        return read
-
-    def _samples(self, rows: Iterator[Row], source: DelimitedLog | Entries | Events) -> Iterator[Sample]:
-        """Rows of one step that hold different figures are one sample."""
-        held: Sample | None = None
-        step, known, candidates = 0, -1, self._names.candidates
-        for line, values in rows:
-            if len(candidates) != known:  # JSON and events can bring a new name at any time
-                known = len(candidates)
-                self._choose([(line, values)])
-                names = [self.columns.get(figure, "") for figure in _MEASURED]
-                step_name, loss_name, norm_name, rate_name, time_name = names
-                read_step, read_loss, read_norm, read_rate, read_time = map(self._reader, names)
-                split, per_second = self.columns.get("split"), 1000 if "ms" in words(time_name) else 1
-            get = values.get
-            if split and isinstance(part := get(split), str) and is_held_out(part[:40]):
-                continue
-            try:
-                loss, norm = read_loss(get(loss_name), line), read_norm(get(norm_name), line)
-                rate, seconds = read_rate(get(rate_name), line), read_time(get(time_name), line)
-                if loss is None and norm is None and rate is None and seconds is None:
-                    continue
-                if not step_name:
-                    step += 1
-                elif (given := read_step(get(step_name), line)) is not None:
-                    if not (math.isfinite(given) and given.is_integer()):
-                        raise LogError(f'"{step_name}" is {given}, which is not a whole number.', line)
-                    if abs(given) > 2**63:
-                        raise LogError(f'"{step_name}" is {given}, which is too large for a step.', line)
-                    if given < step and line == source.cut:
-                        raise LogError("cut short")
-                    step = int(given)
-            except LogError:
-                if line != source.cut:
-                    raise
+    def _look_ahead(self, rows: Iterator[Row]) -> list[Row]:
+        ahead, size, names = [], 0, self._names
+        numbers: set[str] = set()
+        for row in rows:
+            ahead.append(row)
+            if not names.judges(numbers):
+                numbers |= {name for name in row[1].keys() & names.candidates if is_number(str(row[1][name]))}
+                self.recognised |= names.judges(numbers)
+            size += sum(_CELL_BYTES + len(name) + len(str(value)) for name, value in row[1].items())
+            if len(ahead) == _LOOK_AHEAD or size > _LOOK_AHEAD_BYTES:
                 break
-            if line == source.cut:
-                source.cut = None  # it only lacks its line end
-            sample = Sample(step, loss, norm, rate, seconds and seconds / per_second)
-            if held is not None:
-                if held.step == step and _merged(held, sample):
-                    continue
-                yield held
-            held = sample
-        self.cut = source.cut
-        if held is not None:
-            yield held
+        self.recognised = names.judges(numbers)  # a table of settings may have "mse" for its loss
+        return ahead
+
+    def _runs(self, source: _Source, ahead: list[Row]) -> list[tuple[Run, dict[str, str] | None]]:
+        names, separator = self._names, None
+        if isinstance(source, DelimitedLog):
+            names.check()
+            separator = source.header.separator
+            runs: list[tuple[Run, dict[str, str] | None]] = []
+            given = {figure: name.rpartition(" - ")[2] for figure, name in names.given.items()}
+            for name, own in runs_of(source.header.names, names).items():
+                run = Run(name, WantedColumns(given, names.metrics), self._decimal)
+                own = {
+                    column: figure for column, figure in own.items() if names[column] and run.names[figure]
+                }
+                run.prepare([(line, _renamed(values, own)) for line, values in ahead], separator)
+                runs.append((run, own))
+            if runs:
+                source.check(column for _, own in runs for column in own or ())
+                return runs
+        run = Run(None, names, self._decimal)
+        run.prepare(ahead, separator)
+        if isinstance(source, DelimitedLog):
+            source.check([run.columns.get("loss", ""), run.columns.get("grad-norm", ""), *run.parts])
+        return [(run, None)]
 
 
-def _look_ahead(rows: Iterator[Row]) -> list[Row]:
-    ahead, size = [], 0
-    for row in rows:
-        ahead.append(row)
-        size += sum(_CELL_BYTES + len(name) + len(str(value)) for name, value in row[1].items())
-        if len(ahead) == _LOOK_AHEAD or size > _LOOK_AHEAD_BYTES:
-            break
-    return ahead
-
-
-def _merged(held: Sample, new: Sample) -> bool:
-    if new.loss is not None:
-        if held.loss is not None:
-            return False
-        held.loss = new.loss
-    if new.gradient_norm is not None:
-        if held.gradient_norm is not None and new.loss is None:
-            return False
-        held.gradient_norm = new.gradient_norm
-    if new.learning_rate is not None:
-        held.learning_rate = new.learning_rate
-    if new.step_seconds is not None:
-        held.step_seconds = new.step_seconds
-    return True
+def _renamed(values: dict[str, Any], own: dict[str, str]) -> dict[str, Any]:
+    return {figure: values[column] for column, figure in own.items() if values[column]}

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-_MISSING = {"", "-", "--", "n/a", "#n/a", "na", "<na>", "none", "null"}
+_MISSING = {"", "-", "--", "n/a", "#n/a", "na", "<na>", "none", "null", "no log"}
 _WRAPPED = re.compile(r"(?:tensor|array|np\.float\d+)\(\[?(.*?)\]?(?:, \w+=.*)?\)", re.IGNORECASE)
 _GAPS = re.compile(r"(?<=\d)[\s'\u2019\ufffd](?=\d{3}(?!\d))")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}

@@ -23,7 +23,8 @@ _CHUNK, _HEAD = 2**16, 4096
 Row: TypeAlias = tuple[int, dict[str, Any]]
 
 # Figures are ASCII in every 8-bit encoding, so a wrong one of those can only garble a title.
-_ENCODINGS = ("utf_16_le", "utf_16_be", "cp1252", "latin_1")
+_NARROW = ("cp1252", "latin_1")
+_WIDE = ("utf_16_le", "utf_16_be", *_NARROW)
 _FOREIGN = {
     b"PK\x03\x04": "a workbook, a checkpoint or another zip archive. Save the log as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the log as CSV",
@@ -108,7 +109,8 @@ def chunks(stream: io.BufferedReader) -> Iterator[str]:
     head = head[: len(head) - len(head) % 4]
     while not head[-1:].isascii():  # it must not end inside a character
         head = head[:-4]
-    text = io.TextIOWrapper(stream, encoding_of(head, _ENCODINGS), errors="replace")
+    # Text that repeats itself can pass for UTF-16, which without a mark always has zeros among its figures.
+    text = io.TextIOWrapper(stream, encoding_of(head, _WIDE if b"\0" in head else _NARROW), errors="replace")
     try:
         if "\0" in (first := text.read(_CHUNK))[:512].rstrip("\0"):
             raise LogError("this is neither text nor a TensorBoard event file.")

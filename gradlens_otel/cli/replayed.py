@@ -1,0 +1,75 @@
+"""A log or a stored run, put before a judge."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gradlens_otel.detectors.baselines.series import ARMED_AFTER
+from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.history.logs import MEASURED, Log, Restarts, Run
+from gradlens_otel.history.store.reader import Reader, locate
+from gradlens_otel.history.store.samples import samples_of
+from gradlens_otel.history.store.schema import STEPS
+
+
+@dataclass
+class Replayed:
+    judge: Judge
+    name: str | None = None  # of a run among the several in a chart
+    rows: int = 0
+    sources: str = ""  # what was read
+    notes: list[str] = field(default_factory=list)
+
+
+def of_stored(folder: Path, judge: Judge) -> Replayed:
+    reader = Reader(locate(folder))
+    parts, thinned = reader.parts(STEPS, thinned=False), reader.thinned_until()
+    for place, (attempt, table) in enumerate(parts):
+        if place:
+            judge.resume(judge.state(), int(table.steps[0]), attempt.counts_on)
+        for sample in samples_of(table):
+            judge.observe(sample)
+    rows = sum(len(table.steps) for _, table in parts)
+    replayed = Replayed(judge, None, rows, "the stored whole-model figures, and none of the layers'")
+    if thinned is not None:
+        replayed.notes.append(f"steps up to {thinned:,} were thinned to their extremes, and are left out.")
+    return replayed
+
+
+def of_log(log: Log, new_judge: Callable[[], Judge]) -> list[Replayed]:
+    runs: dict[Run, tuple[Replayed, Restarts]] = {}
+    for run, sample in log.by_run():
+        if run not in runs:
+            runs[run] = Replayed(new_judge(), run.name), Restarts()
+        replayed, restarts = runs[run]
+        replayed.rows += 1
+        if restarts.begins(sample):
+            replayed.judge.rebaseline()
+        replayed.judge.observe(sample)
+    for run, (replayed, restarts) in runs.items():
+        replayed.sources, notes = _sources(run), replayed.notes
+        if replayed.rows <= ARMED_AFTER:
+            notes.append(f"has too few rows to judge a rise or a fall: a baseline takes {ARMED_AFTER}.")
+        if log.cut:
+            notes.append(f"{log.unit} {log.cut} is cut short, and was left out.")
+        if restarts.count:
+            notes.append(
+                f"holds {restarts.count + 1} runs that start from the first step; each has its own baseline."
+            )
+        if run.steps.counted_on:
+            notes.append("its steps start again with each epoch, and are counted on from the first.")
+        if run.blanks.first is not None:
+            notes.append(
+                f"the loss is empty from step {run.blanks.first:,} on, which is how pandas saves NaN."
+            )
+    return [replayed for run, (replayed, _) in runs.items() if run.judged]
+
+
+def _sources(run: Run) -> str:
+    read = [f'{figure} from "{run.columns[figure]}"' for figure in MEASURED if figure in run.columns]
+    if run.parts and "loss" not in run.columns:
+        parts = ", ".join(f'"{name}"' for name in run.parts[:8]) + ", ..." * (len(run.parts) > 8)
+        read.append(f"{'loss as the sum of' if run.summed else 'losses from'} {parts}")
+    if scores := run.names.of("score"):
+        read.append(f'also "{scores[0]}"' + f" and {len(scores) - 1} more" * (len(scores) > 1))
+    return ", ".join(read) + ("" if "step" in run.columns else "; steps are row numbers")

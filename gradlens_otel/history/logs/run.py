@@ -1,0 +1,212 @@
+"""From the rows of one run to samples."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+from gradlens_otel.history.logs.blanks import Blanks
+from gradlens_otel.history.logs.cells import Cells
+from gradlens_otel.history.logs.columns import WantedColumns
+from gradlens_otel.history.logs.names import Role, is_held_out, term, words
+from gradlens_otel.history.logs.numbers import is_missing
+from gradlens_otel.history.logs.source import LogError, Row
+from gradlens_otel.history.logs.steps import Steps
+from gradlens_otel.records import Sample
+
+MEASURED: tuple[Role, ...] = ("step", "loss", "grad-norm", "lr", "step-time")
+_CHOSEN: tuple[Role, ...] = (*MEASURED, "epoch", "split", "scale", "skips")
+
+
+class Run:
+    """Rows of one step that hold different figures are one sample."""
+
+    def __init__(self, name: str | None, names: WantedColumns, decimal: str | None) -> None:
+        self.name, self.names = name, names
+        self.columns: dict[Role, str] = {}
+        self.parts: list[str] = []  # several losses
+        self.summed = False  # and the loss is their sum
+        self.judged = False
+        self.steps, self.blanks = Steps(), Blanks()
+        self._cells = Cells(decimal)
+        self._held: Sample | None = None
+        self._empty = False  # the held sample's loss is an empty cell
+        self._counted = False  # the step's column is only a counter, and may hold anything
+        self._last_step: int | None = None
+        self._known = -1
+
+    def prepare(self, rows: Sequence[Row], separator: str | None) -> None:
+        """Choose the columns by the first rows."""
+        self._choose(rows)
+        if separator is not None:
+            losses = [*self.parts, *self.names.of("score")[:5], self.columns.get("loss", "")]
+            self._cells.find_marks(rows, {*self.columns.values(), *losses}, losses, separator)
+        if "step" not in self.columns and (name := self._counter(rows)):
+            self.columns["step"], self._counted = name, True
+        read = self._cells[name := self.columns.get("step", "")]
+        steps = [step for line, values in rows[:-1] if (step := read(values.get(name), line)) is not None]
+        if len(set(steps)) > 2 and steps == sorted(steps, reverse=True):
+            raise LogError(f'"{name}" runs backwards. Sort the rows, oldest first.', rows[1][0])
+        self.blanks.sparse = self.name is not None or "_step" in self.names  # W&B spells NaN out
+
+    def add(self, line: int, values: dict[str, Any], cut: bool) -> Sequence[Sample]:
+        """The samples that this row completes. If it raises for a line that is `cut`, nothing has changed."""
+        if len(self.names.candidates) != self._known:  # JSON and events can bring a new name at any time
+            self._choose([(line, values)])
+            self._bind()
+        get = values.get
+        step_name, loss_name, norm_name, rate_name, time_name, epoch_name, split = self._bound
+        read_step, read_loss, read_norm, read_rate, read_time = self._readers
+        if split and isinstance(part := get(split), str) and is_held_out(part[:40]):
+            own = (step_name, epoch_name)
+            values = {name if name in own else f"val/{name}": value for name, value in values.items()}
+            get = values.get
+        loss, norm = read_loss(get(loss_name), line), read_norm(get(norm_name), line)
+        rate, seconds = read_rate(get(rate_name), line), read_time(get(time_name), line)
+        given = read_step(get(step_name), line)
+        sample = Sample(0, loss, norm, rate, seconds and seconds / self._per_second)
+        epoch = self._cells[epoch_name](get(epoch_name), line) if epoch_name else None
+        if not values.keys() <= self._taken:
+            self._read_others(sample, values, line)
+        empty = loss is None and get(loss_name, 0) in ("", None)
+        trained = loss is not None or norm is not None or sample.losses is not None
+        if not (trained or empty or sample.custom or rate is not None or seconds is not None):
+            return ()
+        steps = self.steps
+        if given is not None and (count := self._whole(given, line)) is not None:
+            if cut and count < steps.now:
+                raise LogError("cut short")
+            if trained or (empty and not self.blanks.sparse):
+                steps.of_training(count, epoch)
+            elif not steps.of_other(count, next(iter(sample.custom or ()), "")):
+                return ()
+        elif not step_name and (trained or not self._trains or (empty and not self.blanks.sparse)):
+            steps.now += 1
+        sample.step = steps.now
+        if epoch is not None:
+            sample.custom = (sample.custom or {}) | {"epoch": epoch}
+        if (held := self._held) is not None and held.step == sample.step and _merged(held, sample):
+            return ()
+        done = self._complete()
+        self._held, self._empty = sample, empty
+        return done
+
+    def end(self) -> Iterator[Sample]:
+        yield from self._complete()
+        yield from self.blanks.end()
+        self.judged |= self.blanks.first is not None
+
+    def _choose(self, rows: Sequence[Row]) -> None:
+        names = self.names
+        for role in _CHOSEN:
+            if role not in self.columns and (name := names.choose(role, rows)) is not None:
+                self.columns[role] = name
+        self.parts = names.of("part")
+        if not self.parts and "loss" not in self.columns and (name := names.choose("error", rows)):
+            self.columns["loss"] = name
+        terms = {term(name) for name in self.parts}
+        self.summed = "loss" not in self.columns and len(terms) > 1 and None not in terms
+        self._held_out = [name for name in names.of("score") if self.summed and term(name) in terms]
+
+    def _counter(self, rows: Sequence[Row]) -> str | None:
+        """The first of the epoch and its like that is whole, and moves on with most rows of training."""
+        figures = [*self.parts, self.columns.get("loss", ""), self.columns.get("grad-norm", "")]
+        split = self.columns.get("split", "")
+        rows = [row for row in rows if not is_held_out(str(row[1].get(split))[:40])]
+        rows = [row for row in rows if not all(is_missing(row[1].get(name)) for name in figures)] or rows
+        counters = self.names.of("counter")
+        for name in (*counters[:1] * (counters[:1] == ["progress"]), *self.names.of("epoch"), *counters):
+            counts = [self._cells[name](values.get(name), line) for line, values in rows]
+            whole = [count for count in counts if count is not None and count.is_integer()]
+            rises = sum(before < after for before, after in pairwise(whole))
+            if whole and len(whole) + counts.count(None) == len(counts) and rises >= 0.7 * (len(rows) - 1):
+                return name
+        return None
+
+    def _bind(self) -> None:
+        self._known = len(self.names.candidates)
+        self._bound = [self.columns.get(role, "") for role in _CHOSEN[:7]]
+        self._readers = [self._cells.strict(name) for name in self._bound[:5]]
+        if self._counted:
+            self._readers[0] = self._cells[self._bound[0]]
+        self._taken = {*self._bound, *self.names.of("step"), "index", "progress"}
+        self._parts = {name: self._cells.strict(name) for name in self.parts if "loss" not in self.columns}
+        self._parts = {name: self._cells[name] for name in self.parts} | self._parts
+        self._trains = bool(self.parts or self._bound[1] or self._bound[2])
+        self._per_second = 1000 if "ms" in words(self._bound[4]) else 1
+
+    def _read_others(self, sample: Sample, values: dict[str, Any], line: int) -> None:
+        losses: dict[str, float] = {}
+        custom: dict[str, float] = {}
+        taken, parts, cells = self._taken, self._parts, self._cells
+        for name, value in values.items():
+            if value != "" and name not in taken:
+                read = parts.get(name)
+                if (figure := (read or cells[name])(value, line)) is not None:
+                    (losses if read else custom)[name] = figure
+        sample.losses, sample.custom = losses or None, custom or None
+
+    def _whole(self, given: float, line: int) -> int | None:
+        if self._counted:
+            return int(given) if abs(given) <= 2**63 else None
+        if not given.is_integer():
+            raise LogError(f'"{self.columns["step"]}" is {given}, which is not a whole number.', line)
+        if abs(given) > 2**63:
+            raise LogError(f'"{self.columns["step"]}" is {given}, which is too large for a step.', line)
+        return int(given)
+
+    def _complete(self) -> Sequence[Sample]:
+        if (sample := self._held) is None:
+            return ()
+        self._held = None
+        losses, custom = sample.losses, sample.custom
+        if losses and len(losses) == len(self.parts) and "loss" not in self.columns:
+            sample.loss = sum(losses.values()) if self.summed or len(losses) == 1 else None
+        if custom and self._held_out and all(name in custom for name in self._held_out):
+            sample.custom = {"val/loss": sum(custom[name] for name in self._held_out)} | custom
+        if custom or not math.isfinite(sample.gradient_norm or 0):
+            self._note_skip(sample, custom or {})
+        self._last_step = sample.step
+        if not self.judged:
+            scored = any(name in self.names.candidates for name in custom or ())
+            self.judged = (
+                sample.loss is not None or sample.gradient_norm is not None or bool(losses) or scored
+            )
+        if self.blanks.sparse:
+            return (sample,)
+        return list(self.blanks.add(sample, self._empty and sample.loss is None))
+
+    def _note_skip(self, sample: Sample, custom: dict[str, float]) -> None:
+        """One step that a scaler skipped makes a mean over many steps infinite, which then says nothing."""
+        scale = sample.loss_scale = custom.get(self.columns.get("scale", ""))
+        skips = custom.get(self.columns.get("skips", ""), 0)
+        by_epoch = self.columns.get("step", "") == self.columns.get("epoch")
+        single = not by_epoch and (self._last_step is None or sample.step - self._last_step == 1)
+        overflowed = not math.isfinite(sample.gradient_norm or 0) and math.isfinite(sample.loss or 0)
+        scaled = by_epoch if scale is None else scale > 1
+        if skips and sample.loss is None and sample.losses is None:
+            sample.skipped, sample.gradient_norm = True, None
+        elif overflowed and scaled:
+            sample.skipped, sample.gradient_norm = single, None
+
+
+def _merged(held: Sample, new: Sample) -> bool:
+    if new.loss is not None and held.loss is not None:
+        return False
+    if new.losses and held.losses and not held.losses.keys().isdisjoint(new.losses):
+        return False
+    if new.gradient_norm is not None:
+        if held.gradient_norm is not None and new.loss is None:
+            return False
+        held.gradient_norm = new.gradient_norm
+    if new.loss is not None:
+        held.loss = new.loss
+    if new.learning_rate is not None:
+        held.learning_rate = new.learning_rate
+    if new.step_seconds is not None:
+        held.step_seconds = new.step_seconds
+    if new.losses:
+        held.losses = (held.losses or {}) | new.losses
+    if new.custom:
+        held.custom = (held.custom or {}) | new.custom
+    return True
