@@ -99,7 +99,6 @@ class Sample:
     learning_rate: float | None = None  # the largest of the groups
     step_seconds: float | None = None
     time: float | None = None  # on the monotonic clock; a log has none
-    losses: dict[str, float] | None = None
 
     losses: dict[str, float] | None = None  # by name, where there are several
     custom: dict[str, float] | None = None  # the user's own metrics
