@@ -1,5 +1,6 @@
 """Prints the tables of docs/detectors.md and docs/replay.md. Exits with 1 if a run was judged wrongly."""
 
+import logging
 from pathlib import Path
 
 import click
@@ -58,11 +59,15 @@ def healthy(steps: int, seed: int) -> None:
 @click.option("--seeds", default=5, type=click.IntRange(1))
 def kinds(names: tuple[str, ...], seed: int, seeds: int) -> None:
     """Real small runs of many kinds of training, or of those named, healthy and with a planted fault."""
+    import torch
+
     from benchmarks.detection.kinds import TRAININGS, outcomes
 
+    torch.set_num_threads(1)
+    logging.disable()
     if unknown := set(names) - set(TRAININGS):
         raise click.UsageError(f"There is no kind {unknown.pop()}. There are {', '.join(TRAININGS)}.")
-    _header("Training", "Healthy runs that page", "That warn", "Faults caught", "Missed")
+    _header("Training", "Healthy runs that page", "That warn", "Faults caught", "By a page", "Missed")
     pages = warnings = misses = 0
     for name in names or TRAININGS:
         calm, faulty = (list(outcomes(name, range(seed, seed + seeds), healthy)) for healthy in (True, False))
@@ -70,14 +75,15 @@ def kinds(names: tuple[str, ...], seed: int, seeds: int) -> None:
         paged, warned = (
             sum(severity in found for found in severities) for severity in ("critical", "warning")
         )
-        missed = [str(one.trial.fault) for one in faulty if not one.caught]
-        _row(f"`{name}`", paged, warned, f"{seeds - len(missed)} of {seeds}", ", ".join(missed))
+        missed = [str(one.trial.fault) for one in faulty if not one.is_caught("warning", "critical")]
+        loud = sum(one.is_caught("critical") for one in faulty)
+        _row(f"`{name}`", paged, warned, f"{seeds - len(missed)} of {seeds}", loud, ", ".join(missed))
         for one in calm:
             for incident in one.incidents:
                 click.echo(f"{name}, seed {one.trial.seed}: {incident.kind}: {incident.message}", err=True)
         pages, warnings, misses = pages + paged, warnings + warned, misses + len(missed)
     runs = seeds * len(names or TRAININGS)
-    _row("All", pages, warnings, f"{runs - misses} of {runs}", "")
+    _row("All", pages, warnings, f"{runs - misses} of {runs}", "", "")
     raise SystemExit(pages > 0 or max(warnings, misses) > runs / 10)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gradlens_otel.catalog import TRAININGS
 from gradlens_otel.detectors.baselines.series import ARMED_AFTER
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.history.logs import MEASURED, Log, Restarts, Run
@@ -27,7 +28,9 @@ def of_stored(folder: Path, judge: Judge) -> Replayed:
     for place, (attempt, table) in enumerate(parts):
         if place:
             judge.resume(judge.state(), int(table.steps[0]), attempt.counts_on)
+        training = next((one for one in TRAININGS if one == attempt.training), None)
         for sample in samples_of(table):
+            sample.training, sample.annealed = training, attempt.annealed
             judge.observe(sample)
     rows = sum(len(table.steps) for _, table in parts)
     replayed = Replayed(judge, None, rows, "the stored whole-model figures, and none of the layers'")

@@ -116,7 +116,7 @@ class Collection:
         # The usual types are taken here, since a call costs more than they do.
         usual = type(loss) is Tensor and copiers.on_host(loss) and not loss.ndim and loss.is_floating_point()
         step.loss = value = loss.item() if usual else self._loss(loss, step)
-        if (survey := self.survey).attached or (survey.module is not None and not survey.module.training):
+        if (survey := self.survey).busy or (survey.module is not None and not survey.module.training):
             step.setup = survey.guard(survey.turn, gradients.layout, loss, parts)
         step.training, step.annealed = self.hint or survey.training, survey.annealed
         if samples is not None:

@@ -29,14 +29,14 @@ _RL_LIBRARIES |= {"pettingzoo": "ParallelEnv", "dm_env": "Environment"}
 
 
 class Survey:
-    """While it is `attached`, it hears of each optimizer's step, and wants a `turn` at each `log()`.
+    """It hears of each optimizer's step for a dozen steps: at the start, and when the model is found in eval().
 
-    After that it wants one only while `module`, which is trained, is in eval mode.
+    It wants a `turn` at `log()` while it is `busy`, and while `module`, which is trained, is in eval mode.
     """
 
     def __init__(self, hook: ForwardHook, guard: Guard) -> None:
         self.guard = guard
-        self.attached = False
+        self.busy = self._attached = False
         self.training: Training | None = None
         self.annealed = False
         self.module: nn.Module | None = None
@@ -51,11 +51,11 @@ class Survey:
         self._several_passes = False
 
     def attach(self) -> None:
-        self.attached, self._looks, self._steps = True, 0, 0
+        self.busy, self._attached, self._looks, self._steps = True, True, 0, 0
         OPTIMIZER_STEP.add(self._after_optimizer)
 
     def detach(self) -> None:
-        self.attached = False
+        self.busy = self._attached = False
         OPTIMIZER_STEP.remove(self._after_optimizer)
 
     def release(self) -> None:
@@ -63,9 +63,9 @@ class Survey:
 
     def turn(self, layout: Layout, loss: object, parts: Sequence[Part]) -> Setup | None:
         self._layout = layout
-        if not self.attached:
+        if not self._attached:
             self._rest -= 1
-            if self._rest < 0:
+            if self._rest < 0 or (self.module is not None and self.module.training):
                 self.attach()
             return None
         self._steps += 1
@@ -85,15 +85,16 @@ class Survey:
             or self._looks >= 2 * LOOKS
             or self._steps >= _MOST_STEPS
         ):
-            self._rest = _REST
             self.detach()
+            self._rest = _REST if self.module is not None and not self.module.training else 0
+            self.busy = bool(modes and modes[0])  # to see the mistake end
         if modes is None:
             return None
         return Setup(len(self._optimizers), modes[1], modes[0], *self._layers, modes[2])
 
     def see_losses(self, losses: Sequence[object]) -> None:
         """For a caller that has the losses with their graphs, and logs them without."""
-        if self.attached and self._steps <= 3:
+        if self._attached and self._steps <= 3:
             self._forms.add(form_of(losses))
             self.annealed = "density" in self._forms
             if self._forms & {"policy", "values"}:
@@ -101,7 +102,7 @@ class Survey:
 
     @untraced
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        if self.attached and threading.get_ident() == self._hook.thread:
+        if self._attached and threading.get_ident() == self._hook.thread:
             self.guard(self._note, optimizer)
 
     def _note(self, optimizer: Optimizer) -> None:
@@ -135,14 +136,9 @@ class Survey:
         # Two optimizers that share one backward pass, as Muon and AdamW do, serve one loss.
         if ours > 1 and (self._several_passes or len({id(part.reading) for part in parts}) > 1):
             return "adversarial"
-        if (
-            ours
-            and others
-            and "labels" not in self._forms
-            and (self._several_passes or reaches(losses, others))
-        ):
-            return "adversarial"
-        return None
+        unseen = not any(getattr(loss, "grad_fn", None) for loss in losses)  # so this is the cautious reading
+        entangled = others and (unseen or self._several_passes or reaches(losses, others))
+        return "adversarial" if ours and entangled and "labels" not in self._forms else None
 
     def _unheld(self, layout: Layout) -> tuple[frozenset[str], frozenset[str]]:
         names = layout.names

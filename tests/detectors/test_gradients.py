@@ -65,7 +65,7 @@ def test_full_batch_descent_keeps_its_direction_and_still_has_its_layer_named():
 
 def test_an_explosion_names_the_layer_whose_weights_jumped():
     run = healthy(live=True)
-    run[349].weight_norms, run[400].weight_norms = layers(1, 1, 1, 1), layers(1, 80, 1, 1)
+    run[349].layers["weight_norm"], run[400].layers["weight_norm"] = layers(1, 1, 1, 1), layers(1, 80, 1, 1)
     scale_layers(during(run, 400), 100, 100, 100, 100)
     assert only(run, "exploding_gradients", "critical").layer == "blocks.0"
 

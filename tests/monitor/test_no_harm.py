@@ -127,7 +127,7 @@ def test_copies_and_files_hold_nothing_of_ours():
         (optimizers.Optimizers, "stepped", "gradients"),
         (phases.Phases, "step", "throughput"),
         (interpreter.Interpreter, "read", "pipeline"),
-        (Judge, "observe", "detectors"),
+        (Judge, "observe_quietly", "detectors"),
         (system, "read_memory", "memory"),
     ],
 )

@@ -2,12 +2,9 @@
 
 import contextlib
 import io
-import logging
 import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
-
-import torch
 
 from benchmarks.detection.kinds import frameworks, generative, policies, supervised
 from benchmarks.detection.kinds.trial import TRAININGS, Trial
@@ -15,25 +12,21 @@ from gradlens_otel.records import Incident
 
 __all__ = ["TRAININGS", "frameworks", "generative", "outcomes", "policies", "supervised"]
 
-_SIGNS = {"exploding_gradients", "loss_divergence", "nonfinite", "objective_decline", "overfitting"}
-
 
 class Outcome(NamedTuple):
     trial: Trial
     incidents: list[Incident]  # above info, but for slowdowns, which a busy machine really has
 
-    @property
-    def caught(self) -> bool:
-        """Only a sign of that kind of harm counts, and only after the fault. NaN must page."""
-        signs = {"nonfinite"} if self.trial.fault == "nan" else _SIGNS
-        return any(one.kind in signs and one.detected_step >= self.trial.onset for one in self.incidents)
+    def is_caught(self, *severities: str) -> bool:
+        """By an incident that came after the fault."""
+        return any(
+            one.severity in severities and one.detected_step >= self.trial.onset for one in self.incidents
+        )
 
 
 def outcomes(kind: str, seeds: range, healthy: bool) -> Iterator[Outcome]:
     """The seeds take the kind's faults in turn."""
     train, faults = TRAININGS[kind]
-    torch.set_num_threads(1)
-    logging.getLogger("gradlens_otel").setLevel(logging.CRITICAL + 1)
     for seed in seeds:
         trial = Trial(seed, None if healthy else faults[seed % len(faults)])
         silent = contextlib.redirect_stdout(io.StringIO())

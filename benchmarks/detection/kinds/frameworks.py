@@ -99,7 +99,7 @@ def trl_dpo(trial):
     )
 
 
-@training("rate", "nan", "weights")
+@training("rate", "weights")  # with NaN, these three libraries raise by themselves
 def trl_grpo(trial):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -183,14 +183,14 @@ def _stable_baselines3(trial, algorithm, task, timesteps, steps, **settings):
     return gl.open_run(folder).incidents()
 
 
-@training("weights", "nan", "rate")
+@training("weights", "rate")
 def sb3_ppo(trial):
     return _stable_baselines3(
         trial, "PPO", "CartPole-v1", 10_240, 960, n_steps=512, n_epochs=6, learning_rate=1e-3
     )
 
 
-@training("rate", "weights", "nan")
+@training("rate", "weights")
 def sb3_sac(trial):
     sizes = {"batch_size": 64, "policy_kwargs": {"net_arch": [64, 64]}, "train_freq": 3}
     return _stable_baselines3(trial, "SAC", "Pendulum-v1", 3700, 1200, learning_rate=3e-3, **sizes)

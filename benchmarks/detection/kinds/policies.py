@@ -43,7 +43,7 @@ def actor_critic(trial):
             rows = []
             with torch.no_grad():
                 for _ in range(5):
-                    state, action = poles.state, model.policy(poles.state).softmax(1).multinomial(1)[:, 0]
+                    state, action = poles.state, F.gumbel_softmax(model.policy(poles.state)).argmax(1)
                     rows.append((state, action, poles.step(action)[2]))
                 states, actions, ended = map(torch.stack, zip(*rows, strict=True))
                 wanted = [model.value(poles.state)[:, 0]]

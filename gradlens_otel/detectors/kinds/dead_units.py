@@ -8,6 +8,8 @@ from gradlens_otel.detectors.finding import Detector, Finding, Reasons, listed
 from gradlens_otel.detectors.reasons import rate_jumped
 from gradlens_otel.records import Sample, named
 
+_IN_A_POLICY = 0.95  # a good policy keeps to few states, in which most units are silent
+
 
 @dataclass
 class DeadUnits(Detector):
@@ -28,6 +30,8 @@ class DeadUnits(Detector):
         for layer, share in shares.as_dict().items():
             lowest = self._lowest[layer] = min(self._lowest.get(layer, 1.0), share)
             limit = min(max(self.share, lowest + self.rise), self.severe_share)
+            if past.purpose.training == "reinforcement":
+                limit = max(limit, _IN_A_POLICY)
             if share >= (0.8 * limit if layer in self._dead else limit):
                 self._dead[layer] = share
             else:

@@ -1,5 +1,6 @@
 """limit_crossed: a metric is past a threshold that the user set."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,27 +19,25 @@ class LimitCrossed(Detector):
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None
-        self._crossed: dict[
-            str, tuple[str, int]
-        ] = {}  # what is said of each, and its last step past the limit
+        self._told: dict[str, str] = {}  # of each metric that has crossed in this incident
+        self._crossed: dict[str, int] = {}  # the last step past the limit, of those that are not back
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         for name, limit in past.purpose.limits.items():
-            if (value := value_of(name, sample)) is None:
+            if (value := value_of(name, sample)) is None or math.isnan(value):
                 continue
-            told, last = self._crossed.get(name, ("", sample.step))
             if value > limit.above or value < limit.below:
                 side = f"above {limit.above:g}" if value > limit.above else f"below {limit.below:g}"
-                told = told or f"{name} went {side}, to {value:.4g}, at step {sample.step:,}."
-                self._crossed[name] = (told, sample.step)
+                self._told.setdefault(name, f"{name} went {side}, to {value:.4g}, at step {sample.step:,}.")
+                self._crossed[name] = sample.step
                 self._finding = self._finding or Finding("warning", sample.step, "", None, value, sample.step)
-                self._finding.summary = " ".join(told for told, _ in list(self._crossed.values())[-3:])
+                self._finding.summary = " ".join(list(self._told.values())[-3:])
                 if limit.severity == "critical":
                     self._finding.severity = "critical"
-            elif told and value == value and not 0 <= sample.step - last < self.recovery:
+            elif not 0 <= sample.step - self._crossed.get(name, sample.step) < self.recovery:
                 del self._crossed[name]
-        if not self._crossed:
-            self._finding = None
+        if self._finding is not None and not self._crossed:
+            self._finding, self._told = None, {}
         return self._finding
 
     causes: ClassVar = {

@@ -25,9 +25,12 @@ class Plateau(Detector):
         self._finding: Finding | None = None
         self._version = self._best_count = self._best_step = 0
         self._best = math.inf
+        self._first: float | None = None
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         losses = past.losses
+        if self._first is None:
+            self._first = past.loss
         if losses.version == self._version:
             return self._finding
         self._version = losses.version
@@ -63,7 +66,12 @@ class Plateau(Detector):
         ):
             return False
         long = sample.step - self._best_step >= self.steps or losses.deviation < self.gain * losses.median
-        return long and abs(losses.recent_median - losses.start) < 4 * self.gain * losses.start
+        start = max(losses.start, 0.9 * (self._first or 0.0))
+        return (
+            long
+            and losses.deviation < start / 2
+            and abs(losses.recent_median - start) < 4 * self.gain * start
+        )
 
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:

@@ -1,0 +1,190 @@
+"""The objective, the user's limits, and runs whose loss is not what is minimised."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+
+from gradlens_otel import SettingError
+from gradlens_otel.detectors.goal import Goal
+from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.records import Sample
+from tests.detectors.runs import assign, during, healthy, scale, serious
+
+
+def with_metric(samples, name, values, every=1):
+    """As `log_metrics` gives it, after its step."""
+    for sample in samples:
+        yield sample
+        if sample.step % every == 0:
+            yield Sample(sample.step, custom={name: float(values(sample.step))})
+
+
+def kinds(samples, **goal):
+    return [(one.kind, one.severity) for one in serious(samples, Judge(goal=Goal(**goal)))]
+
+
+@pytest.mark.parametrize(
+    ("names", "training", "objective"),
+    [
+        ("eval_runtime eval_loss eval_accuracy", "supervised", "eval_loss"),
+        ("val/box_loss val/loss", "supervised", "val/loss"),
+        ("Loss/Validation", "supervised", "Loss/Validation"),
+        ("rewards/chosen rewards/margins", "supervised", None),
+        ("reward_std rewards/length/mean reward", "reinforcement", "reward"),
+        ("rollout/ep_len_mean rollout/ep_rew_mean train/critic_loss", "reinforcement", "rollout/ep_rew_mean"),
+        ("charts/episodic_return", "reinforcement", "charts/episodic_return"),
+        ("g_loss d_loss", "adversarial", None),
+    ],
+)
+def test_names_show_the_kind_and_the_objective(names, training, objective):
+    judge = Judge()
+    judge.observe(Sample(1, 1.0, custom=dict.fromkeys(names.split(), 1.0)))
+    assert (judge.training, judge.objective) == (training, objective)
+
+
+@pytest.mark.parametrize("every", [1, 20])
+@pytest.mark.parametrize("start", [0.1, -1200])
+def test_a_reward_that_is_lost_warns_and_one_that_is_only_noisy_does_not(start, every):
+    rng, span = np.random.default_rng(0), max(0.8, -0.8 * start)
+
+    def reward(step, falls_at):
+        share = min(1, step / 300) if step < falls_at else 0.1
+        return start + span * (share + rng.normal(0, 0.1))
+
+    assert kinds(with_metric(healthy(1000), "return", lambda step: reward(step, math.inf), every)) == []
+    (found,) = serious(with_metric(healthy(1000), "return", lambda step: reward(step, 600), every))
+    assert (found.kind, 300 <= found.step < 600 < found.detected_step < 850) == ("objective_decline", True)
+
+
+def test_overfitting_names_the_best_step_and_its_own_checkpoint_also_after_a_resume():
+    judge, run = Judge(), healthy(1000)
+    scale(run, "loss", np.linspace(1, 0.3, 1000))
+    for sample in with_metric(run, "val_loss", lambda step: 2 + ((step - 300) / 500) ** 2, 100):
+        judge.observe(sample)
+        if sample.custom:
+            judge.checkpoint(sample.step, f"at-{sample.step}.pt", sample.step)
+        if sample.custom and sample.step == 400:
+            state, judge = json.loads(json.dumps(judge.state())), Judge()
+            judge.resume(state, 401, known=True)
+    (found,) = serious([], judge)
+    assert (found.kind, found.step, found.checkpoint_path) == ("overfitting", 300, "at-300.pt")
+    assert found.message.startswith("val_loss was best at step 300, at 2,")
+
+
+def test_the_users_objective_outranks_a_held_out_loss():
+    run = healthy(1000)
+    scale(run, "loss", np.linspace(1, 0.3, 1000))
+    for sample in run[49::50]:
+        sample.custom = {"val_loss": 1 + abs(sample.step - 200) / 400, "val_acc": sample.step / 1100}
+    assert (kinds(run), kinds(run, objective="val_acc")) == ([("overfitting", "warning")], [])
+
+
+def test_limits_open_at_once_become_graver_and_end():
+    run = healthy(400)
+    for sample in run:
+        sample.custom = {"kl": 0.3 if 100 <= sample.step < 200 else 0.1, "entropy": float(sample.step != 150)}
+    limits = {"kl": {"above": 0.2}, "entropy": {"below": "5e-2", "severity": "critical"}}
+    (found,) = serious(run, Judge(goal=Goal(limits=limits)))
+    assert (found.kind, found.severity, found.step, found.resolved_step) == (
+        "limit_crossed",
+        "critical",
+        100,
+        229,
+    )
+    assert (
+        found.message == "kl went above 0.2, to 0.3, at step 100. entropy went below 0.05, to 0, at step 150."
+    )
+
+
+@pytest.mark.parametrize(
+    ("goal", "cause"),
+    [
+        ({"objective": "elo"}, "direction"),
+        ({"limits": {"kl": 0.2}}, "must be a table"),
+        ({"limits": {"kl": {"abov": 1}}}, "Did you mean 'above'"),
+        ({"limits": {"kl": {"above": True}}}, "must be a number"),
+        ({"limits": {"kl": {"above": 1, "severity": "page"}}}, "severity"),
+        ({"limits": {"kl": {"severity": "critical"}}}, "needs above or below"),
+        ({"limits": {"kl": {"above": 1, "below": 2}}}, "every value"),
+    ],
+)
+def test_a_wrong_goal_is_refused_with_its_cause(goal, cause):
+    with pytest.raises(SettingError, match=cause):
+        Goal(**goal)
+
+
+@pytest.mark.parametrize("training", ["reinforcement", "adversarial"])
+def test_growth_with_the_return_is_quiet_while_a_leap_a_runaway_and_nan_page(training):
+    def run(figure=None, factor=1):
+        samples = healthy(1200)
+        for name in ("loss", "gradient_norm"):
+            scale(samples, name, np.geomspace(1, 100, 1200) * (1 + 4 * (np.arange(1200) // 20 % 5 == 0)))
+        if figure:
+            scale(during(samples, 801), figure, factor)
+        return samples
+
+    assert "critical" in dict(kinds(run())).values()
+    assert kinds(run(), training=training) == []
+    assert kinds(run("gradient_norm", 1000), training=training) == [("exploding_gradients", "critical")]
+    assert kinds(run("loss", -np.geomspace(1, 1e4, 400)), training=training) == [
+        ("loss_divergence", "critical")
+    ]
+    assert kinds(run("loss", math.nan), training=training) == [("nonfinite", "critical")]
+
+
+def test_an_annealed_loss_may_climb_gently_but_not_jump_or_pass_its_start():
+    def run(factor):
+        samples = healthy(1200)
+        scale(during(samples, 401), "loss", factor)
+        assign(samples, custom={"kl_weight": 0.5})
+        return samples
+
+    page = [("loss_divergence", "critical")]
+    assert kinds(run(np.linspace(1, 2.2, 800))) == []
+    assert kinds(run(np.linspace(1, 2.2, 800)), training="supervised") == page
+    assert kinds(run(2.2)) == kinds(run(np.linspace(1, 6, 800))) == page
+
+
+def test_gradients_may_grow_for_as_long_as_a_density_sharpens():
+    run = healthy(2000)
+    for sample in run:
+        sample.loss -= 2 + sample.step / 300
+    scale(run, "gradient_norm", np.geomspace(1, 300, 2000))
+    assert kinds(run) == []
+
+
+@pytest.mark.parametrize(("fall", "pages"), [(1, True), (1e-4, False)])
+def test_a_log_whose_loss_and_norm_become_zero_pages_unless_it_was_fitted(fall, pages):
+    run = healthy(100)
+    scale(run, "loss", np.geomspace(1, fall, 100))
+    assign(during(run, 80), loss=0.0, gradient_norm=0.0)
+    assert (("nonfinite", "critical") in kinds(run)) == pages
+
+
+@pytest.mark.parametrize(
+    ("losses", "found"),
+    [
+        ([1.5 * 1.3**row for row in range(13)], ["loss_divergence"]),
+        ([1.5, 9, 8, 7.5, 7, 6.5, 6.2, 4, 2, 1.4, 1.2, 1.1], []),
+        ([3, *([3.1, 40, 2.9, 3, 90] * 40)], ["loss_divergence"]),
+        ([0.5 - 1.5**row / 10 for row in range(50)], ["loss_divergence"]),
+        ([4.6 + 0.003 * (row % 3) for row in range(70)], ["loss_plateau"]),
+        ([4.6, *(1.6 + 0.003 * (row % 3) for row in range(70))], []),
+    ],
+    ids=["climbs", "early bump", "bursts", "sinks", "flat", "learnt at once"],
+)
+def test_short_and_sparse_logs(losses, found):
+    assert [kind for kind, _ in kinds(Sample(200 * row, loss) for row, loss in enumerate(losses))] == found
+
+
+def test_a_fall_as_an_epoch_begins_is_no_collapse():
+    def run(epoch_length):
+        samples = healthy(700)
+        scale(during(samples, 401), "loss", 0.4)
+        for sample in samples:
+            sample.custom = {"epoch": sample.step / epoch_length}
+        return samples
+
+    assert (kinds(run(400)), kinds(run(300))) == ([], [("loss_collapse", "warning")])
