@@ -188,3 +188,13 @@ def test_a_fall_as_an_epoch_begins_is_no_collapse():
         return samples
 
     assert (kinds(run(400)), kinds(run(300))) == ([], [("loss_collapse", "warning")])
+
+
+def test_the_first_reward_of_a_sparse_task_is_no_explosion():
+    run = healthy(600)
+    scale(run, "loss", 1e-3)
+    scale(run, "gradient_norm", 0.02)
+    assign(during(run, 400, 480), loss=2500.0, gradient_norm=400.0)
+    assert kinds(run, training="reinforcement") == []
+    assign(during(run, 400, 480), loss=2e-3)
+    assert kinds(run, training="reinforcement") == [("exploding_gradients", "critical")]

@@ -6,6 +6,7 @@ import re
 import socket
 import sqlite3
 from contextlib import suppress
+from functools import wraps
 
 import pytest
 import torch
@@ -179,7 +180,7 @@ def test_there_is_no_green_without_evidence(monkeypatch):
         job.train(monitor, 5)
         assert level() == "healthy"
         with monkeypatch.context() as broken:
-            broken.setattr(Judge, "observe_quietly", lambda *_: 1 / 0)
+            broken.setattr(Judge, "observe_quietly", wraps(Judge.observe_quietly)(lambda *_: 1 / 0))
             job.train(monitor, 8)
             assert monitor.explain().verdict.detail == "The monitor's part detectors is failing."
         wait_for(lambda: job.train(monitor, 1) or monitor.explain().verdict.level == "healthy")

@@ -13,6 +13,7 @@ from gradlens_otel.detectors.reasons import blow_up
 from gradlens_otel.records import Sample
 
 _CLEAR = 0.1  # a first loss below this may be near zero by construction
+_LEAST_SIZE = 10.0  # so that the square of a first reward of 100 is no leap
 _WILD = 4.0  # times the first loss
 
 
@@ -95,7 +96,7 @@ class Divergence(Detector):
     def _size_limit(self, past: Baselines) -> float:
         if past.purpose.minimises:
             return self.leap_factor * max(1.0, abs(self._first or 0))
-        return runaway_limit(past.sizes, self.leap_factor, self.growth_factor)
+        return runaway_limit(past.sizes, self.leap_factor, self.growth_factor, _LEAST_SIZE)
 
     def _ran_away(self, loss: float, step: int, past: Baselines) -> Finding | None:
         high, limit = self.high, self._size_limit(past)

@@ -18,6 +18,7 @@ from gradlens_otel.records import Floats, Layers, Sample
 
 _ABRUPT = 4.0  # over the step before. Healthy gradients that grow take many steps to do it
 _ERUPTION = 50.0
+_MOST_SURPRISE = 30.0
 
 
 @dataclass
@@ -94,17 +95,19 @@ class Exploding(Detector):
         norms, high = past.gradients, self.high
         if not high.length:
             self._limit = runaway_limit(norms, self.leap_factor, self.growth_factor)
-        if norm <= self._limit:
+        # A reward that is new raises a squared error, and the gradient as its root. An explosion does more.
+        surprise = math.sqrt(abs(past.loss or 0) / max(1.0, past.sizes.highest_high))
+        if norm <= self._limit * min(max(1.0, surprise), _MOST_SURPRISE):
             high.length = 0
             return None
         high.extend(norm, sample.step, gross=norm > GROSS * self._limit)
-        if high.length < self.patience:
+        if high.length < (2 if high.lowest > GROSS * GROSS * self._limit else self.patience):
             return None
         if high.lowest < self.leap_factor * norms.highest_high:
             grown = f"Gradients ran away from {norms.start:.3g} at the start to {high.peak:.3g}"
             return high.open(f"{grown} by step {sample.step:,}", self._limit)
         found = self._weights.culprit if self._weights.step >= high.onset else Culprit()
-        first = self._samples[-self.patience].gradients
+        first = self._samples[-min(high.length, len(self._samples))].gradients
         if found.layer is None and first is not None:
             found = culprit(first, past.layers.of(first.names))
         return self._exploded(
