@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -10,7 +11,7 @@ from typing import Annotated, Any, get_args
 
 from gradlens_otel import bounds
 from gradlens_otel.bounds import PastLimit, clipped, shown
-from gradlens_otel.catalog import Training
+from gradlens_otel.catalog import METRICS, Training
 from gradlens_otel.guard import logger
 from gradlens_otel.paths import absolute
 
@@ -33,6 +34,8 @@ _HINTS = {"name": "Did you mean 'run'?", "optimizer": _FOUND, "optimizers": _FOU
 # The most text in a setting. The run's name is on every series, and `deep` may list every layer.
 _CHARACTERS = {"run": bounds.NAME_CHARACTERS, "host": bounds.NAME_CHARACTERS, "deep": bounds.MOST_BYTES}
 _USUAL_CHARACTERS = 8192
+_MOST_LABELS = 16
+_TAKEN_LABELS = ("run", "rank", "le", "job", "instance", "alertname", "pod", "container", "endpoint", "node")
 
 
 class SettingError(ValueError, TypeError):
@@ -57,6 +60,7 @@ class Settings:
 
     enabled: bool = True
     run: str | None = None
+    labels: dict[Any, Any] = field(default_factory=dict)
     serve: bool = True
     host: str = "127.0.0.1"
     port: int = _setting(19640, ge=0, le=65535)
@@ -214,18 +218,42 @@ def _value(name: str, value: Any, source: str, as_text: bool = False) -> object:
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             if isinstance(value, str) and not value.strip():
                 raise ValueError("some text")
+        if name == "labels" and isinstance(value, dict):
+            return _labels(value, source)
         if name == "meter_provider" and not callable(getattr(value, "get_meter", None)):
             raise ValueError("an object with a get_meter() method")
         exponent = float in kinds and isinstance(value, str) and "e" in value.lower()  # YAML's 989e12 is text
         value = validated(value, setting.type, strict=not (as_text or table or exponent), **setting.metadata)
         if as_text:
             bounds.check(value, most)  # for a number's digits
+    except SettingError:
+        raise
     except PastLimit as error:
         raise SettingError(f"{source}: {name} {error}.") from None
     except ValueError as need:
         given = f", not {shown(value)}" if setting.repr else ""
         raise SettingError(f"{source}: {name} must be {need}{given}.") from None
     return value
+
+
+def _labels(given: Mapping[object, object], source: str) -> dict[str, str]:
+    taken = {*_TAKEN_LABELS, *(label for metric in METRICS for label in metric.labels)}
+    if len(given) > _MOST_LABELS:
+        raise SettingError(
+            f"{source}: labels may have {_MOST_LABELS} entries, since every series has them all."
+        )
+    for name, value in given.items():
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,62}", name, re.ASCII):
+            raise SettingError(
+                f"{source}: the label {shown(name)} must be letters, digits and _, from a letter."
+            )
+        if name in taken:
+            raise SettingError(f"{source}: the label {name!r} is in use already. Choose another name.")
+        if not isinstance(value, str | int | float) or not 0 < len(str(value)) <= 200:
+            raise SettingError(
+                f"{source}: the label {name!r} must be 1 to 200 characters, not {shown(value)}."
+            )
+    return {str(name): str(value) for name, value in given.items()}
 
 
 def _deep(value: object) -> object:

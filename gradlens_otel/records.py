@@ -227,6 +227,7 @@ class Identity:
     local_rank: int = 0
     world_size: int = 1
     attempt: int = 0
+    labels: dict[str, str] = field(default_factory=dict, hash=False)  # the user's own
 
 
 class Change(NamedTuple):
@@ -235,6 +236,7 @@ class Change(NamedTuple):
     incident: Incident
     news: bool  # it has not merely ended
     verdict: Verdict  # the run's, after it
+    cause: tuple[str, str] | None = None  # the likely one's name and summary
 
 
 class Update(NamedTuple):

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -50,7 +51,7 @@ class Session:
         goal = Goal(settings.training, settings.objective, settings.direction, settings.limits)
         lifecycle.close_abandoned()
         self.health = health = Health()
-        self.identity = identity = identify(settings.run)
+        self.identity = identity = replace(identify(settings.run), labels=settings.labels)
         self.requests = requests = Requests()
         layout, copier, waits, thread = Layout(roots), HostCopier(), Waits(), threading.get_ident()
 

@@ -13,20 +13,21 @@ from gradlens_otel import catalog
 from grafana.panels import DATASOURCE, Panel
 from grafana.queries import every_run, this_run
 
-_TAG = "gradlens"
+TAG = "gradlens"
+_GRAVE = 'severity!="info"'
 
 # The SDK knows only the fields that all data sources share, so Prometheus's own are added to its output.
 _ANNOTATIONS = {
     "Incidents": {
         "iconColor": "red",
-        "expr": f"group by (kind, layer) ({this_run(catalog.INCIDENT_INFO)})",
+        "expr": f"min by (kind, layer, step) ({this_run.peak(catalog.INCIDENT_START, _GRAVE)}) * 1000",
         "titleFormat": "{{kind}}",
-        "textFormat": "{{layer}}",
-        "step": "15s",
+        "textFormat": "From step {{step}} {{layer}}",
+        "useValueForTime": True,
     },
     "Starts and restarts": {
         "iconColor": "blue",
-        "expr": f"max({this_run(catalog.RUN_START)}) * 1000",
+        "expr": f"max({this_run.peak(catalog.RUN_START)}) * 1000",
         "titleFormat": "Started",
         "useValueForTime": True,
     },
@@ -58,10 +59,10 @@ class Board:
 
     def _builder(self) -> dashboard.Dashboard:
         board = dashboard.Dashboard(f"Gradlens / {self.name}").uid(self.uid).description(self.description)
-        board.tags([_TAG]).readonly().refresh("30s").time("now-6h", "now").tooltip(
+        board.tags([TAG]).readonly().refresh("30s").time("now-6h", "now").tooltip(
             models.DashboardCursorSync.CROSSHAIR
         )
-        others = dashboard.DashboardLink("Gradlens").type(models.DashboardLinkType.DASHBOARDS).tags([_TAG])
+        others = dashboard.DashboardLink("Gradlens").type(models.DashboardLinkType.DASHBOARDS).tags([TAG])
         board.link(others.include_vars(True).keep_time(True))
         board.with_variable(
             dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")

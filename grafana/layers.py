@@ -13,8 +13,8 @@ def _by_layer(metric: Metric) -> str:
 
 def _rows(metric: Metric) -> str:
     """Prometheus sorts series by their labels, so one label that begins with the position gives model order."""
-    positions = f"topk by (layer) (1, {of(catalog.LAYER_INFO)})"
-    placed = f"{_by_layer(metric)} * on (layer) group_left (position) {positions}"
+    positions = f"topk by (layer) (1, {of.peak(catalog.LAYER_INFO)})"
+    placed = f"max by (layer) ({of.peak(metric)}) * on (layer) group_left (position) {positions}"
     return f'max by (row) (label_join({placed}, "row", " ", "position", "layer"))'
 
 

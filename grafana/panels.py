@@ -18,20 +18,40 @@ DATASOURCE = models.DataSourceRef(type_val="prometheus", uid="${datasource}")
 
 _STATUS_NAMES = models.ValueMap(
     {
-        str(code): models.ValueMappingResult(name, colour, index=code)
-        for code, (name, colour) in enumerate(STATUSES.items())
+        str(code): models.ValueMappingResult(name, colour, index=place)
+        for place, (name, (code, colour)) in enumerate(STATUSES.items())
     }
 )
 _RUN_LINK = {
     "title": "Open this run",
     "url": "/d/gradlens-run?var-run=${__value.raw:percentencode}"
-    "&${datasource:queryparam}&${namespace:queryparam}&${__url_time_range}",
+    "&var-namespace=${__data.fields.namespace:percentencode}&var-job=${__data.fields.job:percentencode}"
+    "&${datasource:queryparam}&${__url_time_range}",
 }
+_SEVERITIES = models.ValueMap(
+    {
+        name: models.ValueMappingResult(name, colour, index=place)
+        for place, (name, colour) in enumerate((("critical", "red"), ("warning", "orange")))
+    }
+)
+_COLOURED = {"custom.cellOptions": {"type": "color-text"}}
+# How a label's column is shown, where it differs. Narrow ones leave the room to the message.
+_LABELS: dict[str, dict[str, object]] = {
+    "run": {"links": [_RUN_LINK], "custom.minWidth": 160},
+    "severity": {"mappings": [_SEVERITIES], "custom.width": 80, **_COLOURED},
+    "kind": {"custom.width": 160},
+    "cause": {"custom.width": 150},
+    "rank": {"custom.width": 60},
+    "message": {"custom.minWidth": 380, "custom.cellOptions": {"type": "auto", "wrapText": True}},
+}
+_DECIMALS = {"sci": 2}
 
 
 class Column(NamedTuple):
     query: str
     unit: str = "none"
+    decimals: int | None = None
+    sorts: bool = False  # the rows, highest first
 
 
 def graph(
@@ -45,6 +65,8 @@ def graph(
         .display_mode(enums.LegendDisplayMode.LIST)
         .placement(enums.LegendPlacement.BOTTOM)
     )
+    if unit == "percentunit":  # or a share that is always 0 gets an axis up to 10000%
+        panel.axis_soft_min(0).axis_soft_max(0.01)
     if log:
         panel.scale_distribution(common.ScaleDistributionConfig().type(enums.ScaleDistribution.LOG).log(10))
     return panel.targets(
@@ -72,6 +94,8 @@ def status(title: str, description: str, query: str) -> Panel:
         number(title, description, "none", query)
         .mappings([_STATUS_NAMES])
         .color_mode(enums.BigValueColorMode.BACKGROUND)
+        .color_scheme(_fixed("purple"))  # for no data, which Grafana would show in green
+        .no_value("No data")
     )
 
 
@@ -83,22 +107,29 @@ def table(
     *,
     empty: str = "-",
     height: int = 7,
+    width: int = 24,
 ) -> Panel:
     """A row for each set of `labels`, which the queries group by. A column named Status shows `status()`."""
-    panel = _panel(tables.Panel(), title, description, "none", 24, height).no_value(empty)
+    panel = _panel(tables.Panel(), title, description, "none", width, height).no_value(empty)
+    panel.min_width(70).color_scheme(_fixed("text"))
     names = {}
     for place, (name, column) in enumerate(columns.items()):
         query = _query(column.query, place).format(PromQueryFormat.TABLE).instant()
         names[f"Value #{query.build().ref_id}" if len(columns) > 1 else "Value"] = name
-        settings: dict[str, object] = {"unit": column.unit}
+        settings: dict[str, object] = {"unit": column.unit, "custom.minWidth": max(70, 8 * len(name) + 16)}
+        if column.decimals is not None:
+            settings["decimals"] = column.decimals
         if name == "Status":
-            settings |= {"mappings": [_STATUS_NAMES], "custom.cellOptions": {"type": "color-text"}}
+            settings |= {"mappings": [_STATUS_NAMES], "custom.minWidth": 95, **_COLOURED}
+        if column.unit == "dateTimeAsIso":
+            settings["custom.width"] = 160
+        if name == "Status" or column.sorts:
             panel.sort_by([common.TableSortByFieldState().display_name(name).desc(True)])
         panel.with_target(query).override_by_name(
             name, [models.DynamicConfigValue(*one) for one in settings.items()]
         )
-    if "run" in labels:
-        panel.override_by_name("run", [models.DynamicConfigValue("links", [_RUN_LINK])])
+    for label in (label for label in labels if label in _LABELS):
+        panel.override_by_name(label, [models.DynamicConfigValue(*one) for one in _LABELS[label].items()])
     layout = {
         "excludeByName": {"Time": True},
         "indexByName": {name: place for place, name in enumerate((*labels, *names))},
@@ -128,13 +159,19 @@ def bars(title: str, description: str, unit: str, legend: str, query: str) -> Pa
         .display_name("${__field.labels." + legend + "}")
     )
     panel.orientation(enums.VizOrientation.HORIZONTAL).display_mode(enums.BarGaugeDisplayMode.BASIC)
-    panel.color_scheme(dashboard.FieldColor().mode(models.FieldColorModeId.FIXED).fixed_color("blue"))
+    panel.color_scheme(_fixed("blue"))
     return panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"])).with_target(
         _query(query).instant()
     )
 
 
+def _fixed(colour: str) -> dashboard.FieldColor:
+    return dashboard.FieldColor().mode(models.FieldColorModeId.FIXED).fixed_color(colour)
+
+
 def _panel(panel: Panel, title: str, description: str, unit: str, width: int, height: int) -> Panel:
+    if unit in _DECIMALS:
+        panel.decimals(_DECIMALS[unit])
     return (
         panel.title(title)
         .description(description)

@@ -8,6 +8,7 @@ from grafana.queries import this_run as of
 from grafana.run import MEAN_STEP_TIME
 
 _PROCESS = ("rank", "host", "local_rank", "world_size", "attempt", "version", "torch_version")
+_HEARTBEAT = of(catalog.HEARTBEAT)
 _DATA_WAIT = of.rate(catalog.PHASE_TIME, 'phase="data"')
 
 
@@ -19,6 +20,12 @@ def _worst_ranks(query: str) -> str:
 def _of_each_process(query: str) -> str:
     described = f"{query} * on (rank) group_right () {of(catalog.RUN_INFO)}"
     return f"max by ({', '.join(_PROCESS)}) ({described})"
+
+
+def _from_dcgm(metric: str) -> str:
+    """By rank. DCGM's label is `UUID`, and the monitor has it from nvidia-ml-py."""
+    theirs = f'max by (uuid) (label_replace({metric}, "uuid", "$1", "UUID", "(.+)"))'
+    return f"max by (rank) ({of(catalog.GPU_INFO)} * on (uuid) group_left () {theirs})"
 
 
 RANKS = Board(
@@ -33,14 +40,15 @@ RANKS = Board(
                 _PROCESS,
                 {
                     "Step": Column(_of_each_process(f"max by (rank) ({of(catalog.STEP)})"), "locale"),
-                    "Collectives entered": Column(
+                    "Collectives": Column(
                         _of_each_process(f"max by (rank) ({of(catalog.RANK_COLLECTIVES)})"), "locale"
                     ),
-                    "Own loss was bad": Column(
-                        _of_each_process(f"max by (rank) ({of(catalog.INCIDENT_OWN_LOSS)})")
-                    ),
-                    "Age of the heartbeat": Column(
-                        _of_each_process(f"(time() - max by (rank) ({of(catalog.HEARTBEAT)}))"), "s"
+                    "Bad loss": Column(_of_each_process(f"max by (rank) ({of(catalog.INCIDENT_OWN_LOSS)})")),
+                    "Heartbeat age": Column(
+                        _of_each_process(
+                            f"clamp_min(max by (rank) (timestamp({_HEARTBEAT}) - {_HEARTBEAT}), 0)"
+                        ),
+                        "s",
                     ),
                 },
             ),
@@ -143,6 +151,29 @@ RANKS = Board(
                         f" * on (uuid) group_left () count by (uuid) ({of(catalog.GPU_INFO)})"
                     )
                 },
+            ),
+        ],
+        "GPUs, with DCGM's exporter": [
+            graph(
+                "Tensor cores active",
+                "The ten lowest. Unlike utilisation, waiting does not count. Bad: one far below the others.",
+                "percentunit",
+                {"rank {{rank}}": f"bottomk(10, {_from_dcgm('DCGM_FI_PROF_PIPE_TENSOR_ACTIVE')})"},
+                width=8,
+            ),
+            graph(
+                "SM clock",
+                "The ten lowest. Bad: one far below the others, which is throttled.",
+                "hertz",
+                {"rank {{rank}}": f"bottomk(10, 1e6 * {_from_dcgm('DCGM_FI_DEV_SM_CLOCK')})"},
+                width=8,
+            ),
+            graph(
+                "Last Xid error",
+                "The driver's code for it. Bad: any but 0; 48, 79, 94 and 95 point to the hardware.",
+                "none",
+                {"rank {{rank}}": f"topk(10, {_from_dcgm('DCGM_FI_DEV_XID_ERRORS')})"},
+                width=8,
             ),
         ],
         "The monitor": [

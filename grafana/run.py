@@ -19,7 +19,7 @@ RUN_BOARD = Board(
         "Health": [
             status(
                 "Status",
-                "Bad: Dead (crashed or killed), Frozen (the process no longer reports), Critical or Warning. "
+                "Bad: Dead (crashed or killed), Frozen (it no longer reports), Crash loop, Critical or Warning. "
                 "Unknown: there is no step yet, or the monitor cannot judge.",
                 of.status(),
             ),
@@ -39,18 +39,36 @@ RUN_BOARD = Board(
                 _LOSS,
             ),
             number(
-                "Running since",
+                "Started",
                 "The last start. Bad: later than you started the job, so it has restarted.",
                 "dateTimeFromNow",
-                f"max({of(catalog.RUN_START)}) * 1000",
+                f"max({of.last(catalog.RUN_START)}) * 1000",
             ),
             table(
                 "Open incidents",
                 "Each as the rank that had it first tells it. Bad: any row that is critical.",
-                ("severity", "kind", "layer", "rank", "message"),
-                {"Since step": Column(of.incidents("severity, kind, layer, rank, message"), "locale")},
+                ("severity", "kind", "layer", "rank", "cause", "message"),
+                {"From step": Column(of.incidents("severity, kind, layer, rank, cause, message"), "locale")},
                 empty="None",
                 height=5,
+            ),
+            table(
+                "Alerts",
+                "What Prometheus is firing for this run, which includes what a run cannot say of itself. Bad: any row.",
+                ("severity", "alertname"),
+                {"Alerts": Column(f"count by (severity, alertname) ({of.alerts()})")},
+                empty="None",
+                height=5,
+                width=10,
+            ),
+            table(
+                "Incident history",
+                "Those of this time range, newest first. Bad: the same kind again and again.",
+                ("severity", "kind", "layer", "step"),
+                {"Detected": Column(of.history("severity, kind, layer, step"), "dateTimeAsIso", sorts=True)},
+                empty="None",
+                height=5,
+                width=14,
             ),
             table(
                 "Exceptions",
@@ -70,7 +88,7 @@ RUN_BOARD = Board(
                 "Loss",
                 "The mean over ranks, at each scrape. Bad: a rise that stays, a sudden fall, or a gap (NaN).",
                 "none",
-                {"loss": _LOSS},
+                {"loss": _LOSS, "highest": f"max({of.peak(catalog.LOSS)})"},
             ),
             graph(
                 "Gradient norm",
@@ -79,7 +97,7 @@ RUN_BOARD = Board(
                 "sci",
                 {
                     "last step": f"max({of(catalog.GRADIENT_NORM)})",
-                    "maximum over 2 minutes": f"max({of(catalog.GRADIENT_NORM_MAX)})",
+                    "highest": f"max({of.peak(catalog.GRADIENT_NORM_MAX)})",
                 },
                 log=True,
             ),
@@ -87,7 +105,7 @@ RUN_BOARD = Board(
                 "Learning rate",
                 "Bad: zero, or a jump at a restart.",
                 "sci",
-                {"group {{group}}": f"max by (group) ({of(catalog.LEARNING_RATE)})"},
+                {"group {{group}}": f"max by (group) ({of.peak(catalog.LEARNING_RATE)})"},
             ),
             graph(
                 "Objective",
@@ -131,8 +149,8 @@ RUN_BOARD = Board(
                 "Of the rank that uses most. Bad: a steady climb.",
                 "bytes",
                 {
-                    "host": f"max({of(catalog.HOST_MEMORY)})",
-                    "GPU": f"max({of(catalog.GPU_MEMORY_ALLOCATED)})",
+                    "host": f"max({of.peak(catalog.HOST_MEMORY)})",
+                    "GPU": f"max({of.peak(catalog.GPU_MEMORY_ALLOCATED)})",
                 },
                 width=8,
             ),
@@ -164,6 +182,21 @@ RUN_BOARD = Board(
                 "percentunit",
                 {"goodput": f"min({of(catalog.GOODPUT)})"},
                 width=8,
+            ),
+            graph(
+                "Accelerator-hours lost",
+                "Since the run first started, with one accelerator for each rank. Bad: a rise.",
+                "short",
+                {"{{reason}}": f"sum by (reason) ({of(catalog.LOST_TIME)}) / 3600"},
+            ),
+            graph(
+                "Progress",
+                "Bad: the step falls back again and again to a first step that does not rise, which is a crash loop.",
+                "short",
+                {
+                    "step": f"max({of.peak(catalog.STEP)})",
+                    "first step of the attempt": f"max({of.peak(catalog.FIRST_STEP)})",
+                },
             ),
         ],
         "Efficiency": [

@@ -7,6 +7,7 @@ from pathlib import Path
 from gradlens_otel.catalog import METRICS, Counter, Gauge, Histogram
 from gradlens_otel.rules.alerts import render
 from gradlens_otel.rules.options import RuleOptions
+from grafana import runbook
 from grafana.boards import BOARDS
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -37,9 +38,11 @@ GENERATED: dict[str, Callable[[], str]] = {
     "docs/metrics.md": metrics_page,
     "deploy/prometheus/alerts.yml": lambda: render(RuleOptions()),
     **{f"grafana/dashboards/{board.uid}.json": partial(board.to_json, indent=1) for board in BOARDS},
+    f"grafana/dashboards/{runbook.UID}.json": partial(runbook.to_json, indent=1),
     # A chart can read only its own files, and a link would not survive in a wheel.
     f"{_CHART}/alerts.yml": lambda: render(RuleOptions()),
     **{f"{_CHART}/{board.uid}.json": board.to_json for board in BOARDS},
+    f"{_CHART}/{runbook.UID}.json": runbook.to_json,
 }
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 # Put your secrets in the files named below, and delete the routes that you do not use.
 route:
   receiver: webhook
-  group_by: [run, namespace] # a fault that trips several alerts is one message
+  group_by: [run, namespace, job] # a fault that trips several alerts is one message
   group_wait: 10s
   group_interval: 1m
   repeat_interval: 4h
@@ -19,15 +19,15 @@ inhibit_rules:
   # While a run has a critical fault, its warnings are only symptoms.
   - source_matchers: ['alertname=~"Gradlens.+"', 'severity="critical"']
     target_matchers: ['alertname=~"Gradlens.+"', 'severity="warning"']
-    equal: [run, namespace]
+    equal: [run, namespace, job]
   # The loss follows the gradients, and the alert on the gradients names the layer.
   - source_matchers: ['alertname=~"GradlensNonFinite|GradlensExplodingGradients"', 'severity="critical"']
     target_matchers: ['alertname="GradlensLossDivergence"']
-    equal: [run, namespace]
+    equal: [run, namespace, job]
   # When one rank dies, the others wait for it.
   - source_matchers: ['alertname="GradlensRunDied"']
     target_matchers: ['alertname="GradlensRunStalled"']
-    equal: [run, namespace]
+    equal: [run, namespace, job]
 
 receivers:
   - name: webhook

@@ -1,4 +1,4 @@
-# For a run on this machine: prometheus --config.file=deploy/prometheus/prometheus.yml
+# For the runs on this machine. `gradlens-otel oncall` starts Prometheus with it, and Alertmanager too.
 global:
   scrape_interval: 15s # a stopped rank may have only 30 s to be scraped in, and one that is not pages as dead
   evaluation_interval: 15s
@@ -14,8 +14,11 @@ alerting:
 scrape_configs:
   - job_name: gradlens
     static_configs:
-      # One target for each process: the port is 19640 plus the local rank.
       - targets: ["127.0.0.1:19640"]
+    # A process on any other port announces itself here.
+    file_sd_configs:
+      - files: [/tmp/gradlens-otel-targets/gradlens-*.json]
+        refresh_interval: 10s # the folder may not be there yet, and then cannot be watched
     # With the monitor's `token` setting:
     # authorization:
     #   credentials_file: /etc/prometheus/gradlens-token

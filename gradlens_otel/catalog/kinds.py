@@ -65,6 +65,14 @@ _DECLARED = (
         "stall", "GradlensRunStalled", "A run is alive but makes no progress.", "process", _PAGES, "ranks"
     ),
     IncidentKind(
+        "crash_loop",
+        "GradlensCrashLoop",
+        "A run keeps failing and restarting without progress.",
+        "process",
+        _PAGES,
+        own_past=True,
+    ),
+    IncidentKind(
         "bad_resume",
         "GradlensBadResume",
         "A resumed run does not continue where it left off.",

@@ -194,6 +194,15 @@ GOODPUT = Gauge(
     "Share of the time since the run first started, across restarts, that went into steps that still count.",
     "1",
 )
+LOST_TIME = Gauge(
+    "gradlens.lost_time",
+    "This rank's time lost since the run first started: to a stall, to a restart, or in ruined steps.",
+    "s",
+    labels=("reason",),
+)
+FIRST_STEP = Gauge(
+    "gradlens.first_step", "The first step of this process. It shows whether a restart got further."
+)
 REDONE_STEPS = Gauge("gradlens.redone_steps", "Steps whose work was lost to restarts and rollbacks.")
 
 INCIDENTS = Counter("gradlens.incidents", "Incidents opened so far.", labels=("kind", "severity"))
@@ -210,7 +219,17 @@ INCIDENT_INFO = Gauge(
 INCIDENT_ONSET = Gauge(
     "gradlens.incident.onset_step", "Step at which each active incident began.", labels=("kind",)
 )
-
+INCIDENT_START = Gauge(
+    "gradlens.incident.start.timestamp",
+    "When each active incident was detected. `step` is its onset.",
+    "s",
+    labels=("kind", "severity", "layer", "step"),
+)
+INCIDENT_CAUSE = Gauge(
+    "gradlens.incident.cause",
+    "Always 1, for each active incident whose evidence points to a cause: its name and summary.",
+    labels=("kind", "cause", "summary"),
+)
 INCIDENT_OWN_LOSS = Gauge(
     "gradlens.incident.own_loss",
     "With several ranks: 1 if this rank's loss was non-finite or outlying at the incident's onset, else 0.",

@@ -8,6 +8,7 @@ from gradlens_otel.cli.demo import demo
 from gradlens_otel.cli.doctor import doctor
 from gradlens_otel.cli.explain import explain
 from gradlens_otel.cli.export import export
+from gradlens_otel.cli.oncall import oncall
 from gradlens_otel.cli.profile import profile
 from gradlens_otel.cli.replay import replay
 from gradlens_otel.cli.report import report
@@ -16,7 +17,7 @@ from gradlens_otel.cli.serve import serve
 
 
 @click.group(
-    commands=[assets, demo, doctor, explain, export, profile, replay, report, run, serve],
+    commands=[assets, demo, doctor, explain, export, oncall, profile, replay, report, run, serve],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="gradlens-otel")

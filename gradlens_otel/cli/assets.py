@@ -18,7 +18,7 @@ _PARTS = {
 }
 
 
-def _bundled() -> dict[Path, bytes]:
+def bundled() -> dict[Path, bytes]:
     package = Path(__file__).resolve().parents[1]
     # An editable install has the package in the checkout, beside the originals.
     root = package / "_bundled" if (package / "_bundled").is_dir() else package.parent
@@ -31,7 +31,7 @@ def _bundled() -> dict[Path, bytes]:
 @click.option("--force", is_flag=True, help="Replace files that differ from this version's.")
 def assets(directory: Path, force: bool) -> None:
     """Write out the dashboards, alert rules, Helm chart and example configurations."""
-    files = {directory / name: content for name, content in _bundled().items()}
+    files = {directory / name: content for name, content in bundled().items()}
     try:
         changed = [path for path, content in files.items() if path.exists() and path.read_bytes() != content]
         if changed and not force:

@@ -18,12 +18,13 @@ from gradlens_otel.detectors.checkpoints import Checkpoints
 from gradlens_otel.detectors.finding import Detector, Finding, Limits
 from gradlens_otel.detectors.goal import Goal, Purpose
 from gradlens_otel.detectors.kinds.bad_resume import BadResume
+from gradlens_otel.detectors.kinds.crash_loop import CrashLoop
 from gradlens_otel.detectors.kinds.stall import Stall
 from gradlens_otel.detectors.ledger import Ledger
 from gradlens_otel.detectors.probation import Probation
 from gradlens_otel.detectors.settings import DETECTORS, thresholds
 from gradlens_otel.guard import Guard, Health
-from gradlens_otel.history.store.batch import Facts
+from gradlens_otel.history.store.batch import Attempt, Facts
 from gradlens_otel.records import Activity, Checkpoint, Incident, Origin, Sample, total_of
 
 SETTLE = 1000  # steps after which higher gradients that do no harm, and rise no more, are the usual ones
@@ -75,6 +76,15 @@ class Judge:
     def stall_limit(self) -> float:
         """Seconds that an undeclared gap may last."""
         return self._stall.limit
+
+    @property
+    def stalled_for(self) -> float:
+        """Seconds without progress, while that is a stall."""
+        return self._stalled.peak or 0.0 if self._stalled else 0.0
+
+    @property
+    def harmed(self) -> bool:
+        return self._ledger.harmed
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -154,11 +164,12 @@ class Judge:
         same = now.severity == incident.severity and now.resolved_step == incident.resolved_step
         return now if same else incident
 
-    def resume(self, state: Mapping[str, Any], step: int, known: bool, later: Iterable[Sample] = ()) -> None:
+    def resume(self, state: Mapping[str, Any], step: int, known: bool, later: Iterable[Sample] = ()) -> float:
         """Carry on from another process's `state()`, after which that one made the steps `later`.
 
         The coming sample is `step`. That is the run's own count if `known`, and else a count that began again.
         Incidents that were open come out of `observe` as resolved, once the steps show that they are over.
+        Gives the seconds that went into steps which no longer count.
         """
         since = self.checkpoints.since
         self.restore(state)
@@ -166,7 +177,7 @@ class Judge:
         for sample in later:
             self.trail.add(sample)
         self.trail.cut()
-        near = self.trail.around(step)
+        near, seconds = self.trail.around(step), self.trail.seconds
         numbers = [one["number"] for one in state["ledger"]["incidents"] if one["resolved_step"] is None]
         numbers += state.get("probation", ())  # release 0.1 has none
         waiting = [one for one in self.incidents() if one.number in numbers and one.severity != "info"]
@@ -181,11 +192,20 @@ class Judge:
             detector.expect(self.trail, step, known, any(one.kind in BLOW_UPS for one in waiting))
         if known:
             self._rewind(step)
-            return
-        if self.checkpoints.saved:  # it can have come back to the last one at best
-            self.trail.rewind(self.checkpoints.saved[-1].step + 1)
-        self.trail.count_again()
-        self.checkpoints.saved.clear()
+        else:
+            if self.checkpoints.saved:  # it can have come back to the last one at best
+                self.trail.rewind(self.checkpoints.saved[-1].step + 1)
+            self.trail.count_again()
+            self.checkpoints.saved.clear()
+        return seconds - self.trail.seconds
+
+    def restarted(self, attempts: Sequence[Attempt], by_launcher: bool) -> Sequence[Incident]:
+        """The run's attempts, of which the last is this one and has made a step."""
+        detector = self._detectors.get("crash_loop")
+        if isinstance(detector, CrashLoop) and (finding := detector.expect(attempts, by_launcher)):
+            self._findings["crash_loop"] = finding
+            return self._update()
+        return ()
 
     def observe(self, sample: Sample) -> Sequence[Incident]:
         with np.errstate(all="ignore"):  # a ruined run's figures overflow, and that is no error of ours

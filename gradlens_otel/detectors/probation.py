@@ -32,7 +32,7 @@ class Probation:
 
     def _is_over(self, incident: Incident, found: Collection[Kind]) -> bool:
         if incident.kind in OF_THE_PROCESS:
-            return True
+            return incident.kind != "crash_loop" or (self._steps > 1 and "crash_loop" not in found)
         # What was slow to show takes as long to show again.
         if self._steps < min(max(LOSSES, 2 * (incident.detected_step - incident.step)), _LONGEST):
             return False

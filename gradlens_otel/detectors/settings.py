@@ -9,6 +9,7 @@ from gradlens_otel.catalog import Kind
 from gradlens_otel.config import SettingError, known, validated
 from gradlens_otel.detectors.kinds.bad_resume import BadResume
 from gradlens_otel.detectors.kinds.collapse import Collapse
+from gradlens_otel.detectors.kinds.crash_loop import CrashLoop
 from gradlens_otel.detectors.kinds.dead_units import DeadUnits
 from gradlens_otel.detectors.kinds.divergence import Divergence
 from gradlens_otel.detectors.kinds.exploding import Exploding
@@ -46,6 +47,7 @@ DETECTORS: dict[Kind, type[Any]] = {
     "spike": Spike,
     "slowdown": Slowdown,
     "memory_growth": MemoryGrowth,
+    "crash_loop": CrashLoop,
     "stall": Stall,
 }
 

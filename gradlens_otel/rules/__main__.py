@@ -13,7 +13,11 @@ from gradlens_otel.rules.options import RuleOptions
 @click.option(
     "--target", "targets", multiple=True, default=RuleOptions.targets, help="Matchers for our targets."
 )
-@click.option("--runbook-url", default=RuleOptions.runbook_url, help="Where your team reads the runbook.")
+@click.option(
+    "--runbook-url",
+    default=RuleOptions.runbook_url,
+    help="Where your team reads the runbook, if not in Grafana.",
+)
 @click.option("--grafana-url", default=RuleOptions.grafana_url, help="Where your team opens Grafana.")
 @click.option(
     "--incident-hold", default=RuleOptions.incident_hold, help="How long an alert outlives its process."
@@ -21,6 +25,7 @@ from gradlens_otel.rules.options import RuleOptions
 @click.option("--frozen-after", default=RuleOptions.frozen_after, help="Age at which a heartbeat is a stall.")
 @click.option("--died-after", default=RuleOptions.died_after, help="Grace for a dead run to restart.")
 @click.option("--died-window", default=RuleOptions.died_window, help="How long a dead run is remembered.")
+@click.option("--crash-loop-window", default=RuleOptions.crash_loop_window, help="Span of three restarts.")
 @click.option("--missing-after", default=RuleOptions.missing_after, help="Wait on a missing rank.")
 @click.option("--straggler-after", default=RuleOptions.straggler_after, help="Wait on a slow rank.")
 @click.option("--straggler-window", default=RuleOptions.straggler_window, help="Span of a rank's mean wait.")

@@ -7,10 +7,13 @@ from gradlens_otel.catalog import BLOW_UPS, IncidentKind, Metric
 from gradlens_otel.rules.options import RuleOptions
 from gradlens_otel.rules.promql import dead_processes, select
 
+_FIRST = 'rank="0"'
+_EXCEPTION = " The exception was {{ .Labels.exception }}{{ with .Labels.message }}: {{ . }}{{ end }}"
+
 
 def incident(kind: IncidentKind, options: RuleOptions, without_details: str) -> str:
     """Told by the rank at fault if there is one, and else by the rank where the incident began first."""
-    run, this = _this_run(options), f'kind="{kind.name}"'
+    run, this = this_run(options), f'kind="{kind.name}"'
 
     def held(metric: Metric) -> str:
         return f"last_over_time({select(metric, run, this)}[{options.incident_hold}])"
@@ -28,91 +31,118 @@ def incident(kind: IncidentKind, options: RuleOptions, without_details: str) -> 
         suspects = (
             f"({held(catalog.INCIDENT_OWN_LOSS)} == 1 and on () {held(catalog.INCIDENT_OWN_LOSS)} == 0)"
         )
-        blame = _lookup(
+        blame = lookup(
             f"last_over_time({select(catalog.RUN_INFO, run)}[{options.incident_hold}]) and on (rank) {suspects}",
             f" The loss was {odd} on rank {{{{ .Labels.rank }}}}, on host {{{{ .Labels.host }}}}, "
             "and not on all ranks.",
         )
     if blame:
         query = f"({told} and on (rank) {suspects}) or on () {query}"
+    info = f"last_over_time({select(catalog.RUN_INFO, run, 'rank=%[4]q')}[{options.incident_hold}])"
+    cause = f"{select(catalog.INCIDENT_CAUSE, run, this, 'rank=%[4]q')}"
+    cause = f"{cause} or on () last_over_time({cause}[{options.incident_hold}])"
     text = (
-        'Run {{ $labels.run }}, from step {{ printf "%.0f" .Value }}'
+        "Run {{ $labels.run }}"
+        + lookup(info, " on {{ .Labels.host }}", rank=".Labels.rank")
+        + ', from step {{ printf "%.0f" .Value }}'
         "{{ with .Labels.layer }}, in layer {{ . }}{{ end }}"
         '{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.'
         "{{ with .Labels.message }} {{ . }}{{ end }}"
-    )
-    return _lookup(query, text, without_details) + blame
+    ) + lookup(cause, " Likely cause: {{ .Labels.summary }}", rank=".Labels.rank")
+    return lookup(query, text, without_details) + blame
 
 
 def died(options: RuleOptions) -> str:
-    step = f"max(last_over_time({select(catalog.STEP, _this_run(options))}[{options.died_window}]))"
+    def last(metric: Metric, *matchers: str) -> str:
+        return f"last_over_time({select(metric, this_run(options), *matchers)}[{options.died_window}])"
+
+    # An earlier attempt may have been on another host, or further on.
+    newest = f"topk(1, {last(catalog.HEARTBEAT, _FIRST)})"
+    step, alone = f"max({last(catalog.STEP)})", 'world_size="1"'
+    saved = f"{last(catalog.CHECKPOINT_STEP, _FIRST)} and on (instance) {newest}"
     text = (
-        "Run {{ $labels.run }} crashed, was killed or cannot be reached"
-        + _lookup(step, ', last seen at step {{ printf "%.0f" .Value }}')
+        "Run {{ $labels.run }}"
+        + lookup(f"{last(catalog.RUN_INFO, alone)} and on (instance) {newest}", " on {{ .Labels.host }}")
+        + " crashed, was killed or cannot be reached"
+        + lookup(step, ', last seen at step {{ printf "%.0f" .Value }}')
         + ", and has not come back."
     )
     # One rank's end takes the others with it, so only an end that sets a rank apart says anything.
     for state, ending in (("running", "vanished"), ("failed", "raised an exception")):
-        dead = f"({dead_processes(_this_run(options), options.died_window, state)})"
+        dead = f"({dead_processes(this_run(options), options.died_window, state)})"
         text += _process(options, f"({dead} and on () count{dead} == 1)", f"alone {ending}")
-    failures = f"last_over_time({select(catalog.RUN_FAILURE, _this_run(options))}[{options.died_window}])"
-    dead = dead_processes(_this_run(options), options.died_window, "failed")
-    return text + _lookup(
-        f"{failures} and ignoring (state, exception, message) ({dead})",
-        " The exception was {{ .Labels.exception }}{{ with .Labels.message }}: {{ . }}{{ end }}",
+    text += lookup(saved, ' Last healthy checkpoint: step {{ printf "%.0f" .Value }}.')
+    dead = dead_processes(this_run(options), options.died_window, "failed")
+    return text + lookup(
+        f"{last(catalog.RUN_FAILURE)} and ignoring (state, exception, message) ({dead})",
+        _EXCEPTION,
+    )
+
+
+def crash_loop(options: RuleOptions) -> str:
+    def last(metric: Metric) -> str:
+        return f"last_over_time({select(metric, this_run(options))}[{options.crash_loop_window}])"
+
+    return (
+        "Run {{ $labels.run }} keeps failing and restarting"
+        + lookup(f"max({last(catalog.FIRST_STEP)})", ' from step {{ printf "%.0f" .Value }}')
+        + ", and gets no further."
+        + lookup(last(catalog.RUN_FAILURE), _EXCEPTION)
     )
 
 
 def ranks_missing(options: RuleOptions) -> str:
-    dead = dead_processes(_this_run(options), options.died_window, "running|failed")
+    dead = dead_processes(this_run(options), options.died_window, "running|failed")
     return 'Run {{ $labels.run }} goes on with {{ printf "%.0f" $value }} of its ranks missing.' + _process(
         options, f"({dead})", "is gone"
     )
 
 
 def straggler(options: RuleOptions) -> str:
-    info = select(catalog.RUN_INFO, _this_run(options), "rank=%[3]q")
+    info = select(catalog.RUN_INFO, this_run(options), "rank=%[4]q")
     return (
         "Rank {{ $labels.rank }}"
-        + _lookup(info, ", on host {{ .Labels.host }},", rank="$labels.rank")
+        + lookup(info, ", on host {{ .Labels.host }},", rank="$labels.rank")
         + " keeps the others in run {{ $labels.run }} waiting {{ humanizePercentage $value }} of the time."
     )
 
 
 def _stopped_first(suspects: str, run: str) -> str:
     def detail(series: str, text: str) -> str:
-        return _lookup(series, text, rank=".Labels.rank")
+        return lookup(series, text, rank=".Labels.rank")
 
-    device = f"topk(1, {select(catalog.GPU_MEMORY_ALLOCATED, run, 'rank=%[3]q')})"
-    return _lookup(
+    device = f"topk(1, {select(catalog.GPU_MEMORY_ALLOCATED, run, 'rank=%[4]q')})"
+    return lookup(
         suspects,
         " Rank {{ .Labels.rank }} stopped first"
-        + detail(select(catalog.RUN_INFO, run, "rank=%[3]q"), ", on host {{ .Labels.host }}")
+        + detail(select(catalog.RUN_INFO, run, "rank=%[4]q"), ", on host {{ .Labels.host }}")
         + detail(device, ", GPU {{ .Labels.device }}")
-        + detail(select(catalog.PHASE, run, "rank=%[3]q") + " == 1", ", in phase {{ .Labels.phase }}")
+        + detail(select(catalog.PHASE, run, "rank=%[4]q") + " == 1", ", in phase {{ .Labels.phase }}")
         + ".",
     )
 
 
 def _process(options: RuleOptions, series: str, what: str) -> str:
-    info = select(catalog.RUN_INFO, _this_run(options), 'world_size!="1"')
+    info = select(catalog.RUN_INFO, this_run(options), 'world_size!="1"')
     apart = ", ".join(("state", *catalog.RUN_INFO.labels))
-    return _lookup(
+    return lookup(
         f"last_over_time({info}[{options.died_window}]) and ignoring ({apart}) {series}",
         f" Rank {{{{ .Labels.rank }}}}, on host {{{{ .Labels.host }}}}, {what}.",
     )
 
 
-def _this_run(options: RuleOptions) -> str:
+def this_run(options: RuleOptions) -> str:
     """The labels go in through %q, which quotes as PromQL does, so a run may have any name."""
-    return ",".join(filter(None, ["run=%[1]q,namespace=%[2]q", options.selector.replace("%", "%%")]))
+    return ",".join(
+        filter(None, ["run=%[1]q,namespace=%[2]q,job=%[3]q", options.selector.replace("%", "%%")])
+    )
 
 
-def _lookup(query: str, text: str, otherwise: str = "", rank: str = "") -> str:
+def lookup(query: str, text: str, otherwise: str = "", rank: str = "") -> str:
     """`text`, about the query's result with the lowest rank."""
     query = " ".join(line.strip() for line in query.split("\n"))
     literal = json.dumps(query, ensure_ascii=False) if "`" in query else f"`{query}`"
-    arguments = f"$labels.run $labels.namespace {rank}".rstrip()
+    arguments = f"$labels.run $labels.namespace $labels.job {rank}".rstrip()
     return (
         f'{{{{ with printf {literal} {arguments} | query | sortByLabel "rank" -}}}}\n'
         f"{{{{ with first . }}}}{text}{{{{ end }}}}{otherwise and '{{ else }}'}{otherwise}{{{{ end }}}}"

@@ -24,12 +24,13 @@ class RuleOptions:
 
     selector: str = ""
     targets: tuple[str, ...] = ('job=~".*gradlens.*"', f'instance=~".+:{Settings.port}"')
-    runbook_url: str = "docs/runbook.md"
+    runbook_url: str = ""
     grafana_url: str = "http://localhost:3000"
     incident_hold: str = "3m"
     frozen_after: str = "5m"
     died_after: str = "5m"
     died_window: str = "6h"
+    crash_loop_window: str = "1h"
     missing_after: str = "3m"
     straggler_after: str = "10m"
     straggler_window: str = "5m"

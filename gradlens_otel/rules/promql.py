@@ -3,13 +3,46 @@
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
 
-# An alert's identity holds nothing that changes while it lasts, such as a rank or a layer: it would page anew.
-RUN = "run, namespace"
+RUN = "run, namespace, job"  # what tells two runs apart
+
+# An alert holds no label that changes while it lasts, such as a rank or a layer: it would page anew.
+# These come from the monitor, the Prometheus operator, OTLP, and the labels that Kubernetes puts on a job's pods.
+_OF_A_PROCESS = (
+    *(
+        "rank",
+        "instance",
+        "state",
+        "severity",
+        "reason",
+        "pod",
+        "container",
+        "endpoint",
+        "node",
+        "exported_instance",
+    ),
+    *("service_instance_id", "otel_scope_name", "otel_scope_version", "controller_uid", "job_name"),
+    *(f"batch_kubernetes_io_{name}" for name in ("controller_uid", "job_name", "job_completion_index")),
+)
+
+CLOCK = "gradlens:rules:evaluated"
+OUTAGE = "gradlens:rules:outage_start"
 
 
 def select(metric: Metric | str, selector: str, *matchers: str) -> str:
     inside = ",".join(filter(None, [*matchers, selector]))
     return f"{metric}{{{inside}}}" if inside else str(metric)
+
+
+def one_per_run(series: str, *more: str) -> str:
+    """The highest of each run's series, with every label that it has but its process's: a team's, for one."""
+    dropped = ", ".join(label for label in _OF_A_PROCESS if label not in more)
+    return f"topk by ({', '.join((RUN, *more))}) (1, max without ({dropped}) ({series}))"
+
+
+def labelled(expression: str, selector: str, *more: str) -> str:
+    """`expression`, which is by run and `more`, for the runs that are running, with their other labels."""
+    running = select(catalog.RUN_STATE, selector, 'state="running"')
+    return f"({expression})\n* on ({', '.join((RUN, *more))}) group_right () {one_per_run(f'{running} == 1', *more)}"
 
 
 def frozen_runs(selector: str, seconds: int) -> str:
@@ -27,6 +60,41 @@ def frozen_runs(selector: str, seconds: int) -> str:
 
 def dead_runs(selector: str, window: str) -> str:
     return f"group by ({RUN}) (\n{dead_processes(selector, window, 'running|failed')}\n)"
+
+
+def unseen_ends(selector: str, window: str) -> str:
+    """Runs whose last sign of life came as Prometheus went down, and that had not failed by then."""
+    first = 'rank="0"'
+    heartbeat = f"max by ({RUN}) (last_over_time({select(catalog.HEARTBEAT, selector, first)}[{window}]))"
+    failed = select(catalog.RUN_STATE, selector, 'state="failed"')
+    return (
+        f"(abs({heartbeat} - on () group_left () max(last_over_time({OUTAGE}[{window}]))) < 45\n"
+        f"  unless on ({RUN}) last_over_time({failed}[{window}]) == 1)"
+    )
+
+
+def crash_loops(selector: str, window: str, recent: str) -> str:
+    """Three restarts that began at the step at which the one before did, the last lately, and no good end.
+
+    Rank 0 stands for the run. Its address may change at each start, so its series are joined first.
+    """
+
+    def first(metric: Metric, *matchers: str) -> str:
+        return select(metric, selector, 'rank="0"', *matchers)
+
+    def changes(metric: Metric, span: str) -> str:
+        return f"changes(max by ({RUN}) ({first(metric)})[{span}:15s])"
+
+    restarts, good = changes(catalog.RUN_START, window), first(catalog.RUN_STATE, 'state=~"finished|stopped"')
+    failed = first(catalog.RUN_STATE, 'state="failed"')
+    return (
+        f"({restarts} - ({changes(catalog.FIRST_STEP, window)} or 0 * {restarts})) >= 3\n"
+        f"and {changes(catalog.RUN_START, recent)} > 0\n"
+        f"unless on ({RUN}) max_over_time({good}[{window}]) == 1\n"
+        # A run that counts from 1 each time shows no progress, so there a kill may be a mere pre-emption.
+        f"unless on ({RUN}) (max by ({RUN}) (last_over_time({first(catalog.FIRST_STEP)}[{window}])) <= 1\n"
+        f"  unless on ({RUN}) max_over_time({failed}[{window}]) == 1)"
+    )
 
 
 def dead_processes(selector: str, window: str, states: str) -> str:

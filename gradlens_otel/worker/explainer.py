@@ -10,7 +10,8 @@ from gradlens_otel.collectors.phases import DATA
 from gradlens_otel.collectors.requests import LoopState, Requests
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.judge import Judge
-from gradlens_otel.diagnosis.explanation import PENDING, Explanations, explain, explain_layer
+from gradlens_otel.diagnosis.explanation import PENDING, Explanation, Explanations, explain, explain_layer
+from gradlens_otel.history.store.tables import Table
 from gradlens_otel.records import Incident, Sample
 from gradlens_otel.worker.storing.archive import Archive
 
@@ -61,20 +62,21 @@ class Explainer:
                 self._archive.add_facts(incident, blame=found[self._waiting.pop(incident.number)])
 
     def of_incidents(self, ended: bool) -> Explanations:
-        recordings, explanations = self._archive.recordings, Explanations()
-        latest = recordings.latest()
-        for incident in (one for one in self._judge.incidents() if one.severity != "info"):
-            facts = recordings.facts.get(incident.number, {})
-            if not facts:
-                continue  # an earlier process had it, and only the store has its evidence
-            facts = {**facts, **self._judge.facts(incident)}
-            told = explain(
-                Evidence(incident, facts, recordings.get(incident.number), latest, self._rank, ended=ended)
-            )
-            if incident.number in self._waiting and self._loop().active:
-                told = replace(told, evidence=(*told.evidence, PENDING))
-            explanations.append(told)
-        return explanations
+        latest = self._archive.recordings.latest()
+        grave = (one for one in self._judge.incidents() if one.severity != "info")
+        return Explanations(filter(None, (self.of_incident(one, ended, latest) for one in grave)))
+
+    def of_incident(self, incident: Incident, ended: bool, latest: Table | None = None) -> Explanation | None:
+        """None if an earlier process had it, so that only the store has its evidence."""
+        recordings = self._archive.recordings
+        if not (facts := recordings.facts.get(incident.number)):
+            return None
+        facts, recording = {**facts, **self._judge.facts(incident)}, recordings.get(incident.number)
+        latest = recordings.latest() if latest is None else latest
+        told = explain(Evidence(incident, facts, recording, latest, self._rank, ended=ended))
+        if incident.number in self._waiting and self._loop().active:
+            return replace(told, evidence=(*told.evidence, PENDING))
+        return told
 
     def of_layer(self, layer: str) -> Explanations:
         self._requests.probes.append(layer)

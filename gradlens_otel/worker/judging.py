@@ -70,6 +70,7 @@ class Judging(Consumer):
 
     def observe(self, samples: Sequence[Sample]) -> tuple[int, Sequence[Incident]]:
         """Judge samples until one changes an incident. Gives how many that took, and the changes."""
+        self._look_back()
         for count, sample in enumerate(samples, 1):
             if changes := self._judge_guard(self.judge.observe_quietly, sample):
                 return count, changes
@@ -93,7 +94,10 @@ class Judging(Consumer):
     def tick(self, now: float) -> None:
         if not self._loop_ended:
             self.note(self._judge_guard(self._check_liveness, now) or ())
+        self._look_back()
         self.explainer.tick()
+        for incident in self._incidents.to_explain_again(now):
+            self._find_cause(incident)
         self._guard(self.follow_files)
 
     def series(self, now: float) -> dict[Metric, Series]:
@@ -117,10 +121,12 @@ class Judging(Consumer):
                 self._incidents.add(incident, time.monotonic(), self._suspects),
                 incident.severity != "info",
             )
-            self.changes.append(Change(incident, news, self.verdict() if grave else NO_VERDICT))
             self._guard(self._archive.note, incident, news, self._incidents.own_loss(incident))
+            cause = None
             if news and grave:
                 self._guard(self.explainer.investigate, incident)
+                cause = self._find_cause(incident)
+            self.changes.append(Change(incident, news, self.verdict() if grave else NO_VERDICT, cause))
             if news and self._requests.incidents is not None:
                 self._requests.incidents.append(incident)
 
@@ -158,6 +164,16 @@ class Judging(Consumer):
     def redacted(self, incidents: Sequence[Incident], verdict: Verdict) -> dict[str, str]:
         twins = {one.message: self.judge.facts(one)["redacted"] for one in incidents}
         return twins | {verdict.detail: verdict_of(self.course(), incidents, paths=False).detail}
+
+    def _look_back(self) -> None:
+        if attempts := self._archive.take_attempts():
+            self.note(self._judge_guard(self.judge.restarted, attempts, self._identity.attempt > 0) or ())
+
+    def _find_cause(self, incident: Incident) -> tuple[str, str] | None:
+        told = self._guard(self.explainer.of_incident, incident, ended=False)
+        cause = None if told is None or told.cause == "unknown" else (told.cause, told.summary)
+        self._incidents.set_cause(incident, cause)
+        return cause
 
     def _limits(self, last: Sample) -> Limits:
         """A young run's baselines change fast, so its limits hold for few steps."""

@@ -1,3 +1,11 @@
+# For a parent chart's `condition`. False installs nothing.
+enabled: true
+# The first replaces `gradlens` in the objects' names, and the second the whole name.
+nameOverride: ""
+fullnameOverride: ""
+# On every object, and on the job's pods.
+commonLabels: {}
+
 operator:
   # Whether the cluster has the Prometheus operator. Without it, the job's pods get scrape annotations and the
   # rules go into a ConfigMap.
@@ -14,12 +22,37 @@ podMonitor:
   interval: 15s
   # Where to look for pods. Empty is everywhere.
   namespaces: []
+  # Labels of the pods, such as [team], that their series and alerts get too.
+  podTargetLabels: []
+  # These go to the operator as they are.
+  relabelings: []
+  metricRelabelings: []
+  scheme: ""
+  tlsConfig: {}
+  sampleLimit: 0
+
+# The same for Services with the label gradlens-otel/scrape, where PodMonitors are not allowed.
+serviceMonitor:
+  enabled: false
+  localRanks: 8
+  interval: 15s
+  namespaces: []
+  podTargetLabels: []
+  targetLabels: []
+  relabelings: []
+  metricRelabelings: []
+  scheme: ""
+  tlsConfig: {}
+  sampleLimit: 0
 
 rules:
   enabled: true
   # The addresses in each alert's links, as your team opens them.
   grafanaUrl: http://localhost:3000
-  runbookUrl: docs/runbook.md
+  # Empty is the Runbook dashboard in that Grafana.
+  runbookUrl: ""
+  # On every alert.
+  additionalRuleLabels: {}
   # Waits by alert, such as `GradlensRunDied: 15m`.
   for: {}
   # Names of alerts to leave out.
@@ -27,6 +60,8 @@ rules:
 
 dashboards:
   enabled: true
+  # Where Grafana's sidecar looks. Empty is the release's.
+  namespace: ""
   labels:
     grafana_dashboard: "1"
   annotations: {}
@@ -74,6 +109,18 @@ job:
   terminationGracePeriodSeconds: 60
   runAsUser: 65532
   readOnlyRootFilesystem: true
+  # The most that /dev/shm may hold, such as 8Gi. Empty is as much as the pod's memory.
+  shmSize: ""
+  podLabels: {}
+  podAnnotations: {}
+  serviceAccountName: ""
+  automountServiceAccountToken: false
+  imagePullPolicy: ""
+  priorityClassName: ""
+  runtimeClassName: ""
+  schedulerName: ""
+  affinity: {}
+  envFrom: []
   env: []
   resources: {}
   nodeSelector: {}

@@ -29,6 +29,7 @@ class Points:
         self._guard, self._empty_labels = guard, empty_labels
         # On the points and not the resource, so that they are labels on every path to Prometheus.
         self.common = {"run": encodable(identity.run), "rank": str(identity.rank)}
+        self.common |= {name: encodable(value) for name, value in identity.labels.items()}
 
     def observe(self, metric: Metric, series: Series) -> list[Observation]:
         observations = []

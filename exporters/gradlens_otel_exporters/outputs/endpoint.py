@@ -1,5 +1,12 @@
 """The HTTP endpoint of a live run: wires the instruments, the cache, the routes and the server."""
 
+import logging
+from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from gradlens_otel.config import Settings
 from gradlens_otel.records import Update
 from gradlens_otel_exporters.http.access import read_token, tls_context
 from gradlens_otel_exporters.http.cache import BodyCache
@@ -9,6 +16,7 @@ from gradlens_otel_exporters.http.server import BackgroundServer
 from gradlens_otel_exporters.http.sockets import address_of, listen, on_loopback
 from gradlens_otel_exporters.otel.prometheus import Exposition
 from gradlens_otel_exporters.outputs.base import Context, Output
+from gradlens_otel_exporters.outputs.local_targets import announce
 from gradlens_otel_exporters.page.live import Live
 from gradlens_otel_exporters.page.routes import page_routes
 from gradlens_otel_exporters.privacy import without_paths
@@ -40,6 +48,13 @@ class Endpoint(Output):
         except BaseException:
             listener.close()
             raise
+        self._announced: Path | None = None
+        if not settings.file_sd and urlsplit(self.url).port != Settings.port:
+            try:
+                self._announced = announce(self.url, ip_address(self.bound_to).is_unspecified)
+            except OSError as error:
+                message = f"a Prometheus on this host will not find {self.url} by itself: {error}"
+                guard.say_once("announce", message, logging.WARNING if settings.port else logging.INFO)
 
     def publish(self, update: Update) -> None:
         self._exposition.publish(update)
@@ -53,4 +68,7 @@ class Endpoint(Output):
         self._scrapers.wait_for_last_scrape(self._linger, ended)
 
     def close(self, deadline: float) -> None:
+        if self._announced is not None:
+            with suppress(OSError):
+                self._announced.unlink()
         self._server.stop(deadline)

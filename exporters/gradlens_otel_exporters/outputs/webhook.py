@@ -36,14 +36,17 @@ class DeliveryError(Exception):
     """An incident was not delivered. The text never holds the address, which is a secret."""
 
 
-def payload(incident: Incident, verdict: Verdict, identity: Identity) -> dict[str, object]:
+def payload(
+    incident: Incident, verdict: Verdict, identity: Identity, cause: tuple[str, str] | None = None
+) -> dict[str, object]:
     """Slack shows `text` and ignores the rest, which is for programs."""
     if incident.resolved_step is None:
         layer = f", layer {incident.layer}" if incident.layer else ""
         text = (
             f"[{incident.severity}] {incident.kind} in {_where(identity)}{layer}, from step {incident.step}."
         )
-        return _post_of(f"{text} {incident.message}", "firing", verdict, identity) | asdict(incident)
+        text += f" {incident.message}" + (f" Likely cause: {cause[1]}" if cause else "")
+        return _post_of(text, "firing", verdict, identity) | asdict(incident) | {"cause": cause and cause[0]}
     text = f"[resolved] {incident.kind} in {_where(identity)} ended at step {incident.resolved_step}."
     rest = "" if verdict.level == "recovered" else f" The run's verdict is {verdict.level}: {verdict}"
     return _post_of(f"{text} {incident.message}{rest}", "resolved", verdict, identity) | asdict(incident)
@@ -65,10 +68,12 @@ def _post_of(text: str, status: str, verdict: Verdict, identity: Identity) -> di
     return {
         "text": html.escape(text, quote=False),  # to Slack, <...> is markup
         "status": status,
+        "cause": None,
         "verdict": asdict(verdict),
         "run": identity.run,
         "rank": identity.rank,
         "host": identity.host,
+        "labels": identity.labels,
     }
 
 
@@ -85,7 +90,9 @@ class Webhook(Output):
     def publish(self, update: Update) -> None:
         for change in (one for one in update.changes if one.incident.severity != "info"):
             if self._waiting.qsize() < MAX_WAITING:
-                self._waiting.put(payload(change.incident, change.verdict, self._context.identity))
+                self._waiting.put(
+                    payload(change.incident, change.verdict, self._context.identity, change.cause)
+                )
             else:
                 self._guard.count(DeliveryError(f"{MAX_WAITING} incidents are already waiting"))
 

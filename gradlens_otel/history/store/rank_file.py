@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from gradlens_otel.guard import Guard
@@ -31,6 +32,7 @@ class RankFile:
         self, directory: str, limit_bytes: float, attempt: Attempt, modules: Sequence[Module], guard: Guard
     ) -> None:
         self.past: Past | None = None
+        self.earlier: list[Attempt] = []
         self.writer: Writer | None = None
         self.folder = Path(directory, folder_name(attempt.run))
         with suppress(OSError):  # `open` tries again, and tells
@@ -132,7 +134,12 @@ class RankFile:
                 schema.check(db, path)
             attempts = [] if blank else lineage(db)
         if attempts and not self._entry.made:
-            self.past = Reader(path).past()
+            reader = Reader(path)
+            # This process holds the claim, so one that still seems to run is gone.
+            self.earlier = [
+                replace(one, state="lost") if one.state == "running" else one for one in reader.attempts
+            ]
+            self.past = reader.past()
         self._restore(path, attempts)
 
     def _restore(self, path: Path, attempts: list[object]) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from socket import gethostname
-from typing import Any, NamedTuple, ParamSpec, TypeVar, get_args
+from typing import Any, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
 
 from gradlens_otel.history.advice import is_outdated, shown, written
 from gradlens_otel.history.stamps import as_they_are_now
@@ -322,6 +322,8 @@ def _record(kind: type[T], text: str) -> T:
 
 
 def _fits(value: object, annotation: Any) -> bool:
+    if get_origin(annotation) is dict:
+        return isinstance(value, dict) and all(_fits(one, get_args(annotation)[1]) for one in value.values())
     options = get_args(annotation) or (annotation,)
     if all(isinstance(option, str) for option in options):
         return isinstance(value, str)

@@ -53,6 +53,10 @@ class StoreThread:
         return self._file.past
 
     @property
+    def earlier(self) -> list[Attempt]:
+        return self._file.earlier
+
+    @property
     def working(self) -> bool:
         return not self._guard.reason
 

@@ -1,6 +1,7 @@
 """The series of incidents, and the line that tells of each in the log."""
 
 import logging
+import time
 from collections import Counter
 
 from gradlens_otel import catalog
@@ -10,6 +11,7 @@ from gradlens_otel.records import Incident, Series
 from gradlens_otel.worker.series.suspects import Suspects
 
 HOLD_SECONDS = 120  # twice the slowest scrape that people use
+_SECOND_LOOK = 5.0  # seconds after which the steps since the detection have added to the evidence
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "critical": logging.ERROR}
 
 
@@ -19,6 +21,9 @@ class IncidentSeries:
         self._opened: Counter[tuple[str, ...]] = Counter(dict.fromkeys(usual, 0))
         self._active: dict[tuple[str, ...], tuple[Incident, float]] = {}  # with the time at which it opened
         self._own_loss: dict[str, bool | None] = {}
+        self._starts: dict[str, float] = {}
+        self._causes: dict[str, tuple[str, str] | None] = {}
+        self._unsettled: dict[str, tuple[Incident, float]] = {}
 
     def add(self, incident: Incident, now: float, suspects: Suspects | None) -> bool:
         """Take a change. True if the incident is new or has become graver, and False if it has only ended."""
@@ -32,9 +37,20 @@ class IncidentSeries:
             del self._active[other]
         self._active[key] = (incident, since)
         self._opened[key] += news
+        if not same:
+            self._starts[incident.kind], self._causes[incident.kind] = time.time(), None
+        if news and incident.severity != "info":
+            self._unsettled[incident.kind] = (incident, now + _SECOND_LOOK)
         if news and suspects is not None:
             self._own_loss[incident.kind] = suspects.verdict(incident)
         return news
+
+    def set_cause(self, incident: Incident, cause: tuple[str, str] | None) -> None:
+        self._causes[incident.kind] = cause
+
+    def to_explain_again(self, now: float) -> list[Incident]:
+        due = [kind for kind, (_, then) in self._unsettled.items() if then <= now]
+        return [self._unsettled.pop(kind)[0] for kind in due]
 
     def reword(self, incident: Incident) -> None:
         for key, (known, since) in self._active.items():
@@ -57,6 +73,13 @@ class IncidentSeries:
             catalog.INCIDENT_ACTIVE: {key: int(key in active) for key in self._opened},
             catalog.INCIDENT_INFO: {(one.kind, one.layer or "", one.message): 1 for one in gravest},
             catalog.INCIDENT_ONSET: {(one.kind,): one.step for one in gravest},
+            catalog.INCIDENT_START: {
+                (one.kind, one.severity, one.layer or "", str(one.step)): self._starts[one.kind]
+                for one in gravest
+            },
+            catalog.INCIDENT_CAUSE: {
+                (one.kind, *cause): 1 for one in gravest if (cause := self._causes[one.kind])
+            },
             catalog.INCIDENT_OWN_LOSS: {
                 (one.kind,): int(own) for one in gravest if (own := self._own_loss.get(one.kind)) is not None
             },

@@ -22,6 +22,7 @@ from gradlens_otel.history.store.tables import middle
 from gradlens_otel.records import Identity, Incident, Sample, Series
 from gradlens_otel.worker.consumer import Consumer
 from gradlens_otel.worker.inbox import emptied
+from gradlens_otel.worker.storing.lost_time import LostTime
 from gradlens_otel.worker.storing.recorder import MOST_METRICS, PendingRows
 from gradlens_otel.worker.storing.recordings import Recordings
 
@@ -44,7 +45,11 @@ class Archive(Consumer):
         self._guard = health.guard("store", background=True) if settings.store else health.guard("pipeline")
         now, shape = time.time(), shape_of(layout) if settings.store else ""
         who = (identity.run, identity.rank, identity.world_size, identity.host, __version__)
-        self._attempt = Attempt(*who, shape, started=now, updated=now, heartbeat=_HEARTBEAT)
+        self._attempt = Attempt(
+            *who, shape, started=now, updated=now, heartbeat=_HEARTBEAT, labels=identity.labels
+        )
+        self._lost = LostTime(judge)
+        self._told_of_attempts = False
         self._began = judge.checkpoints.since = time.monotonic()
         self._earlier_seconds = 0.0  # from the start of the run to the start of this process
         self._recorder: PendingRows | None = None
@@ -92,8 +97,19 @@ class Archive(Consumer):
         steps = [one for one in samples if one.custom is None or not one.is_aside]
         self._step, self._news = steps[-1].step if steps else self._step, True
         self.recordings.add(steps)
+        self._lost.add(steps)
         if self._recorder is not None:
             self._recorder.add(samples)
+
+    def tick(self, now: float) -> None:
+        self._lost.tick()
+
+    def take_attempts(self) -> list[Attempt]:
+        """The earlier ones and this one, once: when the store has been read, and the first step is known."""
+        if self._told_of_attempts or not self.begun or self.keeper is None or not self.keeper.opened.is_set():
+            return []
+        self._told_of_attempts = True
+        return [*self.keeper.earlier, self._attempt]
 
     def mark(self, tags: dict[str, object]) -> None:
         if self._recorder is not None:
@@ -125,7 +141,7 @@ class Archive(Consumer):
         if final:
             recorder.end_stretch()
         progress: dict[str, Any] = {"last_step": self._step, "redone_steps": judge.trail.redone}
-        progress |= {"doubt": course.doubt, "state": course.state}
+        progress |= {"doubt": course.doubt, "state": course.state, "lost_seconds": dict(self._lost.seconds)}
         progress |= {
             "training": judge.training,
             "annealed": judge.purpose.annealed,
@@ -165,12 +181,20 @@ class Archive(Consumer):
         if checkpoints.gaps:
             values[catalog.CHECKPOINT_INTERVAL] = max(checkpoints.gaps)
             values[catalog.CHECKPOINT_AGE] = now - checkpoints.since
-        return {metric: {(): value} for metric, value in values.items() if value is not None}
+        values[catalog.FIRST_STEP] = self._attempt.first_step
+        series: dict[Metric, Series] = {
+            metric: {(): value} for metric, value in values.items() if value is not None
+        }
+        return series | {catalog.LOST_TIME: {(reason,): lost for reason, lost in self._lost.seconds.items()}}
 
     def _resume(self, past: Past, step: int, counts_on: bool) -> None:
         ledger = past.baselines["ledger"] | {"incidents": [vars(one) for one in past.incidents[-1000:]]}
         ledger["facts"] = past.facts
         ledger["count"] = max([ledger["count"], *(incident.number for incident in past.incidents)])
-        self._judge.resume(past.baselines | {"ledger": ledger}, step, counts_on, samples_of(past.later))
+        redone = self._judge.resume(
+            past.baselines | {"ledger": ledger}, step, counts_on, samples_of(past.later)
+        )
+        earlier = {one.number: one for one in (self.keeper.earlier if self.keeper else ())}
+        self._lost.resume(past.attempt, earlier.get(past.attempt.continues or 0), time.time(), redone)
         self._attempt = replace(self._attempt, continues=past.attempt.number, counts_on=counts_on)
         self._earlier_seconds = max(0.0, self._attempt.started - past.started)

@@ -1,19 +1,19 @@
 {{/* Short enough for a pod's host name, which adds a digest and an index. */}}
 {{- define "gradlens.name" -}}
-{{- $name := .Release.Name | replace "." "-" -}}
+{{- $name := default .Release.Name .Values.fullnameOverride | replace "." "-" -}}
 {{- if gt (len $name) 38 }}{{ $name = printf "%s-%s" (trunc 32 $name) (sha256sum $name | trunc 5) }}{{ end -}}
-{{- if hasPrefix "gradlens" $name }}{{ $name }}{{ else }}gradlens-{{ $name }}{{ end -}}
+{{- $prefix := default "gradlens" .Values.nameOverride -}}
+{{- if or .Values.fullnameOverride (hasPrefix $prefix $name) }}{{ $name }}{{ else }}{{ printf "%s-%s" $prefix $name | trunc 47 | trimSuffix "-" }}{{ end -}}
 {{- end }}
 
 {{- define "gradlens.selector" -}}
-app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/name: {{ default .Chart.Name .Values.nameOverride }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
 {{- define "gradlens.labels" -}}
-{{ include "gradlens.selector" . }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- $ours := dict "app.kubernetes.io/managed-by" .Release.Service "app.kubernetes.io/version" .Chart.AppVersion -}}
+{{- merge $ours (include "gradlens.selector" . | fromYaml) (default dict .Values.commonLabels) | toYaml -}}
 {{- end }}
 
 {{/*
@@ -41,6 +41,43 @@ Takes the root, the kind that selects the object, and the name of its selector.
 {{- end }}
 {{- end }}
 
+{{/* Takes the root, and the values of a PodMonitor or a ServiceMonitor. Gives the spec up to its endpoints' key. */}}
+{{- define "gradlens.monitorSpec" -}}
+{{- $given := index . 1 -}}
+selector:
+  matchLabels:
+    gradlens-otel/scrape: "true"
+namespaceSelector:
+  {{- with $given.namespaces }}
+  matchNames: {{ toJson . }}
+  {{- else }}
+  any: true
+  {{- end }}
+{{- range list "podTargetLabels" "targetLabels" "sampleLimit" }}
+{{- if get $given . }}
+{{ . }}: {{ toJson (get $given .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the same. */}}
+{{- define "gradlens.endpoints" -}}
+{{- $root := index . 0 }}{{ $given := index . 1 -}}
+{{- range until (max $given.localRanks $root.Values.job.processesPerNode | int) }}
+- port: gradlens-{{ . }}
+  interval: {{ $given.interval }}
+  {{- range list "scheme" "tlsConfig" "relabelings" "metricRelabelings" }}
+  {{- if get $given . }}
+  {{ . }}: {{ toJson (get $given .) }}
+  {{- end }}
+  {{- end }}
+  {{- with $root.Values.token.secretName }}
+  authorization:
+    credentials: {name: {{ quote . }}, key: {{ quote $root.Values.token.key }}}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{/* The rules are data here, so Helm leaves Prometheus's own templates in them alone. */}}
 {{- define "gradlens.rules" -}}
 {{- $given := .Values.rules }}{{ $rules := list }}{{ $names := list -}}
@@ -48,7 +85,10 @@ Takes the root, the kind that selects the object, and the name of its selector.
 {{- range (first $groups).rules -}}
   {{- $names = append $names .alert -}}
   {{- $_ := set .annotations "dashboard_url" (.annotations.dashboard_url | replace "http://localhost:3000" (trimSuffix "/" $given.grafanaUrl)) -}}
-  {{- $_ := set .annotations "runbook_url" (.annotations.runbook_url | replace "docs/runbook.md" $given.runbookUrl) -}}
+  {{- $runbook := .annotations.runbook_url | replace "http://localhost:3000" (trimSuffix "/" $given.grafanaUrl) -}}
+  {{- if $given.runbookUrl }}{{ $runbook = printf "%s#%s" $given.runbookUrl (lower .alert) }}{{ end -}}
+  {{- $_ := set .annotations "runbook_url" $runbook -}}
+  {{- $_ := merge .labels (default dict $given.additionalRuleLabels) -}}
   {{- if hasKey $given.for .alert }}{{ $_ := set . "for" (get $given.for .alert) }}{{ end -}}
   {{- if not (has .alert $given.disabled) }}{{ $rules = append $rules . }}{{ end -}}
 {{- end -}}

@@ -1,3 +1,4 @@
+{{- if ne (toString .Values.enabled) "false" }}
 {{- with .Values.alertmanagerConfig }}
 {{- if .enabled }}
 {{- if not $.Values.operator.enabled }}{{ fail "alertmanagerConfig needs the Prometheus operator." }}{{ end }}
@@ -15,7 +16,7 @@ spec:
   route:
     receiver: everything
     matchers: [{name: alertname, matchType: "=~", value: Gradlens.+}]
-    groupBy: [run, namespace]
+    groupBy: [run, namespace, job]
     groupWait: 10s
     groupInterval: 1m
     repeatInterval: 4h
@@ -33,13 +34,13 @@ spec:
       targetMatch:
         - {name: alertname, matchType: "=~", value: Gradlens.+}
         - {name: severity, matchType: "=", value: warning}
-      equal: [run, namespace]
+      equal: [run, namespace, job]
     - sourceMatch: [{name: alertname, matchType: "=~", value: GradlensNonFinite|GradlensExplodingGradients}]
       targetMatch: [{name: alertname, matchType: "=", value: GradlensLossDivergence}]
-      equal: [run, namespace]
+      equal: [run, namespace, job]
     - sourceMatch: [{name: alertname, matchType: "=", value: GradlensRunDied}]
       targetMatch: [{name: alertname, matchType: "=", value: GradlensRunStalled}]
-      equal: [run, namespace]
+      equal: [run, namespace, job]
   receivers:
     - name: everything
       {{- if .slack.secretName }}
@@ -63,5 +64,6 @@ spec:
           {{- /* PagerDuty refuses an event without a summary, and nothing is firing in a resolve. */}}
           description: {{ quote "{{ range .Alerts.Firing }}{{ .Annotations.description }} {{ else }}Resolved:{{ range .Alerts }} {{ .Labels.alertname }}{{ end }}{{ end }}" }}
     {{- end }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- if ne (toString .Values.enabled) "false" }}
 {{- if .Values.dashboards.enabled }}
 {{- range $path, $_ := .Files.Glob "files/*.json" }}
 ---
@@ -5,12 +6,13 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ include "gradlens.name" $ }}-{{ base $path | trimPrefix "gradlens-" | trimSuffix ".json" }}
-  namespace: {{ $.Release.Namespace | quote }}
+  namespace: {{ default $.Release.Namespace $.Values.dashboards.namespace | quote }}
   labels:
     {{- merge (deepCopy $.Values.dashboards.labels) (include "gradlens.labels" $ | fromYaml) | toYaml | nindent 4 }}
   annotations: {{ toJson $.Values.dashboards.annotations }}
 data:
   {{ base $path }}: |
     {{- $.Files.Get $path | trim | nindent 4 }}
+{{- end }}
 {{- end }}
 {{- end }}

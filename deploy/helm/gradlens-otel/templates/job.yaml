@@ -12,16 +12,30 @@ template:
     labels:
       {{- include "gradlens.selector" $root | nindent 6 }}
       gradlens-otel/scrape: "true"
-    {{- if not $root.Values.operator.enabled }}
+      {{- $given := merge dict (default dict $job.podLabels) (default dict $root.Values.commonLabels) }}
+      {{- with omit $given "app.kubernetes.io/name" "app.kubernetes.io/instance" "gradlens-otel/scrape" }}
+      {{- toYaml . | nindent 6 }}
+      {{- end }}
+    {{- if or $job.podAnnotations (not $root.Values.operator.enabled) }}
     annotations:
+      {{- if not (or $root.Values.operator.enabled (hasKey (default dict $job.podAnnotations) "prometheus.io/scrape")) }}
       # With no port named here, each declared port is scraped.
       prometheus.io/scrape: "true"
+      {{- end }}
+      {{- with $job.podAnnotations }}
+      {{- toYaml . | nindent 6 }}
+      {{- end }}
     {{- end }}
   spec:
     subdomain: {{ $name }}
     restartPolicy: Never
     terminationGracePeriodSeconds: {{ int $job.terminationGracePeriodSeconds }}
-    automountServiceAccountToken: false
+    automountServiceAccountToken: {{ default false $job.automountServiceAccountToken }}
+    {{- range list "serviceAccountName" "affinity" "priorityClassName" "runtimeClassName" "schedulerName" }}
+    {{- if get $job . }}
+    {{ . }}: {{ toJson (get $job .) }}
+    {{- end }}
+    {{- end }}
     enableServiceLinks: false
     imagePullSecrets: {{ toJson $job.imagePullSecrets }}
     nodeSelector: {{ toJson $job.nodeSelector }}
@@ -63,6 +77,11 @@ template:
           {{- range $job.env }}
           - {{ toJson . }}
           {{- end }}
+        {{- range list "envFrom" "imagePullPolicy" }}
+        {{- if get $job . }}
+        {{ . }}: {{ toJson (get $job .) }}
+        {{- end }}
+        {{- end }}
         resources: {{ toJson $job.resources }}
         securityContext:
           allowPrivilegeEscalation: false
@@ -85,7 +104,7 @@ template:
       - {name: runs, emptyDir: {}}
       {{- end }}
       - {name: tmp, emptyDir: {}}
-      - {name: shm, emptyDir: {medium: Memory}}
+      - {name: shm, emptyDir: {medium: Memory{{ with $job.shmSize }}, sizeLimit: {{ quote . }}{{ end }}}}
       {{- with $root.Values.token.secretName }}
       - name: token
         secret:
@@ -97,7 +116,7 @@ template:
       {{- end }}
 {{- end }}
 
-{{- if .Values.job.enabled }}
+{{- if and .Values.job.enabled (ne (toString .Values.enabled) "false") }}
 {{- $name := include "gradlens.name" . }}
 {{- /* A Job's pods cannot be changed, so other pods get another Job. */}}
 {{- $jobName := printf "%s-%s" $name (include "gradlens.jobSpec" (list . "job" true) | sha256sum | trunc 6) }}
@@ -128,8 +147,17 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels:
     {{- include "gradlens.labels" . | nindent 4 }}
+    {{- if (.Values.serviceMonitor).enabled }}
+    gradlens-otel/scrape: "true"
+    {{- end }}
 spec:
   clusterIP: None
+  {{- if (.Values.serviceMonitor).enabled }}
+  ports:
+    {{- range until (int .Values.job.processesPerNode) }}
+    - {name: gradlens-{{ . }}, port: {{ add 19640 . }}}
+    {{- end }}
+  {{- end }}
   publishNotReadyAddresses: true
   selector:
     {{- include "gradlens.selector" . | nindent 4 }}

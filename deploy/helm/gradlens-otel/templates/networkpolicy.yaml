@@ -1,3 +1,4 @@
+{{- if ne (toString .Values.enabled) "false" }}
 {{- if .Values.networkPolicy.enabled }}
 {{- if not .Values.job.enabled }}{{ fail "networkPolicy covers the chart's own job, so it needs job.enabled." }}{{ end }}
 apiVersion: networking.k8s.io/v1
@@ -24,4 +25,5 @@ spec:
         {{- range until (int .Values.job.processesPerNode) }}
         - port: {{ add 19640 . }}
         {{- end }}
+{{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- if ne (toString .Values.enabled) "false" }}
 {{- if and .Values.operator.enabled .Values.podMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -7,22 +8,8 @@ metadata:
   labels:
     {{- include "gradlens.operatorLabels" (list . "Prometheus" "podMonitorSelector") | nindent 4 }}
 spec:
-  selector:
-    matchLabels:
-      gradlens-otel/scrape: "true"
-  namespaceSelector:
-    {{- with .Values.podMonitor.namespaces }}
-    matchNames: {{ toJson . }}
-    {{- else }}
-    any: true
-    {{- end }}
+  {{- include "gradlens.monitorSpec" (list . .Values.podMonitor) | nindent 2 }}
   podMetricsEndpoints:
-    {{- range until (max .Values.podMonitor.localRanks .Values.job.processesPerNode | int) }}
-    - port: gradlens-{{ . }}
-      interval: {{ $.Values.podMonitor.interval }}
-      {{- with $.Values.token.secretName }}
-      authorization:
-        credentials: {name: {{ quote . }}, key: {{ quote $.Values.token.key }}}
-      {{- end }}
-    {{- end }}
+    {{- include "gradlens.endpoints" (list . .Values.podMonitor) | trim | nindent 4 }}
+{{- end }}
 {{- end }}

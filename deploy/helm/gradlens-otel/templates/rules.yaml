@@ -1,3 +1,4 @@
+{{- if ne (toString .Values.enabled) "false" }}
 {{- if and .Values.rules.enabled .Values.operator.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
@@ -19,4 +20,5 @@ metadata:
 data:
   alerts.yml: |
     {{- include "gradlens.rules" . | nindent 4 }}
+{{- end }}
 {{- end }}
