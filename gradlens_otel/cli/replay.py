@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import click
 
+from gradlens_otel.catalog import Training
 from gradlens_otel.cli.stored import refusing
 
 if TYPE_CHECKING:
@@ -30,6 +31,11 @@ _COLOURS = {"critical": "red", "warning": "yellow", "info": None}  # the gravest
 @click.option("--grad-norm", metavar="NAME", help="The column of the gradient norm.")
 @click.option("--lr", metavar="NAME", help="The column of the learning rate.")
 @click.option("--step-time", metavar="NAME", help="The column of the seconds that a step took.")
+@click.option("--training", type=click.Choice(get_args(Training)), help="The kind of training.")
+@click.option("--objective", metavar="NAME", help="The column that says whether the run succeeds.")
+@click.option(
+    "--direction", type=click.Choice(["minimize", "maximize"]), help="Which way the objective should go."
+)
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if a file leaves it open.")
 def replay(
     paths: tuple[str, ...], as_json: bool, fail_on: str | None, decimal: str | None, **flags: str | None
@@ -41,6 +47,7 @@ def replay(
     """
     from gradlens_otel.cli.replayed import of_log, of_stored
     from gradlens_otel.config import load_settings
+    from gradlens_otel.detectors.goal import Goal
     from gradlens_otel.detectors.judge import Judge
     from gradlens_otel.history.logs import Log, LogError
     from gradlens_otel.history.store.reader import is_stored
@@ -49,9 +56,14 @@ def replay(
     figures: tuple[Figure, ...] = ("step", "loss", "grad-norm", "lr", "step-time")
     columns = {figure: name for figure in figures if (name := flags[figure.replace("-", "_")])}
     with refusing():
-        new_judge = partial(Judge, load_settings({}).detectors)
+        settings = load_settings(
+            {name: flags[name] for name in ("training", "objective", "direction") if flags[name]}
+        )
+        goal = Goal(settings.training, settings.objective, settings.direction, settings.limits)
+        new_judge = partial(Judge, settings.detectors, goal=goal)
         new_judge()
 
+    metrics = {*filter(None, [goal.objective]), *goal.checked_limits}
     refused: list[str] = []
     severities: set[str] = set()
 
@@ -63,7 +75,7 @@ def replay(
         files = passed_over = 0
         for file in _files(given, refuse):
             path, shown = Path(file), click.format_filename(file)
-            log = Log(path, columns, decimal)
+            log = Log(path, columns, decimal, metrics)
             files += 1
             try:
                 runs = [of_stored(path, new_judge())] if is_stored(path) else of_log(log, new_judge)
@@ -102,14 +114,18 @@ def _show(file: str, run: "Replayed", as_json: bool) -> None:
     from gradlens_otel_exporters.encoding import to_json
 
     title = click.format_filename(file) + (f", run {run.name!r}" if run.name else "")
-    incidents, notes = run.judge.incidents(), run.notes
+    judge = run.judge
+    incidents = judge.incidents()
+    notes = run.notes + [f'has no "{name}", so that is not judged.' for name in judge.purpose.unseen()]
     if incidents and (dropped := incidents[-1].number - len(incidents)):
-        notes = [*notes, f"{dropped:,} old incidents are not shown; the mildest went first."]
+        notes.append(f"{dropped:,} old incidents are not shown; the mildest went first.")
     for note in notes:
         click.echo(f"{title}: {note}", err=True)
     if as_json:
         for incident in incidents:
-            click.echo(to_json({"file": file, "run": run.name} | asdict(incident)))
+            click.echo(
+                to_json({"file": file, "run": run.name, "training": judge.training} | asdict(incident))
+            )
         return
     counts = [
         f"{count} {severity}"
@@ -118,6 +134,9 @@ def _show(file: str, run: "Replayed", as_json: bool) -> None:
     ]
     click.secho(f"{title}: {run.rows:,} rows; {', '.join(counts) or 'no incidents'}", bold=True)
     click.echo(f"  Read {run.sources}.")
+    click.echo(
+        f"  Judged as {judge.training} training" + (f', by "{judge.objective}".' if judge.objective else ".")
+    )
     for incident in incidents:
         end = "the end" if incident.resolved_step is None else f"{incident.resolved_step:,}"
         if incident.resolved_step is not None and incident.resolved_step < incident.step:

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
+from gradlens_otel.catalog import Training
 from gradlens_otel.detectors.baselines.series import ARMED_AFTER
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.history.logs import MEASURED, Log, Restarts, Run
@@ -28,6 +30,7 @@ def of_stored(folder: Path, judge: Judge) -> Replayed:
         if place:
             judge.resume(judge.state(), int(table.steps[0]), attempt.counts_on)
         for sample in samples_of(table):
+            sample.training, sample.annealed = cast(Training | None, attempt.training), attempt.annealed
             judge.observe(sample)
     rows = sum(len(table.steps) for _, table in parts)
     replayed = Replayed(judge, None, rows, "the stored whole-model figures, and none of the layers'")
@@ -62,7 +65,7 @@ def of_log(log: Log, new_judge: Callable[[], Judge]) -> list[Replayed]:
             notes.append(
                 f"the loss is empty from step {run.blanks.first:,} on, which is how pandas saves NaN."
             )
-    return [replayed for run, (replayed, _) in runs.items() if run.judged]
+    return [runs[run][0] for run in sorted(runs, key=lambda run: run.name or "") if run.judged]
 
 
 def _sources(run: Run) -> str:
@@ -70,6 +73,4 @@ def _sources(run: Run) -> str:
     if run.parts and "loss" not in run.columns:
         parts = ", ".join(f'"{name}"' for name in run.parts[:8]) + ", ..." * (len(run.parts) > 8)
         read.append(f"{'loss as the sum of' if run.summed else 'losses from'} {parts}")
-    if scores := run.names.of("score"):
-        read.append(f'also "{scores[0]}"' + f" and {len(scores) - 1} more" * (len(scores) > 1))
-    return ", ".join(read) + ("" if "step" in run.columns else "; steps are row numbers")
+    return (", ".join(read) or "no loss") + ("" if "step" in run.columns else "; steps are row numbers")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gradlens_otel.collectors.hooks.global_hooks import OPTIMIZER_STEP
@@ -19,10 +19,14 @@ from gradlens_otel.collectors.hooks.internals import (
 )
 from gradlens_otel.collectors.model.scaler import instances
 from gradlens_otel.guard import Health
-from gradlens_otel.integrations import discovery
+from gradlens_otel.integrations import discovery, trainers
+from gradlens_otel.integrations.backward import BackwardLosses
+from gradlens_otel.integrations.losses import parameters_of
 from gradlens_otel.integrations.patches import Patches
+from gradlens_otel.integrations.trials import SHORT, Trial, Trials
 
 if TYPE_CHECKING:
+    from gradlens_otel.integrations.followed import Followed
     from gradlens_otel.integrations.loop import Loop
 
 Call = Callable[..., Any]
@@ -31,77 +35,80 @@ Call = Callable[..., Any]
 class Automatic:
     """Starts a monitor at the first backward that has an optimizer, unless `start` was called before.
 
-    A step ends when every optimizer has stepped, or under a scaler at `update()`, which a skipped step has too.
+    If it found the model itself, it starts another run whenever the process turns to another model.
     """
 
     def __init__(self, settings: Mapping[str, Any], on_start: "Callable[[Loop], None] | None" = None) -> None:
-        self.loop: Loop | None = None
+        self.run: Followed | None = None
+        self.patches = Patches()
         self._settings = settings
         self._on_start = on_start
         self._guard = Health().guard("following the loop")
-        self._patches = Patches()
-        self._roots: list[nn.Module] = []
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._stepped: set[int] = set()
-        self._scaler: Any = None  # the one that scaled since the last backward
-        self._scaled = self._pending = self._closed = False
+        self._trials: Trials | None = None
+        self._ignored: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._closed = self._starting = False
         self._backwards = 0
         self._threads: set[int] = set()  # that train the model; what others do is no part of a step
-        self._patches.function(torch.autograd, "backward", self._backward)
-        self._patches.function(torch.amp.GradScaler, "scale", self._scale)
-        self._patches.function(torch.amp.GradScaler, "update", self._update)
-        self._patches.function(_BaseDataLoaderIter, "__next__", self._next_batch)
+        self._losses = BackwardLosses(self.patches, self._is_followed)
+        self.patches.function(torch.autograd, "backward", self._backward)
+        self.patches.function(torch.amp.GradScaler, "step", self._scaler_step)
+        self.patches.function(torch.amp.GradScaler, "update", self._update)
+        self.patches.function(_BaseDataLoaderIter, "__next__", self._next_batch)
 
-    def start(self, model: nn.Module | dict[str, nn.Module], optimizers: list[Optimizer]) -> "Loop":
+    def start(
+        self, model: nn.Module | dict[str, nn.Module], optimizers: list[Optimizer], **settings: Any
+    ) -> "Loop":
+        from gradlens_otel.integrations.followed import Followed
         from gradlens_otel.integrations.loop import Loop
         from gradlens_otel.monitor import watch
 
-        self.loop = loop = Loop(watch(model, **self._settings))
-        self._roots = list(model.values()) if isinstance(model, dict) else [model]
-        self._optimizers.update(optimizers)
+        self._starting = True
+        try:
+            loop = Loop(watch(model, **{**self._settings, **settings}))
+        finally:
+            self._starting = False
+        self.run = Followed(loop, model if isinstance(model, dict) else {"": model}, optimizers)
         self._threads.add(threading.get_ident())
         # Hooks run in order, so the monitor's own has seen the step by the time that this one logs it.
+        OPTIMIZER_STEP.remove(self._after_optimizer)
         OPTIMIZER_STEP.add(self._after_optimizer)
+        loop.follow(trainers.calling_trainer())
         if self._on_start is not None:
             self._on_start(loop)
         return loop
 
     def close(self, error: BaseException | None = None) -> None:
         self._closed = True
-        self._patches.undo()
-        loop, self.loop, self._roots = self.loop, None, []
-        if loop is not None:
-            OPTIMIZER_STEP.remove(self._after_optimizer)
-            loop.close(error)
+        self.patches.undo()
+        OPTIMIZER_STEP.remove(self._after_optimizer)
+        run, self.run = self.run, None
+        if run is not None:
+            run.close(error)
+
+    def _is_followed(self) -> bool:
+        return not self._closed and (not self._threads or threading.get_ident() in self._threads)
 
     def _backward(
         self, original: Call, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if not self._closed and current_backward() == -1:  # checkpointing calls backward inside backward
-            self._guard(self._note_loss, tensors, grad_tensors is None)
-        return original(tensors, grad_tensors, *args, **kwargs)
+        after = None
+        if self._is_followed() and current_backward() == -1:  # checkpointing calls backward inside backward
+            after = self._guard(self._before_backward, tensors, grad_tensors is None)
+        result = original(tensors, grad_tensors, *args, **kwargs)
+        if after is not None:
+            self._guard(after)
+        return result
 
-    def _note_loss(self, tensors: Any, plain: bool) -> None:
-        if self._threads and threading.get_ident() not in self._threads:
-            return
+    def _before_backward(self, tensors: Any, plain: bool) -> Callable[[], None] | None:
         if dispatch_modes() and is_transformed():
-            return
-        losses = (
-            [tensors] if isinstance(tensors, Tensor) else tensors if isinstance(tensors, list | tuple) else []
-        )
-        scaler, self._scaler = self._scaler, None
+            return None
+        given = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+        given = [one for one in given if isinstance(one, Tensor)]
+        losses = self._losses.of(given, plain)
         self._backwards += 1
-        if self.loop is None and losses and self._backwards.bit_count() == 1:  # a search scans the heap
-            self._search(losses[0])
-        if (loop := self.loop) is None:
-            return
-        loop.switch(None)
-        self._pending = True
-        self._scaled |= scaler is not None
-        for loss in losses if plain else ():
-            value = loss.detach() if scaler is None else loss.detach() / scaler._scale.to(loss.device)
-            # L-BFGS evaluates one loss many times over.
-            loop.add_loss(value, only=any(isinstance(one, LBFGS) for one in self._optimizers))
+        if self.run is None and given and self._backwards.bit_count() == 1:  # a search scans the heap
+            self._search(given[0])
+        return None if self.run is None else self.run.backward(given, losses, self._losses.scaled)
 
     def _search(self, loss: Tensor) -> None:
         if not (optimizers := discovery.optimizers()):
@@ -112,51 +119,80 @@ class Automatic:
             self.close()
         elif (model := discovery.trained_model(optimizers, loss)) is not None:
             self.start(model, optimizers)
-            self._patches.function(Monitor, "__init__", self._give_way)
+            self._trials = Trials()
+            self.patches.function(Monitor, "__init__", self._give_way)
 
     def _give_way(self, original: Call, /, *args: Any, **kwargs: Any) -> None:
-        self.close()
+        if not self._starting:
+            self.close()
         original(*args, **kwargs)
 
-    def _scale(self, original: Call, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if scaler.is_enabled() and (not self._threads or threading.get_ident() in self._threads):
-            self._scaler = scaler
-        return original(scaler, *args, **kwargs)
+    def _scaler_step(self, original: Call, scaler: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A step that is skipped calls no optimizer, and is that one's turn all the same."""
+        result = original(scaler, optimizer, *args, **kwargs)
+        if (
+            (run := self.run) is not None
+            and run.scaled
+            and self._is_followed()
+            and optimizer in run.losses.roles
+        ):
+            self._guard(run.turn, optimizer)
+        return result
 
     def _update(self, original: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if self._scaled and threading.get_ident() in self._threads:
-            self._log()
+        if (run := self.run) is not None and run.scaled and self._is_followed():
+            run.scaler_updated()
         return result
 
     @untraced
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if (run := self.run) is None:
+            return
         if threading.get_ident() not in self._threads:
-            if optimizer in self._optimizers:
+            if optimizer in run.losses.roles:
                 self._threads.add(threading.get_ident())
-        elif self._pending and not self._scaled:
-            again = id(optimizer) in self._stepped
-            self._stepped.add(id(optimizer))
-            if again:  # so the others are not waited for in future
-                self._optimizers = weakref.WeakSet(
-                    one for one in self._optimizers if id(one) in self._stepped
-                )
-            if optimizer not in self._optimizers:  # a new set, since another thread may be in this one
-                self._optimizers = weakref.WeakSet([*self._optimizers, optimizer])
-            if self._stepped.issuperset(map(id, self._optimizers)):
-                self._log()
+        elif run.passes:
+            self._guard(self._stepped, run, optimizer)
 
-    def _log(self) -> None:
-        self._pending = self._scaled = False
-        self._stepped.clear()
-        if (loop := self.loop) is not None:
-            loop.log()
+    def _stepped(self, run: "Followed", optimizer: Optimizer) -> None:
+        trials = self._trials
+        if trials is None or not run.is_left_for(optimizer):
+            run.turn(optimizer)
+            return
+        run.foreign = True
+        if optimizer in self._ignored or not trials.affordable:
+            return
+        with trials.charged():
+            self._change_run(run, optimizer, trials)
+
+    def _change_run(self, run: "Followed", optimizer: Optimizer, trials: Trials) -> None:
+        """This step's gradient has passed by now, so the new run's first step has only its loss."""
+        if not any(isinstance(one, nn.Parameter) for one in parameters_of(optimizer)):
+            self._ignored.add(optimizer)  # it trains an input
+            return
+        trained, earlier = run.trained(), trials.ended.get(optimizer)
+        ended = {*trials.ended, *trained}
+        chosen = [optimizer, *(one for one in discovery.optimizers() if one not in ended)]
+        if earlier is not None:
+            chosen += [one for one, trial in trials.ended.items() if trial == earlier]
+            chosen += trained if run.loop.step - run.first_step < SHORT else []
+        if discovery.trained_model([optimizer]) is None or (model := discovery.trained_model(chosen)) is None:
+            self._ignored.add(optimizer)
+            return
+        self.run, losses, scaled = None, run.unclaimed(), run.scaled
+        run.close(None)
+        trials.ended.update(dict.fromkeys(trained, Trial(run.loop.name, run.loop.step)))
+        name, steps = earlier or (trials.name_after(run.loop.name), 0)
+        self.start(model, list(dict.fromkeys(chosen)), run=name)
+        if (new := self.run) is not None:
+            new.begin_with(optimizer, losses, scaled, steps)
 
     def _next_batch(self, original: Call, batches: Any) -> Any:
-        loop = self.loop
-        if loop is None or threading.get_ident() not in self._threads:
+        if (run := self.run) is None or threading.get_ident() not in self._threads:
             return original(batches)
-        if torch.is_grad_enabled() and any(root.training for root in self._roots):
+        loop = run.loop
+        if torch.is_grad_enabled() and any(root.training for root in run.roots):
             loop.switch(None)
             with loop.monitor.phase("data"):
                 batch = original(batches)

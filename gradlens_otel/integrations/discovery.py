@@ -16,14 +16,16 @@ def optimizers() -> list[Optimizer]:
     return [one for one in found if id(one) not in wrapped]
 
 
-def trained_model(known: list[Optimizer], loss: Tensor) -> nn.Module | dict[str, nn.Module] | None:
+def trained_model(
+    known: list[Optimizer], loss: Tensor | None = None
+) -> nn.Module | dict[str, nn.Module] | None:
     """The fewest outermost modules that hold the optimizers' parameters."""
     modules = [one for one in instances(nn.Module) if {"_modules", "_parameters"} <= vars(one).keys()]
     children = {id(child) for module in modules for child in module._modules.values()}
     roots = [module for module in modules if id(module) not in children]
     optimized = (parameter for one in known for group in one.param_groups for parameter in group["params"])
     # FSDP2 shows other parameters than the optimizer's until backward, and those are the loss's leaves.
-    chosen = _cover(roots, optimized) or _cover(roots, _leaves(loss))
+    chosen = _cover(roots, optimized) or _cover(roots, () if loss is None else _leaves(loss))
     if len(chosen) < 2:
         return chosen[0] if chosen else None
     variables = {id(value): name for name, value in reversed(vars(sys.modules["__main__"]).items())}

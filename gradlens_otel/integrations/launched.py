@@ -1,11 +1,15 @@
 """What `gradlens-otel run` does in each process that imports torch."""
 
 import atexit
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from gradlens_otel.integrations.automatic import Automatic
+from gradlens_otel.integrations.saves import checkpoint_path
 
 
 def begin() -> None:
@@ -17,12 +21,26 @@ def begin() -> None:
         original(code)
 
     def at_exit() -> None:
-        if exits and not hasattr(sys, "last_value"):
-            automatic.close(exits[0])
+        if not hasattr(sys, "last_value"):
+            automatic.close(exits[0] if exits else None)
 
     def on_start(loop: Any) -> None:
+        from gradlens_otel.integrations.trackers import Trackers
+
+        Trackers(loop)
         # An exit handler is not told the exit status. Ours comes before the monitor's, being the later one.
         loop.patches.function(sys, "exit", note_exit)
+        atexit.unregister(at_exit)
         atexit.register(at_exit)
 
+    def save(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        run = automatic.run
+        if run is None or (path := run.loop.guard(checkpoint_path, run.roots, *args, **kwargs)) is None:
+            return original(*args, **kwargs)
+        # A member of an archive has a name too.
+        saving = run.loop.in_phase("checkpoint", lambda *_, **__: path if os.path.isfile(path) else None)
+        return saving(original, *args, **kwargs)
+
     automatic = Automatic({}, on_start)
+    automatic.patches.function(torch, "save", save)
+    torch.save.__module__ = "torch"  # so that it can still be pickled, for a pool of processes

@@ -3,15 +3,18 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from gradlens_otel.guard import Health
+from gradlens_otel.integrations import trainers
+from gradlens_otel.integrations.batches import counted
+from gradlens_otel.integrations.metrics import Metrics
 from gradlens_otel.integrations.patches import Patches
+from gradlens_otel.integrations.sums import added
 from gradlens_otel.monitor import Monitor
 
 
@@ -21,33 +24,46 @@ class Loop:
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
         self.patches = Patches()
-        self._sums: dict[str, Any] = {}
+        self.metrics = Metrics(monitor.log_metrics)
+        self.step = 0  # the last that was logged
+        self.at_each_step: Callable[[], None] | None = None
+        self._session = session = monitor._session
+        self.name = "off" if session is None else session.identity.run
+        self.guard = (Health() if session is None else session.health).guard("integration")
+        self._samples: Any = None
+        self._tokens: Any = None
+        self._rows_for_each = 1
         self._phase = ExitStack()
         self._phase_name: str | None = None
         self._stop_timing: Callable[[], object] | None = None
         self._declared = False  # inside a call that `in_phase` wraps
 
-    def add_loss(self, loss: object, only: bool = False) -> None:
-        if only:
-            self._sums.pop("loss", None)
-        if isinstance(loss, Tensor) and loss.numel() == 1:
-            self._add(
-                "loss",
-                loss.detach().reshape(()).to(torch.promote_types(loss.dtype, torch.float32), copy=True),
-            )
+    def follow(self, trainer: object) -> None:
+        """Go by what a Hugging Face trainer shows, if it is one."""
+        self._rows_for_each = trainers.rows_for_each(trainer)
+        if self._session is not None:
+            self._session.collection.hint = trainers.training_of(trainer)
+
+    def see_losses(self, losses: Sequence[object]) -> None:
+        """While they have their graphs, which show the kind of training."""
+        if self._session is not None and (survey := self._session.collection.survey).attached:
+            survey.guard(survey.see_losses, losses)
 
     def add_batch(self, batch: object) -> None:
-        self._add("samples", _samples(batch))
-        if isinstance(batch, Mapping) and isinstance(tokens := batch.get("input_ids"), Tensor):
-            mask = batch.get("attention_mask")
-            padded = isinstance(mask, Tensor) and mask.shape == tokens.shape
-            self._add(
-                "tokens", torch.count_nonzero(mask) if isinstance(mask, Tensor) and padded else tokens.numel()
-            )
+        samples, tokens = self.guard(counted, batch, self._rows_for_each) or (None, None)
+        self._samples, self._tokens = added(self._samples, samples), added(self._tokens, tokens)
 
-    def log(self, step: int | None = None) -> None:
-        sums, self._sums = self._sums, {}
-        self.monitor.log(sums.pop("loss", None), step=step, **sums)
+    def add_metrics(self, metrics: Mapping[str, object]) -> None:
+        self.guard(self.metrics.add, metrics, "framework")
+        self.metrics.flush()
+
+    def log(self, step: int, loss: Any, metrics: Mapping[str, Any] | None = None) -> None:
+        self.metrics.flush()
+        samples, tokens, self._samples, self._tokens = self._samples, self._tokens, None, None
+        self.step = step
+        self.monitor.log(loss, metrics, samples=samples, tokens=tokens, step=step)
+        if self.at_each_step is not None:
+            self.guard(self.at_each_step)
 
     def switch(self, phase: str | None) -> None:
         """End the phase that is open, and begin another or none."""
@@ -61,6 +77,7 @@ class Loop:
         """A wrapper for `patches`. For a checkpoint, `path` gives its place from the result and the arguments."""
 
         def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self.metrics.flush()
             outer, self._declared = self._declared, True
             try:
                 with self.monitor.phase(name):
@@ -91,33 +108,15 @@ class Loop:
         self._stop_timing = weakref.finalize(self, patches.undo)
 
     def close(self, error: BaseException | None = None) -> None:
+        self.metrics.flush()
         self.switch(None)
         self.patches.undo()
+        self.at_each_step = None
         if self._stop_timing is not None:
             self._stop_timing()
         self.monitor.__exit__(None, error, None)
-
-    def _add(self, name: str, value: Any) -> None:
-        if value is None:
-            return
-        if (total := self._sums.get(name)) is not None:
-            if isinstance(total, Tensor) and isinstance(value, Tensor) and total.device != value.device:
-                total, value = (
-                    (total.to(value.device), value) if total.is_cpu else (total, value.to(total.device))
-                )
-            value = total + value
-        self._sums[name] = value
 
 
 def planned(steps: float) -> dict[str, int]:
     """The setting for a framework's count of steps, which may be infinite or -1."""
     return {"total_steps": int(steps)} if 0 < steps < math.inf else {}
-
-
-def _samples(batch: object) -> int | None:
-    """The first dimension, if all of the batch's tensors agree on it."""
-    if isinstance(batch, Tensor):
-        return batch.size(0) if batch.ndim else None
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    sizes = {_samples(part) for part in parts} - {None}
-    return sizes.pop() if len(sizes) == 1 else None

@@ -1,14 +1,14 @@
 """For Hugging Face's Trainer: `Trainer(..., callbacks=[GradlensCallback()])`."""
 
 import os
-import sys
 from collections.abc import Callable
-from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 from gradlens_otel.config import load_settings
 from gradlens_otel.guard import logger
 from gradlens_otel.integrations.loop import Loop, planned
+from gradlens_otel.integrations.sums import added, one_value
+from gradlens_otel.integrations.trainers import calling_trainer, metrics_in
 from gradlens_otel.monitor import Monitor, watch
 
 if TYPE_CHECKING:
@@ -27,9 +27,10 @@ class GradlensCallback(TrainerCallback):
         self.monitor: Monitor | None = None
         self._settings = settings
         self._loop: Loop | None = None
+        self._loss: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"monitor": None, "_loop": None}
+        return vars(self) | {"monitor": None, "_loop": None, "_loss": None}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         self._close(RuntimeError("the last training never reached its end"))
@@ -37,24 +38,45 @@ class GradlensCallback(TrainerCallback):
         self._loop = loop = Loop(self.monitor)
         loop.time_batches()
 
+        if (trainer := calling_trainer()) is None:
+            logger.warning("gradlens-otel: the loss is absent, since no Trainer is calling the callback.")
+            return
+        loop.follow(trainer)
+        uncounted = False
+
         def training_step(
             original: Callable[..., Any], model: Any, inputs: Any, *more: Any, **named: Any
         ) -> Any:
-            loop.add_batch(inputs)
+            nonlocal uncounted
+            # A policy's trainer is given prompts, and makes the batch from its own answers to them.
+            if not (uncounted := isinstance(inputs, list)):
+                loop.add_batch(inputs)
             loss = original(model, inputs, *more, **named)
-            loop.add_loss(loss)  # Trainer's own log puts an average in the place of NaN
+            # Trainer's own log puts an average in the place of NaN.
+            self._loss, uncounted = added(self._loss, one_value(loss)), False
             return loss
 
-        if (trainer := _calling_trainer()) is None:
-            logger.warning("gradlens-otel: the loss is absent, since no Trainer is calling the callback.")
-            return
+        def prepare_inputs(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal uncounted
+            counts, uncounted = uncounted, False
+            batch = original(*args, **kwargs)
+            if counts:
+                loop.add_batch(batch)
+            return batch
+
         loop.patches.method(trainer, "training_step", training_step)
+        loop.patches.method(trainer, "_prepare_inputs", prepare_inputs)
         loop.patches.method(trainer, "evaluate", loop.in_phase("eval"))
         loop.patches.method(trainer, "_save_checkpoint", loop.in_phase("checkpoint"))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        loss, self._loss = self._loss, None
         if self._loop is not None:
-            self._loop.log(state.global_step)
+            self._loop.log(state.global_step, loss)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if self._loop is not None and logs:
+            self._loop.add_metrics(metrics_in(logs))
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._loop is not None:
@@ -64,14 +86,6 @@ class GradlensCallback(TrainerCallback):
         self._close(None)
 
     def _close(self, error: BaseException | None) -> None:
-        loop, self._loop = self._loop, None
+        loop, self._loop, self._loss = self._loop, None, None
         if loop is not None:
             loop.close(error)
-
-
-def _calling_trainer() -> Any:
-    """Callbacks are shown neither the Trainer, nor its batches, nor its loss."""
-    for frame, _ in walk_stack(sys._getframe(1)):
-        if frame.f_code.co_name == "train" and hasattr(owner := frame.f_locals.get("self"), "training_step"):
-            return owner
-    return None

@@ -107,6 +107,18 @@ def test_fail_on_sets_the_exit_status_by_the_gravest_incident(tmp_path, bad):
     assert replay(bad, "absent", "--fail-on", "critical").exit_code == 2
 
 
+def test_the_kind_of_training_and_the_objective_are_shown_and_can_be_said(tmp_path):
+    rows = [f"{s.step},{s.loss},{min(s.step, 300) if s.step < 600 else 5}\n" for s in diverged()]
+    (path := tmp_path / "run.csv").write_text("step,loss,laps\n" + "".join(rows))
+    assert [kind for kind, _ in found(replay(str(path), "--json"))] == ["loss_divergence"]
+    flags = [str(path), "--training", "reinforcement", "--objective", "laps", "--direction", "maximize"]
+    result = replay(*flags, "--json", "--fail-on", "critical")
+    assert (result.exit_code, found(result)[-1][0]) == (0, "objective_decline")
+    assert 'Judged as reinforcement training, by "laps".' in replay(*flags).stdout
+    assert 'has no "val_loss"' in replay(str(path), "--objective", "val_loss").stderr
+    assert "direction" in replay(str(path), "--objective", "laps").stderr
+
+
 def test_each_run_of_a_chart_is_judged_and_named(tmp_path):
     rows = [
         f"{a.step},{a.loss},{a.loss},{b.loss},{b.loss}\n" for a, b in zip(healthy(), diverged(), strict=True)

@@ -100,6 +100,7 @@ def test_ultralytics_prints_a_row_below_its_titles(read):
     assert [(one.step, one.loss) for one in read(text.format(1) + text.format(2))] == [(1, 2.75), (2, 3.75)]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("callback", "steps"), [("ProgressCallback", [10, 20, 30]), ("PrinterCallback", [1, 2, 3])]
 )

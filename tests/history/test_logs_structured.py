@@ -33,7 +33,7 @@ SAME = {
     "lists": json.dumps(
         {key: [entry[key] for entry in ENTRIES] for key in ENTRIES[0]} | {"val_loss": [9, 9]}, indent=1
     ),
-    "pandas": pd.DataFrame(ENTRIES).to_json(),
+    "pandas, fenced": f"```json\n{pd.DataFrame(ENTRIES).to_json()}\n```",
     "a list among settings": json.dumps({"config": {"sizes": [1, 2]}, "history": ENTRIES}, indent=1),
     "list": json.dumps(ENTRIES),
     "state on one line": json.dumps({"epoch": 1, "log_history": ENTRIES, "max_steps": 5}),

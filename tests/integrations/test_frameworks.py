@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import gradlens_otel as gl
 from gradlens_otel import lifecycle
 from gradlens_otel.collectors import collection
 from gradlens_otel.collectors.phases import Phases
@@ -51,10 +52,11 @@ def lightning_module(fail_at=None):
                 raise ZeroDivisionError
             loss = (self.net(x) - 1).square().mean()
             self.losses.append(loss.item())
+            self.log("batches", float(len(self.losses)))
             return loss
 
         def validation_step(self, x):
-            self.net(x)
+            self.log("val_loss", self.net(x).square().mean(), on_step=True, on_epoch=True)
 
         def on_before_optimizer_step(self, optimizer):
             self.norms.append(math.hypot(*float64_norms(self).values()))
@@ -65,7 +67,7 @@ def lightning_module(fail_at=None):
     return Module()
 
 
-def fit(module, callback, directory, epochs, checkpoint=None):
+def fit(module, callback, directory, epochs, checkpoint=None, **more):
     import lightning
 
     options = {
@@ -74,9 +76,8 @@ def fit(module, callback, directory, epochs, checkpoint=None):
         "default_root_dir": directory,
         "accelerator": "cpu",
     }
-    trainer = lightning.Trainer(
-        max_epochs=epochs, accumulate_grad_batches=2, gradient_clip_val=1e-3, callbacks=[callback], **options
-    )
+    more = more or {"accumulate_grad_batches": 2, "gradient_clip_val": 1e-3}
+    trainer = lightning.Trainer(max_epochs=epochs, callbacks=[callback], **options, **more)
     loader = DataLoader(torch.randn(48, 8), batch_size=8)
     trainer.fit(module, loader, loader, ckpt_path=checkpoint)
     return trainer
@@ -93,6 +94,8 @@ def test_lightning(endings, tmp_path):
     assert history["global_grad_norm"] == pytest.approx(module.norms, rel=1e-5)
     assert (metrics.value("gradlens_samples_total"), metrics.value("gradlens_planned_steps")) == (96, 6)
     assert phases(metrics) >= {"train", "data", "eval", "checkpoint"}
+    held_out = pytest.approx(trainer.callback_metrics["val_loss"].item())
+    assert metrics.by("name", "gradlens_custom") == {"batches": 12, "val_loss_epoch": held_out}
     assert "save_checkpoint" not in vars(trainer)
     del callback.log, callback.log_dict  # Lightning's own, which hold the module
     assert pickle.loads(pickle.dumps(callback)).monitor is None
@@ -105,6 +108,45 @@ def test_lightning(endings, tmp_path):
         checkpoint=trainer.checkpoint_callback.best_model_path,
     )
     assert callback.monitor.get_history()["step"] == [7, 8, 9]
+
+
+def test_a_short_last_window_in_lightning_gives_the_mean_of_its_own_batches(tmp_path):
+    from gradlens_otel.integrations.lightning import GradlensCallback
+
+    module, callback = lightning_module(), GradlensCallback(**SETTINGS)
+    fit(module, callback, tmp_path, epochs=1, accumulate_grad_batches=4)
+    means = [window.mean().item() for window in torch.tensor(module.losses).split(4)]
+    assert callback.monitor.get_history()["loss"] == pytest.approx(means)
+
+
+def test_manual_optimisation_in_lightning_has_a_step_for_each_batch_and_a_loss_for_each_optimizer(tmp_path):
+    import lightning
+
+    from gradlens_otel.integrations.lightning import GradlensCallback
+
+    class Rivals(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.maker, self.critic, self.automatic_optimization = nn.Linear(8, 8), nn.Linear(8, 1), False
+
+        def training_step(self, x):
+            for name, optimizer in zip(losses, self.optimizers(), strict=True):
+                with optimizer.toggle_model():
+                    loss = self.critic(self.maker(x)).square().mean()
+                    losses[name].append(loss.item())
+                    optimizer.zero_grad()
+                    self.manual_backward(loss)
+                    optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(getattr(self, name).parameters(), 0.1) for name in losses]
+
+    losses, callback = {"maker": [], "critic": []}, GradlensCallback(serve=False)
+    fit(Rivals(), callback, tmp_path, epochs=2, limit_val_batches=0)
+    steps = gl.open_run(callback.monitor.directory).steps()
+    assert list(steps["step"]) == list(range(1, 13))
+    for name, own in losses.items():
+        assert list(steps[f"metric.loss/{name}"]) == pytest.approx(own)
 
 
 def test_a_crash_in_lightning_reads_failed(endings, tmp_path):
@@ -149,6 +191,8 @@ def test_transformers(endings, tmp_path):
         metrics.value(f"gradlens_{name}") for name in ("samples_total", "tokens_total", "planned_steps")
     ]
     assert totals == [64, 64 * 6, 4]
+    *_, evaluation, _ = trainer.state.log_history
+    assert metrics.value("gradlens_custom", name="eval_loss") == pytest.approx(evaluation["eval_loss"])
     assert phases(metrics) >= {"train", "data", "eval", "checkpoint"}
     assert all(map(torch.equal, trainer.model.parameters(), unwatched.model.parameters()))
 

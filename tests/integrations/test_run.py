@@ -1,12 +1,15 @@
 """gradlens-otel run, on scripts that do not know of it."""
 
 import json
+import os
 import signal
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
+import gradlens_otel as gl
 from tests.support.ranks import run_program, torchrun
 
 RUN = [sys.executable, "-m", "gradlens_otel", "run", "--"]
@@ -152,3 +155,93 @@ def test_bad_input(command, environ, message, tmp_path):
     result, _ = run_program([*RUN, *command], tmp_path, **environ)
     assert result.returncode == 2
     assert message in result.stderr
+
+
+def stored():
+    (folder,) = Path(os.environ["GRADLENS_DIRECTORY"]).iterdir()
+    return gl.open_run(folder)
+
+
+def series(run, name):
+    table = run.steps()
+    return [(step, value) for step, value in zip(table["step"], table[name], strict=True) if value == value]
+
+
+def test_scalars_for_tensorboard_and_saved_weights_are_taken_in(tmp_path):
+    script = """
+        import io, pickle
+        from torch import save
+        model = net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        old = copy.deepcopy(model.state_dict())
+        for step in range(1, 5):
+            loss_of(model).backward()
+            optimizer.step()
+            if step == 1:
+                from torch.utils.tensorboard import SummaryWriter
+                writer = SummaryWriter("board")
+                save(model.state_dict(), "1.pt")
+                continue
+            for episode in range(2):
+                writer.add_scalar("return", torch.tensor(step), step)
+            writer.add_scalars(main_tag="loss", tag_scalar_dict={"val": 1 / step})
+            with open(f"{step}.pt", "wb") as file:
+                torch.save([{"epoch": 1, "net": model}, old, torch.randn(3)][step - 2], file)
+        torch.save(model, io.BytesIO())
+        assert pickle.loads(pickle.dumps(torch.save)) is torch.save
+    """
+    result, _ = run(tmp_path, script)
+    assert result.returncode == 0, result.stderr
+    found = stored()
+    assert [(one.step, Path(one.path).name) for one in found.checkpoints()] == [(1, "1.pt"), (2, "2.pt")]
+    assert series(found, "metric.return") == [(step, step) for step in (2, 2, 3, 3, 4, 4)]
+    assert series(found, "metric.loss/val") == [(step, pytest.approx(1 / step)) for step in (2, 3, 4)]
+
+
+@pytest.mark.slow
+def test_a_figure_for_several_trackers_counts_once(tmp_path):
+    script = """
+        import mlflow, tensorboardX, wandb
+        from mlflow import log_metric
+        wandb.init(mode="offline")
+        log, writer = wandb.log, tensorboardX.SummaryWriter("board")
+        model = net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(1, 4):
+            loss_of(model).backward()
+            optimizer.step()
+            log({"all": step, "eval": {"wandb": step}, "note": "text", "sizes": wandb.Histogram([1, 2])})
+            log_metric("one", step)
+            mlflow.log_metrics({"all": step, "batch": step})
+            writer.add_scalar("all", step, step)
+            writer.add_scalar("board", step, step)
+    """
+    offline = {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    offline |= {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    result, _ = run(tmp_path, script, **offline)
+    assert result.returncode == 0, result.stderr
+    found = stored()
+    names = [name for name in found.steps() if name.startswith("metric.")]
+    assert {name: series(found, name) for name in names} == {
+        f"metric.{name}": [(1, 1), (2, 2), (3, 3)] for name in ("all", "eval/wandb", "one", "batch", "board")
+    }
+
+
+def test_stable_baselines_with_three_optimizers(tmp_path):
+    script = """
+        from stable_baselines3 import SAC
+        import gymnasium
+        game = gymnasium.make("Pendulum-v1", max_episode_steps=10)
+        small = {"policy_kwargs": {"net_arch": [8]}, "batch_size": 8, "learning_starts": 15}
+        agent = SAC("MlpPolicy", game, seed=0, tensorboard_log="board", **small).learn(45, log_interval=1)
+        agent.save("agent")
+        last = agent.logger.name_to_value
+        print(json.dumps([agent._n_updates, last["train/actor_loss"], last["train/critic_loss"]]))
+    """
+    result, (metrics,) = run(tmp_path, script)
+    updates, *losses = json.loads(result.stdout)
+    found = stored()
+    for name, loss in zip(("actor", "critic"), losses, strict=True):
+        assert series(found, f"metric.loss/{name}")[-1] == (updates, pytest.approx(loss))
+    assert [step for step, _ in series(found, "metric.rollout/ep_rew_mean")] == [4, 14, 24]
+    assert (metrics.value("gradlens_run_info", training="reinforcement"), found.checkpoints()) == (1, [])

@@ -27,7 +27,9 @@ def instances(kind: type) -> list[Any]:
     kinds = [kind]
     for known in kinds:
         kinds += known.__subclasses__()
-    return [found for found in gc.get_referrers(*kinds) if type(found) in kinds]
+    # The search for referrers takes longer with each class, and a framework brings a thousand modules.
+    objects, wanted = gc.get_referrers(*kinds) if len(kinds) < 50 else gc.get_objects(), set(map(id, kinds))
+    return [found for found in objects if id(type(found)) in wanted]
 
 
 class ScalerFinder:

@@ -4,6 +4,7 @@ from types import FrameType
 
 from gradlens_otel.collectors.hooks.forward import ForwardHook
 from gradlens_otel.collectors.phases import PAUSED, Phases
+from gradlens_otel.collectors.system.prompt import is_idle
 from gradlens_otel.collectors.system.stacks import location_in, stack_of
 from gradlens_otel.records import Activity
 
@@ -30,6 +31,8 @@ class Liveness:
         if position.phase == PAUSED or now - progress < _OVERDUE * stall_limit:
             return Activity(position.phase, position.declared, progress)
         frames = stack_of(self._hook.thread)
+        if is_idle(self._hook.thread, frames):
+            return Activity(PAUSED, True, progress)
         compiling = any(_module(frame) in _COMPILER for frame in frames)
         if not compiling:
             self._hook.attach()  # the training thread takes it off at its next step

@@ -16,7 +16,7 @@ class Blanks:
         self.first: int | None = None  # the step from which it was so taken
         self.sparse = False  # the loss is not logged in every row, so an empty one says nothing
         self._waiting: list[Sample] = []
-        self._filled = 0
+        self._filled = self._gaps = 0
         self._beside: set[str] = set()  # what has been logged with the loss
 
     def add(self, sample: Sample, empty: bool) -> Iterator[Sample]:
@@ -30,8 +30,10 @@ class Blanks:
                 yield from self.end()
             return
         if empty or (waiting and sample.loss is not None):
-            self.sparse = True
-            yield from self.end()
+            self._gaps += len(waiting) + empty
+            self.sparse = self._gaps >= _AT_LEAST
+            yield from waiting
+            waiting.clear()
         elif waiting:
             yield from self.end()
         self._filled += sample.loss is not None
@@ -39,7 +41,7 @@ class Blanks:
         yield sample
 
     def end(self) -> Iterator[Sample]:
-        if len(self._waiting) >= _AT_LEAST and not self.sparse:
+        if len(self._waiting) >= _AT_LEAST and not self.sparse and self._filled >= 10 * self._gaps:
             self.first = self._waiting[0].step if self.first is None else self.first
             for sample in self._waiting:
                 sample.loss = math.nan

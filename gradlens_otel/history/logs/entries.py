@@ -15,6 +15,7 @@ from gradlens_otel.history.logs.source import LINE_LIMIT, LogError, Row, is_rema
 
 _REMARKS = r"(?:\s|(?:#|//|```).*\n)*+"
 _START = re.compile(_REMARKS + r"(?:\{\s*[\"}]|(?P<list>\[)\s*(?=[{\]]))")
+_SKIPPED = re.compile(_REMARKS)
 _HISTORY = re.compile(r'"log_history"\s*:\s*\[')
 _SECOND = re.compile(r"\},?\s*\n\{")  # object of JSON Lines
 _BETWEEN = re.compile(r"[\s,]*")
@@ -64,7 +65,10 @@ class Entries:
                 size += len(more)
             self._rest = chain(pieces[1:], self._rest)
             with suppress(ValueError, RecursionError):
-                return [(1, entry) for entry in entries_of(json.loads("".join(pieces)), self._names)]
+                text = "".join(pieces)
+                document, end = _decode(text, _SKIPPED.match(text).end())  # type: ignore[union-attr]
+                if _SKIPPED.fullmatch(text[end:] + "\n"):
+                    return [(1, entry) for entry in entries_of(document, self._names)]
         return []
 
     def _lines(self) -> Iterator[tuple[int, object]]:

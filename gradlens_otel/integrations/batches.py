@@ -1,0 +1,38 @@
+"""How many samples and tokens a batch holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def counted(batch: object, rows_for_each: int = 1) -> tuple[Any, Any]:
+    """Numbers or tensors, and None for what is not known. A sample of text may take several rows."""
+    if not isinstance(batch, Mapping):
+        return _rows(batch), None
+    tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
+    if {"prompt_mask", "completion_mask"} <= tensors.keys():  # what a policy answered
+        prompts, answers = tensors["prompt_mask"], tensors["completion_mask"]
+        return _rows(answers), torch.count_nonzero(prompts) + torch.count_nonzero(answers)
+    if (tokens := tensors.get("input_ids")) is None:
+        return _rows(batch), None
+    mask, places = tensors.get("attention_mask"), tensors.get("position_ids")
+    if mask is not None and mask.shape == tokens.shape:
+        count: Any = torch.count_nonzero(mask)
+    else:
+        count = tokens.numel()
+    if tokens.ndim != 2:
+        return _rows(batch), count
+    if mask is None and places is not None and places.shape == tokens.shape and len(tokens) == 1:
+        return torch.count_nonzero(places == 1) // rows_for_each, count  # sequences, joined without padding
+    return len(tokens) // rows_for_each, count
+
+
+def _rows(batch: object) -> int | None:
+    """The first dimension, if all of the batch's tensors agree on it."""
+    if isinstance(batch, Tensor):
+        return batch.size(0) if batch.ndim else None
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+    sizes = {_rows(part) for part in parts} - {None}
+    return sizes.pop() if len(sizes) == 1 else None

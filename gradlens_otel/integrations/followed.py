@@ -1,0 +1,93 @@
+"""The steps and losses of one run, made out of backward passes and optimizers' turns."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradlens_otel.integrations.loop import Loop
+from gradlens_otel.integrations.losses import Losses, Role, parameters_of
+from gradlens_otel.integrations.rounds import Rounds
+from gradlens_otel.integrations.trials import SHORT
+
+
+class Followed:
+    """Under a scaler, a step ends only at `update()`, which a skipped step has too."""
+
+    def __init__(self, loop: Loop, roots: Mapping[str, nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self.loop, self.roots = loop, list(roots.values())
+        self.losses = Losses(roots, optimizers)
+        self.first_step = 0
+        self.passes = 0  # backward, so far
+        self.scaled = False
+        self.foreign = False  # an optimizer of something else has stepped since the last pass
+        self._rounds = Rounds(self.losses.all)
+        self._turns: dict[Role, int] = {}  # the pass after which each had its last
+
+    def backward(
+        self, graphs: Sequence[Tensor], losses: Sequence[Tensor], scaled: bool
+    ) -> Callable[[], None]:
+        """Call before a pass, and what this gives after it."""
+        if self.foreign:
+            self.foreign = False
+            self.losses.waiting.clear()
+        self.passes += 1
+        self.scaled = scaled
+        self.loop.switch(None)
+        self.loop.see_losses(graphs)
+        return self.losses.backward(losses)
+
+    def turn(self, optimizer: Optimizer) -> None:
+        role = self.losses.roles.get(optimizer) or self.losses.admit(optimizer)
+        if role is None or self._turns.get(role) == self.passes:  # a wrapper reports the same update again
+            return
+        if role in self._rounds.turns:
+            self._log()
+        if role.version is None and self.loop.step - self.first_step >= SHORT:
+            self.loop.monitor.rebaseline()  # another stage begins, with another loss
+        self._turns[role] = self.passes
+        self.losses.claim(role)
+        self._rounds.turns.add(role)
+        if not self.scaled and self._rounds.is_complete:
+            self._log()
+
+    def scaler_updated(self) -> None:
+        if not self._rounds.turns and self.losses.waiting:  # the scaler has a `step` of its own
+            for optimizer in list(self.losses.roles):
+                self.turn(optimizer)
+        if self._rounds.is_complete:
+            self._log()
+
+    def is_left_for(self, optimizer: Optimizer) -> bool:
+        """Whether this optimizer's step belongs to another training."""
+        if (role := self.losses.roles.get(optimizer)) is not None:
+            if role.version is not None or self.loop.step - self.first_step < SHORT:
+                return False
+            # Each of several models that were all made at the start gets its turn.
+            return any(other.version is not None and other.shapes == role.shapes for other in self.losses.all)
+        if (role := self.losses.known_role(optimizer)) is not None:
+            return role.rewritten and self.loop.step - self.first_step >= SHORT
+        own = {id(parameter) for root in self.roots for parameter in root.parameters()}
+        return own.isdisjoint(map(id, parameters_of(optimizer)))
+
+    def trained(self) -> list[Optimizer]:
+        return [optimizer for optimizer, role in self.losses.roles.items() if role.version is not None]
+
+    def unclaimed(self) -> list[Tensor]:
+        waiting, self.losses.waiting = self.losses.waiting, {}
+        return [loss for loss in waiting.values() if loss is not None]
+
+    def begin_with(self, optimizer: Optimizer, losses: Sequence[Tensor], scaled: bool, steps: int) -> None:
+        """With an update that was made before this run was opened, after `steps` earlier ones."""
+        self.first_step = self.loop.step = steps
+        self.backward((), losses, scaled)()
+        self.turn(optimizer)
+
+    def close(self, error: BaseException | None) -> None:
+        if self._rounds.turns and error is None:
+            self._log()
+        self.loop.close(error)
+
+    def _log(self) -> None:
+        self._rounds.end()
+        self.loop.log(self.loop.step + 1, self.losses.take())

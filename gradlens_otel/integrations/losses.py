@@ -1,0 +1,115 @@
+"""Which of several optimizers each loss is for."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from gradlens_otel.integrations.sums import added, one_value
+
+
+@dataclass(eq=False)
+class Role:
+    """What an optimizer trains. One that takes its place for the same parameters has the same role."""
+
+    name: str
+    witness: "weakref.ref[Tensor]"  # a parameter, whose gradient shows whether a backward pass came this way
+    shapes: int  # a hash of all the parameters' shapes
+    closure: bool  # it evaluates one loss many times over
+    version: int | None = None  # of the witness, after the last update; None until there was one
+    rewritten: bool = False  # since then, as when weights are loaded or drawn again
+
+    def gradient(self) -> Tensor | None:
+        return None if (witness := self.witness()) is None else witness.grad
+
+    def present_version(self) -> int:
+        return -1 if (witness := self.witness()) is None else witness._version
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Losses:
+    """A loss waits for an optimizer whose parameters its backward pass reached, and then bears that one's name."""
+
+    def __init__(self, roots: Mapping[str, nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self.roles: weakref.WeakKeyDictionary[Optimizer, Role] = weakref.WeakKeyDictionary()
+        self.all: list[Role] = []
+        self.waiting: dict[frozenset[Role], Tensor | None] = {}  # by the roles that were reached
+        self._roots = weakref.WeakValueDictionary(roots)
+        self._claimed: dict[Role, Tensor] = {}
+        self._first: Role | None = None  # to claim a loss
+        self._named = False
+        for optimizer in optimizers:
+            self.admit(optimizer)
+
+    def known_role(self, optimizer: Optimizer) -> Role | None:
+        if (role := self.roles.get(optimizer)) is not None:
+            return role
+        held = set(map(id, parameters_of(optimizer)))
+        return next((role for role in self.all if id(role.witness()) in held), None)
+
+    def admit(self, optimizer: Optimizer) -> Role | None:
+        """None if it has no parameters."""
+        if (role := self.known_role(optimizer)) is None and (parameters := parameters_of(optimizer)):
+            witness = next((one for one in reversed(parameters) if one.requires_grad), parameters[-1])
+            name = self._name(parameters)
+            name += f"_{len(self.all)}" if any(role.name == name for role in self.all) else ""
+            role = Role(name, weakref.ref(witness), hash(tuple(one.shape for one in parameters)), False)
+            self.all = [*(one for one in self.all if one.witness() is not None), role]
+        if role is not None:
+            self.roles[optimizer], role.closure = role, isinstance(optimizer, LBFGS)
+        return role
+
+    def backward(self, losses: Sequence[object]) -> Callable[[], None]:
+        """Call before a backward pass, and what this gives after it."""
+        value, before = reduce(added, map(one_value, losses), None), []
+        for role in self.all:
+            gradient = role.gradient()
+            role.rewritten |= role.version not in (None, role.present_version())
+            before.append((role, gradient, None if gradient is None else gradient._version))
+
+        def after() -> None:
+            reached = frozenset(
+                role
+                for role, old, version in before
+                if (new := role.gradient()) is not old or (new is not None and new._version != version)
+            )
+            again = any(role.closure for role in reached or self.all)
+            self.waiting[reached] = value if again else added(self.waiting.get(reached), value)
+
+        return after
+
+    def claim(self, role: Role) -> None:
+        """Call as its optimizer steps. A generator's loss reaches the critic too, so the narrowest are meant."""
+        role.version, role.rewritten = role.present_version(), False
+        mine = [reached for reached in self.waiting if role in reached]
+        narrowest = min(map(len, mine), default=0)
+        mine = [*(reached for reached in mine if len(reached) == narrowest), frozenset()]
+        if (value := reduce(added, (self.waiting.pop(reached, None) for reached in mine), None)) is not None:
+            self._first, self._claimed[role] = self._first or role, value
+            self._named |= role is not self._first or 0 < narrowest < len({one.name for one in self.all})
+
+    def take(self) -> Tensor | dict[str, Tensor] | None:
+        """Those of the step that ends."""
+        claimed, self._claimed = self._claimed, {}
+        if self._named and claimed:
+            return {role.name: value for role, value in claimed.items()}
+        return next(iter(claimed.values()), None)
+
+    def _name(self, parameters: list[Tensor]) -> str:
+        """The outermost modules that hold these and no others."""
+        wanted, names = set(map(id, parameters)), []
+        modules = list(self._roots.items())
+        for name, module in modules:
+            held = {id(one) for one in module.parameters() if one.requires_grad or id(one) in wanted}
+            if held and held <= wanted:
+                names.append(name or "model")
+                wanted -= held
+            elif held & wanted and name.count(".") < 2:
+                modules += [(f"{name}.{key}".lstrip("."), child) for key, child in module.named_children()]
+        return "+".join(names) if 0 < len(names) <= 3 else "other"

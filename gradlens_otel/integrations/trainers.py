@@ -1,0 +1,42 @@
+"""What a Hugging Face or TRL trainer shows of its training, found without importing either."""
+
+import re
+import sys
+from collections.abc import Mapping
+from traceback import walk_stack
+from typing import Any
+
+from gradlens_otel.catalog import Training
+
+_POLICIES = re.compile(r"\w*(GRPO|RLOO|PPO|PPOv2|OnlineDPO|SDPO)Trainer")
+_PAIRS = re.compile(r"(DPO|Reward)Trainer")  # which stack the chosen answers on the rejected ones
+_MEASURED = ("loss", "grad_norm", "learning_rate")  # by the monitor; the Trainer's mean hides NaN
+
+
+def calling_trainer() -> Any:
+    """Callbacks are shown neither the Trainer, nor its batches, nor its loss."""
+    for frame, _ in walk_stack(sys._getframe(1)):
+        method = frame.f_code.co_name == "train" and frame.f_code.co_varnames[:1] == ("self",)
+        if method and hasattr(owner := frame.f_locals.get("self"), "training_step"):
+            return owner
+    return None
+
+
+def training_of(trainer: object) -> Training | None:
+    """A subclass of the user's may train in any way, so only a policy's trainer says."""
+    return "reinforcement" if _is_one_of(trainer, _POLICIES) else None
+
+
+def rows_for_each(trainer: object) -> int:
+    return 2 if _is_one_of(trainer, _PAIRS) else 1
+
+
+def metrics_in(logs: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in logs.items() if name not in _MEASURED}
+
+
+def _is_one_of(trainer: object, names: re.Pattern[str]) -> bool:
+    return any(
+        kind.__module__.startswith("trl.") and names.fullmatch(kind.__name__)
+        for kind in type(trainer).__mro__
+    )
