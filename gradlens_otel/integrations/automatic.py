@@ -130,19 +130,15 @@ class Automatic:
     def _scaler_step(self, original: Call, scaler: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A step that is skipped calls no optimizer, and is that one's turn all the same."""
         result = original(scaler, optimizer, *args, **kwargs)
-        if (
-            (run := self.run) is not None
-            and run.scaled
-            and self._is_followed()
-            and optimizer in run.losses.roles
-        ):
-            self._guard(run.turn, optimizer)
+        if self.run is not None and self.run.scaled and isinstance(optimizer, Optimizer):
+            self._after_optimizer(optimizer)
         return result
 
     def _update(self, original: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if (run := self.run) is not None and run.scaled and self._is_followed():
-            run.scaler_updated()
+            self._guard(run.scaler_updated)
+            run.log()
         return result
 
     @untraced
@@ -154,17 +150,17 @@ class Automatic:
                 self._threads.add(threading.get_ident())
         elif run.passes:
             self._guard(self._stepped, run, optimizer)
+            (self.run or run).log()
 
     def _stepped(self, run: "Followed", optimizer: Optimizer) -> None:
         trials = self._trials
-        if trials is None or not run.is_left_for(optimizer):
+        if trials is None or not (optimizer in self._ignored or run.is_left_for(optimizer)):
             run.turn(optimizer)
             return
-        run.foreign = True
-        if optimizer in self._ignored or not trials.affordable:
-            return
-        with trials.charged():
-            self._change_run(run, optimizer, trials)
+        run.note_foreign()
+        if optimizer not in self._ignored and trials.affordable:
+            with trials.charged():
+                self._change_run(run, optimizer, trials)
 
     def _change_run(self, run: "Followed", optimizer: Optimizer, trials: Trials) -> None:
         """This step's gradient has passed by now, so the new run's first step has only its loss."""

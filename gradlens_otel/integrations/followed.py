@@ -1,10 +1,12 @@
 """The steps and losses of one run, made out of backward passes and optimizers' turns."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradlens_otel.collectors.phases import OTHER
 from gradlens_otel.integrations.loop import Loop
 from gradlens_otel.integrations.losses import Losses, Role, parameters_of
 from gradlens_otel.integrations.rounds import Rounds
@@ -20,7 +22,8 @@ class Followed:
         self.first_step = 0
         self.passes = 0  # backward, so far
         self.scaled = False
-        self.foreign = False  # an optimizer of something else has stepped since the last pass
+        self._foreign = False  # an optimizer of something else has stepped since the last pass
+        self._ended: deque[object] = deque()  # the losses of steps that are not yet logged
         self._rounds = Rounds(self.losses.all)
         self._turns: dict[Role, int] = {}  # the pass after which each had its last
 
@@ -28,8 +31,8 @@ class Followed:
         self, graphs: Sequence[Tensor], losses: Sequence[Tensor], scaled: bool
     ) -> Callable[[], None]:
         """Call before a pass, and what this gives after it."""
-        if self.foreign:
-            self.foreign = False
+        if self._foreign:
+            self._foreign = False
             self.losses.waiting.clear()
         self.passes += 1
         self.scaled = scaled
@@ -42,21 +45,33 @@ class Followed:
         if role is None or self._turns.get(role) == self.passes:  # a wrapper reports the same update again
             return
         if role in self._rounds.turns:
-            self._log()
+            self._end_step()
         if role.version is None and self.loop.step - self.first_step >= SHORT:
             self.loop.monitor.rebaseline()  # another stage begins, with another loss
         self._turns[role] = self.passes
         self.losses.claim(role)
         self._rounds.turns.add(role)
         if not self.scaled and self._rounds.is_complete:
-            self._log()
+            self._end_step()
 
     def scaler_updated(self) -> None:
-        if not self._rounds.turns and self.losses.waiting:  # the scaler has a `step` of its own
+        if self.losses.waiting and not (
+            self._foreign or self.passes in self._turns.values()
+        ):  # the scaler has a `step` of its own
             for optimizer in list(self.losses.roles):
                 self.turn(optimizer)
         if self._rounds.is_complete:
-            self._log()
+            self._end_step()
+
+    def note_foreign(self) -> None:
+        """It is no step of this run, but the process is at work."""
+        with self.loop.monitor.phase(OTHER):
+            self._foreign = True
+
+    def log(self) -> None:
+        """Apart from the rest, since a callback of the user's may stop the training from here."""
+        while self._ended:
+            self.loop.log(self.loop.step + 1, self._ended.popleft())
 
     def is_left_for(self, optimizer: Optimizer) -> bool:
         """Whether this optimizer's step belongs to another training."""
@@ -84,10 +99,13 @@ class Followed:
         self.turn(optimizer)
 
     def close(self, error: BaseException | None) -> None:
-        if self._rounds.turns and error is None:
-            self._log()
-        self.loop.close(error)
+        try:
+            if self._rounds.turns and error is None:
+                self._end_step()
+                self.log()
+        finally:
+            self.loop.close(error)
 
-    def _log(self) -> None:
+    def _end_step(self) -> None:
         self._rounds.end()
-        self.loop.log(self.loop.step + 1, self.losses.take())
+        self._ended.append(self.losses.take())

@@ -46,8 +46,8 @@ class Loop:
 
     def see_losses(self, losses: Sequence[object]) -> None:
         """While they have their graphs, which show the kind of training."""
-        if self._session is not None and (survey := self._session.collection.survey).attached:
-            survey.guard(survey.see_losses, losses)
+        if self._session is not None:
+            self.guard(self._session.collection.survey.see_losses, losses)
 
     def add_batch(self, batch: object) -> None:
         samples, tokens = self.guard(counted, batch, self._rows_for_each) or (None, None)

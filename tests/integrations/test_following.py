@@ -151,6 +151,26 @@ def test_each_trial_is_a_run(process, way):
         assert len(process.series("grad_norm", name)) >= 24
 
 
+def test_a_trial_whose_first_steps_are_skipped_leaves_the_one_before_alone(process):
+    for _ in range(2):
+        optimizer = process.optimizer((model := nn.Linear(4, 2)).parameters())
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+        losses = [update(optimizer, 99 * loss_of(model), scaler) for _ in range(12)]
+    assert (len(process.series("loss")), process.series("loss", "job-trial-2")) == (12, numbered(losses))
+
+
+def test_a_callback_can_stop_the_training(process):
+    def stop(incident):
+        raise gl.StopTraining
+
+    optimizer = process.optimizer((model := nn.Linear(4, 2)).parameters())
+    train(process, model, 1, optimizer)
+    process.loops[0].monitor.on_incident(stop)
+    model.bias.data.fill_(torch.nan)
+    with pytest.raises(gl.StopTraining):
+        train(process, model, 20, optimizer)
+
+
 def test_a_trial_that_has_ended_is_let_go(process):
     train(process, model := nn.Linear(4, 2), 3)
     gone, model = weakref.ref(model), None
