@@ -18,7 +18,8 @@ test: $(VENV)/.test
 test-all: setup tools
 	$(PYTEST) $(PYTEST_ARGS)
 
-test-slow: setup tools
+test-slow: setup
+	$(BIN)/python scripts/fetch_tools.py --slow
 	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
 
 lint: setup

@@ -39,10 +39,11 @@ _COLOURED = {"custom.cellOptions": {"type": "color-text"}}
 _LABELS: dict[str, dict[str, object]] = {
     "run": {"links": [_RUN_LINK], "custom.minWidth": 160},
     "severity": {"mappings": [_SEVERITIES], "custom.width": 80, **_COLOURED},
-    "kind": {"custom.width": 160},
+    "kind": {"custom.width": 170},
+    "alertname": {"custom.minWidth": 230},
     "cause": {"custom.width": 150},
     "rank": {"custom.width": 60},
-    "message": {"custom.minWidth": 380, "custom.cellOptions": {"type": "auto", "wrapText": True}},
+    "message": {"custom.minWidth": 420, "custom.cellOptions": {"type": "auto", "wrapText": True}},
 }
 _DECIMALS = {"sci": 2}
 
@@ -122,7 +123,9 @@ def table(
         if name == "Status":
             settings |= {"mappings": [_STATUS_NAMES], "custom.minWidth": 95, **_COLOURED}
         if column.unit == "dateTimeAsIso":
-            settings["custom.width"] = 160
+            settings["custom.width"] = 180
+        elif len(columns) == 1:
+            settings["custom.width"] = settings["custom.minWidth"]
         if name == "Status" or column.sorts:
             panel.sort_by([common.TableSortByFieldState().display_name(name).desc(True)])
         panel.with_target(query).override_by_name(

@@ -58,17 +58,8 @@ RUN_BOARD = Board(
                 ("severity", "alertname"),
                 {"Alerts": Column(f"count by (severity, alertname) ({of.alerts()})")},
                 empty="None",
-                height=5,
-                width=10,
-            ),
-            table(
-                "Incident history",
-                "Those of this time range, newest first. Bad: the same kind again and again.",
-                ("severity", "kind", "layer", "step"),
-                {"Detected": Column(of.history("severity, kind, layer, step"), "dateTimeAsIso", sorts=True)},
-                empty="None",
-                height=5,
-                width=14,
+                height=4,
+                width=8,
             ),
             table(
                 "Exceptions",
@@ -81,6 +72,7 @@ RUN_BOARD = Board(
                 },
                 empty="None",
                 height=4,
+                width=16,
             ),
         ],
         "Training": [
@@ -214,6 +206,14 @@ RUN_BOARD = Board(
             ),
         ],
         "Faults": [
+            table(
+                "Incident history",
+                "Those of this time range, newest first. Bad: the same kind again and again.",
+                ("severity", "kind", "layer", "step"),
+                {"Detected": Column(of.history("severity, kind, layer, step"), "dateTimeAsIso", sorts=True)},
+                empty="None",
+                height=6,
+            ),
             graph(
                 "Incidents opened",
                 "A minute, on the worst rank, lone spikes included. Bad: spikes that come ever more often.",

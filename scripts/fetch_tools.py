@@ -122,6 +122,12 @@ def from_npm(tool: Tool, work: Path) -> None:
     run(["npm", "install", "--ignore-scripts", "--legacy-peer-deps", "--no-audit", *tool.packages], work)
 
 
+def from_lock_file(tool: Tool, work: Path) -> None:
+    for name in ("package.json", "package-lock.json"):
+        shutil.copy(TOOLS.parent / tool.packages[0] / name, work)
+    run(["npm", "ci", "--ignore-scripts", "--legacy-peer-deps", "--no-audit"], work)
+
+
 def run(command: list[str], directory: Path) -> None:
     done = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=300)
     if done.returncode:
@@ -151,6 +157,8 @@ WANTED = (
         (*GRAFANA, "typescript@5", "jsdom@24", "react@19", "react-dom@19"),
     ),
 )
+# With --slow. It is over 500 MB.
+FOR_SLOW_TESTS = (Tool("grafana-render", ("node_modules",), from_lock_file, ("tests/grafana/render",)),)
 
 
 def fetch(tool: Tool) -> None:
@@ -168,7 +176,7 @@ def fetch(tool: Tool) -> None:
 def main() -> int:
     TOOLS.mkdir(exist_ok=True)
     missing = False
-    for tool in WANTED:
+    for tool in (*WANTED, *(FOR_SLOW_TESTS if "--slow" in sys.argv else ())):
         if (TOOLS / tool.folder).exists():
             continue
         print(f"Fetching {tool.folder} into .tools/", flush=True)

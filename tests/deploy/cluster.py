@@ -15,6 +15,7 @@ from tests.support.tools import missing, output_of, running, tool, wait_for
 POD_ADDRESS = "192.0.2.10"  # reserved for examples, and given to the namespace's own interface
 OPERATOR_KINDS = {
     "podmonitors": v1.PodMonitor,
+    "servicemonitors": v1.ServiceMonitor,
     "prometheusrules": v1.PrometheusRule,
     "prometheuses": v1.Prometheus,
     "alertmanagers": v1.Alertmanager,

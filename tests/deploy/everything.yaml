@@ -19,3 +19,14 @@ job:
   processesPerNode: 2
   env: [{name: GRADLENS_HANDLE_SIGTERM, value: "true"}]
   persistence: {enabled: true}
+  shmSize: 8Gi
+  podLabels: {team: speech}
+  podAnnotations: {sidecar.istio.io/inject: "false"}
+  imagePullPolicy: Always
+  schedulerName: volcano
+  envFrom: [{secretRef: {name: keys}}]
+  affinity:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms: [{matchExpressions: [{key: pool, operator: Exists}]}]
+commonLabels: {owner: platform}

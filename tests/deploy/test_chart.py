@@ -59,9 +59,7 @@ def test_changed_rules_match_the_generators_and_pass_promtool(promtool, tmp_path
 def test_without_the_operator_there_are_annotations_and_a_rule_file():
     objects = render(*EVERYTHING, "--set", "operator.enabled=false,alertmanagerConfig.enabled=false")
     assert not {"PodMonitor", "PrometheusRule"} & set(objects)
-    assert objects["Job"][0]["spec"]["template"]["metadata"]["annotations"] == {
-        "prometheus.io/scrape": "true"
-    }
+    assert objects["Job"][0]["spec"]["template"]["metadata"]["annotations"]["prometheus.io/scrape"] == "true"
     [rules] = [one["data"]["alerts.yml"] for one in objects["ConfigMap"] if "alerts.yml" in one["data"]]
     assert yaml.safe_load(rules) == render(*EVERYTHING)["PrometheusRule"][0]["spec"]
 

@@ -85,6 +85,43 @@ def test_install_upgrade_and_uninstall(cluster):
     assert len(cluster.get("persistentvolumeclaims", "lifecycle")) == 1
 
 
+@pytest.mark.parametrize("monitor", ["podMonitor", "serviceMonitor"])
+def test_a_platform_teams_values_pass_the_api_server(cluster, tmp_path, monitor):
+    scraping = {
+        "podTargetLabels": ["team"],
+        "sampleLimit": 5000,
+        "scheme": "https",
+        "tlsConfig": {"serverName": "t"},
+    }
+    scraping["relabelings"] = [{"targetLabel": "site", "replacement": "north"}]
+    pod = {"serviceAccountName": "trainer", "priorityClassName": "low", "runtimeClassName": "nvidia"}
+    values = {"podMonitor": {"enabled": False}} | {monitor: {"enabled": True, **scraping}, "job": pod}
+    values |= {"fullnameOverride": "ml", "dashboards": {"namespace": "training"}}
+    values["rules"] = {"additionalRuleLabels": {"route": "ml", "severity": "none"}}
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
+    text = cluster.helm("template", "a", CHART, *EVERYTHING, "--values", tmp_path / "values.yaml")
+    cluster.apply(*(objects := list(yaml.safe_load_all(text))), flags=["--dry-run=server"])
+    assert {one["metadata"]["labels"]["owner"] for one in objects} == {"platform"}
+    by_kind = {one["kind"].lower(): one for one in objects}
+    spec, template = by_kind[monitor.lower()]["spec"], by_kind["job"]["spec"]["template"]
+    assert scraping.items() <= (spec | (spec.get("endpoints") or spec["podMetricsEndpoints"])[0]).items()
+    scraped = (template if monitor == "podMonitor" else by_kind["service"])["metadata"]["labels"]
+    assert spec["selector"]["matchLabels"].items() <= scraped.items()
+    assert (pod.items() <= template["spec"].items(), template["metadata"]["labels"]["team"]) == (
+        True,
+        "speech",
+    )
+    assert by_kind["prometheusrule"]["spec"]["groups"][0]["rules"][0]["labels"] == {
+        "route": "ml",
+        "severity": "critical",
+    }
+    assert (by_kind["configmap"]["metadata"]["namespace"], by_kind["service"]["metadata"]["name"]) == (
+        "training",
+        "ml",
+    )
+    assert not cluster.helm("template", "a", CHART, *EVERYTHING, "--set", "enabled=false").strip()
+
+
 def test_a_job_of_the_first_release_is_not_restarted_by_an_upgrade(cluster):
     def job():
         values = "job.enabled=true,job.image=a,job.command={a.py}"

@@ -13,7 +13,7 @@ from gradlens_otel.catalog import METRICS
 from gradlens_otel.rules.alerts import alert_rules
 from gradlens_otel.rules.options import RuleOptions
 from grafana.boards import BOARDS, ON_NO_PANEL
-from tests.grafana.committed import DASHBOARDS, FILES, filled, panels, queries
+from tests.grafana.committed import DASHBOARDS, FILES, RUNBOOK, filled, panels, queries
 from tests.support.tools import missing, output_of, tool
 
 each_dashboard = pytest.mark.parametrize("dashboard", DASHBOARDS.values(), ids=DASHBOARDS)
@@ -71,11 +71,11 @@ def test_panels_follow_the_linter_and_say_what_bad_looks_like(dashboard):
 def test_queries_follow_the_linter(dashboard):
     for name, target in queries(dashboard):
         found = re.findall(r"(\w*\(|)(gradlens_\w+)(\{.*?\}|)(\[.*?\]|)", target["expr"])
-        assert found, name
+        assert found or "ALERTS{" in target["expr"], name
         for function, metric, matchers, window in found:
             assert 'job=~"$job",instance=~"$instance"' in matchers, name
             is_rate = function in ("rate(", "irate(", "increase(")
-            assert is_rate is (window == "[$__rate_interval]"), name
+            assert (window == "[$__rate_interval]") is is_rate or function == "max_over_time(", name
             assert is_rate is metric.endswith(("_total", "_sum", "_count", "_bucket")), name
 
 
@@ -107,3 +107,10 @@ def test_alerts_and_tables_link_to_dashboards_and_variables_that_exist():
     for link in links:
         dashboard = DASHBOARDS[re.search(r"/d/([\w-]+)", link)[1]]
         assert set(re.findall(r"var-(\w+)", link)) <= {one["name"] for one in dashboard["templating"]["list"]}
+
+
+def test_each_alerts_runbook_link_opens_its_own_section():
+    titles = {panel["id"]: panel["title"] for panel in RUNBOOK["panels"]}
+    for rule in alert_rules(RuleOptions()):
+        address, _, panel = rule["annotations"]["runbook_url"].partition("?viewPanel=")
+        assert (address, titles[int(panel)]) == (f"http://localhost:3000/d/{RUNBOOK['uid']}", rule["alert"])

@@ -71,14 +71,17 @@ def results(store, expression, instant):
 
 
 @pytest.mark.parametrize("dashboard", DASHBOARDS.values(), ids=DASHBOARDS)
-def test_every_query_has_data(store, dashboard):
+def test_every_query_has_data(store, stores, dashboard):
     def has_data(target):
         expression = filled(dashboard, target["expr"], "gpu" if NEEDS_A_GPU in target["expr"] else RUN)
         found = results(store, expression, target.get("instant"))
         return any(math.isfinite(float(value)) for series in found for _, value in series["values"])
 
     def empty():
-        return [name for name, target in queries(dashboard) if not has_data(target)]
+        # DCGM's figures have a test of their own, and nothing evaluates the rules on the pushed metrics.
+        ours = ((name, one) for name, one in queries(dashboard) if "DCGM_" not in one["expr"])
+        found = [name for name, one in ours if not has_data(one)]
+        return [name for name in found if store is stores["scraped"] or ": Alerts" not in name]
 
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not empty(), 10)
@@ -87,7 +90,7 @@ def test_every_query_has_data(store, dashboard):
 
 def test_the_first_screen_says_what_is_wrong_and_where(store):
     [status] = store.query(expression_of("gradlens-run", "Status", RUN))
-    assert list(STATUSES)[int(status["value"][1])] == "Critical"
+    assert int(status["value"][1]) == STATUSES["Critical"][0]
     rows = {
         row["metric"]["kind"]: row
         for row in store.query(expression_of("gradlens-run", "Open incidents", RUN))
@@ -104,6 +107,10 @@ def test_layers_come_in_model_order(store):
 def test_the_rank_with_the_slow_loader_stands_out(store):
     rows = store.query(expression_of("gradlens-ranks", "Wait for data, over the median rank's", RUN))
     assert [row["metric"]["rank"] for row in rows if float(row["value"][1]) > 0] == ["1"]
+
+
+def alert(name, severity):
+    return series("ALERTS", "1x30", run="a", alertname=name, severity=severity, alertstate="firing")
 
 
 def verdict(level):
@@ -123,6 +130,9 @@ def verdict(level):
             "Critical",
             process(0, 30) + incident("dead_units", "warning", 15, 25) + incident("stall", "critical", 9, 25),
         ),
+        ("Warning", [*process(0, 30), alert("GradlensStraggler", "warning")]),
+        ("Crash loop", [*process(0, 19, "failed"), alert("GradlensCrashLoop", "critical")]),
+        ("Warning", [*process(0, 10), alert("GradlensEndUnseen", "warning")]),
         ("Frozen", process(0, 30, frozen=True)),
         ("Dead", process(0, 10)),
         ("Dead", process(0, 10, "failed")),
@@ -131,12 +141,50 @@ def verdict(level):
     ],
 )
 def test_the_status_of_a_run(promtool, tmp_path, status, inputs):
-    sample = {"labels": '{run="a"}', "value": list(STATUSES).index(status)}
-    expected = {
-        "expr": expression_of("gradlens-run", "Status", "a"),
-        "eval_time": "20m",
-        "exp_samples": [sample],
-    }
+    sample = {"labels": '{run="a"}', "value": STATUSES[status][0]}
+    holds(promtool, tmp_path, inputs, expression_of("gradlens-run", "Status", "a"), sample)
+
+
+def holds(promtool, folder, inputs, expression, *samples):
+    expected = {"expr": expression, "eval_time": "20m", "exp_samples": list(samples)}
     case = {"interval": "1m", "input_series": inputs, "promql_expr_test": [expected]}
-    (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": [case]}))
-    assert "SUCCESS" in output_of(promtool, "test", "rules", tmp_path / "test.yml")
+    (folder / "test.yml").write_text(yaml.safe_dump({"tests": [case]}))
+    assert "SUCCESS" in output_of(promtool, "test", "rules", folder / "test.yml")
+
+
+def test_a_peak_between_two_points_of_a_long_range_is_shown(promtool, tmp_path):
+    inputs = [series("gradlens_gradient_norm_max", "2x13 900 2x10", run="a")]
+    expression = expression_of("gradlens-run", "Gradient norm", "a", 1).replace("[10s]", "[10m]")
+    holds(promtool, tmp_path, inputs, expression, {"labels": "{}", "value": 900})
+
+
+def test_dcgms_figures_are_found_by_the_gpus_uuid(promtool, tmp_path):
+    inputs = [series("gradlens_gpu_info", "1x30", run="a", rank="3", uuid="GPU-1")]
+    inputs += [
+        series("DCGM_FI_DEV_XID_ERRORS", f"{code}x30", UUID=f"GPU-{n}") for n, code in enumerate((0, 79))
+    ]
+    expression = expression_of("gradlens-ranks", "Last Xid error", "a")
+    holds(promtool, tmp_path, inputs, expression, {"labels": '{rank="3"}', "value": 79})
+
+
+def test_a_teams_lost_hours_count_each_rank_once_across_restarts(promtool, tmp_path):
+    inputs = [
+        series(
+            "gradlens_lost_time_seconds",
+            values,
+            run="a",
+            team="t",
+            reason="stall",
+            rank=rank,
+            instance=rank + pod,
+        )
+        for rank in "01"
+        for pod, values in (("old", "1800x5 stale"), ("new", "_x8 5400x20"))
+    ]
+    holds(
+        promtool,
+        tmp_path,
+        inputs,
+        expression_of("gradlens-fleet", "By team", ""),
+        {"labels": '{team="t"}', "value": 3},
+    )

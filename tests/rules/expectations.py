@@ -1,12 +1,15 @@
 """What promtool is told to expect."""
 
 from urllib.parse import urlencode
+from zlib import crc32
 
 ALERTS = {  # the dashboard that each links to, and its summary
     "GradlensExplodingGradients": ("run", "Gradients have grown far past their usual size."),
     "GradlensNonFinite": ("run", "Training has produced NaN or infinity."),
     "GradlensLossDivergence": ("run", "The loss has risen and is staying high."),
     "GradlensRunStalled": ("ranks", "A run is alive but makes no progress."),
+    "GradlensCrashLoop": ("run", "A run keeps failing and restarting without progress."),
+    "GradlensEndUnseen": ("run", "A run ended while Prometheus was down."),
     "GradlensBadResume": ("run", "A resumed run does not continue where it left off."),
     "GradlensVanishingGradients": ("layers", "Gradients are too small for some layers to learn."),
     "GradlensOscillatingGradients": ("run", "Gradients reverse direction from step to step."),
@@ -31,12 +34,16 @@ ALERTS = {  # the dashboard that each links to, and its summary
 EXPLODING = "exploding_gradients"
 
 
-def firing(minute, name, description, **labels):
+def firing(minute, name, description, *, since=None, **labels):
+    """Its dashboard opens from the minute `since`, or else an hour back."""
     dashboard, summary = ALERTS[name]
-    runbook = f"docs/runbook.md#{name.lower()}"
+    runbook = f"http://localhost:3000/d/gradlens-runbook?viewPanel={crc32(name.encode()) % 10**6}"
     annotations = {"summary": summary, "description": description, "runbook_url": runbook}
-    variables = urlencode({f"var-{key}": labels[key] for key in ("run", "namespace") if key in labels})
-    annotations["dashboard_url"] = f"http://localhost:3000/d/gradlens-{dashboard}?{variables}".rstrip("?")
+    annotations["dashboard_url"] = f"http://localhost:3000/d/gradlens-{dashboard}"
+    if dashboard != "fleet":
+        variables = {f"var-{key}": labels[key] for key in ("run", "namespace", "job") if key in labels}
+        span = {"from": round(60_000 * (minute - 60 if since is None else since)), "to": 60_000 * minute}
+        annotations["dashboard_url"] += f"?{urlencode(variables | span)}"
     alerts = [{"exp_labels": labels, "exp_annotations": annotations}]
     return {"eval_time": f"{minute}m", "alertname": name, "exp_alerts": alerts}
 
@@ -51,9 +58,11 @@ def silent(*minutes):
     return [count(minute, 0) for minute in minutes]
 
 
-def died(minute, step=1000, more=""):
-    text = f"Run a crashed, was killed or cannot be reached, last seen at step {step}, and has not come back."
-    return firing(minute, "GradlensRunDied", text + more, run="a", severity="critical")
+def died(minute, step=1000, more="", last_seen=10, host=" on n0", **labels):
+    """Its dashboard opens half an hour before the last heartbeat, which is a second after that minute."""
+    text = f"Run a{host} crashed, was killed or cannot be reached, last seen at step {step}, and has not come back."
+    since = last_seen - 30 + 1 / 60
+    return firing(minute, "GradlensRunDied", text + more, since=since, run="a", severity="critical", **labels)
 
 
 def exploding(minute, text="Run a, from step 1234567, in layer blocks.7. It hurts.", **labels):

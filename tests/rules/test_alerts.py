@@ -8,6 +8,8 @@ from gradlens_otel.rules.options import RuleOptions
 from tests.rules.expectations import EXPLODING, count, died, exploding, firing, silent
 from tests.rules.inputs import incident, process, series
 
+ON_HOST = "Run a on n0, from step 1234567, in layer blocks.7. It hurts."
+
 
 def test_a_wrong_expectation_fails(check):
     with pytest.raises(AssertionError, match="FAILED"):
@@ -19,7 +21,7 @@ def test_an_incident_fires_its_alert_alone_and_only_while_it_is_active(check, ki
     alert, inputs, expectations = KINDS[kind], process(0, 20), silent(1, 5, 9, 11)
     for severity, first in zip(alert.severities, (2, 6), strict=False):
         inputs += incident(kind, severity, first, first + 2, rank="0", instance=severity)
-        text = "Run a, from step 1234567, in layer blocks.7. It hurts."
+        text = "Run a on n0, from step 1234567, in layer blocks.7. It hurts."
         expectations += [
             firing(first, alert.alert, text, run="a", kind=kind, severity=severity),
             count(first, 1),
@@ -81,11 +83,13 @@ def test_a_restart_elsewhere_that_finishes_is_silent(check, final, pushed):
 
 
 def test_a_late_restart_ends_the_page_and_its_own_death_pages_again(check):
-    check(process(0, 10) + process(20, 25, instance="two"), [died(17), *silent(20, 29), died(32)])
+    check(
+        process(0, 10) + process(20, 25, instance="two"), [died(17), *silent(20, 29), died(32, last_seen=25)]
+    )
 
 
 def test_an_earlier_clean_end_does_not_excuse_a_death(check):
-    check(process(0, 5, "finished") + process(7, 17, instance="two"), [died(24)])
+    check(process(0, 5, "finished") + process(7, 17, instance="two"), [died(24, last_seen=17)])
 
 
 def test_one_killed_rank_pages_though_the_others_were_stopped(check):
@@ -118,19 +122,10 @@ def test_a_clock_that_is_behind_is_no_stall(check):
 def test_a_death_page_gives_the_exception(check):
     labels = {"run": "a", "rank": "0", "instance": "one", "exception": "KeyError", "message": "'lr'"}
     inputs = [*process(0, 10, "failed"), series("gradlens_run_failure_info", "_x10 1 stale", **labels)]
-    text = "Run a crashed, was killed or cannot be reached, last seen at step 1000, and has not come back."
-    check(
-        inputs,
-        [
-            firing(
-                17,
-                "GradlensRunDied",
-                f"{text} The exception was KeyError: 'lr'",
-                run="a",
-                severity="critical",
-            )
-        ],
+    inputs.append(
+        series("gradlens_checkpoint_healthy_step", "900x10 stale", run="a", rank="0", instance="one")
     )
+    check(inputs, [died(17, more=" Last healthy checkpoint: step 900. The exception was KeyError: 'lr'")])
 
 
 def test_an_old_heartbeat_of_a_finished_run_is_no_stall(check):
@@ -172,4 +167,4 @@ def test_the_selector_and_the_waits_apply(check, tmp_path, team):
     rules.write_text(render(RuleOptions(selector=f'team="{team}"', died_after="1m")))
     inputs = incident(EXPLODING, "critical", 2, 4, team=team) + process(0, 10, team=team)
     inputs += incident(EXPLODING, "critical", 0, 9, step=5, team="other") + process(0, 3, run="b")
-    check(inputs, [*silent(1, 9), exploding(3), died(12)], rules)
+    check(inputs, [*silent(1, 9), exploding(3, ON_HOST, team=team), died(12, team=team)], rules)

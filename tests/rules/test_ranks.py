@@ -57,9 +57,20 @@ def test_a_hang_is_no_straggler(check):
     check(waiting(1, 1, 0) + by_rank("gradlens_steps_total", ["7x30"] * 3), silent(20))
 
 
+def told(text):
+    """The host is that of the rank that tells it."""
+    rank = text[len(", on rank ")] if text.startswith(", on rank ") else 0
+    return f"Run a on n{rank}, from step 7{text}"
+
+
 def test_a_killed_rank_is_missing_and_then_dead(check):
     gone, vanished = " Rank 1, on host n1, is gone.", " Rank 1, on host n1, alone vanished."
-    expectations = [*silent(13), missing(14, 1, gone), count(14, 1), died(16, 1600, vanished)]
+    expectations = [
+        *silent(13),
+        missing(14, 1, gone),
+        count(14, 1),
+        died(16, 1600, vanished, last_seen=16, host=""),
+    ]
     check(ranks((30,), (10,), (30,)), expectations)
 
 
@@ -89,7 +100,7 @@ def test_no_rank_is_missing(check, inputs):
     ],
 )
 def test_a_death_names_the_rank_whose_end_differs(check, ends, more):
-    check(ranks(*((10, end) for end in ends)), [died(17, more=more), count(17, 1)])
+    check(ranks(*((10, end) for end in ends)), [died(17, more=more, host=""), count(17, 1)])
 
 
 @pytest.mark.parametrize(
@@ -108,9 +119,7 @@ def test_a_stall_names_the_rank_with_the_fewest_collectives(check, entered, text
         inputs.append(
             series("gradlens_gpu_memory_allocated_bytes", "1x30", run="a", device=str(4 + rank), **of(rank))
         )
-    alert = firing(
-        5, "GradlensRunStalled", f"Run a, from step 7{text}", run="a", kind="stall", severity="critical"
-    )
+    alert = firing(5, "GradlensRunStalled", told(text), run="a", kind="stall", severity="critical")
     check(inputs, [alert, count(5, 1)])
 
 
@@ -131,4 +140,4 @@ def test_a_bad_loss_names_its_rank_unless_all_had_one(check, own, text):
     for rank in range(2):
         inputs += incident("nonfinite", "critical", 2, 9, step=7, layer="", **of(rank))
     labels = {"run": "a", "kind": "nonfinite", "severity": "critical"}
-    check(inputs, [firing(5, "GradlensNonFinite", f"Run a, from step 7{text}", **labels), count(5, 1)])
+    check(inputs, [firing(5, "GradlensNonFinite", told(text), **labels), count(5, 1)])

@@ -104,13 +104,13 @@ def trl_grpo(trial):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    def low_words(completions, **_):
-        return [sum(word in _WORDS[:3] for word in one.split()) / 4 for one in completions]
+    def low_words(completions, **_):  # different ones, so that a policy which is stuck on one does badly
+        return [len(set(one.split()) & set(_WORDS[:6])) / 4 for one in completions]
 
     words, prompts = _language_model(), Dataset.from_dict({"prompt": _WORDS * 20})
     sizes = {"per_device_train_batch_size": 16, "num_generations": 4, "max_completion_length": 4}
     rates = {"beta": trial.choose(0.02, 0.1), "learning_rate": 3e-3}
-    arguments = GRPOConfig(**_ARGUMENTS, **sizes, **rates, max_steps=120, seed=trial.seed)
+    arguments = GRPOConfig(**_ARGUMENTS, **sizes, **rates, max_steps=180, seed=trial.seed)
     return _fit(trial, GRPOTrainer("start", low_words, arguments, prompts, processing_class=words))
 
 
