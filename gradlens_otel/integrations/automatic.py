@@ -168,11 +168,11 @@ class Automatic:
             self._ignored.add(optimizer)  # it trains an input
             return
         trained, earlier = run.trained(), trials.ended.get(optimizer)
-        ended = {*trials.ended, *trained}
-        chosen = [optimizer, *(one for one in discovery.optimizers() if one not in ended)]
+        trials.met.update(run.losses.roles)
+        chosen = [optimizer, *(one for one in discovery.optimizers() if one not in trials.met)]
         if earlier is not None:
             chosen += [one for one, trial in trials.ended.items() if trial == earlier]
-            chosen += trained if run.loop.step - run.first_step < SHORT else []
+            chosen += trained if run.first_step or run.loop.step < SHORT else []  # they take turns
         if discovery.trained_model([optimizer]) is None or (model := discovery.trained_model(chosen)) is None:
             self._ignored.add(optimizer)
             return

@@ -78,8 +78,9 @@ class Followed:
         if (role := self.losses.roles.get(optimizer)) is not None:
             if role.version is not None or self.loop.step - self.first_step < SHORT:
                 return False
-            # Each of several models that were all made at the start gets its turn.
-            return any(other.version is not None and other.shapes == role.shapes for other in self.losses.all)
+            # Models that were all made at the start get their turns. So do a policy and its values, but for one run.
+            alone = all(one.version is None for reached in self.losses.waiting for one in reached)
+            return alone and not self.loop.is_reinforcement
         if (role := self.losses.known_role(optimizer)) is not None:
             return role.rewritten and self.loop.step - self.first_step >= SHORT
         own = {id(parameter) for root in self.roots for parameter in root.parameters()}
@@ -102,6 +103,9 @@ class Followed:
         try:
             if self._rounds.turns and error is None:
                 self._end_step()
+                if isinstance(last := self._ended[-1], dict) and self.loop.step > self.first_step:
+                    self._ended.pop()  # a turn that no step came after
+                    self.loop.add_metrics({f"loss/{name}": loss for name, loss in last.items()})
                 self.log()
         finally:
             self.loop.close(error)

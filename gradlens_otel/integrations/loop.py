@@ -44,6 +44,10 @@ class Loop:
         if self._session is not None:
             self._session.collection.hint = trainers.training_of(trainer)
 
+    @property
+    def is_reinforcement(self) -> bool:
+        return self._session is not None and self._session.collection.survey.training == "reinforcement"
+
     def see_losses(self, losses: Sequence[object]) -> None:
         """While they have their graphs, which show the kind of training."""
         if self._session is not None:

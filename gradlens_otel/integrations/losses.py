@@ -17,8 +17,7 @@ class Role:
 
     name: str
     witness: "weakref.ref[Tensor]"  # a parameter, whose gradient shows whether a backward pass came this way
-    shapes: int  # a hash of all the parameters' shapes
-    closure: bool  # it evaluates one loss many times over
+    closure: bool = False  # it evaluates one loss many times over
     version: int | None = None  # of the witness, after the last update; None until there was one
     rewritten: bool = False  # since then, as when weights are loaded or drawn again
 
@@ -59,7 +58,7 @@ class Losses:
             witness = next((one for one in reversed(parameters) if one.requires_grad), parameters[-1])
             name = self._name(parameters)
             name += f"_{len(self.all)}" if any(role.name == name for role in self.all) else ""
-            role = Role(name, weakref.ref(witness), hash(tuple(one.shape for one in parameters)), False)
+            role = Role(name, weakref.ref(witness))
             self.all = [*(one for one in self.all if one.witness() is not None), role]
         if role is not None:
             self.roles[optimizer], role.closure = role, isinstance(optimizer, LBFGS)

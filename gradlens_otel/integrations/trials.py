@@ -20,6 +20,7 @@ class Trial(NamedTuple):
 class Trials:
     def __init__(self) -> None:
         self.ended: weakref.WeakKeyDictionary[Optimizer, Trial] = weakref.WeakKeyDictionary()
+        self.met: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # in any run so far, trained or not
         self._first: str | None = None
         self._count = 1
         self._since, self._spent = time.monotonic(), 0.0

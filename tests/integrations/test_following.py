@@ -93,6 +93,7 @@ def test_each_turn_of_a_critic_is_a_step_and_the_losses_keep_apart(process, gan,
         critic += [update(for_critic, 9 * loss_of(model.critic), scaler) for _ in range(critic_turns)]
         generator.append(update(for_generator, loss_of(model.generator, model.critic), scaler))
     assert process.series("metric.loss/critic") == numbered(critic)
+    assert max(process.series("loss")) == len(critic)
     assert list(process.series("metric.loss/generator").values()) == pytest.approx(generator)
     assert process.loops[0].monitor._session.judging.judge.training == "adversarial"
 
@@ -208,7 +209,18 @@ def test_a_rival_that_is_made_later_joins_the_run(process):
         update(optimizers[1], loss_of(second))
         update(optimizers[0], loss_of(first, second))
     assert len(process.loops) == 3
-    assert 35 <= max(process.series("loss")) <= 36
+    assert list(process.series("loss")) == list(range(26, 35))
+
+
+def test_a_policy_and_its_values_that_take_long_turns_are_one_run(process, gan):
+    model, for_policy, for_values = gan
+    for _ in range(2):
+        for _ in range(25):
+            choice = torch.distributions.Categorical(logits=model.generator(torch.randn(8, 4)))
+            update(for_policy, -(choice.log_prob(choice.sample()) * torch.randn(8)).mean())
+        train(process, model.critic, 25, for_values)
+    assert list(process.runs()) == ["job"]
+    assert [len(process.series(f"metric.loss/{name}")) for name in model] == [50, 50]
 
 
 def test_models_that_come_and_go_take_little_time(process, monkeypatch):
