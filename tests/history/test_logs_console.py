@@ -58,6 +58,10 @@ PRINTERS = {
     " | Val Loss: 9.5 Acc: 0.4\nBest val loss: 0.1\n",
     "a line for each phase": "Epoch {n}/9\n------\ntrain Loss: {loss} Acc: 0.5\nval Loss: 9.5 Acc: 0.4\n",
     "a test set": "Train Epoch: 1 [{n}/600 (1%)]\tLoss: {loss}\nTest set: Average loss: 9.5, Accuracy: 9/10 (90%)\n",
+    "prose": "Training loss at step {n}: {loss}\nThe test loss is 9.5\n",
+    "mmengine": "05/06 10:11:12 - INFO - Epoch(train) [1][ {n}/99]  loss: {loss}\n"
+    "05/06 10:11:12 - INFO - Epoch(val) [1][9/9]"
+    "  loss: 9.5\n",
     "ranks": "global_step={n} loss=tensor({loss}, device='cuda:0')\n" * 2 + "eval: loss=9.5\n",
     "a bar": "\rEpoch 0: 1%|█ | {n}/99 [00:01<00:09, 4.3it/s, loss=7.0]"
     * 2
@@ -91,6 +95,20 @@ def test_megatron_prints_no_loss_for_a_skipped_step_nor_for_nan(read):
     assert [str(sample.loss) for sample in samples] == ["None", "None", "2.5", "nan", "nan"]
     assert [sample.skipped for sample in samples] == [True, True, False, False, False]
     assert (samples[2].gradient_norm, samples[2].learning_rate, samples[2].loss_scale) == (1.5, 1e-4, 512)
+
+
+def test_two_bare_counts_are_the_epoch_and_the_step(read):
+    samples = read(
+        "".join(
+            f"[{epoch}/25][{step}/99]\tLoss_D: 1.5\tLoss_G: 5.5\n" for epoch in (0, 1) for step in (0, 50)
+        )
+    )
+    assert [(one.step, one.losses["Loss_G"]) for one in samples] == [
+        (0, 5.5),
+        (50, 5.5),
+        (51, 5.5),
+        (101, 5.5),
+    ]
 
 
 def test_ultralytics_prints_a_row_below_its_titles(read):

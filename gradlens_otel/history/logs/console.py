@@ -10,7 +10,7 @@ from gradlens_otel.history.logs.names import meaning
 from gradlens_otel.history.logs.printed import LONGEST, cleaned, figures
 from gradlens_otel.history.logs.source import LogError, Row
 
-_KERAS = re.compile(r"\s*(\d+)/(\d+|Unknown)\s+(?:\[[=>.]+\]|[━─]+|-|\d+m?s\b)")
+_KERAS = re.compile(r"\s*(\d+)/(\d+|Unknown)\s+(?:\[[=>.]+\]|[━─]+|(- )?\d+m?s\b)")
 _EPOCH, _KERAS_EPOCH = (
     re.compile(r"[\W\d]*(start\w* )?epoch", re.IGNORECASE),
     re.compile(r"Epoch \d+/\d+\s*$"),
@@ -85,7 +85,7 @@ class Console:
                 self._bars[length] = found["progress"]
             return {}, None
         if bar := _KERAS.match(line):
-            return self._of_keras(found, *bar.groups()), self._epochs
+            return self._of_keras(found, bar[1], bar[2]), self._epochs
         if self._epoch is not None:
             found.setdefault("epoch", self._epoch)
         if "step" in found or "progress" in found:

@@ -34,12 +34,12 @@ _ERROR = r"cost|nll|xent|cross ?entropy|b?ce|r?mse|mae|l[12]|m?logloss|err(or)?"
 _PATTERNS: dict[Role, tuple[str, ...]] = {
     "step": (
         r"global ?steps?|(time |misc )?total timesteps",
-        r"(current |num )?(steps?|iters?|iterations?|updates?)( num| number| no| id| idx)?",
+        r"(current |num )?(steps?|iters?|iterations?|updates)( num| number| no| id| idx)?",
         r"it|itr|batch( idx| num)?",
     ),
     "counter": (
         r"(num )?time ?steps?( total)?|progress",
-        r"(time )?episodes?( num| number)?|round",
+        r"(time )?episodes?( num| number)?|round|update",
         r"index|unnamed 0",
     ),
     "epoch": (r"(current )?epochs?( num| number| no| id| idx)?",),

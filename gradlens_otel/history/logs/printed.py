@@ -6,10 +6,13 @@ from typing import Any
 from gradlens_otel.history.logs.names import JUDGED, TRAINING, is_held_out, meaning, words
 
 LONGEST = 8000  # characters of a line that are looked at
-_MAY_HOLD = re.compile(r"loss|epoch|rew|return|norm|iteration|%\|", re.IGNORECASE)
+_MAY_HOLD = re.compile(r"loss|cost|epoch|rew|return|norm|iteration|%\|", re.IGNORECASE)
 _NOISE = re.compile(
     r"\x1b\[[\d;?]*[A-Za-z]|\x08+|(?<![\d.])\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?|\b(?:INFO|DEBUG|WARNING)\b"
     r"|\b(?:tensor|np\.float\d+)\(|[\w/.]{1,80}\.py\b(?::\s*\d+)?"
+)
+_PROSE = re.compile(
+    r"\b((?:\w{1,40} ){1,3})(?:at|after|for) ((?:step|epoch|iteration) \d+):|(?<=loss) is(?= )", re.IGNORECASE
 )
 _NAME = r"[^\W\d](?:[\w/@.]|-(?=[^\W\d])){0,80}+"
 _TOKEN = re.compile(
@@ -22,12 +25,14 @@ _TOKEN = re.compile(
 )
 _SPOKEN = {"loss", "lr", "norm", "time", "dt", "acc", "accuracy", "mfu", "ppl", "reward", "return", "scale"}
 _COUNTS = {"step": "step", "steps": "step", "iter": "step", "iteration": "step", "batch": "step"}
-_COUNTS |= {"epoch": "epoch", "episode": "episode"}
+_COUNTS |= {"global_step": "step", "epoch": "epoch", "episode": "episode"}
 
 
 def cleaned(line: str) -> str:
     """Without colours and logging's prefix; empty if it can hold nothing of use."""
-    return _NOISE.sub("\t", line[:LONGEST]) if _MAY_HOLD.search(line, 0, LONGEST) else ""
+    if not _MAY_HOLD.search(line, 0, LONGEST):
+        return ""
+    return _PROSE.sub(r"\2\t\1:", _NOISE.sub("\t", line[:LONGEST])).replace("\t:", ":")
 
 
 def figures(line: str) -> dict[str, Any]:
@@ -37,15 +42,17 @@ def figures(line: str) -> dict[str, Any]:
     for token in _TOKEN.finditer(line):
         if (name := token["name"]) is None:
             if not held_out:
+                if "progress" in found:  # as in [3/25][10/500]
+                    found.setdefault("epoch", found["progress"])
                 found["progress"], found["of"] = token["count"], token["total"]
             continue
-        said, value = name.lower().split(), token["value"]
+        said, value = name.lower().replace("(", " ").replace(")", "").split(), token["value"]
         for word in said:
             held_out = word not in TRAINING and (held_out or (word.isalpha() and is_held_out(word)))
         if value is None:
             continue
         value = value.replace(",", "")
-        last = "step" if said[-1] == "global_step" else said[-1]
+        last = "epoch" if said[0] == "epoch" and "(" in name else said[-1]
         if last in _COUNTS and value.isdigit() and "per" not in said:
             if last != "batch" or not held_out:
                 found.setdefault(_COUNTS[last], value)

@@ -118,7 +118,7 @@ class Run:
         for name in (*counters[:1] * (counters[:1] == ["progress"]), *self.names.of("epoch"), *counters):
             counts = [self._cells[name](values.get(name), line) for line, values in rows]
             whole = [count for count in counts if count is not None and count.is_integer()]
-            rises = sum(before < after for before, after in pairwise(whole))
+            rises = sum(before < after or before > after == whole[0] for before, after in pairwise(whole))
             if whole and len(whole) + counts.count(None) == len(counts) and rises >= 0.7 * (len(rows) - 1):
                 return name
         return None
