@@ -126,7 +126,7 @@ def _run_ended(options: RuleOptions) -> Iterator[Rule]:
         "warning",
         "A run ended while Prometheus was down.",
         "Run {{ $labels.run }} ended while Prometheus was down, so it may have finished or died.",
-        options.died_after,
+        "5m",  # for the targets to be scraped again
         since=since,
     )
 
