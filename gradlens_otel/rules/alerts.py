@@ -106,12 +106,15 @@ def _crash_loops(options: RuleOptions) -> str:
 
 def _run_ended(options: RuleOptions) -> Iterator[Rule]:
     window, since = options.died_window, links.last_sign_of_life(options)
-    dead = one_per_run(f"\n{dead_processes(options.selector, window, 'running|failed')}\n")
-    unseen = unseen_ends(options.selector, window)
+    dead, unseen = (
+        dead_processes(options.selector, window, "running|failed"),
+        unseen_ends(options.selector, window),
+    )
+    excused = f'label_replace({unseen}, "state", "running", "", "")'
     yield _rule(
         options,
         "GradlensRunDied",
-        f"{dead}\nunless on ({RUN}) {unseen}",
+        one_per_run(f"\n{dead}\n  unless on ({RUN}, state) {excused}\n"),
         "critical",
         "A run ended without finishing and has not restarted.",
         descriptions.died(options),

@@ -63,14 +63,10 @@ def dead_runs(selector: str, window: str) -> str:
 
 
 def unseen_ends(selector: str, window: str) -> str:
-    """Runs whose last sign of life came as Prometheus went down, and that had not failed by then."""
+    """Runs whose last sign of life came as Prometheus went down."""
     first = 'rank="0"'
     heartbeat = f"max by ({RUN}) (last_over_time({select(catalog.HEARTBEAT, selector, first)}[{window}]))"
-    failed = select(catalog.RUN_STATE, selector, 'state="failed"')
-    return (
-        f"(abs({heartbeat} - on () group_left () max(last_over_time({OUTAGE}[{window}]))) < 45\n"
-        f"  unless on ({RUN}) last_over_time({failed}[{window}]) == 1)"
-    )
+    return f"abs({heartbeat} - on () group_left () max(last_over_time({OUTAGE}[{window}]))) < 45"
 
 
 def crash_loops(selector: str, window: str, recent: str) -> str:

@@ -70,7 +70,9 @@ def test_panels_follow_the_linter_and_say_what_bad_looks_like(dashboard):
 @each_dashboard
 def test_queries_follow_the_linter(dashboard):
     for name, target in queries(dashboard):
-        found = re.findall(r"(\w*\(|)(gradlens_\w+)(\{.*?\}|)(\[.*?\]|)", target["expr"].replace("${run:raw}", "a"))
+        found = re.findall(
+            r"(\w*\(|)(gradlens_\w+)(\{.*?\}|)(\[.*?\]|)", target["expr"].replace("${run:raw}", "a")
+        )
         assert found or "ALERTS{" in target["expr"], name
         for function, metric, matchers, window in found:
             assert 'job=~"$job",instance=~"$instance"' in matchers, name

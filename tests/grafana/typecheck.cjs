@@ -39,8 +39,9 @@ for (const file of files) {
     check(where, panel.type === "row" ? "schema.RowPanel" : "schema.Panel", panel);
     if (panel.type === "row") continue;
     const plugin = `import("${types}/raw/composable/${panel.type}/panelcfg/x/types.gen")`;
-    const { defaults, overrides } = panel.fieldConfig ?? { defaults: {}, overrides: [] }; // a text panel has none
     check(where, `${plugin}.Options`, panel.options);
+    if (panel.type === "text") continue;
+    const { defaults, overrides } = panel.fieldConfig;
     check(where, CUSTOM[panel.type] ?? `${plugin}.FieldConfig`, defaults.custom);
     const overridden = overrides.flatMap((override) => override.properties);
     for (const { id, value } of overridden) {

@@ -324,9 +324,8 @@ groups:
           last_over_time(gradlens_heartbeat_timestamp_seconds[6h])
           < on (run, namespace, job) group_left () max by (run, namespace, job) (last_over_time(gradlens_run_start_timestamp_seconds[6h]))
         )
+        unless on (run, namespace, job, state) label_replace(abs(max by (run, namespace, job) (last_over_time(gradlens_heartbeat_timestamp_seconds{rank="0"}[6h])) - on () group_left () max(last_over_time(gradlens:rules:outage_start[6h]))) < 45, "state", "running", "", "")
       ))
-      unless on (run, namespace, job) (abs(max by (run, namespace, job) (last_over_time(gradlens_heartbeat_timestamp_seconds{rank="0"}[6h])) - on () group_left () max(last_over_time(gradlens:rules:outage_start[6h]))) < 45
-        unless on (run, namespace, job) last_over_time(gradlens_run_state{state="failed"}[6h]) == 1)
     for: 5m
     labels:
       severity: critical
@@ -352,8 +351,7 @@ groups:
           last_over_time(gradlens_heartbeat_timestamp_seconds{rank="0"}[6h])
           < on (run, namespace, job) group_left () max by (run, namespace, job) (last_over_time(gradlens_run_start_timestamp_seconds{rank="0"}[6h]))
         )))
-      and on (run, namespace, job) (abs(max by (run, namespace, job) (last_over_time(gradlens_heartbeat_timestamp_seconds{rank="0"}[6h])) - on () group_left () max(last_over_time(gradlens:rules:outage_start[6h]))) < 45
-        unless on (run, namespace, job) last_over_time(gradlens_run_state{state="failed"}[6h]) == 1)
+      and on (run, namespace, job) abs(max by (run, namespace, job) (last_over_time(gradlens_heartbeat_timestamp_seconds{rank="0"}[6h])) - on () group_left () max(last_over_time(gradlens:rules:outage_start[6h]))) < 45
     for: 5m
     labels:
       severity: warning
