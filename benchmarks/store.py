@@ -62,7 +62,7 @@ def page(repeats=5):
                     viewport={"width": 1280, "height": 900}
                 ).new_page()  # nothing cached
                 tab.add_init_script(_STOPWATCH)
-                tab.goto(url, wait_until="commit")
+                tab.goto(f"{url}?run=long", wait_until="commit")
                 tab.wait_for_selector("body[data-ready]", state="attached", timeout=120_000)
                 for seconds, milliseconds in zip(times.values(), tab.evaluate("window.seen"), strict=True):
                     seconds.append(milliseconds / 1000)
@@ -77,7 +77,7 @@ def page(repeats=5):
     )
     print(", ".join(f"{name} {seconds:.2f}" for name, seconds in medians.items()) + ".")
     print(f"The one-step spike shows in the curve: {in_curve}; in the heat map: {in_map}.")
-    return in_curve and in_map and medians["curves"] <= 2
+    return in_curve and in_map and max(medians.values()) <= 2
 
 
 _STOPWATCH = """

@@ -71,6 +71,7 @@ class Settings:
     file_sd: str | None = None
     textfile: str | None = None
     meter_provider: Any = None
+    trackers: str | None = None
     linger: float | None = _setting(None, ge=0)
     store: bool = True
     directory: str = "gradlens-runs"
@@ -114,6 +115,21 @@ def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str] = 
     if in_file is None and not values.keys() & {"token", "token_file"}:
         values["serve"] = False  # the file may have asked for a token
     return Settings(**values)
+
+
+def changed_settings(settings: Settings) -> dict[str, str]:
+    """Those that bear on a run's figures or its verdict, and are not at their default. None is a path or a secret."""
+    names = (
+        "training",
+        "objective",
+        "direction",
+        "limits",
+        "detectors",
+        "total_steps",
+        "stall_after",
+        "precision",
+    )
+    return {name: clipped(str(value), 200) for name in names if (value := getattr(settings, name))}
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
@@ -214,7 +230,11 @@ def _value(name: str, value: Any, source: str, as_text: bool = False) -> object:
         if as_text and str not in kinds:
             value = _parsed(value) if table else value.strip()
         elif str in kinds:
-            value = _deep(value) if name == "deep" else value
+            value = (
+                _deep(value) if name == "deep" else _trackers(value, source) if name == "trackers" else value
+            )
+            if value is None:
+                return None
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             if isinstance(value, str) and not value.strip():
                 raise ValueError("some text")
@@ -263,6 +283,17 @@ def _deep(value: object) -> object:
     for pattern in value.split(",") if isinstance(value, str) else ():
         bounds.check(pattern, bounds.NAME_CHARACTERS)  # matching can take time by the square of its length
     return value
+
+
+def _trackers(value: object, source: str) -> object:
+    """Their names as one text, or None for an empty list."""
+    names = value.replace(",", " ").strip("[] ").split() if isinstance(value, str) else value
+    if not isinstance(names, list | tuple | set):
+        return value
+    names = [str(name).strip("\"'").lower() for name in names]
+    for name in names:
+        known(name, ("wandb", "mlflow", "tensorboard"), f"{source}: there is no tracker")
+    return ",".join(names) or None
 
 
 def _parsed(text: str) -> object:

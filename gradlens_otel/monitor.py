@@ -266,6 +266,13 @@ class Monitor:
         if self._session is not None:
             self._session.close(error)
 
+    def _repr_html_(self) -> str | None:
+        from gradlens_otel_exporters.page.card import card
+
+        if self._session is None:
+            return None
+        return card(self._session.identity.run, self.explain(), self.get_history(), self.url)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its monitor can still be saved, and the file needs nothing of ours."""
         return (type(None), ())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -84,6 +85,7 @@ class Setup(NamedTuple):
     unheld: frozenset[str]  # layers that ask for a gradient and are in no optimizer
     copies: frozenset[str]  # those of them that mirror a trained network, as a target or an average does
     location: str | None  # the line of the step
+    settings: Mapping[str, str] = MappingProxyType({})  # of the optimizers
 
 
 @dataclass(slots=True)

@@ -45,6 +45,7 @@ _EXTENDED = (  # starts of ids, under tests/
     "monitor/test_mfu.py::test_a_transformer",
     "page/test_browser.py",
     "page/test_contact.py",
+    "page/test_sharing.py",
     "profiler/test_counts.py::test_a_7b_model",
     "profiler/test_counts.py::test_a_model_that_looks_at_its_mask",
     "profiler/test_counts.py::test_gpt2",

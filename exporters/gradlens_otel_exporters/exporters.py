@@ -24,6 +24,9 @@ OUTPUTS: dict[str, tuple[str, Callable[[Settings], object]]] = {
     "textfile": ("textfile:Textfile", lambda settings: settings.textfile),
     "meter_provider": ("guest:Guest", lambda settings: settings.meter_provider is not None),
     "webhook": ("webhook:Webhook", lambda settings: settings.webhook),
+    "tensorboard": ("tensorboard:TensorBoard", lambda settings: "tensorboard" in (settings.trackers or "")),
+    "wandb": ("wandb:WeightsAndBiases", lambda settings: "wandb" in (settings.trackers or "")),
+    "mlflow": ("mlflow:MLflow", lambda settings: "mlflow" in (settings.trackers or "")),
     "otlp": ("otlp:Otlp", lambda _: otlp_wanted()),
 }
 

@@ -13,11 +13,12 @@ from gradlens_otel.cli.profile import profile
 from gradlens_otel.cli.replay import replay
 from gradlens_otel.cli.report import report
 from gradlens_otel.cli.run import run
+from gradlens_otel.cli.runs import runs
 from gradlens_otel.cli.serve import serve
 
 
 @click.group(
-    commands=[assets, demo, doctor, explain, export, oncall, profile, replay, report, run, serve],
+    commands=[assets, demo, doctor, explain, export, oncall, profile, replay, report, run, runs, serve],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="gradlens-otel")

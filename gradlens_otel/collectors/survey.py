@@ -16,9 +16,9 @@ from gradlens_otel.collectors.hooks.global_hooks import OPTIMIZER_STEP
 from gradlens_otel.collectors.hooks.internals import untraced
 from gradlens_otel.collectors.loss_graph import Form, form_of, reaches
 from gradlens_otel.collectors.model.layout import Layout, is_a
-from gradlens_otel.collectors.model.scaler import instances
 from gradlens_otel.collectors.system.stacks import location_in, stack_of
 from gradlens_otel.guard import Guard
+from gradlens_otel.heap import instances
 from gradlens_otel.records import Setup
 
 LOOKS = 12  # steps with an update, at the start and whenever the model is found in eval()
@@ -45,6 +45,7 @@ class Survey:
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._modes: tuple[bool, bool, str | None] | None = None  # at this step's updates
         self._layers: tuple[frozenset[str], frozenset[str]] = (frozenset(), frozenset())
+        self._settings: dict[str, str] = {}
         self._forms: set[Form] = set()
         self._looks = self._steps = self._rest = 0
         self._reading: int | None = None
@@ -78,7 +79,7 @@ class Survey:
         modes, self._modes = self._modes, None
         self._looks += modes is not None
         if self._looks in (1, 2, LOOKS) and modes is not None:
-            self._layers = self._unheld(layout)
+            self._layers, self._settings = self._unheld(layout), self._settings or self._read_settings(layout)
             self.training = self.training or self._find_training(layout, losses, parts)
         if (
             (self._looks >= LOOKS and not (modes and modes[0]))
@@ -90,7 +91,7 @@ class Survey:
             self.busy = bool(modes and modes[0])  # to see the mistake end
         if modes is None:
             return None
-        return Setup(len(self._optimizers), modes[1], modes[0], *self._layers, modes[2])
+        return Setup(len(self._optimizers), modes[1], modes[0], *self._layers, modes[2], self._settings)
 
     def see_losses(self, losses: Sequence[object]) -> None:
         """For a caller that has the losses with their graphs, and logs them without."""
@@ -139,6 +140,19 @@ class Survey:
         unseen = not any(getattr(loss, "grad_fn", None) for loss in losses)  # so this is the cautious reading
         entangled = others and (unseen or self._several_passes or reaches(losses, others))
         return "adversarial" if ours and entangled and "labels" not in self._forms else None
+
+    def _read_settings(self, layout: Layout) -> dict[str, str]:
+        """The learning rate follows a schedule, and is stored with the steps."""
+        ours = [
+            one for one in self._optimizers if any(id(held) in layout.positions for held in _parameters(one))
+        ]
+        found: dict[str, set[str]] = {"optimizer": {type(one).__name__ for one in ours}}
+        for name, value in chain.from_iterable(group.items() for one in ours for group in one.param_groups):
+            numbers = value if isinstance(value, tuple) else (value,)
+            if name != "lr" and len(found) < 30 and all(isinstance(one, int | float) for one in numbers):
+                found.setdefault(str(name)[:60], set()).add(str(value))
+        found["dtype"] = {str(one.dtype).removeprefix("torch.") for one in layout.parameters}
+        return {name: ", ".join(sorted(values))[:100] for name, values in found.items()}
 
     def _unheld(self, layout: Layout) -> tuple[frozenset[str], frozenset[str]]:
         names = layout.names

@@ -2,6 +2,7 @@
 
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Reasons
+from gradlens_otel.records import named
 
 
 def rate_jumped(evidence: Evidence) -> Reasons:
@@ -54,7 +55,10 @@ def left_out(evidence: Evidence, layer: str | None) -> Reasons:
     updates = evidence.last_of("update_ratio")
     if layer and updates.get(layer) == 0 and evidence.last_of("gradient_norm").get(layer, 0) > 0:
         if any(updates.values()):
-            yield "not_in_optimizer", f"{layer} has a gradient and does not move, while other layers do."
+            yield (
+                "not_in_optimizer",
+                f"Other layers move, and {named(layer)} does not, though it has a gradient.",
+            )
         else:
             yield "no_update", "There are gradients, and no layer moves."
 

@@ -45,7 +45,7 @@ class Explanation:
         lines += [("Or else", f"{other}. {CAUSES[other].summary}") for other in self.other_causes]
         lines += [("Try", self.remedy), ("Outlook", self.outlook_summary)]
         if (incident := self.incident) is None:
-            head = f"The gradient of {self.first_layer}"
+            head = f"The gradient of {named(self.first_layer or '')}"
         else:
             where = f", on rank {self.rank}" if self.rank else ""
             head = f"Incident {incident.number}: {incident.severity} {incident.kind} at step {incident.step:,}{where}"
@@ -112,7 +112,7 @@ def explain_layer(layer: str, blame: Mapping[str, Any] | None) -> Explanation:
 
 
 def blame_line(blame: Mapping[str, Any]) -> str:
-    where = f"At step {blame['step']:,}, the gradient of {blame['layer']}"
+    where = f"At step {blame['step']:,}, the gradient of {named(blame['layer'])}"
     if not blame["shares"]:
         return f"{where} {blame['why_not']}."
     split = ", ".join(f"{share:.0%} to {_BLAMED[name]}" for name, share in blame["shares"].items())

@@ -17,8 +17,8 @@ from gradlens_otel.collectors.hooks.internals import (
     is_transformed,
     untraced,
 )
-from gradlens_otel.collectors.model.scaler import instances
 from gradlens_otel.guard import Health
+from gradlens_otel.heap import instances
 from gradlens_otel.integrations import discovery, trainers
 from gradlens_otel.integrations.backward import BackwardLosses
 from gradlens_otel.integrations.losses import parameters_of

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradlens_otel.collectors.model.scaler import instances
+from gradlens_otel.heap import instances
 
 
 def optimizers() -> list[Optimizer]:

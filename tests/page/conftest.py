@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from tests.page.names import HOSTILE
+from tests.page.sweep import sweep
 from tests.support.browser import chromium, serving
 from tests.support.stored import Job, MadeUp, stored
 from tests.support.training import mlp
@@ -79,3 +80,9 @@ def visit(browser):
     for context in contexts:
         context.close()
     assert troubles == []
+
+
+@pytest.fixture(scope="session")
+def many(tmp_path_factory):
+    sweep(directory := tmp_path_factory.mktemp("sweep"))
+    return directory

@@ -1,39 +1,12 @@
 """The page in real Chromium."""
 
-from urllib.parse import urlencode
 
 import pytest
 
 import gradlens_otel as gl
+from tests.page.looking import address, drawn, fits, until
 from tests.page.names import HOSTILE
 from tests.support.stored import Job, stored
-
-
-def address(served, runs, tmp_path, form, run):
-    [folder] = [one for one in runs.iterdir() if gl.open_run(one).name == run]
-    if form == "served":
-        return f"{served}?{urlencode({'run': folder.name})}"
-    gl.open_run(folder).report(tmp_path / "report.html")
-    return (tmp_path / "report.html").as_uri()
-
-
-def drawn(page, selector, trace=0):
-    """The points of a chart's trace."""
-    script = "(chart, trace) => [[...chart.data[trace].x], [...chart.data[trace].y]]"
-    return dict(zip(*page.eval_on_selector(selector, script, trace), strict=True))
-
-
-def until(page, condition):
-    """Playwright's own wait evaluates text, which the page's security policy forbids."""
-    for _ in range(600):
-        if page.evaluate(f"() => {{ try {{ return {condition} }} catch {{ return false }} }}"):
-            return
-        page.wait_for_timeout(100)
-    raise AssertionError(condition)
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 @pytest.mark.parametrize(("form", "scheme", "width"), [("served", "light", 1280), ("report", "dark", 380)])
@@ -54,15 +27,15 @@ def test_a_ruined_run(visit, served, runs, tmp_path, form, scheme, width):
 
     page.click("#incidents .incident")
     page.wait_for_selector("#recording .hm image")
-    assert "The weights of 2 were not finite" in page.inner_text("#recording")
+    assert "The weights of layer 2 were not finite" in page.inner_text("#recording")
     assert page.evaluate("document.querySelectorAll('#recording .js-plotly-plot')[1].data[0].x.length") == 251
     page.click("#recording .heading button")
 
     page.locator("#layer h3", has_text="Output: median").scroll_into_view_if_needed()
     page.wait_for_selector("#layer .js-line", state="attached")  # the quantiles' bars
-    assert page.inner_text("#layer h2") == "2"
+    assert page.inner_text("#layer h2") == "layer 2"
     page.click("#tree button[value='4']")
-    until(page, "document.querySelector('#layer h2').textContent === '4'")
+    until(page, "document.querySelector('#layer h2').textContent === 'layer 4'")
 
     page.select_option("#mark", "epoch=1")
     until(page, "$('overview').data[0].y.filter((value) => value != null).length === 100")
@@ -115,7 +88,7 @@ def test_a_long_run_shows_its_spike_zooms_and_overlays_another(visit, served):
 
     page.select_option("#other", "ruined")
     until(page, "$('overview').data[0].x.length === 360")
-    assert "Orange is ruined" in page.inner_text("#overview-note")
+    assert "Orange dots are ruined" in page.inner_text("#overview-note")
 
 
 def test_the_live_page_follows_the_run_and_takes_the_token_as_a_password(visit, tmp_path):

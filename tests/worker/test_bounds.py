@@ -7,9 +7,9 @@ from torch import nn
 
 from gradlens_otel.demo.models import Transformer
 from gradlens_otel.demo.training import draw
+from gradlens_otel.groups import MOST_GROUPS, group_layers
 from gradlens_otel.worker import inbox
 from gradlens_otel.worker.series import history
-from gradlens_otel.worker.series.groups import MOST_GROUPS, group_layers
 from tests.support.training import float64_norms, loss_of, mlp, python, serve, train, watch
 from tests.support.web import scrape
 

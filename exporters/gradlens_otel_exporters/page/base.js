@@ -1,7 +1,8 @@
 // Elements, numbers, and the way to the figures. Text from a run only ever becomes a text node.
 const given = JSON.parse(document.getElementById("given").textContent);
 const held = given.held; // a report holds its figures; a served page asks for them
-const view = { run: "", other: "", mark: "", range: null, layer: null, summary: null };
+const view = { summary: null }; // and all that the address says
+const named = (layer) => (/^\d/.test(layer) ? `layer ${layer}` : layer); // a bare number would not read as one
 
 const $ = (id) => document.getElementById(id);
 
@@ -69,7 +70,7 @@ function markFilter() {
 }
 
 async function ask(name, query = {}) {
-  const wanted = Object.entries({ run: view.run, ...query }).filter(([, value]) => value != null && value !== "");
+  const wanted = Object.entries({ run: view.run, attempt: view.attempt, ...query }).filter(([, value]) => value != null && value !== "");
   return get(`api/v1/page/${name}?${new URLSearchParams(wanted)}`);
 }
 
@@ -85,18 +86,30 @@ function zoomed() {
   return { first: view.range[0] - margin, last: view.range[1] + margin };
 }
 
+const isWithin = (layer, block) => layer === block || block === "(root)" || layer.startsWith(`${block}.`);
+
+/** One row for several layers' rows of a figure. What was not measured is left out. */
+function joinRows(rows, series) {
+  const join = { norm: Math.hypot, max: Math.max, min: Math.min }[new Map(given.joins).get(series) ?? "max"];
+  return rows.reduce((all, row) => all.map((value, at) => (Number.isNaN(value) ? row[at] : Number.isNaN(row[at]) ? value : join(value, row[at]))));
+}
+
+const heldAttempt = () => held.attempts.find((one) => one.summary.attempt.number === +view.attempt) ?? held;
+
 const source = held ? {
-  summary: async () => held.summary,
-  steps: async () => held.steps,
+  summary: async () => heldAttempt().summary,
+  steps: async () => heldAttempt().steps,
+  parting: async () => held.other.parting,
   otherSteps: async () => held.other.steps,
   layers: async (name) => new Map(held.layers).get(name),
-  movers: async () => held.movers,
+  movers: async () => heldAttempt().movers,
   ranks: async () => held.ranks,
   incident: async (incident) =>
-    held.recordings.find((one) => one.incident.number === incident.number && one.incident.rank === incident.rank),
+    heldAttempt().recordings.find((one) => one.incident.number === incident.number && one.incident.rank === incident.rank),
   async layer(name) {
-    const found = held.layers.filter(([, matrix]) => matrix.layers.includes(name)).map(([series, matrix]) => {
-      const { layers, steps, rows } = matrixOf(matrix), row = rows[layers.indexOf(name)];
+    const counts = (layer, series) => (new Map(given.joins).has(series) ? isWithin(layer, name) : layer === name);
+    const found = held.layers.filter(([series, { layers }]) => layers.some((layer) => counts(layer, series))).map(([series, matrix]) => {
+      const { layers, steps, rows } = matrixOf(matrix), row = joinRows(rows.filter((_, at) => counts(layers[at], series)), series);
       const known = (_, place) => !Number.isNaN(row[place]);
       return [series, [{ x: steps.filter(known), y: row.filter(known) }]];
     });
@@ -105,7 +118,8 @@ const source = held ? {
 } : {
   summary: () => ask("summary"),
   steps: () => ask("steps", { ...zoomed(), mark: view.mark }),
-  otherSteps: () => ask("steps", { ...zoomed(), run: view.other }),
+  otherSteps: () => ask("steps", { ...zoomed(), run: view.other, attempt: null }),
+  parting: () => ask("parting", { other: view.other }),
   layers: (name) => ask("layers", { ...zoomed(), figure: name }),
   movers: () => ask("movers"),
   ranks: () => ask("ranks"),
@@ -117,8 +131,8 @@ const source = held ? {
 function latestOnly(prepare) {
   let calls = 0;
   return async (...given) => {
-    const call = ++calls, { run } = view, draw = await prepare(...given);
-    if (call === calls && run === view.run && view.summary) await draw?.();
+    const call = ++calls, { run, attempt } = view, draw = await prepare(...given);
+    if (call === calls && run === view.run && attempt === view.attempt && view.summary) await draw?.();
   };
 }
 

@@ -17,7 +17,9 @@ const CONFIG = { displayModeBar: false, responsive: true, doubleClick: "autosize
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const narrow = () => innerWidth < 760;
-const leftMargin = () => (narrow() ? 48 : 170);
+const byTouch = () => narrow() || matchMedia("(pointer: coarse)").matches; // there a swipe must scroll
+const LETTER = 6.6; // pixels
+const leftMargin = (labels = []) => Math.min((narrow() ? 0.52 : 0.3) * innerWidth, Math.max(56, 12 + LETTER * Math.max(0, ...labels.map((one) => named(one).length))));
 // Plotly reads some HTML in labels.
 const inert = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
@@ -29,7 +31,8 @@ function layoutOf(height, more) {
   return {
     height, showlegend: false, paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
     font: { color: colour("faint"), family: "system-ui, sans-serif", size: 11 },
-    hoverlabel: { bgcolor: colour("card"), font: { color: colour("text") } }, hovermode: "x",
+    hoverlabel: { bgcolor: colour("card"), font: { color: colour("text") } }, hovermode: "x", dragmode: byTouch() ? false : "zoom",
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
     margin: { l: 56, r: 12, t: 8, b: 26 }, ...more,
   };
 }
@@ -45,8 +48,18 @@ function line({ x, y, redone, sparse }, tone, more = {}, keep = () => true) {
   return {
     type: "scatter", mode: sparse && x.length < 400 ? "markers" : x.length < 30 || values.some(lone) ? "lines+markers" : "lines", x, y: values,
     line: { color: redone ? colour("redone") : tone, width: 1.3 }, marker: { size: 3, color: redone ? colour("redone") : tone },
-    hovertemplate: `%{y:.4~g}${redone ? " (done again later)" : ""}<extra></extra>`, ...more,
+    hovertemplate: `%{y:.4~g}${redone ? " (done again later)" : ""}<extra>${more.name ? "%{fullData.name}" : ""}</extra>`, ...more,
   };
+}
+
+/** This run's lines. While runs are compared, the other's come first, dotted, and each has its run's name. */
+function linesOf(pieces = [], others = [], more = {}, keep = undefined, legend = true) {
+  const name = (run, first) => (view.other ? { name: inert(run), legendgroup: run, showlegend: legend && first } : {});
+  const dotted = { line: { color: colour("other"), width: 1.5, dash: "dot" }, marker: { size: 4, color: colour("other"), symbol: "diamond-open" } };
+  return [
+    ...others.filter((piece) => !piece.redone).map((piece, at) => line(piece, colour("other"), { ...more, ...dotted, ...name(otherName(), !at) })),
+    ...pieces.map((piece, at) => line(piece, colour("line"), { ...more, ...name(view.summary.run, !at) }, keep)),
+  ];
 }
 
 /** Samples as dots, since nothing is known of the steps between them. */
@@ -74,7 +87,7 @@ function upright(step, tone, more) {
 
 function incidentShapes(incidents, lastStep) {
   return incidents.filter((one) => one.severity !== "info").flatMap((one) => [
-    upright(one.step, colour(one.severity)),
+    upright(one.step, colour(one.severity), one.severity === "warning" ? { dash: "dashdot" } : {}),
     {
       type: "rect", x0: one.step, x1: Math.max(one.step, Math.min(one.resolved_step ?? lastStep, lastStep)), y0: 0, y1: 1, yref: "paper",
       fillcolor: colour(one.severity), opacity: 0.07, line: { width: 0 }, layer: "below",
@@ -85,22 +98,19 @@ function incidentShapes(incidents, lastStep) {
 /** Charts above each other on one axis of steps. Each panel has a name, its pieces, and another run's. */
 function stacked(target, panels, { height, range, shapes = [], notes = [], keep, margin }) {
   const traces = [], annotations = [...notes], share = 1 / panels.length, gap = 30 / height;
-  const layout = layoutOf(height, { xaxis: stepAxis(range), shapes, annotations, hoversubplots: "axis", margin });
+  const layout = layoutOf(height, { xaxis: stepAxis(range), shapes, annotations, hoversubplots: "axis", margin, showlegend: panels.some(({ others }) => others?.length) });
   panels.forEach(({ name, pieces = [], others = [] }, place) => {
     const suffix = place ? place + 1 : "", yaxis = `y${suffix}`, top = 1 - place * share - gap;
-    const lines = [
-      ...others.filter((piece) => !piece.redone).map((piece) => line(piece, colour("other"), { yaxis, opacity: 0.8 })),
-      ...pieces.map((piece) => line(piece, colour("line"), { yaxis }, keep)),
-    ];
+    const lines = linesOf(pieces, others, { yaxis }, keep, !place);
     const bad = pieces.flatMap(({ x, y }) => [...x].filter((step, at) => !Number.isFinite(y[at]) && (keep?.(step) ?? true)));
-    traces.push(...(lines.length ? lines : [{ type: "scatter", x: [], y: [], yaxis }]));
+    traces.push(...(lines.length ? lines : [{ type: "scatter", x: [], y: [], yaxis, showlegend: false }]));
     const domain = [Math.max(0, 1 - (place + 1) * share), top];
     layout[`yaxis${suffix}`] = axis({ domain, fixedrange: true, nticks: 5, ...scaleFor(lines) });
     layout.xaxis.anchor = yaxis;
     if (bad.length) { // along the top, on an axis of their own
       layout[`yaxis${place + 11}`] = { overlaying: yaxis, range: [0, 1.05], visible: false, fixedrange: true };
       traces.push({
-        type: "scatter", mode: "markers", x: bad, y: bad.map(() => 1), yaxis: `y${place + 11}`, name: "not finite",
+        type: "scatter", mode: "markers", x: bad, y: bad.map(() => 1), yaxis: `y${place + 11}`, name: "not finite", showlegend: false,
         marker: { symbol: "x-thin", size: 6, line: { color: colour("critical"), width: 1.2 } },
         hovertemplate: "NaN or infinite<extra></extra>",
       });
@@ -144,20 +154,25 @@ function smallCharts(grid, charts) {
     Plotly.purge(grid.lastChild.lastChild);
     grid.lastChild.remove();
   }
-  grid.watcher = new IntersectionObserver((entries, watcher) => {
-    for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
-      const { traces, legend } = charts[[...grid.children].indexOf(target)];
-      const layout = layoutOf(170, { xaxis: stepAxis(view.range), yaxis: axis({ automargin: true, ...scaleFor(traces) }), showlegend: !!legend });
-      watcher.unobserve(target);
-      Plotly.react(target.lastChild, traces, layout, CONFIG);
-    }
-  }, { rootMargin: "200px" });
+  grid.draw = (target) => {
+    const { traces, legend } = charts[[...grid.children].indexOf(target)];
+    const layout = layoutOf(170, { xaxis: stepAxis(view.range), yaxis: axis({ automargin: true, ...scaleFor(traces) }), showlegend: !!legend });
+    grid.watcher.unobserve(target);
+    Plotly.react(target.lastChild, traces, layout, CONFIG);
+  };
+  grid.watcher = new IntersectionObserver(
+    (entries) => entries.forEach(({ target, isIntersecting }) => isIntersecting && grid.draw(target)), { rootMargin: "200px" });
   charts.forEach(({ title }, place) => {
     if (!grid.children[place]) grid.append(element("div", {}, element("h3"), element("div", { style: "height:170px" })));
     grid.children[place].firstChild.textContent = title;
     grid.watcher.observe(grid.children[place]);
   });
 }
+
+addEventListener("beforeprint", () => {
+  document.body.style.setProperty("--drawn-width", `${document.body.offsetWidth}px`);
+  for (const grid of document.querySelectorAll(".grid")) [...grid.children].forEach((target) => grid.draw?.(target));
+});
 
 function median(values) {
   const known = values.filter((value) => Number.isFinite(value) && value > 0).sort((a, b) => a - b);
@@ -210,19 +225,19 @@ async function heatMap(box, { layers, steps, rows }, { range, usualUntil, shapes
     traces.push({ ...shared, z: bad, showscale: false, colorscale: [[0, "#d946ef"], [1, "#d946ef"]] });
   }
   const height = Math.min(520, 60 + 15 * layers.length), every = Math.ceil((13 * firsts.length) / (height - 34));
-  const ticks = shared.y.filter((place) => place % every === 0), room = narrow() ? 6 : 25;
+  const ticks = shared.y.filter((place) => place % every === 0), room = Math.floor((leftMargin(layers) - 11) / LETTER);
   const short = (name) => inert(name.length > room ? `…${name.slice(1 - room)}` : name);
   await Plotly.react(target, traces, layoutOf(height, {
     xaxis: { ...stepAxis(range), showgrid: false }, shapes, hovermode: "closest",
-    margin: { l: leftMargin(), r: narrow() ? 12 : 84, t: 8, b: 26, autoexpand: false },
+    margin: { l: leftMargin(layers), r: narrow() ? 12 : 84, t: 8, b: 26, autoexpand: false },
     yaxis: axis({
-      autorange: "reversed", fixedrange: true, showgrid: false, tickvals: ticks, ticktext: ticks.map((at) => short(layers[firsts[at]])),
+      autorange: "reversed", fixedrange: true, showgrid: false, tickvals: ticks, ticktext: ticks.map((at) => short(named(layers[firsts[at]]))),
     }),
   }), CONFIG);
-  caption.textContent = `Point at a cell for its value.${anyBad ? " Magenta is NaN or infinity." : ""}`;
+  caption.textContent = `${byTouch() ? "Tap" : "Point at"} a cell for its value.${anyBad ? " Magenta is NaN or infinity." : ""}`;
   listen(target, "plotly_hover", ({ points: [{ pointIndex: [row, column] }] }) => {
     const layer = shown[row][column];
-    caption.textContent = `${layers[layer]}, step ${whole(steps[column])}: ${figure(rows[layer][column])}`;
+    caption.textContent = `${named(layers[layer])}, step ${whole(steps[column])}: ${figure(rows[layer][column])}`;
   });
   listen(target, "plotly_click", ({ points: [{ pointIndex: [row, column] }] }) => onLayer?.(layers[shown[row][column]]));
   return target;

@@ -7,15 +7,27 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from gradlens_otel.catalog import FIELDS
 from gradlens_otel.diagnosis.stored import incidents_of, peers_of
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel_exporters.encoding import encodable, to_json
 from gradlens_otel_exporters.page import views
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("base.js", "charts.js", "verdict.js", "incidents.js", "layers.js", "main.js")
+_SCRIPTS = (
+    "base.js",
+    "charts.js",
+    "verdict.js",
+    "incidents.js",
+    "layers.js",
+    "runs.js",
+    "compare.js",
+    "address.js",
+    "main.js",
+)
 _REPORT_POINTS = 20_000  # of each curve, so that a report can be zoomed too
 _REPORT_CELLS = 1_500_000  # of all heat maps
+_REPORT_ATTEMPTS = 20
 _REPORT_RECORDINGS = 10  # at each end of the list
 
 
@@ -47,12 +59,28 @@ def report(reader: Reader, other: Reader | None) -> str:
         "movers": views.movers(reader, {}),
         "recordings": [views.recording(one) for one in kept],
         "ranks": views.ranks(reader, {}) if reader.attempt.world_size > 1 else None,
-        "other": other and {"run": other.attempt.run, "steps": views.steps(other, {}, _REPORT_POINTS)},
+        "other": other
+        and {
+            "run": other.attempt.run,
+            "steps": views.steps(other, {}, _REPORT_POINTS),
+            "parting": views.parting(reader, other),
+        },
+        "attempts": [
+            _other_attempt(Reader(reader.path, one.number))
+            for one in reader.attempts[-_REPORT_ATTEMPTS:]
+            if one is not reader.attempt
+        ],
     }
     library = chart_library().decode().replace("</script", "<\\/script")
     return _page(
         reader.attempt.run, {"held": held}, f'<script type="text/plain" id="library">{library}</script>'
     )
+
+
+def _other_attempt(reader: Reader) -> dict[str, Any]:
+    """Its verdict and its curves, without its layers."""
+    summary: views.Json = views.summary(reader, {}) | {"figures": [], "modules": []}
+    return {"summary": summary, "steps": views.steps(reader, {}), "movers": {"layers": []}, "recordings": []}
 
 
 @cache
@@ -65,6 +93,7 @@ def _template() -> list[str]:
 
 
 def _page(title: str, given: dict[str, Any], library: str) -> str:
+    given |= {"joins": [[name, field.joined] for name, field in FIELDS.items()]}
     content = to_json(given).decode().replace("<", "\\u003c")
     slots = (html.escape(encodable(title)), content, library, "")
     return "".join(part + slot for part, slot in zip(_template(), slots, strict=True))

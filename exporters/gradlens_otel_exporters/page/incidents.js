@@ -5,13 +5,21 @@ function advice({ explanation: told, message }) {
     ["Outlook:", told.outlook_summary], ["Try:", told.remedy]];
 }
 
+const keyOf = ({ rank, number }) => `${rank ?? 0}-${number}`;
+
+async function showRecording() {
+  const chosen = view.summary.incidents.find((one) => keyOf(one) === view.incident);
+  if (chosen) await openRecording(chosen);
+  else $("recording").close();
+}
+
 function showIncidents({ attempt, incidents, counts, unstored }) {
   const box = $("incidents"), content = JSON.stringify(incidents.map((one) => [one.message, one.resolved_step, attempt.state]));
   box.hidden = !incidents.length;
   if (box.content === content) return;
   box.content = content;
   const row = (one) => element(
-    "button", { className: `incident ${one.severity}`, disabled: !!unstored, onclick: () => openRecording(one).catch(complain) },
+    "button", { className: `incident ${one.severity}`, disabled: !!unstored, onclick: () => go({ incident: keyOf(one) }) },
     element("span", { className: "badge" }, one.severity),
     element("b", {}, titled(one.kind)),
     element("span", {}, `step ${whole(one.step)}${one.resolved_step == null ? (attempt.state === "running" ? ", open" : ", open at the end") : ` to ${whole(one.resolved_step)}`}`),
@@ -47,12 +55,12 @@ async function openRecording(listed) {
     heat,
   );
   if (!dialog.open) dialog.showModal();
-  const curves = curvesOf(answer ?? held.steps), names = ["loss", "grad_norm", "learning_rate"];
+  const curves = curvesOf(answer ?? heldAttempt().steps), names = ["loss", "grad_norm", "learning_rate"];
   const steps = answer ? [...curves.values()].flat().flatMap(({ x }) => [...x]) : [incident.step - 200, incident.detected_step + 50];
   if (!steps.length) return;
   const range = [Math.min(...steps) - 0.5, Math.max(...steps) + 0.5];
   const shapes = [upright(incident.step, colour(incident.severity), { dash: "dot" })];
-  const margin = { l: leftMargin(), r: narrow() ? 12 : 84, t: 4, b: 26 };
+  const margin = { l: leftMargin(matrix?.layers), r: narrow() ? 12 : 84, t: 4, b: 26 };
   await stacked(lines, names.map((name) => ({ name, pieces: curves.get(name) })), { height: 300, range, shapes, margin });
   if (!matrix?.layers.length) return;
   const map = await heatMap(heat, matrix, { range, usualUntil: incident.step, shapes });

@@ -1,16 +1,34 @@
 // The heat map, the module tree with each layer's curves, and the layers that moved most.
-const showHeat = latestOnly(async () => {
+const blockOf = (layer) => layer.match(/^(.*?\.)??\d+(?=\.)/)?.[0] ?? layer.split(".")[0];
+
+function chosenRows({ layers, steps, rows }, choice, series) {
+  const groups = new Map();
+  layers.forEach((layer, at) => {
+    const name = choice === "blocks" ? blockOf(layer) : layer;
+    if (!choice.startsWith("in ") || isWithin(layer, choice.slice(3))) groups.set(name, [...(groups.get(name) ?? []), rows[at]]);
+  });
+  return { layers: [...groups.keys()], steps, rows: [...groups.values()].map((some) => joinRows(some, series)) };
+}
+
+/** Its figures are fetched at once, and drawn `after` the overview, which sets the range. */
+const showHeat = latestOnly(async (after) => {
   const { figures, incidents } = view.summary;
   $("heat-section").hidden = !figures.length;
   if (!figures.length) return;
-  const chosen = [$("figure").value, "gradient_norm", figures[0]].find((name) => figures.includes(name));
+  const chosen = [view.figure, "gradient_norm", figures[0]].find((name) => figures.includes(name));
   offer($("figure"), figures.map((name) => [name, titled(name)]), chosen);
-  const [answer] = await Promise.all([source.layers(chosen), library()]);
+  const [answer] = await Promise.all([source.layers(chosen), library(), after]);
   return async () => {
     const shapes = incidents.filter((one) => one.severity !== "info").map((one) => upright(one.step, colour(one.severity)));
-    const target = await heatMap($("heat"), matrixOf(answer), {
-      range: view.range ?? fullRange(), usualUntil: $("relative").checked ? Infinity : null,
-      shapes, keep: markFilter(), onLayer: goToLayer,
+    const matrix = matrixOf(answer), blocks = [...new Set(matrix.layers.map(blockOf))].filter((block) => !matrix.layers.includes(block));
+    const choices = [["", "every layer"], ...(blocks.length ? [["blocks", "blocks"]] : []), ...blocks.map((block) => [`in ${block}`, `in ${named(block)}`])];
+    const rows = choices.some(([value]) => value === view.rows) ? view.rows : "";
+    offer($("rows"), choices, rows);
+    $("rows").parentElement.hidden = !blocks.length;
+    $("relative").checked = !!view.relative;
+    const target = await heatMap($("heat"), chosenRows(matrix, rows, chosen), {
+      range: view.range ?? fullRange(), usualUntil: view.relative ? Infinity : null, shapes, keep: markFilter(),
+      onLayer: (name) => (blocks.includes(name) ? go({ rows: `in ${name}`, layer: name }) : goToLayer(name)),
     });
     listen(target, "plotly_relayout", onZoom);
   };
@@ -33,8 +51,8 @@ function showTree({ modules }) {
   const total = (node) => node.children.reduce((sum, child) => sum + total(child), node.parameters);
   const item = (node, depth) => {
     const size = total(node) ? `, ${whole(total(node))}` : "";
-    const button = element("button", { value: node.name, onclick: () => chooseLayer(node.name) },
-      `${node.short} `, element("small", {}, node.type + size));
+    const button = element("button", { value: node.name, onclick: () => go({ layer: node.name }) },
+      `${named(node.short)} `, element("small", {}, node.type + size));
     if (!node.children.length) return element("li", {}, button);
     const list = element("ul", {}, ...node.children.map((child) => item(child, depth + 1)));
     return element("li", {}, element("details", { open: depth < (modules.length < 60 ? 9 : 1) }, element("summary", {}, button), list));
@@ -42,13 +60,8 @@ function showTree({ modules }) {
   $("tree").replaceChildren(element("ul", { style: "padding:0" }, ...top.map((node) => item(node, 0))));
 }
 
-function chooseLayer(name) {
-  view.layer = name;
-  showLayer().catch(complain);
-}
-
 function goToLayer(name) {
-  chooseLayer(name);
+  go({ layer: name });
   $("modules-section").scrollIntoView({ behavior: "smooth" });
 }
 
@@ -56,9 +69,9 @@ const BANDS = [["min", "max", 0.15], ["p05", "p95", 0.2], ["p25", "p75", 0.35]];
 
 const showLayer = latestOnly(async () => {
   const { modules, incidents } = view.summary, known = (name) => modules.some(([other]) => other === name);
-  view.layer = [view.layer, ...incidents.map((one) => one.layer), modules.find((one) => one[2])?.[0]].find(known) ?? null;
-  if (view.layer == null) return;
-  const name = view.layer, [curves] = await Promise.all([source.layer(name), library()]);
+  const name = [view.layer, ...incidents.map((one) => one.layer), modules.find((one) => one[2])?.[0]].find(known);
+  if (name == null || !view.summary.figures.length) return;
+  const [curves] = await Promise.all([source.layer(name), library()]);
   return () => {
     for (const button of $("tree").querySelectorAll("button")) {
       button.ariaCurrent = button.value === name ? "true" : null;
@@ -88,8 +101,9 @@ const showLayer = latestOnly(async () => {
       ({ series, title: titled(series), traces: pieces.map((piece) => dots(piece, tone, keep)) }));
     charts.unshift(...rest.filter(({ series }) => plain(series)));
     charts.push(...rest.filter(({ series }) => !plain(series)));
+    const isBlock = modules.some(([other]) => other !== name && isWithin(other, name));
     if (!$("layer").firstChild) $("layer").append(element("h2"), element("div", { className: "grid" }));
-    $("layer").firstChild.textContent = charts.length ? name : `${name} has no figures of its own.`;
+    $("layer").firstChild.textContent = !charts.length ? `${named(name)} has no figures.` : isBlock ? `${named(name)}: its layers together` : named(name);
     smallCharts($("layer").lastChild, charts);
   };
 });
@@ -103,7 +117,7 @@ const showMovers = latestOnly(async () => {
     $("movers-section").hidden = !layers.length;
     $("movers").replaceChildren(table(
       ["Layer", "Change in weight norm", "First", "Last", "Median update, as a share of the weights"],
-      most.map((one) => [element("button", { onclick: () => goToLayer(one.layer) }, one.layer),
+      most.map((one) => [element("button", { onclick: () => goToLayer(one.layer) }, named(one.layer)),
         percent(change(one)), figure(one.first), figure(one.last), figure(one.update)]),
     ));
   };

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.records import Identity, Snapshot
-from gradlens_otel_exporters.page.views import VIEWS, Json, Query, without_store
+from gradlens_otel_exporters.page.views import VIEWS, Json, Query, attempt_in, without_store
 from gradlens_otel_exporters.privacy import page_without_paths, without_paths
 
 Place = Callable[[], tuple[Path, int] | None]  # the store's file and the attempt in it, if all is well there
@@ -21,8 +21,10 @@ class Live:
         return [{"name": self._identity.run}]
 
     def answer(self, view: str, query: Query) -> object:
-        reader = None if (place := self._place()) is None else Reader(*place)
-        if reader is not None and (view != "summary" or reader.attempt.state != "lost"):  # the disk is behind
+        reader = None if (place := self._place()) is None else Reader(place[0], attempt_in(query) or place[1])
+        if reader is not None and (
+            view != "summary" or reader.attempt.state != "lost" or attempt_in(query)
+        ):  # else the disk is behind
             content = VIEWS[view](reader, query)
             return page_without_paths(content) if self._public else content
         if view != "summary":

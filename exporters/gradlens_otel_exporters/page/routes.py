@@ -11,13 +11,14 @@ from typing import Protocol
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from gradlens_otel.diagnosis.listing import Listing
 from gradlens_otel.guard import Guard
 from gradlens_otel.history.store.reader import Reader, locate, rank_files
 from gradlens_otel.history.store.schema import StoreError
 from gradlens_otel_exporters.encoding import to_json
 from gradlens_otel_exporters.http.budget import Budget
 from gradlens_otel_exporters.page.document import chart_library, served
-from gradlens_otel_exporters.page.views import VIEWS, Json, Query
+from gradlens_otel_exporters.page.views import VIEWS, Json, Query, attempt_in, parting
 
 Route = Callable[[Request], Awaitable[Response]]
 
@@ -38,24 +39,24 @@ class Directory:
     """A directory of runs, or one run's folder. A request can name only what is listed in it."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def folders(self) -> dict[str, Path]:
-        if rank_files(self._path):
-            return {self._path.resolve().name: self._path}
-        changed = {}
-        for folder in self._path.iterdir():
-            with contextlib.suppress(OSError, ValueError):  # it is no folder, or holds no run
-                changed[folder] = max(file.stat().st_mtime for file in rank_files(folder).values())
-        return {folder.name: folder for folder in sorted(changed, key=changed.__getitem__, reverse=True)}
+        self._listing = Listing(path)
 
     def names(self) -> list[Json]:
-        return [{"name": name} for name in self.folders()]
+        return self._listing.rows()
 
     def answer(self, view: str, query: Query) -> object:
-        if (folder := self.folders().get(query.get("run", ""))) is None:
+        reader = self._reader(query.get("run", ""), attempt_in(query))
+        return (
+            parting(reader, self._reader(query.get("other", "")))
+            if view == "parting"
+            else VIEWS[view](reader, query)
+        )
+
+    def _reader(self, name: str, attempt: int | None = None) -> Reader:
+        folder = self._listing.folders().get(name)
+        if folder is None or not folder.is_dir() or not rank_files(folder):
             raise LookupError("There is no such run.")
-        return VIEWS[view](Reader(locate(folder)), query)
+        return Reader(locate(folder), attempt)
 
 
 class Errands:
@@ -128,7 +129,7 @@ def page_routes(title: str, shelf: Shelf, guard: Guard, live: bool) -> dict[str,
         return answer
 
     routes: dict[str, Route] = {"/": index, "/plotly.js": library, "/api/v1/page/runs": runs}
-    return routes | {f"/api/v1/page/{name}": view(name) for name in VIEWS}
+    return routes | {f"/api/v1/page/{name}": view(name) for name in (*VIEWS, *([] if live else ["parting"]))}
 
 
 def _refusal(status: int, cause: object) -> Response:

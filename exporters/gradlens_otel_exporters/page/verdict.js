@@ -29,7 +29,8 @@ function paintVerdict(tone, headline, lines = []) {
 }
 
 function showVerdict() {
-  const { summary } = view, { status, stranger } = contact;
+  if (isListing()) return showRuns();
+  const { summary } = view, { stranger } = contact, status = view.attempt ? null : contact.status;
   const silent = stranger != null || (contact.askedAt != null && Date.now() - contact.askedAt > 1000 * CONTACT_SECONDS);
   if (!summary && !silent) return;
   // The process knows of its own trouble before the store does.
@@ -51,6 +52,7 @@ function showVerdict() {
     ["Exception:", failure && [failure.type, failure.message].filter(Boolean).join(": ")],
     ["Last heard of:", state === "lost" && clockTime(1000 * summary.attempt.updated)],
     ["As of:", held && state === "running" && `${clockTime(1000 * held.written)}, when this report was written. The run had not ended.`],
+    ["Layer:", cause?.explanation?.first_layer != null && cause.layer == null && `It began in ${named(cause.explanation.first_layer)}.`],
     ...(cause ? advice(cause).slice(0, verdict.level === "recovered" ? 2 : 3) : []),
   ]);
 }
@@ -58,11 +60,11 @@ function showVerdict() {
 /** In place of a run that cannot be shown. Nothing of the last one may stay. */
 function showNothing(headline, why) {
   view.summary = null;
-  for (const section of document.querySelectorAll("main > section:not(#verdict), #trouble")) section.hidden = true;
-  document.title = `${view.run} - gradlens-otel`;
-  $("name").textContent = view.run || "gradlens-otel";
+  for (const section of document.querySelectorAll("main > section, #trouble")) section.hidden = section.id !== "verdict";
+  document.title = `${view.run || given.run || "Report"} - gradlens-otel`;
+  $("name").textContent = view.run || given.run || "gradlens-otel";
   $("about").textContent = "";
-  $("mark-control").hidden = true;
+  $("mark-control").hidden = $("attempt-control").hidden = true;
   paintVerdict("info", headline, [["", why]]);
 }
 

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from gradlens_otel import catalog
+from gradlens_otel.diagnosis.comparison import compare
 from gradlens_otel.diagnosis.stored import Seen, explain_stored, incidents_of, peers_of, stored_verdict
+from gradlens_otel.groups import join_values
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.schema import STEPS
-from gradlens_otel.history.store.tables import EMPTY, Table, measured, middle
+from gradlens_otel.history.store.tables import ABSENT, EMPTY, Table, measured, middle
 from gradlens_otel.records import Floats, Incident, Snapshot
 from gradlens_otel_exporters.page.curves import (
     EVERYTHING,
@@ -32,6 +34,19 @@ _MOST_INCIDENTS = 200  # above info, and as many again that are not
 _EXPLAINED = 4  # at each end of the list; the others are when they are opened
 _MOST_LABELS, _MOST_SPANS = 500, 20_000
 _DRAWN_RANKS = 16
+_OF_AN_ATTEMPT = ("number", "continues", "state", "host", "started", "updated", "first_step", "last_step")
+_OF_AN_ATTEMPT += ("error_type", "error_message")  # type: ignore[assignment]
+
+
+def attempt_in(query: Query) -> int | None:
+    if (given := query.get("attempt")) and not (given.isascii() and given.isdigit() and len(given) < 10):
+        raise ValueError("An attempt is known by its number.")
+    return int(given) if given else None
+
+
+def parting(reader: Reader, other: Reader) -> Json:
+    found = compare(reader, other)
+    return found._asdict() | {"parting": found.parting and found.parting._asdict()}
 
 
 def summary(reader: Reader, query: Query) -> Json:
@@ -52,6 +67,7 @@ def summary(reader: Reader, query: Query) -> Json:
         "run": attempt.run,
         "attempt": asdict(attempt),
         "last_step": reader.stepped.last_step,
+        "attempts": [{name: getattr(one, name) for name in _OF_AN_ATTEMPT} for one in reader.attempts[-200:]],
         "verdict": asdict(verdict) | {"redacted": stored_verdict(reader, peers, seen, paths=False).detail},
         "cause": meant and _incident(meant, explained=True),
         "restarts": [
@@ -100,11 +116,22 @@ def layers(reader: Reader, query: Query, cells: int = 150_000) -> Json:
 
 
 def layer(reader: Reader, query: Query) -> Json:
+    """A module's own figures, or else those of all within it, joined."""
     name, found = query.get("name", ""), []
+    within = [one.name for one in reader.modules() if name == "(root)" or one.name.startswith(f"{name}.")]
     for figure in reader.figures():
-        table = reader.standing(figure, [name], most_rows=10 * MOST_SAMPLES)
+        field = catalog.FIELDS.get(figure)
+        names = [name, *within] if field is not None else [name]
+        table = reader.standing(figure, names, most_rows=(1 if within else 10) * MOST_SAMPLES)
         if table.columns:
-            found.append([figure, _curves([Curve(*cut_down(table.steps, table.values[0], 1000))])])
+            values = table.values[0]
+            if field is not None and len(table.columns) > 1:
+                known = measured(table.values)
+                filled = np.where(
+                    known, table.values, {"norm": 0, "max": -np.inf, "min": np.inf}[field.joined]
+                )
+                values = np.where(known.any(axis=0), join_values(filled, field.joined), ABSENT)
+            found.append([figure, _curves([Curve(*cut_down(table.steps, values, 1000))])])
     return {"curves": found}
 
 
@@ -184,7 +211,7 @@ def _incident(seen: Seen, explained: bool) -> Json:
     content["redacted"] = seen.stored.facts["redacted"]
     if explained:
         explanation = explain_stored(seen)
-        names = ("cause", "summary", "evidence", "remedy", "outlook", "outlook_summary")
+        names = ("cause", "summary", "evidence", "remedy", "outlook", "outlook_summary", "first_layer")
         content["explanation"] = {name: getattr(explanation, name) for name in names}
     return content
 

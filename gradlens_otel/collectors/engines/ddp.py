@@ -9,7 +9,7 @@ from gradlens_otel.collectors.engines.base import WHOLE, LocalGradients, Shardin
 from gradlens_otel.collectors.engines.plain import UNKNOWN, Plain, gradient_of
 from gradlens_otel.collectors.hooks.internals import has_peers, world_size
 from gradlens_otel.collectors.model.layout import local
-from gradlens_otel.collectors.model.scaler import instances
+from gradlens_otel.heap import instances
 
 
 class Ddp(Plain):

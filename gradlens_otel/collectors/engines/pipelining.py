@@ -5,7 +5,7 @@ from typing import Any
 
 from gradlens_otel.collectors.engines.base import Sharding, Unavailable
 from gradlens_otel.collectors.engines.dtensor import DTensors
-from gradlens_otel.collectors.model.scaler import instances
+from gradlens_otel.heap import instances
 
 
 class Pipeline(DTensors):

@@ -10,8 +10,8 @@ from gradlens_otel.collectors.copier import HostCopier
 from gradlens_otel.collectors.hooks.internals import is_capturing
 from gradlens_otel.collectors.hooks.taps import Taps
 from gradlens_otel.collectors.model.layout import local
-from gradlens_otel.collectors.model.scaler import instances
 from gradlens_otel.guard import Guard
+from gradlens_otel.heap import instances
 from gradlens_otel.records import Floats
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from gradlens_otel.collectors.hooks.global_hooks import FORWARD, NEW_CHILD, lock
 from gradlens_otel.collectors.hooks.internals import is_exporting, on_autograd_thread, untraced
 from gradlens_otel.collectors.model.layout import Layout, is_a
-from gradlens_otel.collectors.model.scaler import instances
+from gradlens_otel.heap import instances
 
 Listener = Callable[[str, nn.Module, tuple[Any, ...], Any], None]
 

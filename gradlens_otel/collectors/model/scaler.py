@@ -1,6 +1,5 @@
 """Finds the GradScaler that the loop uses, and reads its factor without waiting for the device."""
 
-import gc
 import math
 import sys
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import torch
 
 from gradlens_otel.collectors.copier import Capturing, HostCopier
 from gradlens_otel.collectors.system.stacks import is_ours, stack_of
+from gradlens_otel.heap import instances
 from gradlens_otel.records import Floats
 
 GradScaler = torch.amp.GradScaler
@@ -20,16 +20,6 @@ class Scale(NamedTuple):
     factor: float | Floats
     updates: int  # changes with each `scaler.update()`
     unscaled: frozenset[int]  # ids of the optimizers whose gradients are already divided by the factor
-
-
-def instances(kind: type) -> list[Any]:
-    """Every live object of a class. It scans the heap, so it is for once, not for each step."""
-    kinds = [kind]
-    for known in kinds:
-        kinds += known.__subclasses__()
-    # The search for referrers takes longer with each class, and a framework brings a thousand modules.
-    objects, wanted = gc.get_referrers(*kinds) if len(kinds) < 50 else gc.get_objects(), set(map(id, kinds))
-    return [found for found in objects if id(type(found)) in wanted]
 
 
 class ScalerFinder:

@@ -157,32 +157,33 @@ class NonFinite(Detector):
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:
         source, layer = evidence.facts.get("origin") or (None, None)
+        name = named(layer or "")
         scaled = len(evidence.between("loss_scale")[1]) > 0
         losses = evidence.during("loss")
         bad_loss = len(losses) > 0 and not np.isfinite(losses[0])
         if source == "statistics" and not evidence.rose_before:
-            yield "bad_batch", f"One forward pass is enough to ruin the running statistics of {layer}."
+            yield "bad_batch", f"One forward pass is enough to ruin the running statistics of {name}."
             return
         if source == "input":
-            yield "bad_batch", f"The input of {layer} was not finite as it came from outside the model."
+            yield "bad_batch", f"The input of {name} was not finite as it came from outside the model."
             return
         yield from odd_ranks(evidence)
         yield from rate_jumped(evidence)
         if evidence.rose_before:
             yield from blow_up(evidence)
         elif source == "weight":
-            yield "corrupt_weights", f"The weights of {layer} were not finite, though the last gradient was."
+            yield "corrupt_weights", f"The weights of {name} were not finite, though the last gradient was."
         elif scaled and (not bad_loss or np.count_nonzero(~np.isfinite(losses)) > 1 or evidence.output_jump):
-            where = f", first in the output of {layer}" if source == "forward" else ""
+            where = f", first in the output of {name}" if source == "forward" else ""
             yield "overflow", f"The run uses a loss scaler, and step after step overflows{where}."
         elif not bad_loss and evidence.facts.get("own_loss") is False:
             if not evidence.odd_ranks and len(evidence.own_losses) < 2:
                 yield "other_rank", "This rank's own loss was finite."
             yield "unsafe_operation", ""
         elif source == "backward":
-            yield "unsafe_operation", f"The loss was finite; the gradient went bad first in {layer}."
+            yield "unsafe_operation", f"The loss was finite; the gradient went bad first in {name}."
         elif source == "forward" and layer != next(iter(evidence.last_of("activation_rms")), layer):
-            yield "unsafe_operation", f"The first output that was not finite is that of {layer}."
+            yield "unsafe_operation", f"The first output that was not finite is that of {name}."
         elif bad_loss and evidence.facts.get("sound_weights"):
             yield "bad_batch", "The weights were finite and the steps before calm: only the batch was new."
             yield "unsafe_operation", ""

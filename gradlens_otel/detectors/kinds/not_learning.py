@@ -9,7 +9,7 @@ from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons, listed
 from gradlens_otel.detectors.reasons import closed_activation, left_out
-from gradlens_otel.records import Sample
+from gradlens_otel.records import Sample, named
 
 _NOTHING = 1e-6  # of the highest learning rate, or as an update's share of the weights
 _OVERRUN = 5000  # steps by which a run may outlast its schedule, if that is less than half of it
@@ -129,7 +129,7 @@ class NotLearning(Detector):
         if evidence.facts.get("symptom") == "rate":
             yield "tiny_updates", ""
         elif layer in evidence.facts.get("without_gradient", ()):
-            yield "cut_graph", f"{layer} has no gradient at all."
+            yield "cut_graph", f"There is no gradient at all in {named(layer or '')}."
         elif evidence.last_of("gradient_norm").get(layer or "") == 0:
             yield from closed_activation(evidence)
             yield "zero_gradient", ""

@@ -45,6 +45,8 @@ class Attempt:
     training: str | None = None  # its kind; release 0.1 does not say
     annealed: bool = False
     objective: str | None = None
+    objective_value: float | None = None
+    settings: dict[str, str] = field(default_factory=dict)  # of the optimizer, and the monitor's plain ones
     labels: dict[str, str] = field(default_factory=dict)
     lost_seconds: dict[str, float] = field(default_factory=dict)  # by reason, since the run first started
 

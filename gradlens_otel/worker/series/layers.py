@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from gradlens_otel import catalog
 from gradlens_otel.catalog import FIELDS, Field, Metric
 from gradlens_otel.collectors.requests import LoopState
+from gradlens_otel.groups import group_layers
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Layers, Sample, Series
 from gradlens_otel.worker.consumer import Consumer
-from gradlens_otel.worker.series.groups import group_layers
 
 _JOINS: dict[str, Callable[[float, float], float]] = {"norm": math.hypot, "max": max, "min": min}
 

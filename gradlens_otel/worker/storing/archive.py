@@ -48,6 +48,7 @@ class Archive(Consumer):
         self._attempt = Attempt(
             *who, shape, started=now, updated=now, heartbeat=_HEARTBEAT, labels=identity.labels
         )
+        self._settings = {"torch": str(torch.__version__)} | changed_settings(settings)
         self._lost = LostTime(judge)
         self._told_of_attempts = False
         self._began = judge.checkpoints.since = time.monotonic()
@@ -98,6 +99,8 @@ class Archive(Consumer):
         self._step, self._news = steps[-1].step if steps else self._step, True
         self.recordings.add(steps)
         self._lost.add(steps)
+        for setup in filter(None, (one.setup for one in steps)):
+            self._settings.update(setup.settings)
         if self._recorder is not None:
             self._recorder.add(samples)
 
@@ -146,6 +149,8 @@ class Archive(Consumer):
             "training": judge.training,
             "annealed": judge.purpose.annealed,
             "objective": judge.objective,
+            "objective_value": judge.purpose.objective and judge.purpose.objective.latest,
+            "settings": dict(self._settings),
         }
         if course.failure is not None:
             progress |= {"error_type": course.failure.type, "error_message": course.failure.message}
