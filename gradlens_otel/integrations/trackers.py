@@ -6,7 +6,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
+
 from gradlens_otel.integrations.loop import Loop
+from gradlens_otel.integrations.losses import parameters_of
 from gradlens_otel.integrations.trainers import metrics_in
 
 _Scalars = Callable[..., Mapping[str, Any]]  # of a method's arguments
@@ -52,11 +56,23 @@ class Trackers:
         self._loop, self._thread = loop, threading.get_ident()
         self._waiting = dict(_TRACKERS)
         self._modules = 0
-        self._inside = False
+        self._inside = self._between = False
+        loop.patches.function(Optimizer, "__init__", self._new_optimizer)
         loop.at_each_step = self._look
         self._look()
 
+    def _new_optimizer(
+        self, original: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any
+    ) -> None:
+        """Until this run makes another step, figures may be the next trial's, from before it has learnt anything."""
+        original(optimizer, *args, **kwargs)
+        if threading.get_ident() == self._thread:
+            self._between |= any(
+                isinstance(one, nn.Parameter) for one in self._loop.guard(parameters_of, optimizer) or ()
+            )
+
     def _look(self) -> None:
+        self._between = False
         if len(sys.modules) == self._modules:
             return
         self._modules = len(sys.modules)
@@ -69,7 +85,7 @@ class Trackers:
     def _call(
         self, tracker: str, scalars: _Scalars, original: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._inside or threading.get_ident() != self._thread:
+        if self._inside or self._between or threading.get_ident() != self._thread:
             return original(*args, **kwargs)
         self._loop.guard(lambda: self._loop.metrics.add(scalars(*args, **kwargs), tracker))
         self._inside = True

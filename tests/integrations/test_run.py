@@ -188,6 +188,8 @@ def test_scalars_for_tensorboard_and_saved_weights_are_taken_in(tmp_path):
             with open(f"{step}.pt", "wb") as file:
                 torch.save([{"epoch": 1, "net": model}, old, torch.randn(3)][step - 2], file)
         torch.save(model, io.BytesIO())
+        torch.optim.SGD(net().parameters(), lr=0.1)
+        writer.add_scalar("return", -1, 0)  # of the next trial
         assert pickle.loads(pickle.dumps(torch.save)) is torch.save
     """
     result, _ = run(tmp_path, script)
