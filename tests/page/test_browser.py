@@ -1,6 +1,5 @@
 """The page in real Chromium."""
 
-
 import pytest
 
 import gradlens_otel as gl

@@ -131,7 +131,8 @@ def test_on_a_phone_labels_are_whole_and_apart_and_a_swipe_scrolls(visit, url):
 
 def test_a_printed_report_has_all_its_charts(visit, url, many, tmp_path):
     page = opened("report", visit, url, many, tmp_path, "hooked", color_scheme="dark")
-    blank = "[...document.querySelectorAll('.grid > div')].filter((one) => !one.querySelector('.scatterlayer path')).length"
+    charts = "[...document.querySelectorAll('.grid > div')]"
+    blank = f"{charts}.filter((one) => !one.querySelector('.scatterlayer path')).length"
     assert page.evaluate(blank) > 0
     page.evaluate(f"() => addEventListener('afterprint', () => {{ window.blank = {blank} }})")
     page.pdf(path=ROOT / ".tools/pictures/page-printed.pdf")

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from gradlens_otel import catalog
 from gradlens_otel._version import __version__
 from gradlens_otel.catalog import Metric
 from gradlens_otel.collectors.model.layout import Layout
 from gradlens_otel.collectors.model.outline import modules_of, shape_of
-from gradlens_otel.config import Settings
+from gradlens_otel.config import Settings, changed_settings
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.diagnosis.verdict import Course
 from gradlens_otel.guard import Health
