@@ -43,7 +43,12 @@ _LABELS: dict[str, dict[str, object]] = {
     "alertname": {"custom.minWidth": 230},
     "cause": {"custom.width": 150},
     "rank": {"custom.width": 60},
-    "message": {"custom.minWidth": 420, "custom.cellOptions": {"type": "auto", "wrapText": True}},
+    # Grafana 11 reads the first wrapText, and later ones the second.
+    "message": {
+        "custom.minWidth": 420,
+        "custom.cellOptions": {"type": "auto", "wrapText": True},
+        "custom.wrapText": True,
+    },
 }
 _DECIMALS = {"sci": 2}
 

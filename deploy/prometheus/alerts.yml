@@ -17,7 +17,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=545151
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="exploding_gradients",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensNonFinite
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="nonfinite",severity!="info"}[3m]) == 1))
     labels:
@@ -33,7 +33,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=307092
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="nonfinite",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensLossDivergence
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="loss_divergence",severity!="info"}[3m]) == 1))
     labels:
@@ -49,7 +49,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=955125
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="loss_divergence",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensRunStalled
     expr: |-
       topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="stall",severity!="info"}[3m]) == 1))
@@ -76,7 +76,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=251964
       dashboard_url: |-
         http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="stall",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensCrashLoop
     expr: |-
       topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="crash_loop",severity!="info"}[3m]) == 1))
@@ -101,7 +101,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=933896
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="crash_loop",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensBadResume
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="bad_resume",severity!="info"}[3m]) == 1))
     labels:
@@ -116,7 +116,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=54718
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="bad_resume",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensVanishingGradients
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="vanishing_gradients",severity!="info"}[3m]) == 1))
     labels:
@@ -131,7 +131,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=357089
       dashboard_url: |-
         http://localhost:3000/d/gradlens-layers?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="vanishing_gradients",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensOscillatingGradients
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="oscillating_gradients",severity!="info"}[3m]) == 1))
     labels:
@@ -146,7 +146,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=606437
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="oscillating_gradients",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensLossCollapse
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="loss_collapse",severity!="info"}[3m]) == 1))
     labels:
@@ -161,7 +161,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=569028
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="loss_collapse",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensLossPlateau
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="loss_plateau",severity!="info"}[3m]) == 1))
     labels:
@@ -176,7 +176,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=751339
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="loss_plateau",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensDeadUnits
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="dead_units",severity!="info"}[3m]) == 1))
     labels:
@@ -191,7 +191,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=571904
       dashboard_url: |-
         http://localhost:3000/d/gradlens-layers?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="dead_units",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensNotLearning
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="not_learning",severity!="info"}[3m]) == 1))
     labels:
@@ -206,7 +206,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=918931
       dashboard_url: |-
         http://localhost:3000/d/gradlens-layers?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="not_learning",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensSetupMistake
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="setup_mistake",severity!="info"}[3m]) == 1))
     labels:
@@ -221,7 +221,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=77766
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="setup_mistake",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensOverfitting
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="overfitting",severity!="info"}[3m]) == 1))
     labels:
@@ -236,7 +236,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=493927
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="overfitting",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensObjectiveDecline
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="objective_decline",severity!="info"}[3m]) == 1))
     labels:
@@ -251,7 +251,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=824749
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="objective_decline",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensLimitCrossed
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="limit_crossed",severity="critical"}[3m]) == 1))
     labels:
@@ -266,7 +266,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=783368
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="limit_crossed",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensLimitCrossed
     expr: |-
       topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="limit_crossed",severity="warning"}[3m]) == 1))
@@ -284,7 +284,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=783368
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="limit_crossed",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensSlowdown
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="slowdown",severity!="info"}[3m]) == 1))
     labels:
@@ -299,7 +299,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=313555
       dashboard_url: |-
         http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="slowdown",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensMemoryGrowth
     expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="memory_growth",severity!="info"}[3m]) == 1))
     labels:
@@ -314,7 +314,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=67676
       dashboard_url: |-
         http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="memory_growth",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensRunDied
     expr: |-
       topk by (run, namespace, job) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (
@@ -342,7 +342,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=348268
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(max(last_over_time(gradlens_heartbeat_timestamp_seconds{run=%[1]q,namespace=%[2]q,job=%[3]q}[6h])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensEndUnseen
     expr: |-
       topk by (run, namespace, job) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (  last_over_time(gradlens_run_state{state=~"running",rank="0"}[6h]) == 1
@@ -361,7 +361,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=969794
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(max(last_over_time(gradlens_heartbeat_timestamp_seconds{run=%[1]q,namespace=%[2]q,job=%[3]q}[6h])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensRanksMissing
     expr: |-
       (min by (run, namespace, job) (gradlens_world_size and ignoring (state) gradlens_run_state{state="running"} == 1)
@@ -387,7 +387,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=299042
       dashboard_url: |-
         http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensStraggler
     expr: |-
       (((-sum by (run, namespace, job, rank) (rate(gradlens_rank_wait_seconds_total[5m])) + on (run, namespace, job) group_left () sum by (run, namespace, job) (sum by (run, namespace, job, rank) (rate(gradlens_rank_wait_seconds_total[5m]))))
@@ -406,7 +406,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=806252
       dashboard_url: |-
         http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensCheckpointOverdue
     expr: |-
       (min by (run, namespace, job) (gradlens_checkpoint_age_seconds) > 1800 > 2.5 * max by (run, namespace, job) (gradlens_checkpoint_interval_seconds))
@@ -419,7 +419,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=706224
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensMFUDropped
     expr: |-
       (avg by (run, namespace, job) (avg_over_time(gradlens_model_flops_per_second[5m]))
@@ -434,7 +434,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=830058
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensMonitorFailing
     expr: topk by (run, namespace, job, collector) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (gradlens_collector_up{reason="errors"} == 0))
     for: 5m
@@ -446,7 +446,7 @@ groups:
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=685357
       dashboard_url: |-
         http://localhost:3000/d/gradlens-ranks?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
-        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensTargetUnreachable
     expr: (up{job=~".*gradlens.*"} or up{instance=~".+:19640"}) == 0 unless gradlens:target:reached
     for: 15m

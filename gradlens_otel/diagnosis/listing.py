@@ -1,6 +1,7 @@
 """A line for each run of a directory, with the verdict that every other surface gives."""
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from gradlens_otel.history.store.tables import measured
 
 Row = dict[str, Any]
 
-_EMPTY: Row = dict.fromkeys(("step", "loss", "objective", "objective_value", "incident", "last_seen"))
+_EMPTY: Row = dict.fromkeys(
+    ("step", "loss", "loss_is_finite", "objective", "objective_value", "incident", "last_seen")
+)
 
 
 class Listing:
@@ -66,13 +69,15 @@ def _row(file: Path) -> Row:
     worst = max(
         serious, key=lambda one: (one.resolved_step is None, SEVERITIES.index(one.severity)), default=None
     )
+    loss = next(reversed(losses[measured(losses)].tolist()), None)
     return {
         "run": attempt.run,
         "state": attempt.state,
         "verdict": verdict.level,
         "headline": verdict.headline,
         "step": last,
-        "loss": next(reversed(losses[measured(losses)].tolist()), None),
+        "loss": loss,
+        "loss_is_finite": None if loss is None else math.isfinite(loss),  # JSON has no NaN
         "objective": reader.stepped.objective,
         "objective_value": reader.stepped.objective_value,
         "incident": worst and {name: getattr(worst, name) for name in ("kind", "severity", "step", "layer")},

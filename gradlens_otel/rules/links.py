@@ -14,7 +14,6 @@ _THIS_RUN = (
     "{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}"
     "{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}"
 )
-_NOW = '{{ with query "vector(time() * 1000)" }}&to={{ . | first | value | printf "%.0f" }}{{ end }}'
 
 
 def panel_of(alert: str) -> int:
@@ -29,13 +28,13 @@ def runbook(alert: str, options: RuleOptions) -> str:
 
 
 def dashboard(name: str, since: str, options: RuleOptions) -> str:
-    """The range ends at the notification, since a tile shows the range's end, and the future has no data."""
+    """The range goes on to the present, since a tile shows its end, and the reader wants to know what followed."""
     address = f"{options.grafana_url.rstrip('/')}/d/gradlens-{name}"
     if name == "fleet":
         return address
     # printf complains of arguments that no verb takes, unless one is taken by its number.
     start = lookup(f"({since}) * 1000 %.0[1]s", '&from={{ printf "%.0f" .Value }}')
-    return address + _THIS_RUN + start + _NOW
+    return address + _THIS_RUN + start + "&to=now"
 
 
 def incident_time(kind: IncidentKind, options: RuleOptions) -> str:

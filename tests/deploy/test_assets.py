@@ -23,7 +23,7 @@ def test_a_wheel_writes_out_what_the_checkout_has(tmp_path):
         return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
     assert content(tmp_path / "out") == content(tmp_path / "editable")
-    assert len(list((tmp_path / "out/grafana/dashboards").iterdir())) == 4
+    assert len(list((tmp_path / "out/grafana/dashboards").iterdir())) == 5
     output_of(tool("kubernetes", "helm"), "lint", "--strict", tmp_path / "out/deploy/helm/gradlens-otel")
     output_of(
         tool("prometheus-2", "promtool"), "check", "config", tmp_path / "out/deploy/prometheus/prometheus.yml"

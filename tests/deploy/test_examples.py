@@ -61,7 +61,7 @@ def test_composes_configurations_pass_their_checkers_and_name_its_services(servi
     [source] = yaml.safe_load((provisioning / "datasources/prometheus.yml").read_text())["datasources"]
     assert variables[source["url"].removeprefix("$")] == f"http://{address('prometheus')}"
     [provider] = yaml.safe_load((provisioning / "dashboards/gradlens.yml").read_text())["providers"]
-    assert len(list(Path(f"{root}{provider['options']['path']}").glob("*.json"))) == 4
+    assert len(list(Path(f"{root}{provider['options']['path']}").glob("*.json"))) == 5
     assert Path(f"{root}{variables['GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH']}").is_file()
 
 

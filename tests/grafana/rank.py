@@ -54,7 +54,7 @@ with gl.watch(
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        monitor.log(loss, {"root": loss.detach().sqrt()}, samples=64, tokens=1024)
+        monitor.log(loss, {"eval_loss": loss.detach().sqrt()}, samples=64, tokens=1024)
         if step % 100 == 0:
             with monitor.phase("checkpoint"):
                 torch.save(net.state_dict(), folder / f"{rank}.pt")

@@ -65,7 +65,8 @@ def show(tmp_path_factory):
         with fleet(stack, folder):
             for run in (DEAD, LOOPING, EXPLODED):
                 wait_for(lambda run=run: stack.pages(run), what=f"the page of {run}")
-            ended, draw.stack = time.time(), stack
+            ended = time.time()
+            draw.stack, draw.ended = stack, int(1000 * ended)
         with chromium() as browser:
             yield draw
 
@@ -103,7 +104,11 @@ def test_no_data_is_not_green(show):
 
 def test_the_pages_link_opens_on_the_incident_with_its_whole_message(show):
     alert = show.stack.pages(EXPLODED)[-1]
-    page = show("run", picture="run-from-link", query=urlsplit(alert["annotations"]["dashboard_url"]).query)
+    page = show(
+        "run",
+        picture="run-from-link",
+        query=urlsplit(alert["annotations"]["dashboard_url"]).query.replace("now", str(show.ended)),
+    )
     cell = panel(page, "Open incidents").get_by_text("Last healthy checkpoint").first
     assert cell.evaluate("(one) => one.scrollWidth <= one.clientWidth + 1 && one.clientHeight > 40")
     assert "exploding_gradients" in panel(page, "Incident history").inner_text()

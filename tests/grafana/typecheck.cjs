@@ -45,6 +45,7 @@ for (const file of files) {
     check(where, CUSTOM[panel.type] ?? `${plugin}.FieldConfig`, defaults.custom);
     const overridden = overrides.flatMap((override) => override.properties);
     for (const { id, value } of overridden) {
+      if (id === "custom.cellOptions") delete value.wrapText; // Grafana 11's place for it
       const custom = id.startsWith("custom.");
       check(where, custom ? CUSTOM[panel.type] : "schema.FieldConfig", { [id.replace("custom.", "")]: value });
     }

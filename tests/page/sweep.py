@@ -1,6 +1,7 @@
 """A directory of real runs, in every state."""
 
 import contextlib
+import sqlite3
 import time
 from collections import OrderedDict
 
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from tests.page.names import HOSTILE
-from tests.support.stored import MadeUp, stored
+from tests.support.stored import stored
 
 
 def train(directory, run, steps, first=1, seed=0, fault=None, fails=False, decay=0.01, rate=1e-3, **settings):
@@ -45,10 +46,15 @@ def sweep(directory):
     train(directory, "restarted", 60, fails=True, **quiet)
     train(directory, "restarted", 40, first=51, **quiet)
     train(directory, HOSTILE[0], 30, fails=True, **quiet)
-    killed = MadeUp(directory / "killed")
-    killed.attempt = type(killed.attempt)(**vars(killed.attempt) | {"updated": time.time() - 7200})
-    killed.add(50)
-    killed.writer.db.close()
+    train(directory, "killed", 50, **quiet)
+    with (
+        contextlib.closing(sqlite3.connect(directory / "killed/rank-0.sqlite")) as db,
+        db,
+    ):  # as a kill leaves it
+        db.execute(
+            "UPDATE attempts SET record = json_set(record, '$.state', 'running', '$.updated', ?)",
+            [time.time() - 7200],
+        )
     (directory / "damaged").mkdir()
     (directory / "damaged" / "rank-0.sqlite").write_bytes(b"garbage" * 1000)
     (directory / "notes.txt").touch()

@@ -42,7 +42,7 @@ def firing(minute, name, description, *, since=None, **labels):
     annotations["dashboard_url"] = f"http://localhost:3000/d/gradlens-{dashboard}"
     if dashboard != "fleet":
         variables = {f"var-{key}": labels[key] for key in ("run", "namespace", "job") if key in labels}
-        span = {"from": round(60_000 * (minute - 60 if since is None else since)), "to": 60_000 * minute}
+        span = {"from": round(60_000 * (minute - 60 if since is None else since)), "to": "now"}
         annotations["dashboard_url"] += f"?{urlencode(variables | span)}"
     alerts = [{"exp_labels": labels, "exp_annotations": annotations}]
     return {"eval_time": f"{minute}m", "alertname": name, "exp_alerts": alerts}

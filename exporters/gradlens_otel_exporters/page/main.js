@@ -87,7 +87,7 @@ const showOverview = latestOnly(async () => {
 });
 
 function onZoom(change) {
-  const [first, last] = view.range ?? extent, rounded = (step) => Math.round(10 * step) / 10;
+  const [first, last] = view.range ?? extent ?? [], rounded = (step) => Math.round(10 * step) / 10;
   if (change["xaxis.autorange"]) go({ range: null });
   else if ("xaxis.range[0]" in change || "xaxis.range[1]" in change) go({ range: [change["xaxis.range[0]"] ?? first, change["xaxis.range[1]"] ?? last].map(rounded) });
 }

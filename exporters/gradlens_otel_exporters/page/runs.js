@@ -5,7 +5,7 @@ let listedAt = 0;
 const badge = (level, text = level) => element("span", { className: `badge ${TONES.get(level) ?? level}` }, text);
 const labelsOf = (one) => Object.entries(one.labels).map((pair) => pair.join("=")).join(" ");
 const incidentOf = ({ incident: one }) => (one ? `${titled(one.kind)} at step ${whole(one.step)}${one.layer ? `, in ${named(one.layer)}` : ""}` : "");
-const scoreOf = (one) => (one.objective_value != null ? `${one.objective} ${figure(one.objective_value)}` : one.loss != null ? `loss ${figure(one.loss)}` : "");
+const scoreOf = (one) => (one.loss_is_finite === false ? "loss not finite" : one.objective_value != null ? `${one.objective} ${figure(one.objective_value)}` : one.loss != null ? `loss ${figure(one.loss)}` : "");
 
 function ago(seconds) {
   const age = Math.max(0, Date.now() / 1000 - seconds);
