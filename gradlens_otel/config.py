@@ -69,6 +69,7 @@ class Settings:
     store_megabytes: int = _setting(1000, ge=1)
     total_steps: int | None = _setting(None, ge=1)
     activations_every: int | None = _setting(None, ge=1)
+    eager_activations: bool = False
     deep: str | None = None
     deep_every: int | None = _setting(None, ge=1)
     stall_after: float | None = _setting(None, gt=0)

@@ -67,6 +67,22 @@ class ParameterNorms(NamedTuple):
     first_bad: str | None  # the first that backward reached, of those whose gradient is not finite
 
 
+class Replication(NamedTuple):
+    """How the weights of data-parallel replicas compared, a few steps ago."""
+
+    step: int
+    ranks: tuple[int, ...]
+    layers: tuple[str, ...]  # that differ
+    odd_rank: int | None  # if one alone differs from all the others
+
+
+class Pipelined(NamedTuple):
+    """Of a rank that holds some stages of a pipeline."""
+
+    measured: tuple[str, ...]  # the layers of all stages
+    leads: bool  # it speaks for its stages
+
+
 @dataclass(slots=True)
 class Sample:
     """One step of a live run, or one row of a log. None is "not measured"; NaN and infinity are values.
@@ -101,6 +117,9 @@ class Sample:
     relu_zeros: dict[str, float] | None = None  # of nn.ReLU's outputs, as gradlens reports them
     flops: FlopCount | None = None
     blames: Sequence[dict[str, Any]] = ()
+    agreed: bool = False  # the weights' figures are sums over ranks, which keep a schedule of their own
+    replication: Replication | None = None
+    pipelined: Pipelined | None = None
 
     # Of a live run only.
     wall_time: float | None = None  # of the call of log(); None for a sample from between two

@@ -107,6 +107,13 @@ _DECLARED = (
         near_zero=True,
     ),
     IncidentKind(
+        "replica_drift",
+        "GradlensReplicaDrift",
+        "Data-parallel replicas hold different weights.",
+        dashboard="ranks",
+        own_past=True,
+    ),
+    IncidentKind(
         "slowdown",
         "GradlensSlowdown",
         "Steps have become slower and stayed so.",

@@ -57,6 +57,11 @@ RUN_INFO = Gauge(
     "Always 1. The labels describe this process.",
     labels=("version", "torch_version", "host", "local_rank", "attempt", "world_size"),
 )
+ENGINE_INFO = Gauge(
+    "gradlens.engine.info",
+    "Always 1. The engine that was found: plain, ddp, fsdp1, fsdp2, dtensor, pipelining, deepspeed or megatron.",
+    labels=("engine",),
+)
 RUN_STATE = Gauge(
     "gradlens.run.state",
     "1 for the run's state and 0 for the others: running, finished, stopped or failed.",

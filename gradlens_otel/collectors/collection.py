@@ -45,8 +45,10 @@ class Collection:
 
     def state(self) -> LoopState:
         """For any thread."""
-        names, active = self.gradients.layout.names, self.gradients.active
-        return LoopState(self.step, self.phases.position, self._hook.thread, self.devices, names, active)
+        names, active, engine = self.gradients.layout.names, self.gradients.active, self.gradients.engine.name
+        return LoopState(
+            self.step, self.phases.position, self._hook.thread, self.devices, names, active, engine
+        )
 
     def attach(self) -> None:
         self.gradients.attach()
@@ -115,7 +117,8 @@ class Collection:
         if metrics is not None:
             step.custom = self._custom(metrics)
         step.learning_rates = self._optimizers.rates
-        if not gradients.has_read and getattr(loss, "requires_grad", False) and not gradients.guard.reason:
+        early = not gradients.has_read and not gradients.engine.patching and not gradients.guard.reason
+        if early and getattr(loss, "requires_grad", False):
             message = "log() came before any backward(). Call it last, or steps show the gradients of the one before."
             self.guard.say_once("order", message)
         step.weights_before, gradients.weights_before = gradients.weights_before, None
@@ -191,8 +194,8 @@ class Collection:
 
     def _find_devices(self, loss: object) -> None:
         """FSDP1 and DeepSpeed may keep all parameters on the host, and then only the loss shows the GPU."""
-        devices = copiers.gpus_of(self.gradients.layout.parameters)
-        if not devices and not self.gradients.has_read and isinstance(loss, Tensor):
+        devices = copiers.gpus_of(self.gradients.layout.leaves)
+        if not devices and not self.devices and isinstance(loss, Tensor):
             devices = copiers.gpus_of([loss])
         self.devices = devices or self.devices  # a model may be on the host for a while
 

@@ -38,3 +38,4 @@ class LoopState(NamedTuple):
     devices: frozenset[int]  # the GPUs that hold the model
     names: LayerNames
     active: bool
+    engine: str = "plain"

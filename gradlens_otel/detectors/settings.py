@@ -17,6 +17,7 @@ from gradlens_otel.detectors.kinds.nonfinite import NonFinite
 from gradlens_otel.detectors.kinds.not_learning import NotLearning
 from gradlens_otel.detectors.kinds.oscillating import Oscillating
 from gradlens_otel.detectors.kinds.plateau import Plateau
+from gradlens_otel.detectors.kinds.replica_drift import ReplicaDrift
 from gradlens_otel.detectors.kinds.slowdown import Slowdown
 from gradlens_otel.detectors.kinds.spike import Spike
 from gradlens_otel.detectors.kinds.stall import Stall
@@ -30,6 +31,7 @@ DETECTORS: dict[Kind, type[Any]] = {
     "exploding_gradients": Exploding,
     "loss_divergence": Divergence,
     "nonfinite": NonFinite,
+    "replica_drift": ReplicaDrift,
     "dead_units": DeadUnits,
     "vanishing_gradients": Vanishing,
     "not_learning": NotLearning,

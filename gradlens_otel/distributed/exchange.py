@@ -4,42 +4,52 @@ import threading
 import time
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch.distributed as dist
 
 from gradlens_otel.distributed.store import connect
-from gradlens_otel.distributed.tree import FAN_OUT, Key, Node
+from gradlens_otel.distributed.tree import FAN_OUT, Key, Node, Terms
 from gradlens_otel.guard import Guard
-from gradlens_otel.records import Floats
 
 _HURRIED = 0.005  # seconds between turns while a getter waits
 _FAREWELL = 1.0  # for the other ranks to take what we sent, since the store may end with this process
+_LEGENDS = "gradlens/legends/"
 
 
 @dataclass
 class Ticket:
-    total: Floats | None = None
+    terms: Terms
+    total: Terms | None = None
 
 
 class Exchange:
-    """`name` is the same on all of `ranks`, and differs between the models and attempts of a job."""
+    """`name` is the same on all of `ranks`, and differs between the models and attempts of a job.
 
-    def __init__(self, name: str, ranks: tuple[int, ...], width: int, guard: Guard) -> None:
-        self._place = (f"gradlens/{name}", ranks.index(dist.get_rank()), len(ranks), width)
+    A term that is named `LEGEND/...` has a text that says what its numbers are. That goes through the store
+    once, and is in every rank's `legends` by the time that the term is in a total.
+    """
+
+    def __init__(self, name: str, ranks: tuple[int, ...], guard: Guard) -> None:
+        self.name = name
+        self.legends: dict[str, bytes] = {}
+        self._shared: set[str] = set()  # the legends that are in the store
+        self._place = (f"gradlens/{name}", ranks.index(dist.get_rank()), len(ranks))
         self._guard = guard
         self._interval = 0.1 if len(ranks) <= FAN_OUT else 0.2
-        self._new: deque[tuple[Key, Floats]] = deque(maxlen=4096)
+        self._new: deque[Key] = deque(maxlen=4096)
         self._tickets: WeakValueDictionary[Key, Ticket] = WeakValueDictionary()
         self._wake = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="gradlens-exchange", daemon=True)
         self._thread.start()
 
-    def add(self, key: Key, values: Floats) -> Ticket:
-        ticket = self._tickets[key] = Ticket()
-        self._new.append((key, values))
+    def add(self, key: Key, terms: Terms) -> Ticket:
+        """The terms are sent for as long as somebody holds the ticket."""
+        ticket = self._tickets[key] = Ticket(terms)
+        self._new.append(key)
         return ticket
 
     def hurry(self) -> None:
@@ -51,7 +61,7 @@ class Exchange:
         self._thread.join(patience)
 
     def _run(self) -> None:
-        node = self._guard(lambda: Node(connect(), *self._place))
+        node = self._guard(self._join)
         if node is None:
             return
         while not self._stopping and self._guard.enabled:
@@ -69,11 +79,26 @@ class Exchange:
         except RuntimeError:
             pass  # the store has ended with its rank, and our keys with it
 
+    def _join(self) -> Node:
+        self._store: Any = connect()
+        return Node(self._store, *self._place)
+
     def _turn(self, node: Node) -> None:
         now = time.monotonic()
         with np.errstate(all="ignore"):
             while self._new:
-                node.add(*self._new.popleft(), now)
+                if (ticket := self._tickets.get(key := self._new.popleft())) is not None:
+                    self._share_legends(ticket.terms)
+                    node.add(key, ticket.terms, now)
             for key, total in node.turn(now).items():
                 if (ticket := self._tickets.get(key)) is not None:
+                    self._share_legends(total)
                     ticket.total = total
+
+    def _share_legends(self, terms: Terms) -> None:
+        for legend in {name.partition("/")[0] for name in terms if "/" in name} - self._shared:
+            if legend in self.legends:
+                self._store.set(_LEGENDS + legend, self.legends[legend])
+            else:
+                self.legends[legend] = self._store.get(_LEGENDS + legend)
+            self._shared.add(legend)

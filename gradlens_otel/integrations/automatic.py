@@ -17,10 +17,10 @@ from gradlens_otel.collectors.hooks.internals import (
     is_transformed,
     untraced,
 )
+from gradlens_otel.collectors.hooks.patches import Patches
 from gradlens_otel.collectors.model.scaler import instances
 from gradlens_otel.guard import Health
 from gradlens_otel.integrations import discovery
-from gradlens_otel.integrations.patches import Patches
 
 if TYPE_CHECKING:
     from gradlens_otel.integrations.loop import Loop

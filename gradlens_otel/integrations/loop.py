@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gradlens_otel.integrations.patches import Patches
+from gradlens_otel.collectors.hooks.patches import Patches
 from gradlens_otel.monitor import Monitor
 
 

@@ -1,7 +1,7 @@
 """A step's gradient as plain figures: unscaled, and put together from its optimizers' parts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,8 @@ class Gradient:
     reading: Reading  # the last that went into it
     updated: bool  # an optimizer applied it
     whole: bool  # it is the model's gradient, and not just this rank's own
+    lacking: bool = False  # some layers' norms are not known, and so neither is the whole one
+    summands: dict[int, Floats] = field(default_factory=dict)  # by position; see `Summand`
 
     def first_bad(self) -> int:
         """Of the parameters whose gradient is not finite, the one that backward reached first."""
@@ -31,7 +33,8 @@ def assemble(parts: Sequence[Part]) -> Gradient | None:
     updated = any(part.optimizer is not None for part in parts)
     whole = last.sharding.doubt is None
     if len(parts) == 1 and parts[0].mask is None:
-        return Gradient(last.selection, _squares(parts[0]), last, updated, whole)
+        gradient = Gradient(last.selection, _squares(parts[0]), last, updated, whole)
+        return gradient if last.summands is None else _with_summands(gradient, parts)
     names = last.selection.names
     squares = np.zeros(len(names.parameters))
     present: NDArray[np.bool_] = np.zeros(len(squares), bool)
@@ -43,7 +46,18 @@ def assemble(parts: Sequence[Part]) -> Gradient | None:
     selection = last.selection
     if not np.array_equal(present, selection.present):
         selection = selection._replace(present=present)
-    return Gradient(selection, squares, last, updated, whole)
+    return _with_summands(Gradient(selection, squares, last, updated, whole), parts)
+
+
+def _with_summands(gradient: Gradient, parts: Sequence[Part]) -> Gradient:
+    for part in parts:
+        reading, start = part.reading, 0
+        if reading.summands is not None and reading.selection.names is gradient.selection.names:
+            for position, _, size in reading.sharding.summands:
+                if part.mask is None or part.mask[position]:
+                    gradient.summands[position] = reading.summands[start : start + size] / part.divisor()
+                start += size
+    return gradient
 
 
 def _squares(part: Part) -> Floats:

@@ -51,6 +51,8 @@ class Interpreter:
             if (reading.scale or reading.unknown_scale) and not self._is_unscaled(sample, gradient, norm):
                 continue
             sample.gradient_norm, sample.gradients = norm, Layers(self._layers, layers)
+            if gradient.lacking and math.isfinite(norm):
+                sample.gradient_norm = None
             sample.updated, sample.without_gradient = gradient.updated, self._without
             sample.gradients_kept = settle(reading.kept) > 0
             if gradient.whole:

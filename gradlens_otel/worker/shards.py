@@ -1,9 +1,9 @@
-"""Holds steps, in order, until the other ranks' shares of their gradients have come."""
+"""Holds steps, in order, until the other ranks' shares of their figures have come."""
 
 import hashlib
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -15,6 +15,8 @@ from gradlens_otel.distributed.exchange import Exchange, Ticket
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Identity
 from gradlens_otel.worker.gradient import Gradient
+from gradlens_otel.worker.replicas import Comparisons
+from gradlens_otel.worker.sums import Sums
 
 PATIENCE = 5.0  # seconds for which the detectors wait for the other ranks
 
@@ -25,22 +27,25 @@ class _Held(NamedTuple):
     step: Step | Command
     gradient: Gradient | None
     ticket: Ticket | None
+    legends: Mapping[str, bytes]
     since: float
 
 
 class Shards:
     def __init__(self, names: LayerNames, identity: Identity, health: Health) -> None:
-        self._attempt = identity.attempt
         # Models of one shape, such as a policy and its critic, are told apart by the order of their watch().
+        # So are all pipelines, whose ranks do not know each other's shapes.
         self._shape = hash(names.parameters)
-        twins = {other._twin for other in _open if other._shape == self._shape}
-        self._twin: int = min(set(range(len(twins) + 1)) - twins)
+        self._twin: int = _lowest_free({other._twin for other in _open if other._shape == self._shape})
+        self._order: int = _lowest_free({other._order for other in _open})
         _open.add(self)
-        self._health = health
+        self._attempt, self._health = identity.attempt, health
         self._held: deque[_Held] = deque()
         self._exchange: Exchange | None = None
         self._members: object = None
+        self._sums = Sums()
         self._summed: bool | None = None  # whether the detectors have been judging sums, or this rank's shard
+        self.comparisons = Comparisons((identity.attempt, self._twin), identity.rank, health)
 
     def __len__(self) -> int:
         return len(self._held)
@@ -50,19 +55,25 @@ class Shards:
         if isinstance(step, Step) and gradient is not None and gradient.reading.sharding.ranks:
             gradient.whole = False
             ticket = self._health.guard("ranks", background=True)(self._send, step, gradient)
-        self._held.append(_Held(step, gradient, ticket, time.monotonic()))
+        legends = self._exchange.legends if self._exchange else {}
+        self._held.append(_Held(step, gradient, ticket, legends, time.monotonic()))
 
     def take(self, give_up: bool) -> Iterator[tuple[Step | Command, Gradient | None]]:
         while self._held:
-            step, gradient, ticket, since = self._held[0]
+            step, gradient, ticket, legends, since = self._held[0]
             if ticket and ticket.total is None and not give_up and time.monotonic() - since < PATIENCE:
                 return
             self._held.popleft()
-            if gradient is not None and gradient.reading.sharding.ranks:
-                if ticket and ticket.total is not None:
+            if isinstance(step, Step) and gradient is not None and gradient.reading.sharding.ranks:
+                guard, total = self._health.guard("ranks"), ticket and ticket.total
+                if (
+                    ticket
+                    and total
+                    and guard(self._sums.complete, step, gradient, ticket.terms, total, legends)
+                ):
                     if self._summed is False:  # what was usual for one shard is not usual for the sum
                         yield Rebaseline(), None
-                    self._complete(gradient, ticket)
+                    self._note_sum(gradient)
                 elif not self._judge_alone(gradient):
                     gradient = None
             yield step, gradient
@@ -73,34 +84,48 @@ class Shards:
 
     def stop(self, patience: float) -> None:
         _open.discard(self)
+        deadline = time.monotonic() + patience
+        self.comparisons.stop(0)
         if self._exchange is not None:
             self._exchange.stop(patience)
+        self.comparisons.stop(max(0.0, deadline - time.monotonic()))
 
     def _send(self, step: Step, gradient: Gradient) -> Ticket:
         sharding, names = gradient.reading.sharding, gradient.selection.names
-        assert sharding.weights is not None
         if self._exchange is None or self._members != (names, sharding.ranks):
-            if self._exchange is not None:
-                self._exchange.stop(0)
-            name = hashlib.sha256(
-                repr((self._attempt, self._twin, names.parameters, sharding.ranks)).encode()
-            ).hexdigest()[:16]
-            guard = self._health.guard("ranks", background=True)
-            self._exchange = Exchange(name, sharding.ranks, len(names.parameters), guard)
+            model = self._order if sharding.stage else (self._twin, names.parameters)
+            name = hashlib.sha256(repr((self._attempt, model, sharding.ranks)).encode()).hexdigest()[:16]
+            if self._exchange is None or self._exchange.name != name:
+                if self._exchange is not None:
+                    self._exchange.stop(0)
+                self._exchange = Exchange(name, sharding.ranks, self._health.guard("ranks", background=True))
             self._members = (names, sharding.ranks)
+        terms = self._sums.terms(step, gradient, self._exchange.legends)
         # With both numbers in the key, ranks that log or pause differently give no sum, not a wrong one.
-        return self._exchange.add((step.number, gradient.reading.number), gradient.squares * sharding.weights)
+        return self._exchange.add((step.number, gradient.reading.number), terms)
 
-    def _complete(self, gradient: Gradient, ticket: Ticket) -> None:
-        weights = gradient.reading.sharding.weights
-        assert weights is not None
-        assert ticket.total is not None
-        gradient.squares, gradient.whole = np.where(weights > 0, ticket.total, gradient.squares), True
-        self._summed = True
-        self._health.guard("ranks").available()
+    def _note_sum(self, gradient: Gradient) -> None:
+        self._summed, guard = True, self._health.guard("ranks")
+        if gradient.lacking:
+            message = "some layers' gradient norms are absent, and so the whole one: partial sums too large to send."
+            guard.unavailable("partial_gradient", message)
+        else:
+            guard.available()
 
     def _judge_alone(self, gradient: Gradient) -> bool:
         message = "gradient figures are absent: the model is sharded, and not every rank's monitor answers."
         self._health.guard("ranks").unavailable("no_answer", message)
         self._summed = bool(self._summed)
-        return not self._summed or not np.isfinite(gradient.squares).all()
+        if self._summed:
+            return not np.isfinite(gradient.squares).all()
+        if gradient.reading.held is not None:  # a layer that other ranks hold is not one without a gradient
+            _, present, trainable = gradient.selection
+            held = gradient.reading.held
+            gradient.selection = self._sums.same(
+                gradient.selection._replace(present=present & held, trainable=trainable & held)
+            )
+        return True
+
+
+def _lowest_free(taken: set[int]) -> int:
+    return min(set(range(len(taken) + 1)) - taken)

@@ -143,6 +143,7 @@ class Worker:
             series |= total_series(self._totals, self.inbox.totals)
         self._send(with_changes=False)
         series |= status.run_series(self._identity, state, self._started, self._heartbeat)
+        series[catalog.ENGINE_INFO] = {(self._loop().engine,): 1}
         series |= status.verdict_series(verdict)
         series |= status.phase_series(self._loop().position, self._ended or now)
         series |= status.health_series(self._health)
@@ -212,6 +213,8 @@ class Worker:
         items: list[Item] = []
         for step in self.inbox.take():
             gradient = self._guard(assemble, step.gradient) if type(step) is Step else None
+            if type(step) is Step and self._identity.world_size > 1:
+                self._shards.comparisons.follow(step)
             if len(self._shards) or (gradient is not None and gradient.reading.sharding.ranks):
                 self._shards.put(step, gradient)
             else:

@@ -1,12 +1,10 @@
-"""What an engine is: the part that knows where a way of training keeps its gradients, and when they are final."""
+"""What an engine says: which part of the model this rank holds, and who holds the rest."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from gradlens_otel.collectors.hooks.backward import BackwardHooks
-from gradlens_otel.collectors.model.layout import Layout
 from gradlens_otel.records import Floats
 
 
@@ -17,33 +15,47 @@ class Unavailable(NamedTuple):
     why: str
 
 
+class Stage(NamedTuple):
+    """This rank's place in a pipeline, whose other ranks hold other parameters."""
+
+    ranks: tuple[int, ...]  # of its pipeline
+    index: int  # type: ignore[assignment]
+    last: bool  # it has the loss
+    later: Mapping[str, int] = {}  # the stage of each layer that is not in stage `index`
+
+
+class Summand(NamedTuple):
+    """A gradient that is one term of a sum over ranks. Its square says nothing, so its elements travel."""
+
+    position: int
+    piece: str  # the same on the ranks whose terms add up
+    size: int
+
+
 class Sharding(NamedTuple):
     """With no `ranks` and no `doubt`, this rank holds the whole gradient."""
 
     doubt: Unavailable | None = None  # then only the detectors see this rank's own
-    ranks: tuple[int, ...] = ()  # whose shards add up to it
-    weights: Floats | None = None  # of this rank's square in each parameter's sum; 0 for one held whole
+    ranks: tuple[int, ...] = ()  # whose pieces add up to it
+    shares: Floats | None = None  # for each parameter, 1 over the number of `ranks` that hold the same piece
+    weight_shares: Floats | None = None  # the same for the weights, if they are split in another way
+    summands: Sequence[Summand] = ()
+    unknown: Sequence[int] = ()  # the parameters whose norm cannot be put together
+    stage: Stage | None = None
 
 
 WHOLE = Sharding()
 
 
 class LocalGradients(NamedTuple):
-    tensors: list[Tensor | None]  # this rank's part of each of the layout's parameters' gradients
+    # For each of the layout's parameters, this rank's piece of its gradient, or that piece's norm.
+    # It is empty if other ranks hold all of it, and None if there is no gradient.
+    tensors: list[Tensor | None]
     sharding: Sharding = WHOLE
 
 
-class Engine(Protocol):
-    """One is made for each scan of the model. Of `ENGINES`, the first that claims the model is used."""
+class Replicas(NamedTuple):
+    """Weights that are the same, bit for bit, on some ranks."""
 
-    def __init__(self, layout: Layout, hooks: BackwardHooks) -> None: ...
-
-    def claims(self) -> bool: ...
-
-    def attach(self, on_ready: Callable[[list[int]], object]) -> Unavailable | None:
-        """Have `on_ready` called once gradients are reduced, and not yet clipped, with their order if known."""
-
-    def detach(self) -> None: ...
-
-    def gradients(self, by_hand: bool) -> LocalGradients | Unavailable | None:
-        """None if a later backward completes them. `by_hand` is the user's word that they have been reduced."""
+    ranks: tuple[int, ...]
+    tensors: Mapping[int, Tensor]  # by position

@@ -22,6 +22,8 @@ class CoordinateSample:
         usable = [
             i for i, one in enumerate(gradients) if one.layout is torch.strided and one.is_floating_point()
         ]
+        # Neither a norm that stands for a gradient nor an empty shard has a direction.
+        usable = [i for i in usable if gradients[i].ndim and gradients[i].numel()]
         ends = len(usable) // 4
         self._position = max(
             usable[ends : len(usable) - ends], key=lambda i: gradients[i].numel(), default=None

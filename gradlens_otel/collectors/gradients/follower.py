@@ -14,7 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from gradlens_otel.collectors.engines import ENGINES
-from gradlens_otel.collectors.engines.base import Engine, Unavailable
+from gradlens_otel.collectors.engines.base import Unavailable
 from gradlens_otel.collectors.engines.plain import UNKNOWN_REDUCTION, Plain, uses_compiled_autograd
 from gradlens_otel.collectors.gradients.clearing import Clearing
 from gradlens_otel.collectors.gradients.clipping import Measured
@@ -25,6 +25,7 @@ from gradlens_otel.collectors.hooks.global_hooks import OPTIMIZER_STEP
 from gradlens_otel.collectors.hooks.internals import (
     current_backward,
     dispatch_modes,
+    has_peers,
     is_transformed,
     unobserved,
     untraced,
@@ -55,10 +56,11 @@ class GradientFollower:
         self.spill: Callable[[list[Part]], None] = lambda parts: None
         self._around, self._sampler, self._scaler = around, sampler, around.scaler
         self._hooks = BackwardHooks(waits, self.guard)
-        self._engine: Engine = Plain(layout, self._hooks)
+        self.engine = Plain(layout, self._hooks)
         self._reader = GradientReader(around.copier, Clearing(around.copier, self.guard))
         self._shared = SharedClipRead(around.copier, around.scaler)
         self._pending: Reading | None = None
+        self._refused: Unavailable | None = None  # by an engine, for which read_gradients() is no remedy
         self._passes = 0  # since the model was scanned
         self._steps_unread = 0  # of an optimizer, since the last pass
         self._inside_backward = -1  # the backward pass during which an optimizer stepped
@@ -71,7 +73,7 @@ class GradientFollower:
 
     def detach(self) -> None:
         self.active = False
-        self._engine.detach()
+        self.engine.detach()
         OPTIMIZER_STEP.remove(self._after_optimizer)
         self._reader.clearing.stop()
         self._shared.forget()
@@ -80,7 +82,9 @@ class GradientFollower:
     def release(self) -> None:
         self.layout.release()
         self._reader.release()
-        self._scaler.scaler = None
+        self._scaler.scaler = self._scaler.of_engine = None
+        name, self.engine = self.engine.name, Plain(self.layout, self._hooks)
+        self.engine.name = name
 
     def read_by_hand(self) -> None:
         if self._hooks.thin:
@@ -88,7 +92,8 @@ class GradientFollower:
         self.guard(self._on_ready, [], by_hand=True)
 
     def check_weights(self) -> Soundness | None:
-        return self._around.health.guard("weights")(check_weights, self.layout, self._around.copier)
+        guard = self._around.health.guard("weights")
+        return guard(lambda: check_weights(self.layout, self._around.copier, self.engine.weights()))
 
     @unobserved
     def measure_for_clipping(self) -> Measured | None:
@@ -114,7 +119,8 @@ class GradientFollower:
         if parts and (doubt := parts[-1].reading.sharding.doubt):
             self._absent(doubt)
         elif not parts and not self.guard.reason:
-            if not self.layout.is_current() or uses_compiled_autograd():
+            unseen = self._steps_unread == 1 and not self.has_read and has_peers()  # it may have been wrapped
+            if unseen or not self.layout.is_current() or uses_compiled_autograd():
                 self._follow_model()
             elif self._steps_unread > 16:
                 self._follow_model()  # swap_tensors, for one, drops hooks and keeps the objects
@@ -123,7 +129,7 @@ class GradientFollower:
 
     def _follow_model(self) -> None:
         """Scan the model and hook its parameters: at the start, and whenever they have been replaced."""
-        self._engine.detach()
+        self.engine.detach()
         self.layout, self._passes = Layout(self.layout.roots), 0
         self._around.hook.follow(self.layout)
         self._choose_engine()
@@ -131,17 +137,23 @@ class GradientFollower:
     def _choose_engine(self) -> None:
         engines = (kind(self.layout, self._hooks) for kind in ENGINES)
         engine = next(one for one in engines if one.claims())
-        if not isinstance(self._engine, Plain) or not isinstance(engine, Plain):  # which share the hooks
-            self._engine.detach()
-        self._engine = engine
+        self.engine.patches.undo()  # the hooks are shared
+        self.engine, self._refused = engine, None
         guard: Callable[..., object] = self.guard
+        engine.on_update = partial(guard, self._commit)
+        self._scaler.of_engine = None if type(engine).loss_scale is Plain.loss_scale else engine.loss_scale
         if (trouble := engine.attach(partial(guard, self._on_ready))) is not None:
             engine.detach()
             self._absent(trouble)
+            self._scaler.of_engine = None
+            self._refused = trouble if type(engine).attach is not Plain.attach else None
 
     def _before_first_backward(self) -> None:
         """Wrapping or loading a model after `watch` may have replaced the parameters that were hooked."""
-        if not self.has_read and not self.layout.is_current() and Layout(self.layout.roots).is_hookable():
+        changed = (
+            not self.has_read and not self.engine.patching and (has_peers() or not self.layout.is_current())
+        )
+        if changed and not self._passes and Layout(self.layout.roots).is_hookable():
             self.guard(self._follow_model)
 
     def _on_ready(self, fired: list[int], by_hand: bool = False) -> None:
@@ -152,7 +164,8 @@ class GradientFollower:
             self._follow_model()
             fired = []
         self._passes += 1
-        if self._passes == 1 or (self._passes in _SEARCHES and self.guard.reason == UNKNOWN_REDUCTION.reason):
+        unknown = self._passes in _SEARCHES and self.guard.reason == UNKNOWN_REDUCTION.reason
+        if (self._passes == 1 or unknown) and not self.engine.patching:
             self._choose_engine()  # the model may have been wrapped since it was scanned
         fired = fired or list(range(len(self.layout.parameters)))[::-1]
         if self._shared.clippings and self._shared.puts_off(self.layout, fired, by_hand):
@@ -162,11 +175,13 @@ class GradientFollower:
         else:
             ready = self._read(fired, by_hand)
         if ready and self._sampler.busy:
-            self._sampler.guard(self._sampler.after_backward, self.layout, self._engine.gradients(by_hand))
+            self._sampler.guard(
+                self._sampler.after_backward, self.layout, self.engine, by_hand, self._reader.readings
+            )
 
     def _read(self, fired: list[int], by_hand: bool) -> bool:
         before, self._pending, scaler = self._pending, None, self._scaler
-        if (gradients := self._engine.gradients(by_hand)) is None:
+        if (gradients := self._refused or self.engine.gradients(by_hand)) is None:
             return False
         if self._inside_backward == current_backward() != -1:
             gradients = Unavailable("optimizer_in_backward", "the optimizer steps inside backward()")
@@ -180,7 +195,10 @@ class GradientFollower:
             return False
         if not scaler.searched:
             scaler.search()
-        reading.scale, reading.unknown_scale = scaler.scaler and scaler.scale(), scaler.ambiguous
+        reading.scale, reading.unknown_scale = (
+            (scaler.scaler or scaler.of_engine) and scaler.scale(),
+            scaler.ambiguous,
+        )
         if before is not None and _was_skipped(before, reading.scale, self.parts):
             self.spill([Part(before)])
         self._pending = reading
@@ -207,7 +225,7 @@ class GradientFollower:
 
     @untraced
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        if self.active and not (dispatch_modes() and is_transformed()):
+        if self.active and not self.engine.stepping and not (dispatch_modes() and is_transformed()):
             self.guard(self._commit, optimizer)
 
     def _commit(self, optimizer: Optimizer) -> None:

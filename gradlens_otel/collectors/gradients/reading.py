@@ -6,6 +6,7 @@ from operator import is_not
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -46,6 +47,8 @@ class Reading:
     weights: Soundness | None = None  # on a device
     scale: Scale | None = None
     unknown_scale: bool = False
+    held: NDArray[np.bool_] | None = None  # the parameters of which this rank has a piece, unless that is all
+    summands: Floats | None = None  # the elements of the sharding's, end to end
 
 
 @dataclass(slots=True)
@@ -72,7 +75,7 @@ class GradientReader:
         self.norms = Norms(copier)
         self.clearing = clearing
         self._copier = copier
-        self._readings = 0
+        self.readings = 0
         self.release()
 
     def release(self) -> None:
@@ -103,12 +106,14 @@ class GradientReader:
             self._select(layout, tensors, present)
             self._key = key
         assert self._coordinates is not None
-        norms, self._readings = self.norms(present + self._weights), self._readings + 1
+        norms, self.readings = self.norms(present + self._weights), self.readings + 1
         kept = self.clearing.kept(layout.parameters[self._smallest])
         coordinates = self._coordinates(present)
-        reading = Reading(
-            self._selection, norms, coordinates, fired, gradients.sharding, self._readings, kept
-        )
+        reading = Reading(self._selection, norms, coordinates, fired, gradients.sharding, self.readings, kept)
+        if gradients.sharding.ranks:
+            reading.held = self._held
+            if terms := [tensors[one.position] for one in gradients.sharding.summands]:
+                reading.summands = self._copier.fetch(torch.cat([one.flatten() for one in terms]))  # type: ignore[union-attr]
         if self._weights:
             reading.weights = Soundness(self._origins, norms._replace(span=slice(len(present), None)))
         return reading
@@ -117,6 +122,8 @@ class GradientReader:
         self._key, names, parameters = None, layout.names, layout.parameters
         has_gradient = np.array(list(map(is_present, tensors)))
         self._selection = Selection(names, has_gradient, np.array([one.requires_grad for one in parameters]))
+        held = np.array([one is None or one.numel() > 0 for one in tensors])
+        self._held = None if held.all() else held
         self._smallest: int = min(np.flatnonzero(has_gradient).tolist(), key=lambda i: parameters[i].numel())
         self.clearing.stop()
         self._coordinates = CoordinateSample(present, self._copier)

@@ -42,7 +42,7 @@ class BackwardHooks:
         self.waits = waits
         self._on_end: Callable[[list[int]], object] = bool
         self._parameters: Sequence[Tensor] = ()
-        self._guard = guard
+        self.guard = guard
         self._handles: dict[int, Any] = {}  # by the parameter's id, as are the positions
         self._positions: dict[int, int] = {}
         self.fired: deque[Tensor] = deque()
@@ -107,13 +107,13 @@ class BackwardHooks:
     def _after_pass(self, reduced: bool = False) -> None:
         if (node := current_node()) is not None:
             # Reentrant checkpointing runs a backward inside a node. The outer one is what counts.
-            return self._guard(self._arm_after, node)
+            return self.guard(self._arm_after, node)
         if reduced:
-            self._guard(self.waits.end_reduction)
+            self.guard(self.waits.end_reduction)
         elif has_peers() and self._parameters:
             # DDP finishes its all-reduce in a callback of its own; queuing twice puts ours after it.
             queue_callback(partial(self._after_pass, reduced=True))
-            return self._guard(self.waits.begin_reduction, self._parameters[0].is_cuda)
+            return self.guard(self.waits.begin_reduction, self._parameters[0].is_cuda)
         while self._passing:
             self._passing.pop().remove()
         ids = list(map(id, self.fired))
@@ -121,7 +121,7 @@ class BackwardHooks:
         self._armed.clear()
         self._steady += 1
         if ids != self._ids or self._steady == THIN_AFTER:
-            self._guard(self._follow_order, ids)
+            self.guard(self._follow_order, ids)
         self._on_end(self._order)
 
     def _arm_after(self, node: Any) -> None:

@@ -32,6 +32,13 @@ has_peers: Callable[[], bool] = getattr(torch.distributed, "is_initialized", boo
 
 world_size: Callable[..., int] = getattr(torch.distributed, "get_world_size", lambda: 1)
 
+
+def ranks_of(group: Any) -> tuple[int, ...]:
+    """The members of a process group, or of the whole job for None."""
+    ranks = range(world_size()) if group is None else torch.distributed.get_process_group_ranks(group)
+    return tuple(sorted(ranks))
+
+
 # How many dispatch modes this thread is under. Most tracing is one, so this is a cheap first question.
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
@@ -157,6 +164,15 @@ def is_transformed() -> bool:
     fx = sys.modules.get("torch.fx._symbolic_trace")
     return getattr(fx, "_is_fx_tracing_flag", False) and any(  # the flag does not say on which thread
         frame.f_globals is vars(fx) for frame, _ in walk_stack(sys._getframe(1))
+    )
+
+
+def is_inferring_shapes() -> bool:
+    """Whether a pipeline is running a stage on made-up inputs, as it does before its first step."""
+    stage = sys.modules.get("torch.distributed.pipelining.stage")
+    return stage is not None and any(
+        frame.f_globals is vars(stage) and "inference" in frame.f_code.co_name
+        for frame, _ in walk_stack(sys._getframe(1))
     )
 
 

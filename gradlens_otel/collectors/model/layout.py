@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradlens_otel.bounds import NAME_CHARACTERS, abbreviated
+from gradlens_otel.collectors.model.flat import FlatParameters
 from gradlens_otel.records import Floats
 
 ROOT = "(root)"
 _WRAPPER_ATTRIBUTES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_WRAPPER_CLASSES = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")  # these say `module`
+# These say `module`.
+_WRAPPER_CLASSES = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "Float16Module")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,19 @@ def is_a(module: object, *class_names: str) -> bool:
 def local(tensor: Any) -> Any:
     """A DTensor's shard, and anything else as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)`, of which it is the result, or by `module.compile()`."""
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
+def is_whole(parameter: Tensor) -> bool:
+    """False for a piece that looks like any other parameter: Megatron's, or one of FSDP1's originals."""
+    marks = vars(parameter)
+    return not (
+        marks.get("tensor_model_parallel") or marks.get("_fsdp_flattened") or marks.get("_is_flat_param")
+    )
 
 
 def roots_of(model: object) -> dict[str, nn.Module]:
@@ -80,10 +95,10 @@ class Layout:
         layers: dict[str, int] = {}
         measured: dict[str, None] = {}
         found = [pair for prefix, root in roots.items() for pair in self._walk(root, _join("", prefix))]
-        shards = self._shards()
+        shards, self.flat = self._shards(), FlatParameters(roots.values())
         for path, module in found:
             layer = f".{path}.".partition(".parametrizations.")[0].strip(".") or ROOT
-            for name, registered in module.named_parameters(recurse=False):
+            for name, registered in self.flat.parameters_of(module):
                 parameter = shards.get(id(registered), registered)
                 measured[layer] = None
                 if id(parameter) not in self.positions:
@@ -91,25 +106,52 @@ class Layout:
                     self.parameters.append(parameter)
                     parameter_names.append(_join(path, name))
                     owners.append(layers.setdefault(layer, len(layers)))
-            if isinstance(module, nn.Tanh | nn.Sigmoid):
+            if isinstance(module, nn.Tanh | nn.Sigmoid) or (path and is_compiled(module)):
                 measured[layer] = None
         self.names = LayerNames(
             tuple(parameter_names), tuple(layers), np.array(owners, np.intp), tuple(measured)
         )
-        self._tables = [table for _, module in self.modules.values() for table in _tables(module)]
+        self._melted: dict[int, list[int]] = {}  # the positions of what FSDP1 trains in their place
+        for unit in self.flat.units:
+            places = [self.positions.get(id(one)) for one in unit.stand_ins]
+            self._melted[id(unit.flat)] = [place for place in places if place is not None]
+            for original, place in zip(unit.flat._params or (), places, strict=False):
+                self._melted[id(original)] = [] if place is None else [place]
+        # The tensors that backward reaches.
+        self.leaves: list[Tensor] = self.parameters
+        if self.flat.units:
+            self.leaves = [unit.flat for unit in self.flat.units] + [
+                p for p in self.parameters if not p.is_meta
+            ]
+        # FSDP1 empties and fills its modules' tables of parameters in every step.
+        changing = {id(module._parameters) for _, module in self.modules.values() if self.flat.units}
+        self._tables = [
+            table
+            for _, module in self.modules.values()
+            for table in _tables(module)
+            if id(table) not in changing
+        ]
         self._views = [table.values() for table in self._tables]
         self._keys = list(chain.from_iterable(self._tables))
         self._reads = self._fired = 0
+        self._compiled = self._count_compiled()
         self._members = [shards.get(id(member), member) for member in chain.from_iterable(self._views)]
 
     def release(self) -> None:
         self.roots, self.modules, self.parameters, self._views, self._members = {}, {}, [], [], []
-        self._tables, self._keys = [], []
+        self._tables, self._keys, self.leaves, self.flat = [], [], [], FlatParameters(())
+
+    def members(self, tensor: Tensor) -> list[int]:
+        """The positions of the parameters that a leaf, or an optimizer's tensor, consists of."""
+        position = self.positions.get(id(tensor))
+        return self._melted.get(id(tensor), []) if position is None else [position]
 
     def is_current(self) -> bool:
         """False once a module or parameter has come, gone, or been replaced or renamed."""
         members = list(chain.from_iterable(self._views))
-        if list(chain.from_iterable(self._tables)) != self._keys:
+        if list(chain.from_iterable(self._tables)) != self._keys or not self.flat.is_current():
+            return False
+        if self._compiled != self._count_compiled():
             return False
         if all(map(is_, members, self._members)):
             return True
@@ -127,6 +169,15 @@ class Layout:
         if same and self._reads % 64 and list(chain.from_iterable(self._tables)) == self._keys:
             return True
         return self.is_current()
+
+    def _count_compiled(self) -> int:
+        return len(
+            [
+                one
+                for _, one in self.modules.values()
+                if "_orig_mod" in one._modules or one._compiled_call_impl
+            ]
+        )
 
     def _shards(self) -> dict[int, Tensor]:
         """FSDP2 registers whole stand-ins from a forward until its backward. Their shards, by their ids."""
@@ -146,6 +197,9 @@ class Layout:
         yield path, module
         for name, child in module.named_children():
             wraps = name in _WRAPPER_ATTRIBUTES or (name == "module" and is_a(module, *_WRAPPER_CLASSES))
+            if name.isdigit() and type(child).__module__.startswith("megatron."):
+                # Each stage of its pipeline counts its blocks from 0.
+                name = str(number - 1) if (number := getattr(child, "layer_number", None)) else name
             yield from self._walk(child, path if wraps else _join(path, name))
 
 

@@ -13,7 +13,7 @@ def modules_of(layout: Layout) -> list[Module]:
     counts: dict[str, list[int]] = {}
     for owner, parameter in zip(layout.names.owners.tolist(), layout.parameters, strict=True):
         size, count = (
-            0 if is_lazy(parameter) else parameter.numel(),
+            0 if is_lazy(parameter) else getattr(parameter, "ds_numel", parameter.numel()),
             counts.setdefault(layout.names.layers[owner], [0, 0]),
         )
         count[0] += size
@@ -23,5 +23,8 @@ def modules_of(layout: Layout) -> list[Module]:
 
 
 def shape_of(layout: Layout) -> str:
-    shapes = [None if is_lazy(parameter) else tuple(parameter.shape) for parameter in layout.parameters]
+    shapes = [
+        None if is_lazy(parameter) else tuple(getattr(parameter, "ds_shape", parameter.shape))
+        for parameter in layout.parameters
+    ]
     return hashlib.sha256(ascii((layout.names.parameters, shapes)).encode()).hexdigest()[:16]

@@ -3,6 +3,7 @@
 import gc
 import math
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -45,8 +46,17 @@ class ScalerFinder:
         self.searched = self._given
         self._copier = copier
         self._thread = thread
+        # The factor of an engine that scales by itself, and its count of steps.
+        self.of_engine: Callable[[], tuple[Any, int] | None] | None = None
+
+    def factor(self) -> Any:
+        """As a tensor or a float, on whichever device it is."""
+        own = self.of_engine and self.of_engine()
+        return own[0] if own else self.scaler._scale
 
     def scale(self) -> Scale | None:
+        if self.of_engine is not None and (own := self.of_engine()) is not None:
+            return Scale(self._copier.number(own[0]), own[1], frozenset())
         scaler = self.scaler
         if scaler is None or not _in_use(scaler):
             return None
@@ -77,8 +87,10 @@ class ScalerFinder:
     def confirm(self, optimizer: object) -> bool:
         """Call during an optimizer's step. True if it shows that another scaler, or none, is in charge."""
         known = self.scaler
-        if self._given or (
-            known is not None and id(optimizer) in getattr(known, "_per_optimizer_states", ())
+        if (
+            self._given
+            or (self.of_engine and self.of_engine())
+            or (known is not None and id(optimizer) in getattr(known, "_per_optimizer_states", ()))
         ):
             return False
         found = None

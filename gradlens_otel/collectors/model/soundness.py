@@ -1,5 +1,6 @@
 """Whether weights that no step has tried yet are finite: at a checkpoint, and at the end of the run."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,16 +28,20 @@ class Soundness(NamedTuple):
 
 
 @unobserved
-def check_weights(layout: Layout, copier: HostCopier, only_statistics: bool = False) -> Soundness | None:
-    """Of this rank's shards. Frozen parameters and most buffers are left out: some hold infinity on purpose."""
+def check_weights(layout: Layout, copier: HostCopier, pieces: Sequence[Tensor | None]) -> Soundness | None:
+    """Of this rank's `pieces` of the parameters, of which there may be none, and of running statistics.
+
+    Frozen parameters and most buffers are left out: some hold infinity on purpose.
+    """
     if is_capturing():
         return None
-    layout = layout if only_statistics or layout.is_current() else Layout(layout.roots)
+    if pieces and not layout.is_current():
+        pieces = (layout := Layout(layout.roots)).parameters
     names = layout.names
     found = [
-        (Origin("weight", names.layers[owner]), parameter)
-        for owner, parameter in zip(names.owners.tolist(), layout.parameters, strict=True)
-        if parameter.requires_grad and not only_statistics
+        (Origin("weight", names.layers[owner]), piece)
+        for owner, parameter, piece in zip(names.owners.tolist(), layout.parameters, pieces, strict=False)
+        if parameter.requires_grad and piece is not None
     ]
     found += [
         (Origin("statistics", layer), statistic)

@@ -82,6 +82,9 @@ class Activations(Signal):
                 self._add("nonzero_input", layer, fed, _nonzero(fed))
             else:
                 self._add("raw_input", layer, fed, *extremes(fed))
+        self._observe_output(layer, module, outputs)
+
+    def _observe_output(self, layer: str, module: nn.Module, outputs: Any) -> None:
         if (output := measurable(outputs)) is None:
             return
         if isinstance(module, nn.ReLU):
@@ -93,8 +96,11 @@ class Activations(Signal):
                 "saturated", layer, output, count(lambda x: (x - 0.5).abs_().mul_(2) > _SATURATED, output)
             )
         elif module._parameters:
-            self._add("extreme", layer, output, *extremes(output))
-            self._add("norm", layer, output, _norm(output))
+            self._add_output(layer, output)
+
+    def _add_output(self, layer: str, output: Tensor) -> None:
+        self._add("extreme", layer, output, *extremes(output))
+        self._add("norm", layer, output, _norm(output))
 
     def _add(self, what: str, layer: str, tensor: Tensor, *scalars: Tensor) -> None:
         self._scalars += scalars

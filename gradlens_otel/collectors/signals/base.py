@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from gradlens_otel.catalog import Field
 from gradlens_otel.collectors.copier import Gathered, HostCopier
+from gradlens_otel.collectors.engines.base import Sharding
+from gradlens_otel.collectors.engines.plain import Plain
 from gradlens_otel.collectors.hooks.forward import ForwardHook
 from gradlens_otel.collectors.model.layout import Layout
 from gradlens_otel.collectors.model.optimizers import Optimizers
@@ -53,6 +55,8 @@ class Events:
         None  # one that is part of training
     )
     gradients: Callable[[Layout, GradientOf], None] | None = None  # after each backward
+    # At the same moment, with the number of such moments so far.
+    engine: Callable[[Layout, Plain, Sharding, int], None] | None = None
     optimizer: Callable[[NDArray[np.bool_]], None] | None = (
         None  # after a step, with the parameters it trains
     )

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from gradlens_otel.collectors.copier import Gathered
 from gradlens_otel.collectors.hooks.taps import Taps
-from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.model.layout import Layout, is_whole
 from gradlens_otel.collectors.names import NameLimit
 from gradlens_otel.collectors.signals.base import Events, GradientOf, Pending, Round, Signal, Surroundings
 from gradlens_otel.collectors.signals.pieces import measurable
@@ -165,11 +165,13 @@ class Deep(Signal):
     def _unscaled(self, gradient: Tensor | None) -> Tensor | None:
         if (gradient := measurable(gradient)) is None or self._scaler.ambiguous:
             return None
-        scale, scaler = self._scaler.scale(), self._scaler.scaler
+        scale = self._scaler.scale()
         self._scalers.add(self._scaler_in_charge())
         if scale is None or scale.unscaled:
             return gradient
-        return widened(gradient, copy=True).div_(scaler._scale.to(gradient.device, non_blocking=True))
+        factor = self._scaler.factor()
+        factor = factor.to(gradient.device, non_blocking=True) if isinstance(factor, Tensor) else factor
+        return widened(gradient, copy=True).div_(factor)
 
     def _measure(self, kind: str, layer: str, tensor: Tensor, channel: int) -> None:
         found = self._found[kind, layer] = statistics_of(tensor, channel, kind not in ("weight", "gradient"))
@@ -186,7 +188,7 @@ def _weight_of(module: nn.Module) -> Tensor | None:
     parameters = [
         one for one in (module._parameters.get("weight"), *module._parameters.values()) if one is not None
     ]
-    return parameters[0] if parameters and not is_lazy(parameters[0]) else None
+    return parameters[0] if parameters and not is_lazy(parameters[0]) and is_whole(parameters[0]) else None
 
 
 def _results(statistic: Statistic, tensor: Tensor, names: NameLimit) -> dict[str, Tensor]:

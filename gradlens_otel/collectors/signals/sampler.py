@@ -14,26 +14,39 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradlens_otel.collectors.engines.base import LocalGradients
+from gradlens_otel.collectors.engines.plain import Plain
 from gradlens_otel.collectors.hooks.global_hooks import FORWARD
 from gradlens_otel.collectors.hooks.internals import (
     current_backward,
     is_capturing,
+    is_inferring_shapes,
     is_transformed,
     unobserved,
 )
-from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.model.layout import Layout, is_whole
 from gradlens_otel.collectors.signals.activations import Activations
 from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
 from gradlens_otel.collectors.signals.blame import Blame
+from gradlens_otel.collectors.signals.compiled import CompiledActivations
 from gradlens_otel.collectors.signals.dead_units import FiringWindows
 from gradlens_otel.collectors.signals.deep import Deep
+from gradlens_otel.collectors.signals.fingerprints import Fingerprints
 from gradlens_otel.collectors.signals.flops import FlopCounter
 from gradlens_otel.collectors.signals.schedule import Schedule
 from gradlens_otel.collectors.signals.weights import Weights
 
 S = TypeVar("S", bound=Signal)
 
-SIGNALS: list[type[Signal]] = [FiringWindows, Activations, Weights, FlopCounter, Deep, Blame]
+SIGNALS: list[type[Signal]] = [
+    FiringWindows,
+    Activations,
+    CompiledActivations,
+    Weights,
+    Fingerprints,
+    FlopCounter,
+    Deep,
+    Blame,
+]
 _MOST_CALLS = 64  # of one module in one step, which bounds the cost of a long loop
 
 
@@ -89,17 +102,19 @@ class Sampler:
             guard(signal.discard)
 
     @unobserved
-    def after_backward(self, layout: Layout, gradients: object) -> None:
-        if is_capturing() or not isinstance(gradients, LocalGradients):
+    def after_backward(self, layout: Layout, engine: Plain, by_hand: bool, passes: int) -> None:
+        if is_capturing() or not isinstance(gradients := engine.gradients(by_hand), LocalGradients):
             return
 
         def gradient_of(parameter: Tensor) -> Tensor | None:
             position = layout.positions.get(id(parameter))
             found = None if position is None else gradients.tensors[position]
-            return None if hasattr(parameter, "placements") else found
+            whole = found is not None and not hasattr(parameter, "placements") and is_whole(parameter)
+            return found if whole and found.shape == parameter.shape else None  # type: ignore[union-attr]
 
         self._saw_backward = True
         self._tell("gradients", layout, gradient_of)
+        self._tell("engine", layout, engine, gradients.sharding, passes)
 
     @unobserved
     def after_optimizer(self, trained: NDArray[np.bool_]) -> None:
@@ -137,6 +152,7 @@ class Sampler:
             self._hook.compiled = True  # inside a compiled function, which only shows by our seeing nothing
         if self._hook.compiled or scripted:
             self._hook.detach()
+        if scripted or (self._hook.compiled and not self._hook.tapped):
             reason = "scripted" if scripted else "compiled"
             message = f"activation figures are absent, since hooks cannot see into {reason} code."
             self._health.guard("activations").unavailable(reason, message, logging.INFO)
@@ -145,7 +161,7 @@ class Sampler:
         self.guard(self._follow_call, layer, module, inputs, output)
 
     def _follow_call(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if is_transformed() or is_capturing():
+        if is_transformed() or is_capturing() or (not self.schedule.steps and is_inferring_shapes()):
             return
         self._tell("calls", layer, module, output)
         if torch.is_grad_enabled() and self._counts(module):

@@ -6,6 +6,15 @@ FIRST_STEPS = 10  # each of these is sampled
 BUDGET = 0.002  # share of the training time
 LONGEST_GAP = 200  # steps; it outranks the budget, so that a fault is seen within 500
 SHORTEST_DEVICE_GAP = 100  # the host's clock does not see what a sample costs on a device
+AGREED_GAP = 100  # steps
+
+
+def next_agreed(steps: int, every: int | None) -> int:
+    """The first count after `steps` at which all ranks sample. Their clocks and budgets differ, so none has a say."""
+    if every is None and steps < 64:
+        return steps + 1 if steps + 1 < FIRST_STEPS else 1 << steps.bit_length()
+    gap = every or AGREED_GAP
+    return (steps // gap + 1) * gap
 
 
 class Schedule:

@@ -9,14 +9,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gradlens_otel import catalog
 from gradlens_otel.collectors.copier import Gathered
+from gradlens_otel.collectors.engines.base import Sharding
+from gradlens_otel.collectors.engines.plain import Plain
 from gradlens_otel.collectors.gradients.norms import Norms, flat
-from gradlens_otel.collectors.hooks.internals import is_capturing
-from gradlens_otel.collectors.model.layout import LayerNames, Layout
+from gradlens_otel.collectors.hooks.internals import has_peers, is_capturing
+from gradlens_otel.collectors.model.layout import LayerNames, Layout, is_whole
 from gradlens_otel.collectors.model.soundness import Soundness, check_weights, is_plain
-from gradlens_otel.collectors.signals.base import Events, GradientOf, Pending, Round, Signal, Surroundings
+from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
+from gradlens_otel.collectors.signals.schedule import next_agreed
 from gradlens_otel.records import Floats, Layers, Origin, Sample
 
 # The copy takes at most this much, and this share of the model on top. Smaller models are copied whole.
@@ -30,6 +34,12 @@ class WeightNorms(NamedTuple):
     positions: list[int]  # of the parameters that could be read
     trainable: list[bool]
     norms: Gathered
+    unread: list[int] | None = None  # positions; only for pieces, which are no figure until they are added up
+
+    def terms(self) -> dict[str, Floats]:
+        squares = self.squares()
+        squares[self.unread or []] = np.nan
+        return {} if self.unread is None else {"weight": squares}
 
     def squares(self) -> Floats:
         squares = np.zeros(len(self.names.parameters))
@@ -37,8 +47,9 @@ class WeightNorms(NamedTuple):
         return squares
 
     def write(self, sample: Sample) -> None:
-        norms = np.sqrt(self.names.by_layer(self.squares()))
-        sample.layers[catalog.LAYER_WEIGHT_NORM.series] = _layers(self.names, self.positions, norms)
+        if self.unread is None:
+            norms = np.sqrt(self.names.by_layer(self.squares()))
+            sample.layers[catalog.LAYER_WEIGHT_NORM.series] = _layers(self.names, self.positions, norms)
 
     def ruined(self, source: str = "weight") -> Origin | None:
         """Frozen parameters are left out: some hold infinite masks on purpose."""
@@ -54,16 +65,28 @@ class Change(NamedTuple):
     before: WeightNorms
     changes: list[tuple[list[int], list[float], Gathered]]  # positions, 1 / share sampled, the sample's norm
 
+    @property
+    def names(self) -> LayerNames:
+        return self.before.names
+
+    def terms(self) -> dict[str, Floats]:
+        _, change, weight = self._squares()
+        return {} if self.before.unread is None else {"change": change, "changed": weight}
+
     def write(self, sample: Sample) -> None:
-        names = self.before.names
-        change, weight = np.zeros((2, len(names.parameters)))
+        if self.before.unread is None:
+            names, (positions, change, weight) = self.names, self._squares()
+            ratios = np.sqrt(names.by_layer(change) / names.by_layer(weight))
+            known = [position for position in positions if np.isfinite(ratios[names.owners[position]])]
+            sample.layers[catalog.LAYER_UPDATE_RATIO.series] = _layers(names, known, ratios)
+
+    def _squares(self) -> tuple[list[int], Floats, Floats]:
+        change, weight = np.zeros((2, len(self.names.parameters)))
         positions = [position for group, _, _ in self.changes for position in group]
         for group, factors, norms in self.changes:
             change[group] = np.square(norms.values()) * factors
         weight[positions] = self.before.squares()[positions]
-        ratios = np.sqrt(names.by_layer(change) / names.by_layer(weight))
-        known = [position for position in positions if np.isfinite(ratios[names.owners[position]])]
-        sample.layers[catalog.LAYER_UPDATE_RATIO.series] = _layers(names, known, ratios)
+        return positions, change, weight
 
 
 def _layers(names: LayerNames, positions: list[int], values: Floats) -> Layers:
@@ -80,7 +103,7 @@ class _Held(NamedTuple):
 
 class Weights(Signal):
     """It copies before the update, and compares after each optimizer's step. An update that is written by hand
-    lies somewhere between this backward and the next."""
+    lies somewhere between this backward and the next. Shards are sampled on steps that all ranks agree on."""
 
     name = "weights"
 
@@ -89,44 +112,60 @@ class Weights(Signal):
         self._norms = Norms(around.copier)
         self._found: list[Pending] = []
         self._measure = self._logged = False
+        self._every = around.settings.activations_every
+        self._steps = 0
+        self._agreed: float = 0  # the next such count of steps
         self.discard()
 
     def start(self, round: Round, events: Events) -> None:
-        self._measure = round.full
-        if round.full or self._change is not None:
-            events.gradients, events.optimizer = self._after_backward, self._compare
+        self._measure, self._steps = round.full, round.steps
+        if round.full or self._change is not None or (has_peers() and round.steps >= self._agreed):
+            events.engine, events.optimizer = self._after_backward, self._compare
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
         self._logged = True
-        if self._change is not None and self._change.changes:
+        if self._change is not None and self._stepped:
             self._complete(layout)
         found, self._found = self._found, []
         return found
 
     def discard(self) -> None:
         self._change: Change | None = None
+        self._stepped = False  # an optimizer has, even if this rank holds nothing of what it trains
         self._copies: list[tuple[list[_Held], Tensor]] = []
         self._waiting: set[int] = set()  # positions
 
-    def _after_backward(self, layout: Layout, gradient_of: GradientOf) -> None:
+    def _after_backward(self, layout: Layout, engine: Plain, sharding: Sharding, passes: int) -> None:
         if self._change is not None and self._logged and not self._optimizers.trained(layout).any():
             self._complete(layout)
-        if not self._measure:
+        if not sharding.ranks:
+            measure, self._agreed = self._measure, math.inf
+        elif measure := self._steps >= self._agreed or self._agreed == math.inf:
+            self._agreed = next_agreed(self._steps, self._every)
+        if not measure:
             return
         self._measure = False
-        positions = [i for i, parameter in enumerate(layout.parameters) if is_plain(parameter)]
-        parameters = [layout.parameters[position] for position in positions]
-        before = WeightNorms(
-            layout.names, positions, [p.requires_grad for p in parameters], self._norms(parameters)
+        given = (
+            [one if is_whole(one) else None for one in layout.parameters]
+            if sharding.doubt
+            else engine.weights()
         )
-        statistics: Soundness | None = check_weights(layout, self._copier, only_statistics=True)
+        pieces = {i: one for i, one in enumerate(given) if one is not None and is_plain(one)}
+        unread = [
+            i
+            for i, one in enumerate(given)
+            if i not in pieces and (one is None or is_lazy(one) or one.numel())
+        ]
+        trainable = [layout.parameters[position].requires_grad for position in pieces]
+        norms = self._norms(list(pieces.values()))
+        before = WeightNorms(layout.names, list(pieces), trainable, norms, unread if sharding.ranks else None)
+        statistics: Soundness | None = check_weights(layout, self._copier, ())
         self._found += [before] if statistics is None else [before, statistics]
-        if self._change is None or not self._change.changes:
-            self._hold(layout, before)
+        if self._change is None or not self._stepped:
+            self._hold({i: one for i, one in pieces.items() if layout.parameters[i].requires_grad}, before)
 
-    def _hold(self, layout: Layout, before: WeightNorms) -> None:
+    def _hold(self, trainable: dict[int, Tensor], before: WeightNorms) -> None:
         self.discard()
-        trainable = {p: layout.parameters[p] for p in before.positions if layout.parameters[p].requires_grad}
         limit = _bytes_for_each([parameter.nbytes for parameter in trainable.values()])
         held = [_Held(place, one, _stride(one, limit), form_of(one)) for place, one in trainable.items()]
         self._copies = [(group, torch.cat(list(map(_sample, group)))) for group in _groups(held)]
@@ -152,6 +191,7 @@ class Weights(Signal):
                     torch._foreach_sub_([pieces[i] for i in chosen], [now[i] for i in chosen])
                 compared += [group[i] for i in chosen]
                 changes += [pieces[i] for i in chosen]
+        self._stepped |= bool(compared) or self._change.before.unread is not None
         if compared:
             factors = [
                 one.parameter.numel() / change.numel() for one, change in zip(compared, changes, strict=True)
@@ -168,7 +208,7 @@ class Weights(Signal):
 
     @property
     def due(self) -> float:  # type: ignore[override]
-        return math.inf if self._change is None else 0
+        return 0 if self._change is not None else self._agreed or math.inf
 
 
 def form_of(parameter: Tensor) -> object:

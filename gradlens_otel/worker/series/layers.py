@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from gradlens_otel import catalog
 from gradlens_otel.catalog import FIELDS, Field, Metric
 from gradlens_otel.collectors.requests import LoopState
+from gradlens_otel.collectors.signals.schedule import AGREED_GAP
 from gradlens_otel.guard import Guard
-from gradlens_otel.records import Layers, Sample, Series
+from gradlens_otel.records import Layers, Pipelined, Sample, Series
 from gradlens_otel.worker.consumer import Consumer
 from gradlens_otel.worker.series.groups import group_layers
 
 _JOINS: dict[str, Callable[[float, float], float]] = {"norm": math.hypot, "max": max, "min": min}
+_SUMMED = (catalog.LAYER_WEIGHT_NORM, catalog.LAYER_UPDATE_RATIO)  # over ranks, like the gradient
 
 
 class LayerFigures(Consumer):
@@ -29,6 +31,7 @@ class LayerFigures(Consumer):
         self._steps = self._round = 0
         self._measured: tuple[str, ...] = ()
         self._groups: dict[str, str] = {}
+        self._pipelined: Pipelined | None = None
 
     def add(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
@@ -36,7 +39,8 @@ class LayerFigures(Consumer):
             if sample.new_round:
                 self._start_round()
             if sample.layers:
-                self._add_sampled(sample.layers)
+                self._add_sampled(sample.layers, sample.agreed)
+            self._pipelined = sample.pipelined or self._pipelined
         self._gradients = samples[-1].gradients if samples[-1].parameters else None
 
     def latest(self, field: Field) -> dict[str, float]:
@@ -48,11 +52,16 @@ class LayerFigures(Consumer):
     def series(self, now: float) -> dict[Metric, Series]:
         if not self._sampling.enabled:
             self._sampled = {}
-        if not self._shown:
+        pipelined = self._pipelined
+        if not self._shown and not (pipelined and pipelined.leads):
             return {}
-        if (measured := self._loop().names.measured) != self._measured:
+        if (measured := (pipelined or self._loop().names).measured) != self._measured:
             self._measured, self._groups = measured, group_layers(measured)
         figures = {field: self.latest(field) for field in self._sampled}
+        if not self._shown:  # a later stage, which gives only what rank 0 cannot know
+            return {
+                field: self._grouped(some, field) for field, some in figures.items() if field not in _SUMMED
+            }
         if self._gradients is not None:
             figures[catalog.LAYER_GRADIENT_NORM] = self._gradients.as_dict()
         series: dict[Metric, Series] = {
@@ -62,11 +71,13 @@ class LayerFigures(Consumer):
         series[catalog.LAYER_INFO] = {(group, f"{place:03d}"): 1 for place, group in enumerate(groups)}
         return series
 
-    def _add_sampled(self, found: dict[str, Layers]) -> None:
+    def _add_sampled(self, found: dict[str, Layers], agreed: bool) -> None:
         for series in found.keys() & FIELDS.keys():
-            values = {
-                layer: (value, self._steps, self._round) for layer, value in found[series].as_dict().items()
-            }
+            # A sum stands until the next is due, however many rounds this rank makes meanwhile.
+            steps = self._steps + (
+                2 * max(AGREED_GAP, self._every) if agreed and FIELDS[series] in _SUMMED else 0
+            )
+            values = {layer: (value, steps, self._round) for layer, value in found[series].as_dict().items()}
             self._sampled.setdefault(FIELDS[series], {}).update(values)
         self.statistics = {
             series: one for series, one in found.items() if series not in FIELDS

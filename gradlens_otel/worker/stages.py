@@ -1,0 +1,87 @@
+"""Puts a pipeline's model together again from the names that its stages hold."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradlens_otel.collectors.engines.base import Sharding
+from gradlens_otel.collectors.gradients.reading import Selection
+from gradlens_otel.collectors.model.layout import ROOT, LayerNames
+from gradlens_otel.records import Pipelined, Sample
+
+
+def legend_of(selection: Selection, sharding: Sharding) -> tuple[str, bytes]:
+    """What this rank's numbers stand for, and a name for that. Another stage's parameter is left out."""
+    names, stage = selection.names, sharding.stage
+    assert stage is not None
+    assert sharding.shares is not None
+    rows = zip(
+        names.parameters, names.owners.tolist(), selection.trainable.tolist(), sharding.shares, strict=True
+    )
+    legend = {
+        "layers": {layer: stage.later.get(layer, stage.index) for layer in names.measured},
+        "parameters": [
+            [name, names.layers[owner], trained] if share else None for name, owner, trained, share in rows
+        ],
+    }
+    text = json.dumps(legend).encode()
+    return hashlib.sha256(text).hexdigest()[:16], text
+
+
+class Stages:
+    """The whole model in the order of its stages. If two use one name, all names begin with their stage."""
+
+    def __init__(self, legends: Mapping[str, bytes], own: str, leads: bool) -> None:
+        parsed: dict[str, Any] = {key: json.loads(text) for key, text in sorted(legends.items())}
+        uses = Counter(
+            layer for one in parsed.values() for layer in {row[1] for row in one["parameters"] if row}
+        )
+        prefixed = max(uses.values(), default=0) > 1
+
+        def named(name: str, stage: int) -> str:
+            return f"stage{stage}.{name}".removesuffix(f".{ROOT}") if prefixed else name
+
+        rows: list[Any] = sorted(
+            (one["layers"][row[1]], key, position, *row)
+            for key, one in parsed.items()
+            for position, row in enumerate(one["parameters"])
+            if row
+        )
+        layers: dict[str, int] = {}
+        owners = [layers.setdefault(named(layer, stage), len(layers)) for stage, _, _, _, layer, _ in rows]
+        measured = sorted(
+            (pair for one in parsed.values() for pair in one["layers"].items()), key=lambda pair: pair[1]
+        )
+        self.names = LayerNames(
+            tuple(named(name, stage) for stage, _, _, name, _, _ in rows),
+            tuple(layers),
+            np.array(owners, np.intp),
+            tuple(dict.fromkeys(named(*pair) for pair in measured)),
+        )
+        self.trainable = np.array([row[-1] for row in rows], bool)
+        # For each legend: the positions that count, and their places in the whole model.
+        self.places: dict[str, NDArray[np.intp]] = {
+            key: np.array([(row[2], place) for place, row in enumerate(rows) if row[1] == key], np.intp)
+            .reshape(-1, 2)
+            .T
+            for key in parsed
+        }
+        self._renamed = {layer: named(layer, stage) for layer, stage in parsed[own]["layers"].items()}
+        self._pipelined = Pipelined(self.names.measured, leads)
+
+    def write(self, sample: Sample) -> None:
+        """Give what this rank measured in its own layers the names that those have in the whole."""
+        sample.pipelined, renamed = self._pipelined, self._renamed
+        for series, layers in sample.layers.items():
+            sample.layers[series] = layers._replace(
+                names=tuple(renamed.get(one, one) for one in layers.names)
+            )
+        if sample.origin is not None:
+            sample.origin = sample.origin._replace(
+                layer=renamed.get(sample.origin.layer, sample.origin.layer)
+            )
