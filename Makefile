@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 PYTEST_ARGS ?=
 DEMO_ARGS ?=
 
-.PHONY: demo test test-all test-slow lint docs bench setup tools
+.PHONY: demo test test-all test-slow lint docs bench setup tools engines
 
 demo: $(VENV)/.package
 	$(BIN)/gradlens-otel demo $(DEMO_ARGS)
@@ -15,10 +15,10 @@ demo: $(VENV)/.package
 test: $(VENV)/.test
 	$(PYTEST) -m 'not extended and not slow' $(PYTEST_ARGS)
 
-test-all: setup tools
+test-all: setup tools engines
 	$(PYTEST) $(PYTEST_ARGS)
 
-test-slow: setup tools
+test-slow: setup tools engines
 	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
 
 lint: setup
@@ -36,6 +36,8 @@ bench: setup
 	$(BIN)/python -m benchmarks.overhead
 
 setup: $(VENV)/.dev
+
+engines: $(VENV)/.engines
 
 tools: $(BIN)/python
 	$(BIN)/python scripts/fetch_tools.py
@@ -59,4 +61,11 @@ $(VENV)/.test: $(VENV)/.package
 $(VENV)/.dev: $(VENV)/.test requirements-dev.txt
 	@echo "Installing the development tools into $(VENV)"
 	$(PIP) --requirement requirements-dev.txt
+	@touch $@
+
+# In a folder of their own, since Transformers and Accelerate change their ways when they can import these.
+$(VENV)/.engines: $(VENV)/.package requirements-engines.txt
+	@echo "Installing DeepSpeed and megatron-core into $(VENV)/engines"
+	rm -rf $(VENV)/engines
+	$(PIP) --no-deps --no-compile --target $(VENV)/engines --requirement requirements-engines.txt
 	@touch $@

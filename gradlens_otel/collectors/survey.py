@@ -109,7 +109,7 @@ class Survey:
         self._optimizers.add(optimizer)
         if (layout := self._layout) is None:
             return
-        trained = {id(one) for one in _parameters(optimizer) if one.requires_grad}
+        trained = {id(one) for one in layout.originals(_parameters(optimizer)) if one.requires_grad}
         modules = [module for _, module in layout.modules.values()]
         owners = (one for one in modules if not trained.isdisjoint(map(id, one._parameters.values())))
         first, in_eval = next(owners, None), False
@@ -130,7 +130,7 @@ class Survey:
         kinds = (getattr(sys.modules.get(name), kind, None) for name, kind in _RL_LIBRARIES.items())
         if any(isinstance(kind, type) and instances(kind) for kind in kinds):
             return "reinforcement"
-        held = [set(map(id, _parameters(optimizer))) for optimizer in self._optimizers]
+        held = [set(map(id, layout.originals(_parameters(optimizer)))) for optimizer in self._optimizers]
         others = set().union(*(ids for ids in held if ids.isdisjoint(layout.positions)))
         ours = sum(not ids.isdisjoint(layout.positions) for ids in held)
         # Two optimizers that share one backward pass, as Muon and AdamW do, serve one loss.
@@ -142,7 +142,7 @@ class Survey:
 
     def _unheld(self, layout: Layout) -> tuple[frozenset[str], frozenset[str]]:
         names = layout.names
-        held = {id(one) for optimizer in self._optimizers for one in _parameters(optimizer)}
+        held = {id(one) for optimizer in self._optimizers for one in layout.originals(_parameters(optimizer))}
         places = [i for i, one in enumerate(layout.parameters) if one.requires_grad and id(one) not in held]
         if places:  # an optimizer may step seldom, or not yet
             held |= {id(one) for optimizer in instances(Optimizer) for one in _parameters(optimizer)}

@@ -199,10 +199,6 @@ def test_a_sampled_step_needs_no_room_of_an_activations_size(layout, monkeypatch
     assert 0 < operations.most_bytes < 16 * 64 * 64  # a byte for each element
 
 
-class DeepSpeedEngine(nn.Sequential):
-    """It is known by its name."""
-
-
 def memory_of(monitor):
     """It is read a few times a second."""
     deadline = time.monotonic() + 20
@@ -214,19 +210,18 @@ def memory_of(monitor):
 
 
 @pytest.mark.parametrize("offloaded", [False, True])
-def test_the_gpu_is_known_where_gradients_are_not(offloaded, device, monkeypatch):
-    model, device.allocated = DeepSpeedEngine(mlp()), 4096
+def test_the_gpu_is_known_even_if_the_parameters_are_offloaded(offloaded, device, monkeypatch):
+    model, device.allocated = mlp(), 4096
     if offloaded:
         monkeypatch.setattr(copier, "gpus_of", lambda some: frozenset(0 for one in some if not one.is_leaf))
     with serve(model) as monitor:
         train(model, monitor, 1)
-        assert monitor.get_stats()["global_grad_norm"] is None
         assert memory_of(monitor) == {"0": 4096}
 
 
 @needs_gpu
 def test_on_a_gpu_memory_is_known_where_gradients_are_not():
-    model = DeepSpeedEngine(mlp()).cuda()
+    model = mlp().cuda()
     with torch.device("cuda"), serve(model) as monitor:
         train(model, monitor, 1)
         assert memory_of(monitor)["0"] > 0

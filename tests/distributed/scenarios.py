@@ -5,6 +5,7 @@ import json
 import math
 import time
 import traceback
+from collections import OrderedDict
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -217,20 +218,26 @@ def two_models_of_one_shape():
             )
 
 
-def fsdp1():
-    model = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"), use_orig_params=True)
-    with serve(model) as monitor:
-        steps(model, monitor, after_backward=monitor.read_gradients)
-        assert_absent(monitor, "gradients", "fsdp1")
+def flat_parameters():
+    model, weights = FullyShardedDataParallel(Net(), device_id=torch.device("cpu")), whole_weights(Net())
+    with watch(model) as monitor:
+        (model(batch(0, 0, dist.get_rank())) - 1).square().mean().backward()
+        monitor.log(1.0)
+        assert_norms(monitor, reference(0, 1, 2, False, weights))
 
 
 def pipeline():
-    model, rank = nn.Linear(8, 8), dist.get_rank()
+    whole, rank = Net(), dist.get_rank()
+    parts = {"first": whole.first, "up": whole.up, "tanh": nn.Tanh(), "down": whole.down, "head": whole.head}
+    model = nn.Sequential(OrderedDict(list(parts.items())[3 * rank : 3 * rank + 3]))
     schedule = ScheduleGPipe(PipelineStage(model, rank, 2, torch.device("cpu")), 2, loss_fn=nn.MSELoss())
-    with serve(model) as monitor:
-        schedule.step(*[batch(0, 0, 0)] * (rank == 0), **{"target": batch(1, 0, 0)} if rank else {})
-        monitor.log(1.0)
-        assert_absent(monitor, "gradients", "pipeline")
+    with watch(model) as monitor:
+        schedule.step(*[batch(0, 0, 0)] * (rank == 0), **{"target": torch.ones(8, 1)} if rank else {})
+        monitor.log(3.0 if rank else None)
+        mean = getattr(schedule, "scale_grads", False)  # an older torch adds the micro-batches up
+        expected = reference(0, 1, 1, False, whole_weights(Net()))
+        assert_norms(monitor, {name: norm * (1 if mean else 2) for name, norm in expected.items()})
+        assert monitor.get_stats()["loss"] == 3.0
 
 
 def clipping(wrap, off=None):
@@ -275,7 +282,7 @@ PAIR = (
     one_ranks_exchange_fails,
     the_users_later_group_works_and_the_name_is_shared,
     two_models_of_one_shape,
-    fsdp1,
+    flat_parameters,
     pipeline,
 )
 SCENARIOS = {

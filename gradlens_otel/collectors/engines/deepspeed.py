@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from gradlens_otel.collectors.model.scaler import instances
 _STAGES_1_2, _STAGE_3, _BF16 = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
 _STAGE_0 = ("FP16_Optimizer", "FP16_UnfusedOptimizer")  # like a bare optimizer, these leave `.grad` whole
 Pieces = Iterator[tuple[Tensor, Tensor | None]]  # a parameter, and this rank's piece if it has one
+Cuts = list[tuple[Tensor, slice]]  # where each parameter of a group is in this rank's partition
 
 
 class DeepSpeed(Stepping):
@@ -101,6 +103,8 @@ class DeepSpeed(Stepping):
             return "Muon, which overwrites them"
         if engine.has_moe_layers and kind != _STAGES_1_2:
             return "experts outside ZeRO 1 and 2"
+        if kind in _STAGE_0 and engine.fp16_enabled():
+            return "fp16 and no ZeRO, where its backward() may leave out the scale that its step divides by"
         known = (
             kind in (_STAGES_1_2, _STAGE_3, _BF16, *_STAGE_0) or engine.optimizer is engine.basic_optimizer
         )
@@ -109,6 +113,7 @@ class DeepSpeed(Stepping):
     def _work_out(self) -> Sharding:
         if self._optimizer_kind not in (_STAGES_1_2, _STAGE_3, _BF16):
             return WHOLE
+        self._cuts = [] if self._optimizer_kind == _STAGE_3 else list(_cuts_of(self._engine.optimizer))
         if len(ranks := ranks_of(self._engine.optimizer.dp_process_group)) != world_size():
             raise ValueError("the partitions do not span all ranks")
         if len(ranks) == 1:
@@ -138,26 +143,32 @@ class DeepSpeed(Stepping):
                         yield one, _unpadded(one, piece)
         elif kind == _STAGES_1_2:
             for number, group in enumerate(optimizer.bit16_groups):
-                yield from _offloaded(optimizer, group) if optimizer.cpu_offload else _cut(optimizer, number)
+                yield from (
+                    _offloaded(optimizer, group)
+                    if optimizer.cpu_offload
+                    else _listed(optimizer, number, self._cuts[number])
+                )
         elif kind == _BF16:
-            for group, flat in zip(
-                optimizer.bf16_groups, optimizer.fp32_groups_gradient_flat_partition, strict=True
-            ):
-                for one in group:
-                    where = one._hp_mapping and one._hp_mapping.hp_fragment_address
-                    yield one, where and flat.narrow(0, where.start, where.numel)
+            yield from self._cut(optimizer.fp32_groups_gradient_flat_partition)
         else:
             yield from ((one, one.grad) for one in self._layout.parameters if one.grad is not None)
 
     def _weight_pieces(self) -> Pieces:
         optimizer, kind = self._engine.optimizer, self._optimizer_kind
         if kind != _STAGE_3:
-            for group in optimizer.bf16_groups if kind == _BF16 else optimizer.bit16_groups:
-                yield from ((one, one._hp_mapping and one._hp_mapping.hp_fragment) for one in group)
+            yield from self._cut(
+                optimizer.fp32_groups_flat_partition
+                if kind == _BF16
+                else optimizer.single_partition_of_fp32_groups
+            )
             return
         for group, flat in zip(optimizer.fp16_groups, optimizer.fp32_partitioned_groups_flat, strict=True):
             if len(flat) == sum(sizes := [one.partition_numel() for one in group]):  # or it is on a disk
                 yield from zip(group, map(_unpadded, group, flat.detach().split(sizes)), strict=True)
+
+    def _cut(self, partitions: list[Tensor]) -> Pieces:
+        for cuts, partition in zip(self._cuts, partitions, strict=True):
+            yield from ((one, partition.detach()[cut]) for one, cut in cuts)
 
     def _own(self, parameter: Any) -> Tensor | None:
         if hasattr(parameter, "ds_tensor"):
@@ -177,9 +188,7 @@ def loss_scale_of(engine: Any) -> Any:
             return scaler._scale
     if not engine.fp16_enabled():
         return None
-    if hasattr(optimizer, "loss_scale"):
-        return float(optimizer.loss_scale)
-    return float(getattr(optimizer, "loss_scale_config", optimizer).cur_scale)
+    return float(optimizer.loss_scale) if type(optimizer).__name__ not in _STAGE_0 else None
 
 
 def _offloaded(optimizer: Any, group: list[Tensor]) -> Pieces:
@@ -187,14 +196,33 @@ def _offloaded(optimizer: Any, group: list[Tensor]) -> Pieces:
     return ((one, norms.get(optimizer.get_param_id(one))) for one in group)
 
 
-def _cut(optimizer: Any, number: int) -> Pieces:
-    """A partition of stages 1 and 2 is a stretch of all of a group's parameters, laid end to end."""
-    yield from ((one, None) for one in optimizer.params_not_in_partition[number])
-    pieces = [one for one in optimizer.averaged_gradients[number] if not hasattr(one, "_zero_padding")]
-    held = optimizer.params_in_partition[number]
-    for one, piece in zip(held, pieces[: len(held)], strict=True):  # padding may follow them
-        if piece.numel() != (one._hp_mapping.hp_fragment_address.numel if one._hp_mapping else 0):
-            raise ValueError("a piece is not of its parameter's size")
+def _cuts_of(optimizer: Any) -> Iterator[Cuts]:
+    """Below stage 3, a rank's partition is a stretch of all of a group's parameters, laid end to end.
+
+    DeepSpeed's own `_hp_mapping` says the same, but is wrong under `round_robin_gradients`.
+    """
+    bf16 = type(optimizer).__name__ == _BF16
+    masters = optimizer.fp32_groups_flat_partition if bf16 else optimizer.single_partition_of_fp32_groups
+    for number, group in enumerate(optimizer.bf16_groups if bf16 else optimizer.round_robin_bit16_groups):
+        offsets = list(accumulate((one.numel() for one in group), initial=0))[:-1]
+        if hasattr(optimizer, "round_robin_bit16_offsets"):  # with padding between them
+            offsets = optimizer.round_robin_bit16_offsets[number]
+        size = len(masters[number])
+        start = size * torch.distributed.get_rank(optimizer.real_dp_process_group[number])
+        yield [
+            (one, slice(*(min(max(end - start, 0), size) for end in (offset, offset + one.numel()))))
+            for one, offset in zip(group, offsets, strict=True)
+        ]
+
+
+def _listed(optimizer: Any, number: int, cuts: Cuts) -> Pieces:
+    pieces = (one for one in optimizer.averaged_gradients[number] if not hasattr(one, "_zero_padding"))
+    held = dict(
+        zip(map(id, optimizer.params_in_partition[number]), pieces, strict=False)
+    )  # padding may follow
+    for one, cut in cuts:
+        if (0 if (piece := held.get(id(one))) is None else piece.numel()) != cut.stop - cut.start:
+            raise ValueError("a piece is not of the size that its place says")
         yield one, piece
 
 

@@ -12,6 +12,7 @@ from gradlens_otel.collectors.engines.plain import CHANGED
 from gradlens_otel.collectors.hooks.internals import current_backward, ranks_of, world_size
 from gradlens_otel.collectors.model.scaler import instances
 
+_STAGE = "torch.distributed.pipelining.stage"
 SCHEDULES = ("PipelineScheduleSingle", "PipelineScheduleMulti")
 
 
@@ -19,7 +20,7 @@ class Pipeline(DTensors):
     name, patching = "pipelining", True
 
     def claims(self) -> bool:
-        if (module := sys.modules.get("torch.distributed.pipelining.stage")) is None:
+        if (module := sys.modules.get(_STAGE)) is None:
             return False
         found = [
             one for one in instances(module._PipelineStageBase) if "submod" in vars(one) and self._holds(one)
@@ -36,10 +37,21 @@ class Pipeline(DTensors):
                 on_ready([])
 
         def step(original: Callable[..., Any], schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
+            waiting.clear()
             result = original(schedule, *args, **kwargs)
             self._hooks.guard(after, schedule)
             return result
 
+        def reduce(original: Callable[..., Any], stage: Any, /, *args: Any, **kwargs: Any) -> Any:
+            """For a step that had begun when the pipeline was found."""
+            result = original(stage, *args, **kwargs)
+            if id(stage) in waiting:
+                waiting.remove(id(stage))
+                if not waiting:
+                    on_ready([])
+            return result
+
+        waiting = set(map(id, self._stages))
         self._hooks.detach()
         try:
             first = self._stages[0]
@@ -51,6 +63,8 @@ class Pipeline(DTensors):
             }
             last = any(one.is_last for one in self._stages)
             self._stage = Stage(ranks_of(first.group), first.stage_index, last, later)
+            if hasattr(kind := sys.modules[_STAGE]._PipelineStageBase, "perform_reduce_grad"):
+                self.patches.function(kind, "perform_reduce_grad", reduce)
             for name in SCHEDULES:
                 self.patches.function(
                     getattr(sys.modules["torch.distributed.pipelining.schedules"], name), "step", step

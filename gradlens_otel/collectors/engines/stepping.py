@@ -24,7 +24,7 @@ class Stepping(Plain):
         def before(stepper: Any) -> bool:
             if not self._is_ours(stepper):
                 return False
-            self._steps += 1
+            self._steps, self._layout.trained_by_engine = self._steps + 1, True
             on_ready([])
             # The step may move the schedule on, so the rates that it applies are those from before.
             update.param_groups = [{"lr": rate, "params": ()} for rate in self._rates()] or [{}]

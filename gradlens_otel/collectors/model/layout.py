@@ -1,6 +1,6 @@
 """The watched model's modules and parameters, under the names that the user wrote."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -134,6 +134,7 @@ class Layout:
         self._views = [table.values() for table in self._tables]
         self._keys = list(chain.from_iterable(self._tables))
         self._reads = self._fired = 0
+        self.trained_by_engine = False  # whose optimizers hold copies that cannot be traced to the parameters
         self._compiled = self._count_compiled()
         self._members = [shards.get(id(member), member) for member in chain.from_iterable(self._views)]
 
@@ -145,6 +146,16 @@ class Layout:
         """The positions of the parameters that a leaf, or an optimizer's tensor, consists of."""
         position = self.positions.get(id(tensor))
         return self._melted.get(id(tensor), []) if position is None else [position]
+
+    def originals(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """An optimizer's tensors, with the model's parameters in the place of those that stand for them."""
+        if self.trained_by_engine:
+            return self.parameters
+        return [
+            one
+            for tensor in tensors
+            for one in [self.parameters[i] for i in self.members(tensor)] or [tensor]
+        ]
 
     def is_current(self) -> bool:
         """False once a module or parameter has come, gone, or been replaced or renamed."""

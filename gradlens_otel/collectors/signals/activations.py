@@ -61,7 +61,7 @@ class Activations(Signal):
     name = "activations"
 
     def __init__(self, around: Surroundings) -> None:
-        self._copier = around.copier
+        self._copier, self._hook = around.copier, around.hook
         self.discard()
 
     def start(self, round: Round, events: Events) -> None:
@@ -95,7 +95,7 @@ class Activations(Signal):
             self._add(
                 "saturated", layer, output, count(lambda x: (x - 0.5).abs_().mul_(2) > _SATURATED, output)
             )
-        elif module._parameters:
+        elif module._parameters or id(module) in self._hook.layout.flat.by_module:
             self._add_output(layer, output)
 
     def _add_output(self, layer: str, output: Tensor) -> None:

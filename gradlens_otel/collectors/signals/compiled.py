@@ -69,7 +69,7 @@ class CompiledActivations(Activations):
     more on sampled steps, as it is written, and then gives every layer's."""
 
     def __init__(self, around: Surroundings) -> None:
-        self._hook, self._guard = around.hook, around.health.guard(self.name)
+        self._guard = around.health.guard(self.name)
         self._may_run_again = around.settings.eager_activations
         self._taps: list[_Tap] = []
         super().__init__(around)
