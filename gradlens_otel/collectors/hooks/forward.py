@@ -51,6 +51,11 @@ class ForwardHook:
             )
         return self.compiled
 
+    def after_compiling(self) -> None:
+        """`module.compile()` shows nowhere else, and a hook that stayed would have it compiled again."""
+        if self.is_compiled():
+            FORWARD.remove(self._note)
+
     def compiled_wholes(self) -> list[nn.Module]:
         """The outermost compiled modules that are more than a block: they hold a watched model's parameters."""
         roots = [set(map(id, root.parameters())) for root in self.roots.values()]

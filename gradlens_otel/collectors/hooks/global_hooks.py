@@ -177,6 +177,8 @@ def _before_compiling(*_: object) -> None:
 
 @untraced
 def _after_compiling(*_: object) -> None:
+    for listener in FORWARD.listeners.values():  # one may now see that its model is compiled, and leave
+        getattr(getattr(listener, "__self__", None), "after_compiling", bool)()
     FORWARD.settle(allowed=True)
 
 
