@@ -22,6 +22,7 @@ from gradlens_otel.collectors.model.scaler import instances
 from gradlens_otel.guard import Health
 from gradlens_otel.integrations import discovery, trainers
 from gradlens_otel.integrations.backward import BackwardLosses
+from gradlens_otel.integrations.engines import Engines
 from gradlens_otel.integrations.losses import parameters_of
 from gradlens_otel.integrations.trials import SHORT, Trial, Trials
 
@@ -49,11 +50,12 @@ class Automatic:
         self._closed = self._starting = False
         self._backwards = 0
         self._threads: set[int] = set()  # that train the model; what others do is no part of a step
-        self._losses = BackwardLosses(self.patches, self._is_followed)
+        self._losses = BackwardLosses(self.patches, self.is_followed)
         self.patches.function(torch.autograd, "backward", self._backward)
         self.patches.function(torch.amp.GradScaler, "step", self._scaler_step)
         self.patches.function(torch.amp.GradScaler, "update", self._update)
         self.patches.function(_BaseDataLoaderIter, "__next__", self._next_batch)
+        self._engines = Engines(self, self._guard, {"scale": self._losses.scale, "update": self._update})
 
     def start(
         self, model: nn.Module | dict[str, nn.Module], optimizers: list[Optimizer], **settings: Any
@@ -85,14 +87,14 @@ class Automatic:
         if run is not None:
             run.close(error)
 
-    def _is_followed(self) -> bool:
+    def is_followed(self) -> bool:
         return not self._closed and (not self._threads or threading.get_ident() in self._threads)
 
     def _backward(
         self, original: Call, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         after = None
-        if self._is_followed() and current_backward() == -1:  # checkpointing calls backward inside backward
+        if self.is_followed() and current_backward() == -1:  # checkpointing calls backward inside backward
             after = self._guard(self._before_backward, tensors, grad_tensors is None)
         result = original(tensors, grad_tensors, *args, **kwargs)
         if after is not None:
@@ -105,20 +107,24 @@ class Automatic:
         given = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
         given = [one for one in given if isinstance(one, Tensor)]
         losses = self._losses.of(given, plain)
+        if self._engines.takes(given, plain):
+            return None
         self._backwards += 1
         if self.run is None and given and self._backwards.bit_count() == 1:  # a search scans the heap
-            self._search(given[0])
+            self.search(given[0])
         return None if self.run is None else self.run.backward(given, losses, self._losses.scaled)
 
-    def _search(self, loss: Tensor) -> None:
-        if not (optimizers := discovery.optimizers()):
+    def search(self, loss: Tensor | None = None, model: Any = None) -> None:
+        """`model` is that of an engine, whose optimizers are its own affair."""
+        optimizers = discovery.optimizers() if model is None else []
+        if model is None and not optimizers:
             return
         from gradlens_otel.monitor import Monitor
 
         if instances(Monitor):
             self.close()
-        elif (model := discovery.trained_model(optimizers, loss)) is not None:
-            self.start(model, optimizers)
+        elif (found := discovery.trained_model(optimizers, loss) if model is None else model) is not None:
+            self.start(found, optimizers)
             self._trials = Trials()
             self.patches.function(Monitor, "__init__", self._give_way)
 
@@ -136,7 +142,7 @@ class Automatic:
 
     def _update(self, original: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if (run := self.run) is not None and run.scaled and self._is_followed():
+        if (run := self.run) is not None and run.scaled and self.is_followed():
             self._guard(run.scaler_updated)
             run.log()
         return result

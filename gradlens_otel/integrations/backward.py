@@ -18,7 +18,7 @@ class BackwardLosses:
         self._followed = followed
         self._scaler: Any = None  # the one that scaled since the last backward
         self._last: tuple[weakref.ref[Tensor], Tensor] | None = None  # what it gave, and for which loss
-        patches.function(torch.amp.GradScaler, "scale", self._scale)
+        patches.function(torch.amp.GradScaler, "scale", self.scale)
 
     def of(self, tensors: list[Tensor], plain: bool) -> list[Tensor]:
         """Detached. None, unless the call is `plain`: one that is given gradients does not start from a loss."""
@@ -30,7 +30,7 @@ class BackwardLosses:
             return [last[1]]  # which is finite even if the scaled one is not
         return [tensor.detach() / scaler._scale.to(tensor.device) for tensor in tensors]
 
-    def _scale(self, original: Callable[..., Any], scaler: Any, /, outputs: Any) -> Any:
+    def scale(self, original: Callable[..., Any], scaler: Any, /, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         if scaler.is_enabled() and self._followed():
             self._scaler = scaler

@@ -1,5 +1,6 @@
 """DeepSpeed, which is imported only on the ranks."""
 
+from collections import OrderedDict
 from functools import partial
 
 import pytest
@@ -89,6 +90,98 @@ def zero(job, watch, stage, first=False, zero=(), more=()):
         yield Turn(total, rate, weights, own, scale, not engine.was_step_applied())
 
 
+class Scored(torch.nn.Sequential):
+    def forward(self, x, labels):
+        return {"loss": loss_of(super().forward(x), labels)}
+
+
+def by_trainer(job, callbacks, stage):
+    from transformers import Trainer, TrainingArguments
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    model, losses = Scored(OrderedDict(job.model().named_children())), []
+    model.register_forward_hook(lambda _, __, output: losses.append(output["loss"].item()))
+    rows = [{"x": a, "labels": b} for x, y in job.batches() for a, b in zip(x, y, strict=True)]
+    config = settings(job, stage)
+    sizes = {
+        "per_device_train_batch_size": config["train_micro_batch_size_per_gpu"],
+        "gradient_accumulation_steps": job.micros,
+    }
+    quiet = {
+        "report_to": [],
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": False,
+        "dataloader_pin_memory": False,
+    }
+    arguments = TrainingArguments(
+        "out",
+        deepspeed=config,
+        max_grad_norm=job.clip,
+        max_steps=job.steps,
+        train_sampling_strategy="sequential",
+        **sizes,
+        **quiet,
+    )
+    trainer = Trainer(
+        model,
+        arguments,
+        train_dataset=rows,
+        optimizers=job.optimizer(model.parameters()),
+        callbacks=callbacks,
+    )
+    trainer.train()
+    unset_hf_deepspeed_config()
+    for step in range(job.steps):
+        loss = sum(losses[step * job.micros :][: job.micros]) / job.micros
+        yield Turn(loss, job.rate(step), weights_of(trainer.deepspeed) if step == job.steps - 1 else [])
+
+
+def through_the_trainers_callback():
+    from gradlens_otel.integrations.transformers import GradlensCallback
+
+    job, callback = Job(micros=2), GradlensCallback(serve=False, store=False)
+    plain, watched = (list(by_trainer(job, some, 3)) for some in ([], [callback]))
+    assert all(map(torch.equal, plain[-1].weights, watched[-1].weights))
+    assert_history(callback.monitor, job, watched)
+
+
+def through_accelerate():
+    from accelerate import Accelerator, DeepSpeedPlugin
+    from accelerate.state import AcceleratorState
+
+    from gradlens_otel.integrations.accelerate import attach
+
+    job, turns = Job(micros=2), []
+    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator(
+        deepspeed_plugin=DeepSpeedPlugin(settings(job, 2)), gradient_accumulation_steps=2
+    )
+    model = job.model()
+    model, optimizer = accelerator.prepare(model, job.optimizer(model.parameters())[0])
+    monitor = attach(accelerator, serve=False, store=False)
+    for step, (x, y) in enumerate(job.batches(dist.get_rank(), 2)):
+        optimizer.param_groups[0]["lr"], total = job.rate(step), 0
+        for inputs, targets in job.pieces(x, y):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := loss_of(model(inputs), targets))
+                optimizer.step()
+            total += loss.item() / job.micros
+        turns.append(Turn(total, job.rate(step), []))
+    assert_history(monitor, job, turns)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "destroy_process_group", lambda *_: None)
+        accelerator.end_training()
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def assert_history(monitor, job, turns):
+    history = monitor.get_history()
+    assert history["loss"] == pytest.approx([one.loss for one in turns], rel=1e-5)
+    assert history["grad_norm"] == [pytest.approx(one.gradients, rel=1e-5) for one in job.truths()]
+    assert not monitor.incidents()
+
+
 def of_another_version():
     from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
@@ -149,6 +242,9 @@ SCENARIOS = {
         "of_another_version": of_another_version,
         "deep_statistics": deep_statistics_are_unscaled_and_gather_nothing,
         "zero2_drift": partial(check_drift, at(2), lambda engine: engine.module.up.weight),
+        "zero3_fp16_by_itself": partial(check, at(3), "deepspeed", True, **FP16, micros=2),
+        "accelerate": through_accelerate,
+        "trainer": through_the_trainers_callback,
         "zero3_explodes": partial(explode, at(3), "zero3_explodes"),
     }
 }

@@ -4,6 +4,7 @@ An engine's `train(job, watch)` yields a `Turn` for each step. It calls `watch` 
 """
 
 import contextlib
+import gc
 import json
 import math
 import os
@@ -177,15 +178,18 @@ def watched(train, job, by_itself=False, **settings):
     """Gives the monitor and the turns, once those are known to be as without it. `by_itself` is as under `run`."""
     plain, expected = done(train, job, unwatched)
     monitors, settings = [], {"activations_every": 1} | settings
+
+    def start(model):
+        monitors.append(stack.enter_context(serve(model, **settings)))
+        return monitors[0]
+
     with contextlib.ExitStack() as stack:
         if by_itself:
+            gc.collect()  # earlier scenarios' models and monitors would be found
             settings |= {"port": 0, "store": False, "linger": 0}
             stack.callback(Automatic(settings, lambda loop: monitors.append(loop.monitor)).close)
             turns, count = done(train, job, lambda model: NOBODY)
         else:
-            start = lambda model: (
-                monitors.append(stack.enter_context(serve(model, **settings))) or monitors[0]
-            )
             turns, count = done(train, job, start)
         assert count == expected, "collectives"
         assert [one.loss for one in turns] == [one.loss for one in plain]

@@ -98,6 +98,26 @@ def through(model, x, y, scale, state):
     return loss.item()
 
 
+def by_its_schedule(model, job, x, y):
+    """It frees each output once that is passed on, the loss too, and calls backward in a way of its own."""
+    from megatron.core.enums import ModelType
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+
+    def forward(pieces, model):
+        inputs, targets = next(pieces)
+        output = model(inputs[:, None] if received[0] is None else received[0]).clone()
+        return output, lambda output: (loss := loss_of(output[:, 0], targets), loss.item())
+
+    received, config = [], model.config
+    model.module.set_input_tensor = lambda tensors: received.__setitem__(slice(None), tensors)
+    model.module.model_type = ModelType.encoder_or_decoder
+    config.deallocate_pipeline_outputs, config.batch_p2p_comm, config.hidden_size = True, False, 9
+    sizes = {"num_microbatches": job.micros, "seq_length": len(x) // job.micros, "micro_batch_size": 1}
+    return get_forward_backward_func()(
+        forward_step_func=forward, data_iterator=job.pieces(x, y), model=model, **sizes
+    ) or [None]
+
+
 def whole_norms(model, state, scale):
     """Of gradients that every replica has whole."""
     norms = {}
@@ -109,7 +129,7 @@ def whole_norms(model, state, scale):
     return norms
 
 
-def wrapped(job, watch, sizes, distributed=False, first=False, experts=False):
+def wrapped(job, watch, sizes, distributed=False, first=False, experts=False, scheduled=False):
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
@@ -146,10 +166,14 @@ def wrapped(job, watch, sizes, distributed=False, first=False, experts=False):
         model.zero_grad_buffer()
         optimizer.zero_grad()
         scale = optimizer.get_loss_scale().item()
-        losses = [
-            through(model, *piece, lambda loss: optimizer.scale_loss(loss / job.micros), state)
-            for piece in job.pieces(x, y)
-        ]
+        losses = (
+            by_its_schedule(model, job, x, y)
+            if scheduled
+            else [
+                through(model, *piece, lambda loss: optimizer.scale_loss(loss / job.micros), state)
+                for piece in job.pieces(x, y)
+            ]
+        )
         model.finish_grad_sync()
         own = whole_norms(inner, state, scale) if job.dtype is not torch.float32 or experts else None
         for name in ("again.weight", "again.bias") * experts:
@@ -217,6 +241,7 @@ SCENARIOS = {
         "watched_first": partial(check, partial(TENSOR, first=True), "megatron"),
         "bf16": partial(check, TENSOR, "megatron", dtype=torch.bfloat16),
         "fp16": partial(check, TENSOR, "megatron", dtype=torch.float16, steps=7),
+        "fp16_by_itself": partial(check, TENSOR, "megatron", True, dtype=torch.float16, steps=7),
         "distributed_optimizer": partial(check, partial(TENSOR, distributed=True), "megatron", frozen=True),
         "bare_and_reduced_by_hand": partial(
             check, partial(bare, sizes=SPLIT, by_hand=True), "megatron", clip=0
@@ -226,6 +251,9 @@ SCENARIOS = {
         "alone": partial(check_alone, TENSOR),
         "drift": partial(check_drift, TENSOR, lambda model: model.module.up.weight),
         "tensor_and_pipeline": partial(check, PIPELINE, "megatron", micros=2),
+        "its_schedule_by_itself": partial(
+            check, partial(PIPELINE, scheduled=True), "megatron", True, micros=2
+        ),
         "bare_pipeline": partial(check, partial(bare, sizes=STAGED), "megatron", clip=0),
         "numbers_of_blocks": blocks_keep_their_numbers_in_the_whole_model,
         "megatron_explodes": partial(explode, PIPELINE, "megatron_explodes"),

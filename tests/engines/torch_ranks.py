@@ -237,6 +237,13 @@ SCENARIOS = {
         "fsdp1_original_watched_first": partial(check, partial(flat, first=True, **ORIGINAL), "fsdp1"),
         "fsdp1_bf16": partial(check, partial(flat, **ORIGINAL), "fsdp1", dtype=torch.bfloat16),
         "fsdp1_fp16": partial(check, partial(flat, scaled=True, **ORIGINAL), "fsdp1", dtype=torch.float16),
+        "fsdp1_fp16_by_itself": partial(
+            check, partial(flat, scaled=True, **ORIGINAL), "fsdp1", True, dtype=torch.float16
+        ),
+        "pipeline_by_itself": partial(check, staged, "pipelining", True),
+        "pipeline_zero_bubble_by_itself": partial(
+            check, partial(staged, kind="ScheduleZBVZeroBubble", cuts=(2, 4, 6)), "pipelining", True
+        ),
         "fsdp1_long": partial(check_long, flat),
         "fsdp1_alone": partial(check_alone, flat),
         "fsdp1_of_another_torch": fsdp1_of_another_torch,
