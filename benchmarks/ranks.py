@@ -1,8 +1,9 @@
 """A simulated job of many ranks: its series, the exchange's cost to rank 0, and the rules' time in Prometheus.
 
-python -m benchmarks.ranks [--ranks 1024] [--hours 6]
+python -m benchmarks.ranks [--ranks 1024] [--hours 6] [--tensor 8] [--pipeline 8]
 
 Two real ranks give the series, and rank 1's are repeated for the rest. The exchange runs through a real store.
+So does that of a mesh, in which the ranks that tensor and pipeline parallelism leave over are data-parallel.
 Prometheus starts with `--hours` of history for the series that the rules look back over.
 """
 
@@ -19,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch.distributed as dist
 
+from benchmarks.mesh import simulate
 from gradlens_otel.distributed.tree import Node
 from tests.support.ranks import end, start_ranks
 from tests.support.stack import Stack
@@ -33,17 +35,17 @@ LOOKED_BACK_OVER = ("gradlens_run_state", "gradlens_heartbeat_", "gradlens_run_s
 def exchange_seconds(size, rounds=30):
     """Rank 0's CPU time for a step, with one step in each turn, which is the dearest case."""
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    nodes = [Node(dist.TCPStore("127.0.0.1", server.port), "job", 0, size, TENSORS)]
-    nodes += [Node(server, "job", index, size, TENSORS) for index in range(1, size)]
+    nodes = [Node(dist.TCPStore("127.0.0.1", server.port), "job", 0, size)]
+    nodes += [Node(server, "job", index, size) for index in range(1, size)]
     own = everyone = summed = 0.0
     for step in range(rounds):
         began = time.process_time() - time.thread_time()
         for node in reversed(nodes):
             own -= time.thread_time() * (node is nodes[0])
-            node.add((step, 0), np.ones(TENSORS), 0.0)
+            node.add((step, 0), {"gradient": np.ones(TENSORS)}, 0.0)
             totals = node.turn(0.0)
             own += time.thread_time() * (node is nodes[0])
-        summed += sum(total[0] == size for total in totals.values())
+        summed += sum(total["gradient"][0] == size for total in totals.values())
         everyone += time.process_time() - time.thread_time() - began
     assert summed == rounds
     return own / rounds, everyone / rounds
@@ -143,6 +145,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, default=1024)
     parser.add_argument("--hours", type=int, default=6)
+    parser.add_argument("--tensor", type=int, default=8)
+    parser.add_argument("--pipeline", type=int, default=8)
     parser.add_argument("--prometheus", default="prometheus-3")
     options = parser.parse_args()
     for size in sorted({min(size, options.ranks) for size in (2, 16, 128, options.ranks)}):
@@ -150,6 +154,14 @@ def main():
         print(
             f"{size} ranks: a turn costs rank 0 {1000 * own:.2f} ms, and the store's thread {1000 * store:.1f} ms"
         )
+    shape = (max(1, options.ranks // options.tensor // options.pipeline), options.tensor, options.pipeline)
+    mesh = simulate(*shape)
+    print(
+        f"A mesh of {shape}: {sum(mesh.series)} series of layers, from {sum(map(bool, mesh.series))} ranks, and norms "
+        f"within {mesh.error:.0e}. A step sends each rank {mesh.posted_bytes:,} bytes, and costs rank 0 "
+        f"{1000 * mesh.own_seconds:.1f} ms and the store's thread {1000 * mesh.store_seconds:.0f} ms",
+        flush=True,
+    )
     with tempfile.TemporaryDirectory() as directory:
         real = real_scrapes(folder := Path(directory))
         print("Series of rank 0 and of any other:", *(len(Scrape(text).samples) for text in real), flush=True)

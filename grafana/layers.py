@@ -79,7 +79,7 @@ LAYERS = Board(
                 catalog.LAYER_DEAD_UNITS,
             ),
         ],
-        "Activations (absent under torch.compile)": [
+        "Activations": [
             _magnitudes(
                 "Activation RMS",
                 "Bad: a steady rise or fall with depth or time.",

@@ -15,6 +15,7 @@ _DATA_WAIT = of.rate(catalog.PHASE_TIME, 'phase="data"')
 def _worst_ranks(query: str) -> str:
     """A line for each of a thousand ranks would show nothing."""
     return f"topk(10, max by (rank) ({query}))"
+_DRIFT = 'kind="replica_drift"'
 
 
 def _of_each_process(query: str) -> str:
@@ -51,6 +52,23 @@ RANKS = Board(
                         "s",
                     ),
                 },
+            ),
+            table(
+                "Engine",
+                "How the ranks train. Bad: plain on several ranks, where gradients need read_gradients().",
+                ("engine",),
+                {"Ranks": Column(f"count by (engine) ({of(catalog.ENGINE_INFO)})")},
+                height=4,
+                width=12,
+            ),
+            table(
+                "Replicas that differ",
+                "The ranks that see other weights on a data-parallel replica. Bad: any row.",
+                ("layer", "message"),
+                {"Ranks": Column(f"count by (layer, message) ({of(catalog.INCIDENT_INFO, _DRIFT)})")},
+                empty="None",
+                height=4,
+                width=12,
             ),
         ],
         "Time": [

@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+import re
 import ssl
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -46,16 +47,26 @@ def check_endpoint(url: str, token: str | None) -> tuple[Result, Process | None]
         status = json.loads(_get(url, "/api/v1/status", token))
         process = Process(status["run"], status["rank"], urlsplit(url).port)
         detail = f"run {process.run}, rank {process.rank}, is {status['state']} at step {status['step'] or 0}"
-        has_metrics = str(catalog.RUN_STATE).encode() in _get(url, "/metrics", token)
+        metrics = _get(url, "/metrics", token).decode(errors="replace")
     except (OSError, *_MALFORMED) as error:
         fix = "Start the run, and give the address that it prints. From another machine it needs GRADLENS_HOST=0.0.0.0."
         if isinstance(error, _Refused) and error.status == 401:
             fix = "Set GRADLENS_TOKEN or GRADLENS_TOKEN_FILE as the run has it."
         return _no_answer("endpoint", "a monitor", error, fix), None
-    if not has_metrics:
+    if str(catalog.RUN_STATE) not in metrics:
         fix = "Unset OTEL_SDK_DISABLED for the job."
         return Result("endpoint", "failed", f"{detail}, but /metrics is empty", fix), process
-    return Result("endpoint", "ok", detail), process
+    return _with_engine(detail, metrics), process
+
+
+def _with_engine(detail: str, metrics: str) -> Result:
+    if engine := re.search(rf'^{catalog.ENGINE_INFO}{{.*\bengine="(\w+)"', metrics, re.MULTILINE):
+        detail += f", under the engine {engine[1]}"
+    down = rf'^{catalog.COLLECTOR_UP}{{collector="(?:gradients|ranks)",.*\breason="(\w+)"'
+    if (reason := re.search(down, metrics, re.MULTILINE)) is None:
+        return Result("endpoint", "ok", detail)
+    fix = "The job's log says why, and docs/setups.md what each engine needs."
+    return Result("endpoint", "warning", f"{detail}, and lacks gradient figures ({reason[1]})", fix)
 
 
 def check_prometheus(url: str, process: Process | None) -> Iterator[Result]:

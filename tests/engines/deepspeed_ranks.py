@@ -95,55 +95,36 @@ class Scored(torch.nn.Sequential):
         return {"loss": loss_of(super().forward(x), labels)}
 
 
-def by_trainer(job, callbacks, stage):
+def by_trainer(job, callbacks):
+    """Gives the turns, and each step's rows as Trainer dealt them out to all ranks."""
     from transformers import Trainer, TrainingArguments
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-    model, losses = Scored(OrderedDict(job.model().named_children())), []
-    model.register_forward_hook(lambda _, __, output: losses.append(output["loss"].item()))
+    model, config, calls = Scored(OrderedDict(job.model().named_children())), settings(job, 3), []
+    model.register_forward_hook(lambda _, __, given, output: calls.append((output["loss"].item(), given["x"], given["labels"])), with_kwargs=True)
     rows = [{"x": a, "labels": b} for x, y in job.batches() for a, b in zip(x, y, strict=True)]
-    config = settings(job, stage)
-    sizes = {
-        "per_device_train_batch_size": config["train_micro_batch_size_per_gpu"],
-        "gradient_accumulation_steps": job.micros,
-    }
-    quiet = {
-        "report_to": [],
-        "save_strategy": "no",
-        "disable_tqdm": True,
-        "use_cpu": False,
-        "dataloader_pin_memory": False,
-    }
-    arguments = TrainingArguments(
-        "out",
-        deepspeed=config,
-        max_grad_norm=job.clip,
-        max_steps=job.steps,
-        train_sampling_strategy="sequential",
-        **sizes,
-        **quiet,
-    )
-    trainer = Trainer(
-        model,
-        arguments,
-        train_dataset=rows,
-        optimizers=job.optimizer(model.parameters()),
-        callbacks=callbacks,
-    )
+    sizes = {"per_device_train_batch_size": config["train_micro_batch_size_per_gpu"], "gradient_accumulation_steps": job.micros}
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
+    arguments = TrainingArguments("out", deepspeed=config, max_grad_norm=job.clip, max_steps=job.steps, **sizes, **quiet)
+    trainer = Trainer(model, arguments, train_dataset=rows, optimizers=job.optimizer(model.parameters()), callbacks=callbacks)
     trainer.train()
     unset_hf_deepspeed_config()
+    turns, batches, weights = [], [], weights_of(trainer.deepspeed)
     for step in range(job.steps):
-        loss = sum(losses[step * job.micros :][: job.micros]) / job.micros
-        yield Turn(loss, job.rate(step), weights_of(trainer.deepspeed) if step == job.steps - 1 else [])
+        micros = calls[step * job.micros :][: job.micros]
+        turns.append(Turn(sum(one[0] for one in micros) / job.micros, job.rate(step), weights))
+        _, x, y = zip(*(one for rank in jobs.everyones(micros) for one in rank), strict=True)
+        batches.append((torch.cat(x), torch.cat(y)))
+    return turns, batches
 
 
 def through_the_trainers_callback():
     from gradlens_otel.integrations.transformers import GradlensCallback
 
     job, callback = Job(micros=2), GradlensCallback(serve=False, store=False)
-    plain, watched = (list(by_trainer(job, some, 3)) for some in ([], [callback]))
+    (plain, _), (watched, batches) = by_trainer(job, []), by_trainer(job, [callback])
     assert all(map(torch.equal, plain[-1].weights, watched[-1].weights))
-    assert_history(callback.monitor, job, watched)
+    assert_history(callback.monitor, job.truths(batches), watched)
 
 
 def through_accelerate():
@@ -168,17 +149,17 @@ def through_accelerate():
                 optimizer.step()
             total += loss.item() / job.micros
         turns.append(Turn(total, job.rate(step), []))
-    assert_history(monitor, job, turns)
+    assert_history(monitor, job.truths(), turns)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist, "destroy_process_group", lambda *_: None)
         accelerator.end_training()
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def assert_history(monitor, job, turns):
+def assert_history(monitor, truths, turns):
     history = monitor.get_history()
     assert history["loss"] == pytest.approx([one.loss for one in turns], rel=1e-5)
-    assert history["grad_norm"] == [pytest.approx(one.gradients, rel=1e-5) for one in job.truths()]
+    assert history["grad_norm"] == [pytest.approx(one.gradients, rel=1e-5) for one in truths]
     assert not monitor.incidents()
 
 

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradlens_otel.checkup.services import check_endpoint
 from gradlens_otel.integrations.automatic import Automatic
 from gradlens_otel.worker.consumer import Consumer
 from tests.support.tools import wait_for
@@ -97,10 +98,10 @@ class Job:
         optimizer = torch.optim.SGD(parameters, lr=1.0, foreach=False)
         return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, self.rate)
 
-    def truths(self):
+    def truths(self, batches=None):
         model = self.model().double()
         trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
-        for step, (x, y) in enumerate(self.batches()):
+        for step, (x, y) in enumerate(batches or self.batches()):
             (loss := loss_of(model(x.double()), y)).backward()
             gradients = norms_of({name: one.grad for name, one in trained.items()})
             whole, weights = (
@@ -233,7 +234,7 @@ def check(train, engine, by_itself=False, renamed=lambda name: name, **changes):
         assert metrics.value("gradlens_loss_scale") == turns[-1].scale
         assert metrics.value("gradlens_skipped_steps_total") == sum(one.skipped for one in turns)
         assert turns[-1].scale is None or turns[0].skipped, "no step was skipped"
-        assert metrics.by("engine", "gradlens_engine_info") == {engine: 1}
+        assert check_endpoint(monitor.url, None)[0][1:3] == ("ok", f"{where(monitor, job)}, under the engine {engine}")
         assert not any(metrics.by("component", "gradlens_errors_total").values())
         assert [one.message for one in monitor.incidents() if one.severity != "info"] == []
 
@@ -249,6 +250,10 @@ def check(train, engine, by_itself=False, renamed=lambda name: name, **changes):
         assert exported("update_ratio") == close(named(truths[-1].ratios), 1e-2 if exact else 0.5)
         ends = ["head"] + ["first"] * (engine not in ("dtensor", "fsdp2"))  # a DTensor's are not measured
         assert set(map(renamed, ends)) <= exported("activation_rms").keys()
+
+
+def where(monitor, job):
+    return f"run {monitor._session.identity.run}, rank {dist.get_rank()}, is running at step {job.steps}"
 
 
 def check_long(train, **changes):
@@ -274,6 +279,7 @@ def check_absent(train, reason, collector="gradients", enabled=True, **changes):
             metrics = scrape(monitor.url)
             assert metrics.by("reason", "gradlens_collector_up", collector=collector) == {reason: 0}
             assert not metrics.find("gradlens_layer_gradient_norm") + metrics.find("gradlens_gradient_norm")
+            assert check_endpoint(monitor.url, None)[0].detail.endswith(f"lacks gradient figures ({reason})")
             assert collector != "ranks" or not metrics.find("gradlens_layer_weight_norm")
 
 

@@ -18,6 +18,7 @@ ALERTS = {  # the dashboard that each links to, and its summary
     "GradlensOverfitting": ("run", "The held-out loss rises while the training loss falls."),
     "GradlensObjectiveDecline": ("run", "The objective has lost much of what it had gained."),
     "GradlensLimitCrossed": ("run", "A metric is past a limit that was set for it."),
+    "GradlensReplicaDrift": ("ranks", "Data-parallel replicas hold different weights."),
     "GradlensSlowdown": ("ranks", "Steps have become slower and stayed so."),
     "GradlensMemoryGrowth": ("ranks", "Memory use keeps growing."),
     "GradlensRunDied": ("run", "A run ended without finishing and has not restarted."),
