@@ -18,7 +18,8 @@ test: $(VENV)/.test
 test-all: setup tools engines
 	$(PYTEST) $(PYTEST_ARGS)
 
-test-slow: setup tools engines
+test-slow: setup engines
+	$(BIN)/python scripts/fetch_tools.py --slow
 	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
 
 lint: setup

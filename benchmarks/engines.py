@@ -3,7 +3,8 @@
 python -m benchmarks.engines [--steps 300] [zero3] [fsdp1]
 
 Each rank trains three copies in shuffled turns: a watched one, a bare one, and a second bare one that shows the noise.
-Times are CPU times of rank 0, over all steps after the first 20, sampled ones included. `make engines` installs DeepSpeed.
+Times are CPU times of rank 0, over all steps after the first 20, sampled ones included.
+`make engines` installs DeepSpeed.
 """
 
 import argparse
@@ -105,7 +106,8 @@ def main():
         }
         print(
             f"{engine}: a step takes {1000 * seconds['bare'] / options.steps:.0f} ms. The training thread gets "
-            f"{added['watched']:+.1f}%, and the monitor's threads {added['background']:.1f}%. Noise: {added['noise']:+.1f}%"
+            f"{added['watched']:+.1f}%, and the monitor's threads {added['background']:.1f}%. "
+            f"Noise: {added['noise']:+.1f}%"
         )
 
 

@@ -21,7 +21,14 @@ from gradlens_otel.worker.interpreter import Interpreter
 from gradlens_otel.worker.series.layers import LayerFigures
 from gradlens_otel.worker.sums import Sums
 
-PARTS = ("norm1", "qkv", "out", "norm2", "up", "down")  # of a block; all ranks of a stage hold its norm layers
+PARTS = (
+    "norm1",
+    "qkv",
+    "out",
+    "norm2",
+    "up",
+    "down",
+)  # of a block; all ranks of a stage hold its norm layers
 
 
 class Outcome(NamedTuple):
@@ -39,7 +46,9 @@ class Rank:
         size = data * tensor * pipeline
         stage, place = divmod(number, data * tensor)
         layers = tuple(f"blocks.{stage * blocks + block}.{part}" for block in range(blocks) for part in PARTS)
-        self.names = LayerNames(tuple(f"{one}.weight" for one in layers), layers, np.arange(len(layers)), layers)
+        self.names = LayerNames(
+            tuple(f"{one}.weight" for one in layers), layers, np.arange(len(layers)), layers
+        )
         shares = np.array([1 / data / (tensor if "norm" in one else 1) for one in layers])
         own = Stage(tuple(range(place, size, data * tensor)), stage, stage == pipeline - 1)
         self.sharding = Sharding(None, range(size), shares, stage=own)
@@ -89,4 +98,6 @@ def simulate(data, tensor, pipeline, blocks=10, rounds=10):
     norms, series = zip(*(rank.figures() for rank in ranks), strict=True)
     true = math.sqrt(pipeline * blocks * (2 + 4 * tensor))
     posted = sum(values.nbytes for values in total.values())
-    return Outcome(list(series), max(abs(norm / true - 1) for norm in norms), own / rounds, store / rounds, posted)
+    return Outcome(
+        list(series), max(abs(norm / true - 1) for norm in norms), own / rounds, store / rounds, posted
+    )

@@ -15,6 +15,8 @@ _DATA_WAIT = of.rate(catalog.PHASE_TIME, 'phase="data"')
 def _worst_ranks(query: str) -> str:
     """A line for each of a thousand ranks would show nothing."""
     return f"topk(10, max by (rank) ({query}))"
+
+
 _DRIFT = 'kind="replica_drift"'
 
 

@@ -96,17 +96,34 @@ class Scored(torch.nn.Sequential):
 
 
 def by_trainer(job, callbacks):
-    """Gives the turns, and each step's rows as Trainer dealt them out to all ranks."""
-    from transformers import Trainer, TrainingArguments
+    """Gives the turns, and the truth for the rows that Trainer dealt out to all ranks."""
+    from transformers import Trainer, TrainerCallback, TrainingArguments
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     model, config, calls = Scored(OrderedDict(job.model().named_children())), settings(job, 3), []
-    model.register_forward_hook(lambda _, __, given, output: calls.append((output["loss"].item(), given["x"], given["labels"])), with_kwargs=True)
+    model.register_forward_hook(
+        lambda _, __, given, output: calls.append((output["loss"].item(), given["x"], given["labels"])),
+        with_kwargs=True,
+    )
     rows = [{"x": a, "labels": b} for x, y in job.batches() for a, b in zip(x, y, strict=True)]
-    sizes = {"per_device_train_batch_size": config["train_micro_batch_size_per_gpu"], "gradient_accumulation_steps": job.micros}
+    sizes = {
+        "per_device_train_batch_size": config["train_micro_batch_size_per_gpu"],
+        "gradient_accumulation_steps": job.micros,
+    }
     quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
-    arguments = TrainingArguments("out", deepspeed=config, max_grad_norm=job.clip, max_steps=job.steps, **sizes, **quiet)
-    trainer = Trainer(model, arguments, train_dataset=rows, optimizers=job.optimizer(model.parameters()), callbacks=callbacks)
+    arguments = TrainingArguments(
+        "out", deepspeed=config, max_grad_norm=job.clip, max_steps=job.steps, **sizes, **quiet
+    )
+    trainer = Trainer(
+        model,
+        arguments,
+        train_dataset=rows,
+        optimizers=job.optimizer(model.parameters()),
+        callbacks=callbacks,
+    )
+    starts, noting = [], TrainerCallback()
+    noting.on_step_begin = lambda *_, **__: starts.append(weights_of(trainer.deepspeed))
+    trainer.add_callback(noting)
     trainer.train()
     unset_hf_deepspeed_config()
     turns, batches, weights = [], [], weights_of(trainer.deepspeed)
@@ -115,16 +132,16 @@ def by_trainer(job, callbacks):
         turns.append(Turn(sum(one[0] for one in micros) / job.micros, job.rate(step), weights))
         _, x, y = zip(*(one for rank in jobs.everyones(micros) for one in rank), strict=True)
         batches.append((torch.cat(x), torch.cat(y)))
-    return turns, batches
+    return turns, job.truths(batches, starts)
 
 
 def through_the_trainers_callback():
     from gradlens_otel.integrations.transformers import GradlensCallback
 
     job, callback = Job(micros=2), GradlensCallback(serve=False, store=False)
-    (plain, _), (watched, batches) = by_trainer(job, []), by_trainer(job, [callback])
+    (plain, _), (watched, truths) = by_trainer(job, []), by_trainer(job, [callback])
     assert all(map(torch.equal, plain[-1].weights, watched[-1].weights))
-    assert_history(callback.monitor, job.truths(batches), watched)
+    assert_history(callback.monitor, truths, watched)
 
 
 def through_accelerate():

@@ -98,10 +98,13 @@ class Job:
         optimizer = torch.optim.SGD(parameters, lr=1.0, foreach=False)
         return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, self.rate)
 
-    def truths(self, batches=None):
+    def truths(self, batches=None, starts=None):
+        """`starts` are the weights before each step, for a framework that updates them in its own way."""
         model = self.model().double()
         trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
         for step, (x, y) in enumerate(batches or self.batches()):
+            for one, start in zip(model.parameters(), starts[step] if starts else (), strict=False):
+                one.data.copy_(start)
             (loss := loss_of(model(x.double()), y)).backward()
             gradients = norms_of({name: one.grad for name, one in trained.items()})
             whole, weights = (
@@ -234,7 +237,10 @@ def check(train, engine, by_itself=False, renamed=lambda name: name, **changes):
         assert metrics.value("gradlens_loss_scale") == turns[-1].scale
         assert metrics.value("gradlens_skipped_steps_total") == sum(one.skipped for one in turns)
         assert turns[-1].scale is None or turns[0].skipped, "no step was skipped"
-        assert check_endpoint(monitor.url, None)[0][1:3] == ("ok", f"{where(monitor, job)}, under the engine {engine}")
+        assert check_endpoint(monitor.url, None)[0][1:3] == (
+            "ok",
+            f"{where(monitor, job)}, under the engine {engine}",
+        )
         assert not any(metrics.by("component", "gradlens_errors_total").values())
         assert [one.message for one in monitor.incidents() if one.severity != "info"] == []
 
