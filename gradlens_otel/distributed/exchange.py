@@ -79,9 +79,9 @@ class Exchange:
         except RuntimeError:
             pass  # the store has ended with its rank, and our keys with it
 
-    def _join(self) -> Node:
+    def _join(self) -> Node | None:
         self._store: Any = connect()
-        return Node(self._store, *self._place)
+        return None if self._store is None else Node(self._store, *self._place)
 
     def _turn(self, node: Node) -> None:
         now = time.monotonic()

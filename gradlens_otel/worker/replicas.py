@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradlens_otel.collectors.hooks.internals import has_peers
 from gradlens_otel.collectors.signals.fingerprints import Fingerprint
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.distributed.exchange import Exchange, Ticket
@@ -43,7 +44,7 @@ class Comparisons:
     def follow(self, step: Step) -> None:
         """Send this step's fingerprint, if it has one, and give the step an answer that has come."""
         for pending in step.sampled:
-            if isinstance(pending, Fingerprint):
+            if isinstance(pending, Fingerprint) and has_peers():  # a short job may have left its group by now
                 self._health.guard("replicas", background=True)(self._ask, step, pending)
         if self._asked:
             self._health.guard("replicas", background=True)(self._answer, step)

@@ -1,5 +1,6 @@
 """DeepSpeed, which is imported only on the ranks."""
 
+import math
 from collections import OrderedDict
 from functools import partial
 
@@ -19,6 +20,7 @@ from tests.engines.job import (
     explode,
     loss_of,
 )
+from tests.support.training import watch
 
 HALVES = {
     torch.float16: {
@@ -174,6 +176,7 @@ def through_accelerate():
 
 
 def assert_history(monitor, truths, turns):
+    jobs.summed(monitor)
     history = monitor.get_history()
     assert history["loss"] == pytest.approx([one.loss for one in turns], rel=1e-5)
     assert history["grad_norm"] == [pytest.approx(one.gradients, rel=1e-5) for one in truths]
@@ -202,6 +205,36 @@ def deep_statistics_are_unscaled_and_gather_nothing():
             found.append(monitor.get_stats()["statistics"])
     assert found[0]["output_gradient.std"] == pytest.approx(found[1]["output_gradient.std"], rel=0.2)
     assert not [name for name in found[0] if name.startswith("gradient.") and "up" in found[0][name]]
+
+
+def experts_count_once():
+    import deepspeed
+    from deepspeed.moe.layer import MoE
+    from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as grouped
+
+    job = Job()
+    model = job.model()
+    model.mix = MoE(10, model.mix, num_experts=2, ep_size=2, min_capacity=0, capacity_factor=2, use_rts=False)
+    model.again.register_forward_pre_hook(lambda _, inputs: inputs[0][0])
+    optimizer, _ = job.optimizer(grouped({"params": list(model.parameters()), "name": "all"}))
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings(job, 2))
+    with watch(engine) as monitor:
+        for x, y in job.batches(dist.get_rank(), 2):
+            engine.backward(loss_of(engine(x), y))
+            own = jobs.norms_of(
+                {name: deepspeed.utils.safe_get_full_grad(one) for name, one in model.named_parameters()}
+            )
+            engine.step()
+            monitor.log(1.0)
+        first, second = jobs.everyones(own)
+        true = {
+            name: math.hypot(norm, second[name]) if "experts" in name else norm
+            for name, norm in first.items()
+        }
+        assert first != second
+        jobs.summed(monitor)
+        assert monitor.get_stats()["grad_norm"] == pytest.approx(true, rel=1e-5)
+        dist.barrier()
 
 
 def at(stage, **options):
@@ -234,6 +267,8 @@ SCENARIOS = {
             check, at(2, zero={"round_robin_gradients": True, "contiguous_gradients": False}), "deepspeed"
         ),
         "zero0_fp16": partial(check_absent, at(0), "engine_feature", dtype=torch.float16),
+        "zero1_on_a_device": partial(jobs.check_on_a_device, at(1)),
+        "zero3_offload_on_a_device": partial(jobs.check_on_a_device, at(3, zero=OFFLOAD)),
         "zero1_long": partial(check_long, at(1)),
         "zero3_long": partial(check_long, at(3)),
         "zero2_alone": partial(check_alone, at(2)),
@@ -241,6 +276,7 @@ SCENARIOS = {
         "deep_statistics": deep_statistics_are_unscaled_and_gather_nothing,
         "zero2_drift": partial(check_drift, at(2), lambda engine: engine.module.up.weight),
         "zero3_fp16_by_itself": partial(check, at(3), "deepspeed", True, **FP16, micros=2),
+        "experts": experts_count_once,
         "accelerate": through_accelerate,
         "trainer": through_the_trainers_callback,
         "zero3_explodes": partial(explode, at(3), "zero3_explodes"),

@@ -22,9 +22,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradlens_otel import open_run
 from gradlens_otel.checkup.services import check_endpoint
+from gradlens_otel.collectors.hooks import patches
 from gradlens_otel.integrations.automatic import Automatic
+from gradlens_otel.worker import shards
 from gradlens_otel.worker.consumer import Consumer
+from tests.support.device import fake_device
 from tests.support.tools import wait_for
 from tests.support.training import serve, watch
 from tests.support.web import scrape
@@ -177,6 +181,14 @@ def done(train, job, watching):
     return list(train(job, watching)), collectives() - before
 
 
+def summed(monitor):
+    """A getter waits two seconds for the other ranks, which is too little on a crowded machine."""
+    worker = monitor._session.worker
+    wait_for(
+        lambda: worker._shards.hurry() or worker._wake() or not (len(worker.inbox) or len(worker._shards))
+    )
+
+
 @contextlib.contextmanager
 def watched(train, job, by_itself=False, **settings):
     """Gives the monitor and the turns, once those are known to be as without it. `by_itself` is as under `run`."""
@@ -198,6 +210,8 @@ def watched(train, job, by_itself=False, **settings):
         assert count == expected, "collectives"
         assert [one.loss for one in turns] == [one.loss for one in plain]
         assert all(map(torch.equal, turns[-1].weights, plain[-1].weights))
+        if all(everyones(settings.get("enabled", True))):
+            summed(monitors[0])
         yield monitors[0], turns
         dist.barrier()
 
@@ -264,7 +278,7 @@ def where(monitor, job):
 
 def check_long(train, **changes):
     """Long enough for the detectors, the checks of the set-up and the default sampling to have their say."""
-    with watched(train, job := Job(steps=66, **changes), activations_every=None) as (monitor, _):
+    with watched(train, job := Job(steps=66, **changes), activations_every=None, store=True) as (monitor, _):
         assert [one.message for one in monitor.incidents() if one.severity != "info"] == []
         metrics, truth = scrape(monitor.url), list(job.truths())[64]
         assert not any(metrics.by("component", "gradlens_errors_total").values())
@@ -276,16 +290,34 @@ def check_long(train, **changes):
         assert dead["mix"] == dead["head"] == 0
         if dist.get_rank() == 0:
             assert metrics.by("layer", "gradlens_layer_weight_norm") == pytest.approx(truth.weights, rel=1e-4)
+    if dist.get_rank() == 0:
+        assert list(open_run(monitor.directory).layers().layers) == list(truth.weights)
+
+
+def check_on_a_device(train, **changes):
+    """The accelerator's code path, on a fake one."""
+    with pytest.MonkeyPatch.context() as patch:
+        device = fake_device(patch)
+        device.allocated = 4096
+        with watched(train, job := Job(**changes)) as (monitor, _):
+            assert monitor.get_stats()["grad_norm"] == pytest.approx(
+                list(job.truths())[-1].gradients, rel=1e-5
+            )
+            memory = wait_for(lambda: scrape(monitor.url).by("device", "gradlens_gpu_memory_allocated_bytes"))
+            assert not any(scrape(monitor.url).by("component", "gradlens_errors_total").values())
+    assert memory == {"0": 4096}
+    assert not {*device.waits, *device.faults} - {"tolist"}  # of a mesh's ranks, which are on the host
 
 
 def check_absent(train, reason, collector="gradients", enabled=True, **changes):
-    with watched(train, Job(**changes), enabled=enabled) as (monitor, _):
+    with watched(train, Job(**changes), enabled=enabled) as (monitor, turns):
         if enabled:
             assert monitor.get_stats()["global_grad_norm"] is None
             metrics = scrape(monitor.url)
             assert metrics.by("reason", "gradlens_collector_up", collector=collector) == {reason: 0}
             assert not metrics.find("gradlens_layer_gradient_norm") + metrics.find("gradlens_gradient_norm")
             assert check_endpoint(monitor.url, None)[0].detail.endswith(f"lacks gradient figures ({reason})")
+            assert set(metrics.by("group", "gradlens_learning_rate").values()) == {turns[-1].rate}
             assert collector != "ranks" or not metrics.find("gradlens_layer_weight_norm")
 
 
@@ -333,6 +365,7 @@ def explode(train, name):
         )
     )
     _OPEN.append(monitors[0])
+    summed(monitors[0])
     assert [(one.kind, one.layer) for one in monitors[0].incidents() if one.severity == "critical"] == [
         ("exploding_gradients", "head")
     ]
@@ -347,7 +380,7 @@ def main(scenarios, join=None):
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
     if join is not None:
         join()
-    results = {}
+    results, shards.PATIENCE = {}, 20.0
     for name in sys.argv[1:]:
         began = time.monotonic()
         try:
@@ -363,5 +396,7 @@ def main(scenarios, join=None):
         wait_for(Path("paged").exists, 90)
     for monitor in _OPEN:
         monitor.close()
+    gc.collect()
+    assert not list(patches._functions), "an engine's method is still wrapped"
     dist.barrier()
     dist.destroy_process_group()

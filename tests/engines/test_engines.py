@@ -14,15 +14,24 @@ from tests.support.stack import Stack
 from tests.support.tools import missing, wait_for
 
 MODULES = {"torch": torch_ranks, "deepspeed": deepspeed_ranks, "megatron": megatron_ranks}
-SLOW = re.compile(
-    r"torch-4|_long|^megatron.*(drift|experts|numbers|alone|bare_and)|fsdp1_(drift|alone|no_shard$|shard_grad_op$)"
-    r"|zero._(offload_fp16|bf16$|drift|alone)|zero[23]_bf16_summed|zero3_offloaded|deep_statistics|zero2_fp16"
-)
+# What CI has time for. The rest is for `make test-slow`.
+QUICK = {
+    ("torch", 2): """
+        fsdp1_full_shard fsdp1_shard_grad_op_original fsdp1_no_shard fsdp1_nested_tied_accumulating fsdp1_partly_frozen
+        fsdp1_original_watched_first fsdp1_fp16_by_itself fsdp1_of_another_torch fsdp1_on_a_device fsdp1_explodes
+        pipeline_1f1b_watched_first pipeline_interleaved pipeline_zero_bubble_by_itself pipeline_with_the_same_names
+        pipeline_alone pipeline_explodes partial_sums partial_sums_above_the_cap fsdp2 ddp_drift""",
+    ("deepspeed", 2): """
+        zero1 zero1_fp16_watched_first zero1_bf16_summed_in_fp32 zero2_offload zero2_round_robin zero3
+        zero3_fp16_by_itself of_another_version accelerate trainer""",
+    ("megatron", 4): "watched_first fp16_by_itself distributed_optimizer its_schedule_by_itself",
+}
 
 
 def scenarios(module, count, slow):
-    names = MODULES[module].SCENARIOS[count]
-    return [name for name in names if bool(SLOW.search(f"{module}-{count}-{name}")) == slow]
+    names, quick = MODULES[module].SCENARIOS[count], QUICK.get((module, count), "").split()
+    assert set(quick) <= names.keys()
+    return [name for name in names if (name not in quick) == slow]
 
 
 CASES = [
@@ -75,4 +84,4 @@ def test_scenario(launch, which, name):
     if name in pages:
         critical = [one for one in pages[name] if one["labels"]["severity"] == "critical"]
         assert {one["labels"]["alertname"] for one in critical} == {"GradlensExplodingGradients"}
-        assert all("in layer head." in one["annotations"]["description"] for one in critical)
+        assert all(re.search("in layer head[,.]", one["annotations"]["description"]) for one in critical)

@@ -244,6 +244,9 @@ SCENARIOS = {
         "pipeline_zero_bubble_by_itself": partial(
             check, partial(staged, kind="ScheduleZBVZeroBubble", cuts=(2, 4, 6)), "pipelining", True
         ),
+        "fsdp1_on_a_device": partial(jobs.check_on_a_device, flat),
+        "pipeline_on_a_device": partial(jobs.check_on_a_device, staged),
+        "partial_sums_on_a_device": partial(jobs.check_on_a_device, TENSOR),
         "fsdp1_long": partial(check_long, flat),
         "fsdp1_alone": partial(check_alone, flat),
         "fsdp1_of_another_torch": fsdp1_of_another_torch,

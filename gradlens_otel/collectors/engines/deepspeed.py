@@ -38,10 +38,9 @@ class DeepSpeed(Stepping):
 
     def attach(self, on_ready: Callable[[list[int]], object]) -> Unavailable | None:
         self._hooks.detach()
-        self._engine = self._found[-1]
+        self._engine, self._layout.trained_by_engine = self._found[-1], True
         try:
-            if (what := self._unreadable()) is not None:
-                return Unavailable("engine_feature", f"they cannot be read under DeepSpeed with {what}")
+            self._feature = self._unreadable()
             self._follow([self._kind], "_take_model_step", on_ready)
         except CHANGED as error:
             return self._changed(error)
@@ -50,6 +49,8 @@ class DeepSpeed(Stepping):
     def gradients(self, by_hand: bool) -> LocalGradients | Unavailable | None:
         if by_hand or current_backward() != -1:
             return None
+        if self._feature is not None:
+            return Unavailable("engine_feature", f"they cannot be read under DeepSpeed with {self._feature}")
         try:
             if self._sharding is None:
                 self._sharding = self._work_out()

@@ -60,6 +60,7 @@ class GradientFollower:
         self._reader = GradientReader(around.copier, Clearing(around.copier, self.guard))
         self._shared = SharedClipRead(around.copier, around.scaler)
         self._pending: Reading | None = None
+        self._looked_again = False  # for an engine that was set up after watch()
         self._refused: Unavailable | None = None  # by an engine, for which read_gradients() is no remedy
         self._passes = 0  # since the model was scanned
         self._steps_unread = 0  # of an optimizer, since the last pass
@@ -150,10 +151,11 @@ class GradientFollower:
 
     def _before_first_backward(self) -> None:
         """Wrapping or loading a model after `watch` may have replaced the parameters that were hooked."""
-        changed = (
-            not self.has_read and not self.engine.patching and (has_peers() or not self.layout.is_current())
-        )
-        if changed and not self._passes and Layout(self.layout.roots).is_hookable():
+        if self.has_read or self.engine.patching:
+            return
+        changed = (has_peers() and not self._looked_again) or not self.layout.is_current()
+        if changed and Layout(self.layout.roots).is_hookable():
+            self._looked_again = True
             self.guard(self._follow_model)
 
     def _on_ready(self, fired: list[int], by_hand: bool = False) -> None:
