@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradlens_otel.collectors.hooks.patches import Patches
-from gradlens_otel.collectors.model.scaler import instances
 from gradlens_otel.guard import Guard
+from gradlens_otel.heap import instances
 from gradlens_otel.integrations.sums import added, one_value
 
 Call = Callable[..., Any]

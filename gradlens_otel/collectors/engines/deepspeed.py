@@ -13,7 +13,7 @@ from gradlens_otel.collectors.engines.base import WHOLE, LocalGradients, Replica
 from gradlens_otel.collectors.engines.plain import CHANGED
 from gradlens_otel.collectors.engines.stepping import Stepping
 from gradlens_otel.collectors.hooks.internals import current_backward, ranks_of, world_size
-from gradlens_otel.collectors.model.scaler import instances
+from gradlens_otel.heap import instances
 
 _STAGES_1_2, _STAGE_3, _BF16 = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
 _STAGE_0 = ("FP16_Optimizer", "FP16_UnfusedOptimizer")  # like a bare optimizer, these leave `.grad` whole

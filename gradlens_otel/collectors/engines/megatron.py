@@ -19,7 +19,7 @@ from gradlens_otel.collectors.engines.ddp import reduced_by, wrappers_of
 from gradlens_otel.collectors.engines.plain import CHANGED, UNKNOWN, gradient_of
 from gradlens_otel.collectors.engines.stepping import Stepping
 from gradlens_otel.collectors.hooks.internals import current_backward, has_peers, ranks_of, world_size
-from gradlens_otel.collectors.model.scaler import instances
+from gradlens_otel.heap import instances
 
 _STEPPERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
 

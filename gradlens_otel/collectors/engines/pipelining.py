@@ -10,7 +10,7 @@ from gradlens_otel.collectors.engines.base import LocalGradients, Sharding, Stag
 from gradlens_otel.collectors.engines.dtensor import DTensors
 from gradlens_otel.collectors.engines.plain import CHANGED
 from gradlens_otel.collectors.hooks.internals import current_backward, ranks_of, world_size
-from gradlens_otel.collectors.model.scaler import instances
+from gradlens_otel.heap import instances
 
 _STAGE = "torch.distributed.pipelining.stage"
 SCHEDULES = ("PipelineScheduleSingle", "PipelineScheduleMulti")

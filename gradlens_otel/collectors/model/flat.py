@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.model.scaler import instances
+from gradlens_otel.heap import instances
 
 
 class Unit(NamedTuple):
