@@ -76,6 +76,22 @@ class ParameterNorms(NamedTuple):
     first_bad: str | None  # the first that backward reached, of those whose gradient is not finite
 
 
+class Replication(NamedTuple):
+    """How the weights of data-parallel replicas compared, a few steps ago."""
+
+    step: int
+    ranks: tuple[int, ...]
+    layers: tuple[str, ...]  # that differ
+    odd_rank: int | None  # if one alone differs from all the others
+
+
+class Pipelined(NamedTuple):
+    """Of a rank that holds some stages of a pipeline."""
+
+    measured: tuple[str, ...]  # the layers of all stages
+    leads: bool  # it speaks for its stages
+
+
 class Setup(NamedTuple):
     """How the loop stood at an optimizer's step. It is looked at early in a run, and when the model is in eval()."""
 
@@ -128,6 +144,9 @@ class Sample:
     relu_zeros: dict[str, float] | None = None  # of nn.ReLU's outputs, as gradlens reports them
     flops: FlopCount | None = None
     blames: Sequence[dict[str, Any]] = ()
+    agreed: bool = False  # the weights' figures are sums over ranks, which keep a schedule of their own
+    replication: Replication | None = None
+    pipelined: Pipelined | None = None
 
     # Of a live run only.
     wall_time: float | None = None  # of the call of log(); None for a sample from between two

@@ -153,6 +153,13 @@ _DECLARED = (
         own_past=True,
     ),
     IncidentKind(
+        "replica_drift",
+        "GradlensReplicaDrift",
+        "Data-parallel replicas hold different weights.",
+        dashboard="ranks",
+        own_past=True,
+    ),
+    IncidentKind(
         "slowdown",
         "GradlensSlowdown",
         "Steps have become slower and stayed so.",

@@ -20,6 +20,7 @@ from gradlens_otel.detectors.kinds.not_learning import NotLearning
 from gradlens_otel.detectors.kinds.objective import ObjectiveDecline, Overfitting
 from gradlens_otel.detectors.kinds.oscillating import Oscillating
 from gradlens_otel.detectors.kinds.plateau import Plateau
+from gradlens_otel.detectors.kinds.replica_drift import ReplicaDrift
 from gradlens_otel.detectors.kinds.setup_mistake import SetupMistake
 from gradlens_otel.detectors.kinds.slowdown import Slowdown
 from gradlens_otel.detectors.kinds.spike import Spike
@@ -34,6 +35,7 @@ DETECTORS: dict[Kind, type[Any]] = {
     "exploding_gradients": Exploding,
     "loss_divergence": Divergence,
     "nonfinite": NonFinite,
+    "replica_drift": ReplicaDrift,
     "setup_mistake": SetupMistake,
     "dead_units": DeadUnits,
     "vanishing_gradients": Vanishing,

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from gradlens_otel.collectors.hooks.patches import Patches
 from gradlens_otel.guard import Health
 from gradlens_otel.integrations import trainers
 from gradlens_otel.integrations.batches import counted
 from gradlens_otel.integrations.metrics import Metrics
-from gradlens_otel.integrations.patches import Patches
 from gradlens_otel.integrations.sums import added
 from gradlens_otel.monitor import Monitor
 

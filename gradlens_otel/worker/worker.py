@@ -142,6 +142,7 @@ class Worker:
             state = self._judging.state
             series |= total_series(self._totals, self.inbox.totals)
         self._send(with_changes=False)
+        series[catalog.ENGINE_INFO] = {(self._loop().engine,): 1}
         series |= status.run_series(
             self._identity, self._judging.judge.training, state, self._started, self._heartbeat
         )
@@ -214,6 +215,8 @@ class Worker:
         items: list[Item] = []
         for step in self.inbox.take():
             gradient = self._guard(assemble, step.gradient) if type(step) is Step else None
+            if type(step) is Step and self._identity.world_size > 1:
+                self._shards.comparisons.follow(step)
             if len(self._shards) or (gradient is not None and gradient.reading.sharding.ranks):
                 self._shards.put(step, gradient)
             else:

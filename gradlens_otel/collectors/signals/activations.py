@@ -61,7 +61,7 @@ class Activations(Signal):
     name = "activations"
 
     def __init__(self, around: Surroundings) -> None:
-        self._copier = around.copier
+        self._copier, self._hook = around.copier, around.hook
         self.discard()
 
     def start(self, round: Round, events: Events) -> None:
@@ -82,6 +82,9 @@ class Activations(Signal):
                 self._add("nonzero_input", layer, fed, _nonzero(fed))
             else:
                 self._add("raw_input", layer, fed, *extremes(fed))
+        self._observe_output(layer, module, outputs)
+
+    def _observe_output(self, layer: str, module: nn.Module, outputs: Any) -> None:
         if (output := measurable(outputs)) is None:
             return
         if isinstance(module, nn.ReLU):
@@ -92,9 +95,12 @@ class Activations(Signal):
             self._add(
                 "saturated", layer, output, count(lambda x: (x - 0.5).abs_().mul_(2) > _SATURATED, output)
             )
-        elif module._parameters:
-            self._add("extreme", layer, output, *extremes(output))
-            self._add("norm", layer, output, _norm(output))
+        elif module._parameters or id(module) in self._hook.layout.flat.by_module:
+            self._add_output(layer, output)
+
+    def _add_output(self, layer: str, output: Tensor) -> None:
+        self._add("extreme", layer, output, *extremes(output))
+        self._add("norm", layer, output, _norm(output))
 
     def _add(self, what: str, layer: str, tensor: Tensor, *scalars: Tensor) -> None:
         self._scalars += scalars
