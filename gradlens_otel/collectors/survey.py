@@ -112,13 +112,12 @@ class Survey:
             return
         trained = {id(one) for one in layout.originals(_parameters(optimizer)) if one.requires_grad}
         modules = [module for _, module in layout.modules.values()]
-        owners = (one for one in modules if not trained.isdisjoint(map(id, one._parameters.values())))
-        first, in_eval = next(owners, None), False
-        if first is not None:
-            self.module = first
-            in_eval = not any(one.training for one in chain([first], owners)) and any(
-                map(_minds_mode, modules)
-            )
+        # Lists, since Python swallows an interrupt that comes while it closes a generator.
+        owners = [one for one in modules if not trained.isdisjoint(map(id, one._parameters.values()))]
+        in_eval = False
+        if owners:
+            self.module = owners[0]
+            in_eval = True not in [one.training for one in owners] and any(map(_minds_mode, modules))
         before = self._modes or (False, False, None)
         location = location_in(stack_of(self._hook.thread)) if in_eval or before[2] is None else before[2]
         self._modes = (in_eval or before[0], bool(trained) or before[1], location)

@@ -32,7 +32,7 @@ class Cause(NamedTuple):
 
 @dataclass(slots=True)
 class Finding:
-    """Trouble that a detector sees. It returns the same object at every step for as long as that lasts."""
+    """Trouble that a detector sees. The incident lasts while it returns the same object, or an equal one."""
 
     severity: Severity
     step: int  # the onset

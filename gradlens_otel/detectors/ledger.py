@@ -37,7 +37,7 @@ class Ledger:
         for kind, (finding, _) in list(self.open.items()):
             if kind == self.leader and blown_up:
                 continue
-            if findings.get(kind) is not finding:
+            if (now := findings.get(kind)) is not finding and now != finding:
                 changed.append(self._resolve(kind, step))
         for kind, finding in findings.items():
             if kind in self.open:

@@ -39,7 +39,9 @@ def verdict_of(
     unresolved = [one for one in serious if one.resolved_step is None]
     worst = max(unresolved, key=lambda one: SEVERITIES.index(one.severity), default=None)
     if (ending := _bad_ending(ranks)) is not None:
-        detail = ending.detail + way_back(own.checkpoints, math.inf, None, paths)
+        detail = ending.detail
+        if not any(one.kind == "crash_loop" for one in unresolved):  # where a restart is what keeps failing
+            detail += way_back(own.checkpoints, math.inf, None, paths)
         if worst is None:
             return replace(ending, detail=detail)
         return replace(

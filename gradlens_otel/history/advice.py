@@ -39,7 +39,10 @@ def written(incident: Incident, facts: Facts, checkpoints: Sequence[Checkpoint])
     full = redacted = facts["summary"]
     if location := facts.get("location"):
         full = f"{full.removesuffix('.')}, at {location}."
-    if incident.kind != "slowdown":
+    if safe is not None and "best_step" in facts:  # later ones are sound too, and only less good
+        full += f" Best checkpoint: step {safe.step:,} ({safe.path})."
+        redacted += f" Best checkpoint: step {safe.step:,}."
+    elif incident.kind != "slowdown":
         full += way_back(checkpoints, last, incident.detected_step, paths=True)
         redacted += way_back(checkpoints, last, incident.detected_step, paths=False)
     step, path = (safe.step, safe.path) if safe else (None, None)

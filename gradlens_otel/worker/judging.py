@@ -205,9 +205,8 @@ class Judging(Consumer):
                 self.note(judge.tick(now := time.monotonic(), Activity(TRAIN, False, now)))
             judge.end()
             if unseen := judge.purpose.unseen():
-                message = (
-                    f"no metric called {unseen[0]!r} was logged, so objective or limits judged nothing by it."
-                )
+                names = " or ".join(map(repr, unseen))
+                message = f"no metric called {names} was logged, so objective or limits judged nothing by it."
                 self._judge_guard.say_once("unseen", message)
         if ruined:
             self.note(judge.weights_ruined(ruined))

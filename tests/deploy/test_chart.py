@@ -100,6 +100,8 @@ def test_torchrun_waits_for_nearly_all_of_the_grace_period(monkeypatch):
         ("job.enabled=true", "job.image is needed"),
         ("job.enabled=true,job.image=a", "job.command is needed"),
         ("rules.disabled={GradlensDied}", "there is no alert GradlensDied"),
+        ("rules.for.GradlensRunDied=5h60m", "must be under 6h"),
+        ("rules.additionalRuleLabels.severity=page", "each alert sets severity itself"),
         ("alertmanagerConfig.enabled=true", "needs a secretName"),
         ("networkPolicy.enabled=true", "needs job.enabled"),
     ],
@@ -109,3 +111,9 @@ def test_bad_values_are_refused_with_their_cause(values, cause):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode
     assert cause in done.stderr
+
+
+def test_the_charts_own_job_is_scraped_whatever_namespaces_are_listed():
+    job = "job.enabled=true,job.image=a,job.command={a.py},podMonitor.namespaces={ml}"
+    [monitor] = render("--namespace", "own", "--set", job)["PodMonitor"]
+    assert monitor["spec"]["namespaceSelector"] == {"matchNames": ["ml", "own"]}

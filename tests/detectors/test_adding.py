@@ -18,11 +18,9 @@ class Unlucky(Detector):
     step: int = 13
     causes = {"superstition": Cause("It is that step.", "Touch wood.")}
 
-    def __post_init__(self):
-        self._finding = Finding("warning", self.step, "Bad luck.", clues={"symptom": "omen"})
-
     def observe(self, sample, past):
-        return self._finding if sample.step >= self.step else None
+        if sample.step >= self.step:
+            return Finding("warning", self.step, "Bad luck.", clues={"symptom": "omen"})
 
     @staticmethod
     def reasons(evidence):
@@ -36,7 +34,7 @@ from gradlens_otel.rules.options import RuleOptions
 with gl.watch(torch.nn.Linear(1, 1), port=0, linger=0, detectors={"bad_luck": {"step": 7}}) as monitor:
     for _ in range(9):
         monitor.log(1.0)
-    monitor.incidents()
+    assert len(monitor.incidents()) == 1
     print(urllib.request.urlopen(monitor.url + "/metrics").read().decode())
 print(gl.open_run(monitor.directory).explain(), render(RuleOptions()))
 """

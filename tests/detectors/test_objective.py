@@ -81,21 +81,26 @@ def test_the_users_objective_outranks_a_held_out_loss():
     assert (kinds(run), kinds(run, objective="val_acc")) == ([("overfitting", "warning")], [])
 
 
-def test_limits_open_at_once_become_graver_and_end():
+def test_limits_open_at_once_and_a_lasting_warning_neither_holds_nor_hides_a_critical_one():
     run = healthy(400)
     for sample in run:
-        sample.custom = {"kl": 0.3 if 100 <= sample.step < 200 else 0.1, "entropy": float(sample.step != 150)}
+        sample.custom = {
+            "kl": 0.3 if sample.step >= 100 else 0.1,
+            "entropy": float(sample.step not in (150, 300)),
+        }
     limits = {"kl": {"above": 0.2}, "entropy": {"below": "5e-2", "severity": "critical"}}
-    (found,) = serious(run, Judge(goal=Goal(limits=limits)))
-    assert (found.kind, found.severity, found.step, found.resolved_step) == (
-        "limit_crossed",
-        "critical",
-        100,
-        229,
-    )
-    assert (
-        found.message == "kl went above 0.2, to 0.3, at step 100. entropy went below 0.05, to 0, at step 150."
-    )
+    found = serious(run, Judge(goal=Goal(limits=limits)))
+    assert [(one.severity, one.step, one.resolved_step) for one in found] == [
+        ("warning", 100, 150),
+        ("critical", 150, 180),
+        ("warning", 100, 300),
+        ("critical", 300, 330),
+        ("warning", 100, None),
+    ]
+    assert [one.message for one in found[:2]] == [
+        "kl went above 0.2, to 0.3, at step 100.",
+        "entropy went below 0.05, to 0, at step 150.",
+    ]
 
 
 @pytest.mark.parametrize(

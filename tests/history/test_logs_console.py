@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from gradlens_otel.history.logs import Log, LogError
+from gradlens_otel.history.logs.folder import logs_under
 
 NOISE = """Loading shards: 100%|██████| 2/2 [00:01<00:00]
   | Name | Type   | Params
@@ -63,6 +64,7 @@ PRINTERS = {
     "05/06 10:11:12 - INFO - Epoch(val) [1][9/9]"
     "  loss: 9.5\n",
     "ranks": "global_step={n} loss=tensor({loss}, device='cuda:0')\n" * 2 + "eval: loss=9.5\n",
+    "a bar named steps": "steps:  10%|█ | {n}/99 [00:01<00:09, 4.3it/s, loss={loss}, val_loss=9.5]\n",
     "a bar": "\rEpoch 0: 1%|█ | {n}/99 [00:01<00:09, 4.3it/s, loss=7.0]"
     * 2
     + "\rEpoch 0: 1%|█ | {n}/99 [00:01<00:09,"
@@ -95,6 +97,13 @@ def test_megatron_prints_no_loss_for_a_skipped_step_nor_for_nan(read):
     assert [str(sample.loss) for sample in samples] == ["None", "None", "2.5", "nan", "nan"]
     assert [sample.skipped for sample in samples] == [True, True, False, False, False]
     assert (samples[2].gradient_norm, samples[2].learning_rate, samples[2].loss_scale) == (1.5, 1e-4, 512)
+
+
+def test_the_count_after_the_word_train_is_the_epoch(read):
+    lines = [
+        f"Train: {epoch} [{step:3}/200 ( 0%)]  Loss: 1.5 (1.5)\n" for epoch in (0, 1) for step in (0, 50)
+    ]
+    assert [one.step for one in read("".join(lines))] == [0, 50, 51, 101]
 
 
 def test_two_bare_counts_are_the_epoch_and_the_step(read):
@@ -166,3 +175,11 @@ def test_no_line_takes_long(read, filler):
     start = time.process_time()
     assert len(read("step 1: loss 2.5\n" + f"loss {filler * 8000}x\n" * 3)) == 1
     assert time.process_time() - start < 2
+
+
+def test_a_metric_of_mlflow_is_found_in_a_folder_whatever_slashes_its_name_has(tmp_path):
+    wanted = [tmp_path / "0/run/metrics/loss", tmp_path / "0/run/metrics/train/loss"]
+    for path in [*wanted, tmp_path / "0/run/params/loss"]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    assert list(logs_under(tmp_path, pytest.fail)) == wanted

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -70,6 +71,19 @@ def test_the_fourth_start_from_one_step_is_a_crash_loop_until_the_run_gets_furth
     (found,) = attempt(11, 30)
     assert (found.severity, found.resolved_step, "MemoryError" in found.message) == ("critical", None, True)
     assert attempt(11, 80, fails=False)[-1].resolved_step == 41
+
+
+def test_an_attempt_in_a_crash_loop_stays_for_its_first_scrape():
+    for first in (1, 11, 11, 11):
+        attempt(first, 30)
+    monitor = serve(mlp(), run="a", store=True, linger=None, detectors={"bad_resume": False})
+    monitor.log(1.0, step=11)
+    url = monitor.url
+    with ThreadPoolExecutor() as pool:
+        late = pool.submit(lambda: time.sleep(3) or scrape(url))
+        with contextlib.suppress(MemoryError), monitor:
+            raise MemoryError
+    assert late.result().value("gradlens_incident_active", kind="crash_loop") == 1
 
 
 def test_failures_with_progress_between_them_are_no_crash_loop():

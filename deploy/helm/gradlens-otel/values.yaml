@@ -20,7 +20,7 @@ podMonitor:
   localRanks: 8
   # A stopped rank may have only 30 seconds to be scraped in, and one that is not pages as dead.
   interval: 15s
-  # Where to look for pods. Empty is everywhere.
+  # Where to look for pods, besides where the chart's own job is. Empty is everywhere.
   namespaces: []
   # Labels of the pods, such as [team], that their series and alerts get too.
   podTargetLabels: []

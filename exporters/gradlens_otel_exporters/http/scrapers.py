@@ -15,6 +15,7 @@ from gradlens_otel.guard import logger
 MAX_CLIENTS = 32
 MAX_AUTOMATIC_LINGER_SECONDS = 75.0
 ASSUMED_INTERVAL_SECONDS = 60.0  # Prometheus's default, until a second scrape tells the real one
+FIRST_SCRAPE_SECONDS = 22.0  # to be discovered and then scraped, with the shipped configuration
 LAUNCHER_SECONDS = 30  # from SIGTERM to SIGKILL, by the defaults of torchrun and Slurm
 
 
@@ -70,6 +71,12 @@ class Scrapers:
                 f"gradlens-otel: this run is scraped every {min(gaps):.0f} seconds, and its launcher kills it "
                 f"{most:.0f} seconds after a stop, which may then page as a death. Scrape it every 15 seconds."
             )
+
+    def wait_for_first_scrape(self, linger: float | None, ended: float) -> None:
+        """For a process whose whole life may fall between two scrapes, and whose news must get out."""
+        left = ended + (FIRST_SCRAPE_SECONDS if linger is None else linger) - time.monotonic()
+        with self._changed:
+            self._changed.wait_for(lambda: self._clients, min(left, threading.TIMEOUT_MAX))
 
     def wait_for_last_scrape(self, linger: float | None, ended: float) -> None:
         """Wait until each regular scraper has seen the state after `ended`; both of a redundant pair must."""

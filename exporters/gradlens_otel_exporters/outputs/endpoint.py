@@ -32,7 +32,7 @@ class Endpoint(Output):
         )
         token, tls = read_token(settings), tls_context(settings)
         self._exposition, self._cache, self._scrapers = Exposition(context), BodyCache(), Scrapers()
-        self._linger = settings.linger
+        self._linger, self._looping = settings.linger, False
         listener = listen(settings.host, settings.port, identity.local_rank, guard)
         try:
             self.url = address_of(listener, "https" if tls else "http")
@@ -60,11 +60,16 @@ class Endpoint(Output):
         self._exposition.publish(update)
         if update.changes:
             self._cache.expire()
+            for incident in (change.incident for change in update.changes):
+                if incident.kind == "crash_loop":
+                    self._looping = incident.resolved_step is None
 
     def end(self) -> None:
         self._cache.expire()
 
     def linger(self, ended: float) -> None:
+        if self._looping:
+            self._scrapers.wait_for_first_scrape(self._linger, ended)
         self._scrapers.wait_for_last_scrape(self._linger, ended)
 
     def close(self, deadline: float) -> None:

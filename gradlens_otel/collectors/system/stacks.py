@@ -43,12 +43,12 @@ def is_ours(frame: FrameType) -> bool:
 
 def location_in(frames: list[FrameType]) -> str | None:
     """The innermost line of the user's own code. Only the file's name is given, since alerts travel far."""
-    theirs = (
+    theirs = [
         frame
         for frame in frames
         if not frame.f_code.co_filename.startswith((*_LIBRARIES, "<frozen")) and not is_ours(frame)
-    )
-    frame = next(theirs, frames[0] if frames else None)
+    ]
+    frame = next(iter(theirs or frames), None)
     if frame is None:
         return None
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno} in {frame.f_code.co_name}"

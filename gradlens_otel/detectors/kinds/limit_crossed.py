@@ -1,9 +1,10 @@
 """limit_crossed: a metric is past a threshold that the user set."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+from gradlens_otel.catalog import Severity
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
@@ -12,33 +13,42 @@ from gradlens_otel.records import Sample
 
 
 @dataclass
+class _Episode:
+    """The limits of one severity that have been crossed since all of them last held."""
+
+    finding: Finding
+    told: dict[str, str] = field(default_factory=dict)
+    crossed: dict[str, int] = field(default_factory=dict)  # the last step past it, of those that are not back
+
+
+@dataclass
 class LimitCrossed(Detector):
-    """One incident tells of all the limits that are crossed at a time."""
+    """One incident tells of all the limits of a severity. A warning waits while a critical one is crossed."""
 
     recovery: int = 30  # steps within the limit, so that a noisy metric gives one incident
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
-        self._told: dict[str, str] = {}  # of each metric that has crossed in this incident
-        self._crossed: dict[str, int] = {}  # the last step past the limit, of those that are not back
+        self._episodes: dict[Severity, _Episode] = {}
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        step = sample.step
         for name, limit in past.purpose.limits.items():
             if (value := value_of(name, sample)) is None or math.isnan(value):
                 continue
+            episode = self._episodes.get(limit.severity)
             if value > limit.above or value < limit.below:
+                episode = episode or _Episode(Finding(limit.severity, step, "", None, value, step))
+                self._episodes[limit.severity] = episode
                 side = f"above {limit.above:g}" if value > limit.above else f"below {limit.below:g}"
-                self._told.setdefault(name, f"{name} went {side}, to {value:.4g}, at step {sample.step:,}.")
-                self._crossed[name] = sample.step
-                self._finding = self._finding or Finding("warning", sample.step, "", None, value, sample.step)
-                self._finding.summary = " ".join(list(self._told.values())[-3:])
-                if limit.severity == "critical":
-                    self._finding.severity = "critical"
-            elif not 0 <= sample.step - self._crossed.get(name, sample.step) < self.recovery:
-                del self._crossed[name]
-        if self._finding is not None and not self._crossed:
-            self._finding, self._told = None, {}
-        return self._finding
+                episode.told.setdefault(name, f"{name} went {side}, to {value:.4g}, at step {step:,}.")
+                episode.crossed[name] = step
+                episode.finding.summary = " ".join(list(episode.told.values())[-3:])
+            elif episode and not 0 <= step - episode.crossed.get(name, step) < self.recovery:
+                del episode.crossed[name]
+                if not episode.crossed:
+                    del self._episodes[limit.severity]
+        gravest = self._episodes.get("critical") or self._episodes.get("warning")
+        return gravest.finding if gravest else None
 
     causes: ClassVar = {
         "own_limit": Cause(

@@ -82,10 +82,13 @@ class SetupMistake(Detector):
             self._lasts("tiny_updates", slow, step, 2)
             and step - self._streaks["tiny_updates"][1] >= self.slow_steps
         ):
-            message = f"At a learning rate of {rate:.3g}, a step changes the median layer by {usual:.0e} of its size"
-            self._tell(
-                "tiny_updates", f"{message}, and the loss does not fall. Raise the rate of the optimizer"
-            )
+            change = f"changes the median layer by {usual:.0e} of its size"
+            remedy = "Raise the rate of the optimizer"
+            if not usual:
+                change = "leaves the median layer as it was"
+                remedy = "Look for zero_grad() before step(), or a rate too small for the weights' precision"
+            message = f"At a learning rate of {rate:.3g}, a step {change}, and the loss does not fall"
+            self._tell("tiny_updates", f"{message}. {remedy}")
 
     def _lasts(self, cause: str, shown: bool, step: int, needed: int) -> bool:
         if not shown:

@@ -9,7 +9,7 @@ LONGEST = 8000  # characters of a line that are looked at
 _MAY_HOLD = re.compile(r"loss|cost|epoch|rew|return|norm|iteration|%\|", re.IGNORECASE)
 _NOISE = re.compile(
     r"\x1b\[[\d;?]*[A-Za-z]|\x08+|(?<![\d.])\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?|\b(?:INFO|DEBUG|WARNING)\b"
-    r"|\b(?:tensor|np\.float\d+)\(|[\w/.]{1,80}\.py\b(?::\s*\d+)?"
+    r"|\b(?:tensor|np\.float\d+)\(|[\w/.]{1,80}\.py\b(?::\s*\d+)?|(?<![\w.])\d{1,3}(?=%\|)"
 )
 _PROSE = re.compile(
     r"\b((?:\w{1,40} ){1,3})(?:at|after|for) ((?:step|epoch|iteration) \d+):|(?<=loss) is(?= )", re.IGNORECASE
@@ -23,6 +23,7 @@ _TOKEN = re.compile(
       | (?P<open>[\[(|])\s{{0,9}}(?P<count>\d+)\s?/\s{{0,9}}(?P<total>\d+)""",
     re.VERBOSE | re.IGNORECASE,
 )
+_OPENS = re.compile(r" \[ *\d+/")
 _SPOKEN = {"loss", "lr", "norm", "time", "dt", "acc", "accuracy", "mfu", "ppl", "reward", "return", "scale"}
 _COUNTS = {"step": "step", "steps": "step", "iter": "step", "iteration": "step", "batch": "step"}
 _COUNTS |= {"global_step": "step", "epoch": "epoch", "episode": "episode"}
@@ -53,6 +54,10 @@ def figures(line: str) -> dict[str, Any]:
             continue
         value = value.replace(",", "")
         last = "epoch" if said[0] == "epoch" and "(" in name else said[-1]
+        if (
+            said == ["train"] and value.isdigit() and _OPENS.match(line, token.end())
+        ):  # as in Train: 5 [50/2502]
+            last = "epoch"
         if last in _COUNTS and value.isdigit() and "per" not in said:
             if last != "batch" or not held_out:
                 found.setdefault(_COUNTS[last], value)

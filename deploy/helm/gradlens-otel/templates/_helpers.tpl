@@ -43,13 +43,13 @@ Takes the root, the kind that selects the object, and the name of its selector.
 
 {{/* Takes the root, and the values of a PodMonitor or a ServiceMonitor. Gives the spec up to its endpoints' key. */}}
 {{- define "gradlens.monitorSpec" -}}
-{{- $given := index . 1 -}}
+{{- $root := index . 0 }}{{ $given := index . 1 -}}
 selector:
   matchLabels:
     gradlens-otel/scrape: "true"
 namespaceSelector:
   {{- with $given.namespaces }}
-  matchNames: {{ toJson . }}
+  matchNames: {{ ternary (append . $root.Release.Namespace | uniq) . $root.Values.job.enabled | toJson }}
   {{- else }}
   any: true
   {{- end }}
@@ -82,6 +82,14 @@ namespaceSelector:
 {{- define "gradlens.rules" -}}
 {{- $given := .Values.rules }}{{ $rules := list }}{{ $names := list -}}
 {{- $groups := (.Files.Get "files/alerts.yml" | fromYaml).groups -}}
+{{- range list "severity" "kind" -}}
+  {{- if hasKey (default dict $given.additionalRuleLabels) . }}{{ fail (printf "rules.additionalRuleLabels: each alert sets %s itself." .) }}{{ end -}}
+{{- end -}}
+{{- $wait := 0 }}{{ $seconds := dict "ms" 0 "s" 1 "m" 60 "h" 3600 "d" 86400 "w" 604800 "y" 31536000 -}}
+{{- range regexFindAll "[0-9]+(ms|[smhdwy])" (get $given.for "GradlensRunDied") -1 -}}
+  {{- $wait = add $wait (mul (regexFind "[0-9]+" . | atoi) (get $seconds (regexFind "[a-z]+" .))) -}}
+{{- end -}}
+{{- if ge (int $wait) 21600 }}{{ fail "rules.for.GradlensRunDied must be under 6h, after which a dead run is forgotten." }}{{ end -}}
 {{- range (first $groups).rules -}}
   {{- $names = append $names .alert -}}
   {{- $_ := set .annotations "dashboard_url" (.annotations.dashboard_url | replace "http://localhost:3000" (trimSuffix "/" $given.grafanaUrl)) -}}
