@@ -1,4 +1,4 @@
-"""What the run store costs a step, and how fast the page opens a very long run.
+"""What the run store costs a step, and how fast the page opens a very long run, and very many.
 
 python -m benchmarks.store [--only cost|page]
 """
@@ -80,6 +80,27 @@ def page(repeats=5):
     return in_curve and in_map and max(medians.values()) <= 2
 
 
+def table(runs=1000, repeats=5):
+    """Each repeat has a new server, which has read nothing yet."""
+    with tempfile.TemporaryDirectory() as directory:
+        for number in range(runs):
+            made = MadeUp(Path(directory, f"run-{number}"))
+            made.writer.db.execute("PRAGMA synchronous = OFF")
+            made.add(500)
+            made.close()
+        seconds = []
+        with chromium() as browser:
+            for _ in range(repeats):
+                with serving(directory) as url:
+                    tab = browser.new_context().new_page()
+                    tab.goto(url, wait_until="commit")
+                    tab.wait_for_selector("#runs td", timeout=120_000)
+                    seconds.append(tab.evaluate("performance.now()") / 1000)
+                    tab.context.close()
+    print(f"The table of {runs:,} runs shows {statistics.median(seconds):.2f} seconds after the request.")
+    return statistics.median(seconds) <= 2
+
+
 _STOPWATCH = """
 const stages = ["#verdict h2", "#overview .sketch", "body[data-overview]", "#heat .hm image"];
 window.seen = [0, 0, 0, 0];
@@ -97,7 +118,7 @@ def main():
     logging.getLogger("gradlens_otel").setLevel(logging.CRITICAL)
     if only != "page":
         cost()
-    return int(only != "cost" and not page())
+    return int(only != "cost" and not all([page(), table()]))
 
 
 if __name__ == "__main__":
