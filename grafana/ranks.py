@@ -214,9 +214,9 @@ RANKS = Board(
             ),
             table(
                 "Parts",
-                "A part with a reason gives no figures. Bad: the reason errors; the job's log has the first.",
+                "Those that give no figures, and why. Bad: the reason errors; the job's log has the first.",
                 ("collector", "reason"),
-                {"Ranks": Column(f"count by (collector, reason) ({of(catalog.COLLECTOR_UP)})")},
+                {"Ranks": Column(f"count by (collector, reason) ({of(catalog.COLLECTOR_UP)} == 0)")},
             ),
         ],
     },

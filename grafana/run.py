@@ -50,7 +50,7 @@ RUN_BOARD = Board(
                 ("severity", "kind", "layer", "rank", "cause", "message"),
                 {"From step": Column(of.incidents("severity, kind, layer, rank, cause, message"), "locale")},
                 empty="None",
-                height=5,
+                height=7,
             ),
             table(
                 "Alerts",

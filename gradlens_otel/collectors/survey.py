@@ -1,5 +1,8 @@
 """Looks at how the loop is set up: which kind of training it is, and whether it can learn at all."""
 
+# Python swallows an interrupt that comes while it closes an unfinished generator, so any() gets lists.
+# ruff: noqa: C419
+
 import sys
 import threading
 import weakref
@@ -112,12 +115,11 @@ class Survey:
             return
         trained = {id(one) for one in layout.originals(_parameters(optimizer)) if one.requires_grad}
         modules = [module for _, module in layout.modules.values()]
-        # Lists, since Python swallows an interrupt that comes while it closes a generator.
         owners = [one for one in modules if not trained.isdisjoint(map(id, one._parameters.values()))]
         in_eval = False
         if owners:
             self.module = owners[0]
-            in_eval = True not in [one.training for one in owners] and any(map(_minds_mode, modules))
+            in_eval = not any([one.training for one in owners]) and any(map(_minds_mode, modules))
         before = self._modes or (False, False, None)
         location = location_in(stack_of(self._hook.thread)) if in_eval or before[2] is None else before[2]
         self._modes = (in_eval or before[0], bool(trained) or before[1], location)
@@ -127,8 +129,8 @@ class Survey:
     ) -> Training | None:
         if "labels" in self._forms and len(self._optimizers) < 2:
             return None
-        kinds = (getattr(sys.modules.get(name), kind, None) for name, kind in _RL_LIBRARIES.items())
-        if any(isinstance(kind, type) and instances(kind) for kind in kinds):
+        kinds = [getattr(sys.modules.get(name), kind, None) for name, kind in _RL_LIBRARIES.items()]
+        if any([isinstance(kind, type) and instances(kind) for kind in kinds]):
             return "reinforcement"
         held = [set(map(id, layout.originals(_parameters(optimizer)))) for optimizer in self._optimizers]
         others = set().union(*(ids for ids in held if ids.isdisjoint(layout.positions)))
@@ -136,19 +138,23 @@ class Survey:
         # Two optimizers that share one backward pass, as Muon and AdamW do, serve one loss.
         if ours > 1 and (self._several_passes or len({id(part.reading) for part in parts}) > 1):
             return "adversarial"
-        unseen = not any(getattr(loss, "grad_fn", None) for loss in losses)  # so this is the cautious reading
+        unseen = not any(
+            [getattr(loss, "grad_fn", None) for loss in losses]
+        )  # so this is the cautious reading
         entangled = others and (unseen or self._several_passes or reaches(losses, others))
         return "adversarial" if ours and entangled and "labels" not in self._forms else None
 
     def _read_settings(self, layout: Layout) -> dict[str, str]:
         """The learning rate follows a schedule, and is stored with the steps."""
         ours = [
-            one for one in self._optimizers if any(id(held) in layout.positions for held in _parameters(one))
+            one
+            for one in self._optimizers
+            if any([id(held) in layout.positions for held in _parameters(one)])
         ]
         found: dict[str, set[str]] = {"optimizer": {type(one).__name__ for one in ours}}
         for name, value in chain.from_iterable(group.items() for one in ours for group in one.param_groups):
             numbers = value if isinstance(value, tuple) else (value,)
-            if name != "lr" and len(found) < 30 and all(isinstance(one, int | float) for one in numbers):
+            if name != "lr" and len(found) < 30 and all([isinstance(one, int | float) for one in numbers]):
                 found.setdefault(str(name)[:60], set()).add(str(value))
         found["dtype"] = {str(one.dtype).removeprefix("torch.") for one in layout.parameters}
         return {name: ", ".join(sorted(values))[:100] for name, values in found.items()}
@@ -176,7 +182,7 @@ def _minds_mode(module: nn.Module) -> bool:
     if module.training:
         return False
     if is_a(module, "_BatchNorm"):
-        return any(one.requires_grad for one in module.parameters()) and bool(module.track_running_stats)
+        return any([one.requires_grad for one in module.parameters()]) and bool(module.track_running_stats)
     return is_a(module, "_DropoutNd") and bool(module.p)
 
 
@@ -187,9 +193,9 @@ def _copies(layout: Layout, held: set[int]) -> Iterator[str]:
         if path.count(".") < 3 and not path.rpartition(".")[2].isdigit():
             named = list(module.named_parameters())
             is_held = {id(one) in held for _, one in named}
-            plain = any(word in path.lower() for word in ("target", "ema", "teacher", "momentum"))
+            plain = any([word in path.lower() for word in ("target", "ema", "teacher", "momentum")])
             if is_held == {False} and plain:
                 yield path
-            elif len(is_held) == 1 and any("." in name for name, _ in named):
+            elif len(is_held) == 1 and any(["." in name for name, _ in named]):
                 shapes[is_held.pop()][path] = [(name, one.shape) for name, one in named]
     yield from (path for path, shape in shapes[False].items() if shape in shapes[True].values())

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import OrderedDict
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -27,7 +28,7 @@ class Job:
         )
         self.model = nn.Sequential(OrderedDict(blocks=blocks, head=nn.Linear(32, 4)))
         self.optimizer, self.step = torch.optim.AdamW(self.model.parameters(), 3e-4), first - 1
-        self.path = folder / f"{port}.pt"
+        self.path = Path(f"{port}.pt")
         settings = {"run": name, "labels": {"team": team}, "port": port, "total_steps": 20_000, "linger": 5}
         self.monitor = gl.watch(
             self.model, directory=folder / "runs", detectors={"slowdown": False}, **settings
@@ -61,6 +62,12 @@ def train(jobs, steps):
 
 @contextlib.contextmanager
 def fleet(stack, folder):
+    with contextlib.chdir(folder), _runs(stack, folder):  # so that the pictures show short paths
+        yield
+
+
+@contextlib.contextmanager
+def _runs(stack, folder):
     teams = {HEALTHY: "vision", EXPLODED: "language", DEAD: "speech", FINISHED: "vision", RUINED: "speech"}
     jobs = {name: Job(name, team, stack.take_port(), folder) for name, team in teams.items()}
     train(jobs.values(), 480)

@@ -131,7 +131,7 @@ def test_the_fleet_fits_a_laptop_with_trouble_first_and_ended_runs_last(show):
 
 @pytest.mark.parametrize(
     ("board", "title", "shown"),
-    [("layers", "Largest gradients", "blocks.2.0"), ("ranks", "Parts", "gradients")],
+    [("layers", "Largest gradients", "blocks.2.0"), ("ranks", "Parts", "unknown_device")],
 )
 def test_the_other_dashboards_have_figures_of_a_readable_length(show, board, title, shown):
     text = panel(show(board, EXPLODED), title).inner_text()

@@ -55,6 +55,7 @@ def test_a_figure_that_is_first_logged_late_is_read(tmp_path):
     assert figures(tmp_path / "log", content)[-1] == (2001, 2.5, 7)
 
 
+@pytest.mark.extended
 def test_neither_evaluations_nor_the_closing_mean_are_the_trainers_loss(tmp_path):
     from transformers.trainer_callback import TrainerState
 

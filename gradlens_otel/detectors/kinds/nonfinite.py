@@ -42,7 +42,7 @@ class NonFinite(Detector):
         self._gravity = (0, False, False)  # of the open finding, which only ever becomes graver
         self._scale_found = False
         self._zeros = self._zeros_onset = 0
-        self._last_loss = math.inf
+        self._last_loss = 0.0
         self._scales: deque[tuple[int, float]] = deque(maxlen=20)
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
