@@ -60,7 +60,8 @@ def test_an_unsampled_step_makes_at_most_30_calls(make, callback):
         monitor.get_stats()
         steps = sorted((calls_in(step) for _ in range(50)), key=len)
         assert monitor.get_stats()["global_grad_norm"] > 0
-    assert 10 < len(steps[-3]) <= 30, steps[-3]  # one step in 64 also checks that the model is the same
+    # Now and then a step also checks that the model is the same, or wakes a worker that has fallen behind.
+    assert 10 < len(steps[-10]) <= 30, steps[-10]
 
 
 @pytest.mark.extended

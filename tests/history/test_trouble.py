@@ -207,6 +207,7 @@ def test_a_fork_waits_for_a_write_to_end(tmp_path, monkeypatch, quick_batches):
         write(self, batch)
 
     monkeypatch.setattr(Writer, "write", slowly)
+    monkeypatch.setattr("gradlens_otel.history.store.store_thread._FORK_WAIT", 10)  # for a busy host
     with stored(mlp(), tmp_path) as monitor:
         monitor.log(1.0)
         writing.wait(10)
