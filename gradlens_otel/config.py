@@ -86,6 +86,8 @@ class Settings:
     training: str | None = _choice(*get_args(Training))
     objective: str | None = None
     direction: str | None = _choice("minimize", "maximize")
+    protect: str | None = _choice("skip", "rollback")
+    protect_megabytes: int | None = _setting(None, ge=1)
     limits: dict[Any, Any] = field(default_factory=dict)
     detectors: dict[Any, Any] = field(default_factory=dict)
     flops_per_token: float | None = _setting(None, gt=0)

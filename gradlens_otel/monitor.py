@@ -229,14 +229,14 @@ class Monitor:
         if session is not None and session.live and not self._paused:
             self._paused = True
             session.collection.phases.enter(PAUSED)
-            session.guard(session.collection.detach)
+            session.guard(session.detach)
 
     def resume(self) -> None:
         session = self._session
         if session is not None and session.live and self._paused:
             self._paused = False
             session.collection.phases.leave(PAUSED)
-            session.guard(session.collection.attach)
+            session.guard(session.attach)
 
     @untraced
     def read_gradients(self) -> None:

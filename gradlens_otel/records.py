@@ -92,6 +92,15 @@ class Pipelined(NamedTuple):
     leads: bool  # it speaks for its stages
 
 
+class Action(NamedTuple):
+    """What protection did in a step."""
+
+    kind: Literal["skip", "rollback"]
+    told: str
+    saves: bool = True  # so the step's figures are no sign of trouble
+    onset: int | None = None  # of a rollback: the first step whose weights may have been harmed
+
+
 class Setup(NamedTuple):
     """How the loop stood at an optimizer's step. It is looked at early in a run, and when the model is in eval()."""
 
@@ -123,6 +132,7 @@ class Sample:
     training: Training | None = None  # the kind that a trainer, a format or the loop shows
     annealed: bool = False  # the loss may hold a term whose weight changes, as a VAE's does
     setup: Setup | None = None
+    actions: Sequence[Action] = ()
 
     gradients: Layers | None = None  # norms of the layers that have a gradient
     without_gradient: tuple[str, ...] = ()  # trainable layers that have none

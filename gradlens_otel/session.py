@@ -30,6 +30,7 @@ from gradlens_otel.detectors.goal import Goal
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.distributed.identity import identify
 from gradlens_otel.guard import Health
+from gradlens_otel.protection.protector import Protector
 from gradlens_otel.worker.analysis import Analysis
 from gradlens_otel.worker.judging import Judging
 from gradlens_otel.worker.series.efficiency import Efficiency
@@ -63,12 +64,16 @@ class Session:
             sampler.signal(Deep).choose(layout, settings.deep)
         self.collection = Collection(around, GradientFollower(layout, around, sampler, waits), sampler)
 
+        self._protector = Protector(around, self.collection.gradients) if settings.protect else None
+        if self._protector is not None:
+            self.collection.protect = self._protector.end_step
+
         # On the worker.
         loop, liveness = self.collection.state, Liveness(self.collection.phases, hook)
         judge = Judge(settings.detectors, goal=goal, stall_after=settings.stall_after, health=health)
         archive = Archive(judge, layout, settings, identity, health)
         self.judging = Judging(judge, archive, liveness, loop, requests, identity, health)
-        self.store, self.history, totals = archive.keeper, History(), Totals()
+        self.store, self.history, totals = archive.keeper, History(), Totals(bool(settings.protect))
         self.layers = LayerFigures(settings.activations_every, identity.rank == 0, loop, sampler.guard)
         progress = Progress(health.guard("pipeline"))
         consumers = [totals, progress, Efficiency(loop, settings, health), self.layers, self.history]
@@ -87,10 +92,22 @@ class Session:
         try:
             lifecycle.register(self, settings.handle_sigterm)
             self.guard(self.worker.start, self.exporters.publish)
-            self.collection.attach()
+            self.attach()
+            if self._protector is not None:
+                self._protector.check()
         except BaseException as error:  # an interrupt, after which nobody holds a monitor to close
             self.close(error)
             raise
+
+    def attach(self) -> None:
+        self.collection.attach()
+        if self._protector is not None:
+            self._protector.attach()
+
+    def detach(self) -> None:
+        if self._protector is not None:
+            self._protector.detach()
+        self.collection.detach()
 
     def checkpoint(self, path: object) -> None:
         text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
@@ -117,12 +134,14 @@ class Session:
                 deadline = time.monotonic() + CLOSE_SECONDS
                 later.callback(lambda: keeper.wait(deadline - time.monotonic()))
             later.callback(self.collection.release)
+            if self._protector is not None:
+                later.callback(self._protector.release)
             later.callback(self.guard, self.exporters.close)
             later.callback(self.guard, worker.store_last)
             later.callback(lifecycle.unregister, self)
             later.callback(worker.end, state, failure)
             later.callback(self.guard, worker.stop)
-            later.callback(self.guard, self.collection.detach)
+            later.callback(self.guard, self.detach)
             if state != "failed" and not self.abandoned:
                 self.guard(self.collection.end, by_itself=state == "finished")
 

@@ -3,7 +3,7 @@
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
 from grafana.frame import Board
-from grafana.panels import Panel, bars, picture
+from grafana.panels import Panel, bars, graph, picture
 from grafana.queries import this_run as of
 
 
@@ -32,6 +32,11 @@ def _shares(title: str, description: str, metric: Metric) -> Panel:
 def _worst(title: str, description: str, unit: str, metric: Metric, end: str = "topk") -> Panel:
     order = "sort_desc" if end == "topk" else "sort"
     return bars(title, description, unit, "layer", f"{order}({end}(8, {_by_layer(metric)}))")
+
+
+def _lines(title: str, description: str, unit: str, metric: Metric, end: str = "topk") -> Panel:
+    """The five layers that are furthest out at each moment."""
+    return graph(title, description, unit, {"{{layer}}": f"{end}(5, {_by_layer(metric)})"}, width=8)
 
 
 LAYERS = Board(

@@ -235,6 +235,13 @@ RUN_BOARD = Board(
                 width=8,
             ),
             graph(
+                "Protection",
+                "A minute, with the setting protect. Bad: skips that keep coming, or several rollbacks.",
+                "short",
+                {"{{action}}": f"60 * max by (action) ({of.rate(catalog.PROTECTION_ACTIONS)})"},
+                width=8,
+            ),
+            graph(
                 "Loss scale",
                 "Only with a GradScaler. A sawtooth is healthy. Bad: a slide towards 1.",
                 "short",

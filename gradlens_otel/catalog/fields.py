@@ -72,6 +72,46 @@ LAYER_UPDATE_RATIO = Field(
     recorded=True,
     rounds=2,  # it may be measured a step after the rest
 )
+LAYER_ATTENTION_LOGIT = Field(
+    "gradlens.layer.attention.logit.max",
+    "Largest attention logit in the layer, over a sample of the queries.",
+    series="attention_logit_max",
+    recorded=True,
+)
+LAYER_ATTENTION_ENTROPY = Field(
+    "gradlens.layer.attention.entropy.ratio",
+    "Mean entropy of the layer's attention, over that of even attention. 1 is uniform, and 0 is one key.",
+    "1",
+    series="attention_entropy",
+    joined="min",
+    recorded=True,
+)
+LAYER_EXPERT_LOAD = Field(
+    "gradlens.layer.expert_load.max.ratio",
+    "The busiest expert's share of the assignments of the layer's router, sampled.",
+    "1",
+    series="expert_load_max",
+)
+LAYER_EXPERT_CONCENTRATION = Field(
+    "gradlens.layer.expert_concentration.ratio",
+    "Where each token takes k experts: 0 if their load is even, and 1 if the same k get every token.",
+    "1",
+    series="expert_concentration",
+    recorded=True,
+)
+LAYER_ADAM_RATIO = Field(
+    "gradlens.layer.adam.gradient_to_moment",
+    "RMS of the layer's gradient over the root of Adam's second moment, on fixed coordinates. About 1 is usual.",
+    series="adam_gradient_to_moment",
+    recorded=True,
+)
+LAYER_ADAM_EPSILON = Field(
+    "gradlens.layer.adam.epsilon.ratio",
+    "Share of the layer's coordinates with a gradient in which Adam's epsilon outweighs the second moment's root.",
+    "1",
+    series="adam_epsilon_share",
+    recorded=True,
+)
 
 FIELDS = {value.series: value for value in list(globals().values()) if isinstance(value, Field)}
 

@@ -175,7 +175,22 @@ _DECLARED = (
         dashboard="ranks",
         own_past=True,
     ),
+    IncidentKind(
+        "attention_growth",
+        "GradlensAttentionGrowth",
+        "A layer's attention logits keep growing while its attention narrows.",
+        dashboard="layers",
+        own_past=True,
+    ),
+    IncidentKind(
+        "router_collapse",
+        "GradlensRouterCollapse",
+        "A mixture of experts sends nearly all tokens to the same experts.",
+        dashboard="layers",
+        own_past=True,
+    ),
     IncidentKind("spike", severities=()),
+    IncidentKind("protection", nature="process", severities=(), own_past=True),
 )
 KINDS = {kind.name: kind for kind in _DECLARED}
 

@@ -241,6 +241,11 @@ INCIDENT_OWN_LOSS = Gauge(
     labels=("kind",),
 )
 
+PROTECTION_ACTIONS = Counter(
+    "gradlens.protection.actions",
+    "Updates skipped and rollbacks made, with the setting protect.",
+    labels=("action",),
+)
 OVERHEAD = Counter("gradlens.overhead", "Time that the monitor itself took, on all threads.", "s")
 ERRORS = Counter("gradlens.errors", "Errors contained inside the monitor.", labels=("component",))
 DROPPED = Counter("gradlens.dropped_steps", "Steps whose detail was dropped because the worker fell behind.")

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,7 +22,7 @@ from gradlens_otel.collectors.step import Command, Ended, Mark, Number, Rebaseli
 from gradlens_otel.collectors.survey import Survey
 from gradlens_otel.collectors.tags import Tags
 from gradlens_otel.interrupts import pass_on_interrupt
-from gradlens_otel.records import total_of
+from gradlens_otel.records import Action, total_of
 
 _MOST_COMPLAINTS = 100
 _MOST_METRICS = 1000  # names in a run
@@ -34,6 +34,7 @@ class Collection:
 
     def __init__(self, around: Surroundings, gradients: GradientFollower, sampler: Sampler) -> None:
         self.hand_over: Callable[[Step | Command], None] = lambda step: None
+        self.protect: Callable[[Step], Sequence[Action]] | None = None
         self.gradients, self.sampler = gradients, sampler
         self.guard = around.health.guard("throughput")
         self.phases = Phases(self.guard)
@@ -128,6 +129,8 @@ class Collection:
         if metrics is not None:
             step.custom = self._named("metric", metrics)
         step.learning_rates = self._optimizers.rates
+        if self.protect is not None:
+            step.actions = self.protect(step)
         early = not gradients.has_read and not gradients.engine.patching and not gradients.guard.reason
         if early and getattr(loss, "requires_grad", False):
             message = "log() came before any backward(). Call it last, or steps show the gradients of the one before."

@@ -8,7 +8,7 @@ from gradlens_otel.catalog import Training
 from gradlens_otel.collectors.gradients.reading import Part
 from gradlens_otel.collectors.model.soundness import Soundness
 from gradlens_otel.collectors.signals.base import Pending
-from gradlens_otel.records import Floats, Setup
+from gradlens_otel.records import Action, Floats, Setup
 
 Number = float | Floats  # an array stands for a number that is still on its way from a device
 
@@ -29,6 +29,7 @@ class Step:
     training: Training | None = None
     annealed: bool = False
     setup: Setup | None = None
+    actions: Sequence[Action] = ()
     learning_rates: Sequence[Number] = ()
     sampled: Sequence[Pending] = ()
     new_round: bool = False  # of sampling, so that older sampled figures are out of date

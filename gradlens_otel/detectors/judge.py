@@ -213,7 +213,9 @@ class Judge:
 
     def observe_quietly(self, sample: Sample) -> Sequence[Incident]:
         """The same, for a caller that has silenced numpy for a whole batch."""
-        if sample.loss is None and sample.losses:
+        if sample.actions and any(one.saves for one in sample.actions):
+            sample = self._without_what_was_undone(sample)
+        elif sample.loss is None and sample.losses:
             sample = replace(sample, loss=total_of(sample.losses))
         if sample.custom is None or not sample.is_aside:
             if self.trail.step is not None and sample.step < self.trail.step:
@@ -306,6 +308,14 @@ class Judge:
         self._start_again(tuple(self._thresholds))
         self.trail = trail
         self._past, self._ledger, self._step, self._stall.longest_gap = past, ledger, step, gap
+
+    def _without_what_was_undone(self, sample: Sample) -> Sample:
+        for onset in (one.onset for one in sample.actions if one.onset is not None):
+            self.checkpoints.spoil(onset)
+            self._past.forget(LAG)
+            self._past.leap = None
+            self._renew([kind for kind in (*BLOW_UPS, "spike") if kind in self._thresholds])
+        return Sample(sample.step, step_seconds=sample.step_seconds, time=sample.time, actions=sample.actions)
 
     def _rises(self) -> list[Excursion]:
         detectors: list[Any] = [self._detectors[kind] for kind in RISES if kind in self._detectors]

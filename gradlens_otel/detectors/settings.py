@@ -7,6 +7,7 @@ from typing import Any
 from gradlens_otel.bounds import shown
 from gradlens_otel.catalog import Kind
 from gradlens_otel.config import SettingError, known, validated
+from gradlens_otel.detectors.kinds.attention_growth import AttentionGrowth
 from gradlens_otel.detectors.kinds.bad_resume import BadResume
 from gradlens_otel.detectors.kinds.collapse import Collapse
 from gradlens_otel.detectors.kinds.crash_loop import CrashLoop
@@ -20,7 +21,9 @@ from gradlens_otel.detectors.kinds.not_learning import NotLearning
 from gradlens_otel.detectors.kinds.objective import ObjectiveDecline, Overfitting
 from gradlens_otel.detectors.kinds.oscillating import Oscillating
 from gradlens_otel.detectors.kinds.plateau import Plateau
+from gradlens_otel.detectors.kinds.protection import Protection
 from gradlens_otel.detectors.kinds.replica_drift import ReplicaDrift
+from gradlens_otel.detectors.kinds.router_collapse import RouterCollapse
 from gradlens_otel.detectors.kinds.setup_mistake import SetupMistake
 from gradlens_otel.detectors.kinds.slowdown import Slowdown
 from gradlens_otel.detectors.kinds.spike import Spike
@@ -46,6 +49,9 @@ DETECTORS: dict[Kind, type[Any]] = {
     "overfitting": Overfitting,
     "objective_decline": ObjectiveDecline,
     "limit_crossed": LimitCrossed,
+    "attention_growth": AttentionGrowth,
+    "router_collapse": RouterCollapse,
+    "protection": Protection,
     "spike": Spike,
     "slowdown": Slowdown,
     "memory_growth": MemoryGrowth,

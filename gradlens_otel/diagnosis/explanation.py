@@ -9,12 +9,14 @@ import numpy as np
 
 from gradlens_otel.catalog import OF_THE_PROCESS
 from gradlens_otel.detectors.evidence import Evidence
+from gradlens_otel.detectors.finding import listed
 from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.diagnosis.causes import CAUSES, UNEXPLAINED_STALL
 from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
 from gradlens_otel.records import Incident, Verdict, named
 
 PENDING = "The layer's gradient is taken apart in the next training step. Ask again after that."
+_STALE = 2.3  # StableAdamW's paper found a ratio above this before most spikes
 _BLAMED = {
     "zero_inputs": "zero inputs",
     "closed_activation": "a closed activation",
@@ -72,7 +74,7 @@ def explain(evidence: Evidence) -> Explanation:
     incident, blame = evidence.incident, evidence.facts.get("blame")
     with np.errstate(all="ignore"):
         reasons = list(DETECTORS[incident.kind].reasons(evidence)) if incident.kind in DETECTORS else []
-        observed = [] if incident.kind in OF_THE_PROCESS else list(_observations(evidence))
+        observed = [] if incident.kind in OF_THE_PROCESS else [*_observations(evidence), *_of_adam(evidence)]
         outlook, outlook_summary = outlook_of(evidence)
         moved = evidence.first_to_move
     cause, *others = list(dict.fromkeys(cause for cause, _ in reasons)) or ["unknown"]
@@ -145,6 +147,16 @@ def _observations(evidence: Evidence) -> Iterator[str]:
     if change := evidence.output_jump:
         where = named(change.layer or "")
         yield f"Activations had grown {_fold(change.factor)} by step {change.step:,}, first in {where}."
+
+
+def _of_adam(evidence: Evidence) -> Iterator[str]:
+    ratios, shares = map(evidence.last_of, ("adam_gradient_to_moment", "adam_epsilon_share"))
+    if (layer := max(ratios, key=ratios.__getitem__, default=None)) is not None and _STALE < ratios[
+        layer
+    ] < np.inf:
+        yield f"The gradient of {named(layer)} was {ratios[layer]:.1f} times what Adam expected, so its steps were too large."
+    if swamped := [layer for layer, share in shares.items() if share > 0.5]:
+        yield f"Adam's epsilon outweighs the gradient in {listed(swamped)}, so a smaller eps would speed learning there."
 
 
 def _fold(factor: float) -> str:

@@ -64,7 +64,7 @@ class Inbox:
             self._steps.pop()  # the steps between the two were dropped
         elif isinstance(step, Step) and len(self._steps) >= CAPACITY:
             samples = self._interpreter.read([(step, assemble(step.gradient))])
-            if full or not samples[0].nonfinite:
+            if full or not (samples[0].nonfinite or samples[0].actions):
                 self.totals.add(samples)
                 self.dropped += 1
                 return

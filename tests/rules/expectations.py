@@ -22,6 +22,11 @@ ALERTS = {  # the dashboard that each links to, and its summary
     "GradlensObjectiveDecline": ("run", "The objective has lost much of what it had gained."),
     "GradlensLimitCrossed": ("run", "A metric is past a limit that was set for it."),
     "GradlensReplicaDrift": ("ranks", "Data-parallel replicas hold different weights."),
+    "GradlensAttentionGrowth": (
+        "layers",
+        "A layer's attention logits keep growing while its attention narrows.",
+    ),
+    "GradlensRouterCollapse": ("layers", "A mixture of experts sends nearly all tokens to the same experts."),
     "GradlensSlowdown": ("ranks", "Steps have become slower and stayed so."),
     "GradlensMemoryGrowth": ("ranks", "Memory use keeps growing."),
     "GradlensRunDied": ("run", "A run ended without finishing and has not restarted."),

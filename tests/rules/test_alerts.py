@@ -16,7 +16,7 @@ def test_a_wrong_expectation_fails(check):
         check(incident(EXPLODING, "critical", 2, 4), silent(3))
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "spike"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("spike", "protection")])
 def test_an_incident_fires_its_alert_alone_and_only_while_it_is_active(check, kind):
     alert, inputs, expectations = KINDS[kind], process(0, 20), silent(1, 5, 9, 11)
     for severity, first in zip(alert.severities, (2, 6), strict=False):

@@ -13,8 +13,8 @@ from tests.support.tools import ROOT, output_of, tool
 NAMES = {rule["alert"] for rule in alert_rules(RuleOptions())}
 
 
-def test_every_kind_but_a_spike_has_an_alert():
-    assert [kind.name for kind in KINDS.values() if kind.alert not in NAMES] == ["spike"]
+def test_every_kind_but_the_passing_ones_has_an_alert():
+    assert [kind.name for kind in KINDS.values() if kind.alert not in NAMES] == ["spike", "protection"]
 
 
 def test_every_alert_has_a_runbook_section_on_what_to_check_and_do():

@@ -106,6 +106,12 @@ class GradientFollower:
             self._pending = None
         return None if present is None else (present, self._shared.trial(self._pending, present))
 
+    def pending(self) -> Reading | None:
+        """The gradient that an optimizer is about to apply."""
+        if self._hooks.fired or self._shared.marks is not None:
+            self._settle_unread()
+        return self._pending
+
     def finish(self) -> list[Part]:
         """End the step, and give its gradient."""
         if self._hooks.fired or self._shared.marks is not None:

@@ -147,6 +147,9 @@ class CallHook(GlobalHook):
 OPTIMIZER_STEP = GlobalHook(
     sys.modules["torch.optim.optimizer"], "_global_optimizer_post_hooks", "values", breaks_graphs=True
 )
+BEFORE_OPTIMIZER_STEP = GlobalHook(
+    sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks", "values", breaks_graphs=True
+)
 NEW_CHILD = GlobalHook(_modules, "_global_module_registration_hooks", "values")
 FORWARD = CallHook("_global_forward_hooks")
 BEFORE_FORWARD = CallHook("_global_forward_pre_hooks")

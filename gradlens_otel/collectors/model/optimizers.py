@@ -1,6 +1,7 @@
 """The optimizers that train the watched model."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
@@ -43,6 +44,7 @@ class Optimizers:
         # By id. Any thread's optimizer comes here, so these are replaced and never changed.
         self._known: dict[int, _Known] = {}
         self._unrelated: dict[int, _Known] = {}
+        self.latest: Callable[[], Optimizer | None] = lambda: None  # the last of ours that stepped
 
     def stepped(self, optimizer: Optimizer, layout: Layout) -> OptimizerMask | None:
         """Note a step. Gives None for an optimizer that has nothing to do with the model."""
@@ -54,6 +56,7 @@ class Optimizers:
             known = self._meet(optimizer, key, layout)
         if known.share is not None:
             rates = known.rates = []
+            self.latest = known.optimizer
             try:
                 for group in optimizer.param_groups:
                     if (rate := group.get("lr")) is not None:

@@ -50,6 +50,7 @@ class Round(NamedTuple):
 class Events:
     """What a signal wants to hear of in a step. Only `calls` runs with gradients as the loop has them."""
 
+    wanted: bool = False  # `finish` is to be called, though it hears of nothing here
     calls: Callable[[str, nn.Module, Any], None] | None = None  # any call of a module, with its output
     forward: Callable[[str, nn.Module, tuple[Any, ...], Any], None] | None = (
         None  # one that is part of training

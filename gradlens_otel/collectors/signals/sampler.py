@@ -25,11 +25,13 @@ from gradlens_otel.collectors.hooks.internals import (
 )
 from gradlens_otel.collectors.model.layout import Layout, is_whole
 from gradlens_otel.collectors.signals.activations import Activations
+from gradlens_otel.collectors.signals.adam import AdamState
 from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
 from gradlens_otel.collectors.signals.blame import Blame
 from gradlens_otel.collectors.signals.compiled import CompiledActivations
 from gradlens_otel.collectors.signals.dead_units import FiringWindows
 from gradlens_otel.collectors.signals.deep import Deep
+from gradlens_otel.collectors.signals.early import AttentionAndRouters
 from gradlens_otel.collectors.signals.fingerprints import Fingerprints
 from gradlens_otel.collectors.signals.flops import FlopCounter
 from gradlens_otel.collectors.signals.schedule import Schedule
@@ -42,6 +44,8 @@ SIGNALS: list[type[Signal]] = [
     Activations,
     CompiledActivations,
     Weights,
+    AttentionAndRouters,
+    AdamState,
     Fingerprints,
     FlopCounter,
     Deep,

@@ -13,20 +13,25 @@ from gradlens_otel.worker.consumer import Consumer
 PEAK_SECONDS = 120
 MOST_CUSTOM = 50
 MOST_GROUPS = 16  # of learning rates
+_ACTIONS = ("skip", "rollback")
 _SOURCES = ("loss", "gradient", "weight")
 
 
 class Totals(Consumer):
     """Counts that no step may miss. One thread adds to them, and any may read."""
 
-    def __init__(self) -> None:
+    def __init__(self, protected: bool = False) -> None:
         self.counts: dict[str, float] = dict.fromkeys(("steps", "skipped", *_SOURCES), 0)
+        if protected:
+            self.counts |= dict.fromkeys(_ACTIONS, 0)
 
     def add(self, samples: Sequence[Sample]) -> None:
         counts = self.counts
         for sample in samples:
             counts["steps"] += sample.wall_time is not None
             counts["skipped"] += sample.skipped
+            for action in sample.actions:
+                counts[action.kind] = counts.get(action.kind, 0) + 1
             for source in sample.nonfinite:
                 counts[source] += 1
             if sample.samples is not None and 0 <= sample.samples < math.inf:
@@ -42,6 +47,7 @@ def total_series(*totals: Totals) -> dict[Metric, Series]:
     amounts = ((catalog.SAMPLES, "samples"), (catalog.TOKENS, "tokens"))
     series: dict[Metric, Series] = {
         catalog.STEPS: {(): counts["steps"]},
+        catalog.PROTECTION_ACTIONS: {(action,): counts[action] for action in _ACTIONS if action in counts},
         catalog.SKIPPED_STEPS: {(): counts["skipped"]},
         catalog.NONFINITE_STEPS: {(source,): counts[source] for source in _SOURCES},
     }

@@ -1,0 +1,225 @@
+"""The largest attention logit and the attention's entropy, from a sample of each layer's queries."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gradlens_otel.collectors.hooks.functions import Handler
+from gradlens_otel.collectors.hooks.internals import unobserved
+
+_ROWS, _SEQUENCES = 32, 2
+_MOST_LOGITS = 1 << 19  # of one call, as far as fewer rows can help
+_MOST_WAITING = 1 << 22  # logits that wait to be reduced together, since each launch costs
+_HIDDEN = -9000.0  # masks add -1e4, or the dtype's minimum, as often as minus infinity
+_LONGEST_CHAIN = 16  # of operations between a product and its softmax
+_MOST_CALLS = 4  # of a layer in a step
+
+
+class AttentionReader:
+    """Gives two figures for each call. It draws no random number, and leaves no trace in autograd."""
+
+    def __init__(self) -> None:
+        self.layers: list[str] = []
+        self.figures: list[
+            Tensor
+        ] = []  # rows of the largest logit and the mean entropy, in the order of `layers`
+        self._calls: defaultdict[str, int] = defaultdict(int)
+        self._waiting: defaultdict[object, list[tuple[str, Tensor]]] = defaultdict(list)
+        self._size = 0
+        self.handlers: dict[Any, Handler] = {
+            F.scaled_dot_product_attention: self._fused,
+            F.multi_head_attention_forward: self._packed,
+        } | dict.fromkeys((F.softmax, torch.softmax, Tensor.softmax), self._eager)
+
+    def reset(self) -> None:
+        self.layers, self.figures, self._size = [], [], 0
+        self._calls.clear()
+        self._waiting.clear()
+
+    @unobserved
+    def reduce(self) -> None:
+        for (shape, device, scale, causal), calls in self._waiting.items():  # type: ignore[misc]
+            logits = torch.stack([logits for _, logits in calls]) * scale
+            hidden = logits <= _HIDDEN
+            if causal:
+                rows = torch.arange(causal[0], causal[0] + causal[1] * shape[-2], causal[1], device=device)
+                hidden = hidden | (torch.arange(shape[-1], device=device) > rows[:, None])
+            logits.masked_fill_(hidden, -math.inf)
+            visible = shape[-1] - hidden.sum(-1)
+            entropy = (torch.special.entr(logits.softmax(-1)).sum(-1) / visible.log()).where(
+                visible > 1, math.nan
+            )
+            self.figures.append(torch.stack([logits.flatten(1).amax(1), entropy.flatten(1).nanmean(1)], 1))
+            self.layers += [layer for layer, _ in calls]
+        self._waiting.clear()
+        self._size = 0
+
+    def _fused(
+        self,
+        layer: str,
+        _: object,
+        query: Tensor,
+        key: Tensor,
+        value: object,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        **__: object,
+    ) -> None:
+        if self._wants(layer, query, key, *([] if attn_mask is None else [attn_mask])):
+            self._multiply(layer, query, key, [attn_mask], is_causal, scale)
+
+    def _packed(
+        self,
+        layer: str,
+        _: object,
+        query: Tensor,
+        key: Tensor,
+        value: object,
+        width: int,
+        heads: int,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        bias_k: Tensor | None,
+        bias_v: object,
+        add_zero_attn: bool,
+        *__: object,
+        **named: Any,
+    ) -> None:
+        """nn.MultiheadAttention is one call, inside which nothing shows. Its batch comes second."""
+        weights = weight.chunk(3) if weight is not None else (named["q_proj_weight"], named["k_proj_weight"])
+        if (
+            bias_k is None
+            and not add_zero_attn
+            and named.get("static_k") is None
+            and self._wants(layer, query, key, *weights)
+        ):
+            self._project(
+                layer,
+                (query, key),
+                weights,
+                bias,
+                heads,
+                named.get("attn_mask"),
+                named.get("key_padding_mask"),
+            )
+
+    def _eager(
+        self, layer: str, _: object, input: Tensor, dim: int | None = None, *__: object, **___: object
+    ) -> None:
+        if (
+            input.ndim >= 3
+            and dim in (-1, input.ndim - 1)
+            and _is_of_two_activations(input)
+            and self._wants(layer, input)
+        ):
+            self._copy(layer, input)
+
+    def _wants(self, layer: str, *tensors: Tensor) -> bool:
+        self._calls[layer] += 1
+        plain = all(
+            type(one) in (Tensor, torch.nn.Parameter)
+            and not one.is_nested
+            and one.numel()
+            and not one.is_meta
+            for one in tensors
+        )
+        return plain and self._calls[layer] <= _MOST_CALLS
+
+    @unobserved
+    def _copy(self, layer: str, logits: Tensor) -> None:
+        logits = logits[:_SEQUENCES] if logits.ndim > 3 else logits[: 16 * _SEQUENCES]
+        self._add(
+            layer, logits[..., _rows(logits, logits.shape[-1]), :].to(torch.float32, copy=True), 1.0, None
+        )
+
+    @unobserved
+    def _project(
+        self,
+        layer: str,
+        inputs: tuple[Tensor, Tensor],
+        weights: Any,
+        bias: Tensor | None,
+        heads: int,
+        mask: Tensor | None,
+        padding: Tensor | None,
+    ) -> None:
+        biases = (None, None) if bias is None else bias.chunk(3)
+        query, key = (
+            F.linear((one if one.ndim == 3 else one[:, None])[:, :_SEQUENCES], *projection)
+            .unflatten(-1, (heads, -1))
+            .permute(1, 2, 0, 3)
+            for one, *projection in zip(inputs, weights, biases, strict=False)
+        )
+        masks = [mask if mask is None or mask.ndim == 2 else mask.unflatten(0, (-1, heads))]
+        masks.append(None if padding is None else padding.reshape(-1, 1, 1, padding.shape[-1]))
+        self._multiply(
+            layer,
+            query,
+            key,
+            [~one if one is not None and one.dtype is torch.bool else one for one in masks],
+            False,
+            None,
+        )
+
+    @unobserved
+    def _multiply(
+        self,
+        layer: str,
+        query: Tensor,
+        key: Tensor,
+        masks: list[Tensor | None],
+        causal: bool,
+        scale: float | None,
+    ) -> None:
+        """In a mask of booleans, true means visible."""
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        first = slice(_SEQUENCES if query.ndim > 3 else 16 * _SEQUENCES if query.ndim == 3 else None)
+        query, key, whole = query[first], key[first], query.ndim
+        rows = _rows(query, key.shape[-2])
+        query = query[..., rows, :]
+        with torch.autocast(query.device.type, enabled=False):
+            if query.ndim > 2 and 1 < key.shape[-3] < query.shape[-3]:  # several heads share each key
+                key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+            logits = query.float() @ key.float().mT
+        for mask in (one for one in masks if one is not None):
+            mask = mask[first] if mask.ndim == whole else mask
+            mask = mask[..., rows, :] if mask.ndim > 1 and mask.shape[-2] > 1 else mask
+            logits = (
+                logits.where(mask, -math.inf)
+                if mask.dtype is torch.bool
+                else logits.add(mask, alpha=1 / scale)
+            )
+        self._add(layer, logits, scale, (rows.start, rows.step) if causal else None)
+
+    def _add(self, layer: str, logits: Tensor, scale: float, causal: tuple[int, int] | None) -> None:
+        self._waiting[logits.shape, logits.device, scale, causal].append((layer, logits))
+        self._size += logits.numel()
+        if self._size > _MOST_WAITING:
+            self.reduce()
+
+
+def _rows(queries: Tensor, keys: int) -> slice:
+    """Evenly spread, and with the last, which sees most."""
+    count, each = queries.shape[-2], math.prod(queries.shape[:-2]) * keys
+    gap = -(-count // max(1, min(_ROWS, _MOST_LOGITS // each)))
+    return slice((count - 1) % gap, count, gap)
+
+
+def _is_of_two_activations(scores: Tensor) -> bool:
+    """A linear layer's product is `mm`, and attention's `bmm`."""
+    nodes: list[Any] = [scores.grad_fn] if scores.grad_fn else []
+    for place, node in enumerate(nodes):
+        name = type(node).__name__
+        if name.startswith(("Bmm", "Baddbmm")):
+            return True
+        if place < _LONGEST_CHAIN and not name.startswith(
+            ("Mm", "Addmm", "Convolution", "Embedding", "Native")
+        ):
+            nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return False

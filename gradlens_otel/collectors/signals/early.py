@@ -1,0 +1,140 @@
+"""The signal of attention and routers. Their trouble comes within tens of steps, so it keeps a pace of its own."""
+
+import logging
+import math
+import sys
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from gradlens_otel import catalog
+from gradlens_otel.collectors.hooks.functions import FunctionWatch
+from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.signals.attention import AttentionReader
+from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
+from gradlens_otel.collectors.signals.routers import RouterReader
+from gradlens_otel.records import Floats, Layers, Sample
+
+# Steps between two samples.
+ATTENTION_GAP, CLIMBING_GAP = 100, 10
+ROUTER_GAP, CROWDED_GAP = 35, 5
+_SEARCHES, _SEARCH_EVERY = 2, 16  # rounds, for a model in which nothing was found
+_LEAST_TOKENS = 4  # for each expert; with fewer, chance alone looks like a collapse
+
+
+class Seen(NamedTuple):
+    ticket: int
+    layers: list[str]
+    attention: list[Floats]  # pairs of the largest logit and the entropy
+    loads: dict[str, tuple[int, Floats]]
+
+    def figures(self) -> dict[catalog.Field, dict[str, float]]:
+        logits: dict[str, float] = {}
+        entropies: dict[str, list[float]] = {}
+        pairs = np.concatenate([np.empty(0), *self.attention]).reshape(-1, 2).tolist()
+        for layer, (logit, entropy) in zip(self.layers, pairs, strict=True):
+            if math.isfinite(logit + entropy):
+                logits[layer] = max(logit, logits.get(layer, logit))
+                entropies.setdefault(layer, []).append(entropy)
+        busiest, concentration = {}, {}
+        for layer, (k, counts) in self.loads.items():
+            shares, even = np.sort(counts)[::-1] / counts.sum(), k / len(counts)
+            busiest[layer] = float(shares[0])
+            if counts.sum() >= _LEAST_TOKENS * len(counts):
+                concentration[layer] = max(0.0, float(shares[:k].sum() - even) / (1 - even))
+        return {
+            catalog.LAYER_ATTENTION_LOGIT: logits,
+            catalog.LAYER_ATTENTION_ENTROPY: {
+                layer: sum(some) / len(some) for layer, some in entropies.items()
+            },
+            catalog.LAYER_EXPERT_LOAD: busiest,
+            catalog.LAYER_EXPERT_CONCENTRATION: concentration,
+        }
+
+    def write(self, sample: Sample) -> None:
+        sample.layers |= {
+            field.series: Layers.of(values) for field, values in self.figures().items() if values
+        }
+
+
+class AttentionAndRouters(Signal):
+    """It leaves a process that compiles alone, since a probed pass would make new graphs."""
+
+    name = "attention"
+
+    def __init__(self, around: Surroundings) -> None:
+        self._copier, self._hook, self._guard = around.copier, around.hook, around.health.guard(self.name)
+        self._fixed = around.settings.activations_every is not None
+        self._attention, self._routers = AttentionReader(), RouterReader()
+        handlers = self._attention.handlers | self._routers.handlers
+        self._watch = FunctionWatch(around.hook, self._guard, handlers, self._on_module)
+        self._steps = self._empty = self._close_looks = 0
+        self._last: Seen | None = None
+        self._logits: deque[tuple[int, float]] = deque(maxlen=32)
+        self._opaque = False
+
+    def start(self, round: Round, events: Events) -> None:
+        if self._last is not None:
+            self._copier.land()
+            if self._last.ticket <= self._copier.landed:
+                self.due, self._last = self._steps + self._gap(self._last), None
+            else:
+                self.due = round.steps + 2
+        # The first step shows whether anything is compiled.
+        if not round.steps or not (round.full or (round.steps >= self.due and self._last is None)):
+            return
+        self.due = math.inf
+        if self._empty >= _SEARCHES and self._empty % _SEARCH_EVERY:
+            self._empty += 1
+        elif self._hook.is_compiled() or getattr(
+            sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0
+        ):
+            message = "attention and router figures are absent, since looking into compiled code would compile it again."
+            self._guard.unavailable("compiled", message, logging.INFO)
+        else:
+            self._steps, events.wanted = round.steps, True
+            self._watch.attach()
+
+    def finish(self, layout: Layout) -> Sequence[Pending]:
+        self._watch.detach()
+        self._attention.reduce()
+        attention = [self._copier.fetch(one.flatten()) for one in self._attention.figures]
+        loads = {
+            layer: (k, self._copier.fetch(counts.to(torch.float32)))
+            for layer, (k, counts) in self._routers.loads.items()
+        }
+        seen = Seen(self._copier.sent, self._attention.layers, attention, loads)
+        self.discard()
+        if not (attention or loads):
+            self._empty += 1
+            if self._opaque:
+                message = "attention figures are absent, since the model's attention runs in a kernel that hides its logits."
+                self._guard.unavailable("hidden", message, logging.INFO)
+            return []
+        self._guard.available()
+        self._empty, self._last = 0, None if self._fixed else seen
+        return [seen]
+
+    def discard(self) -> None:
+        self._watch.detach()
+        self._attention.reset()
+        self._routers.reset()
+
+    def _on_module(self, module: nn.Module | None) -> None:
+        self._opaque = self._opaque or "Attention" in type(module).__name__
+        self._guard(self._routers.on_module, module)
+
+    def _gap(self, seen: Seen) -> int:
+        figures, gap = seen.figures(), ROUTER_GAP if seen.loads else ATTENTION_GAP
+        if logits := figures[catalog.LAYER_ATTENTION_LOGIT]:
+            self._logits.append((self._steps, largest := max(logits.values())))
+            earlier = [logit for step, logit in self._logits if step <= self._steps - ATTENTION_GAP]
+            if largest > max(15.0, 1.3 * (earlier[-1] if earlier else self._logits[0][1])):
+                gap = CLIMBING_GAP
+        crowded = max(figures[catalog.LAYER_EXPERT_CONCENTRATION].values(), default=0) > 0.6
+        self._close_looks = self._close_looks + 1 if crowded else 0
+        return CROWDED_GAP if 0 < self._close_looks <= 20 else gap

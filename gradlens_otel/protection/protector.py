@@ -1,0 +1,232 @@
+"""Comes between the gradient and the update, and looks at each step as it ends."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradlens_otel.collectors.copier import settle
+from gradlens_otel.collectors.gradients.follower import GradientFollower
+from gradlens_otel.collectors.gradients.reading import Part
+from gradlens_otel.collectors.hooks.global_hooks import BEFORE_OPTIMIZER_STEP, OPTIMIZER_STEP
+from gradlens_otel.collectors.hooks.internals import is_capturing, is_transformed, untraced
+from gradlens_otel.collectors.signals.base import Surroundings
+from gradlens_otel.collectors.step import Step
+from gradlens_otel.config import SettingError
+from gradlens_otel.protection import ranks
+from gradlens_otel.protection.outliers import Outliers
+from gradlens_otel.protection.rollback import Rollback
+from gradlens_otel.protection.snapshots import Buffers, Snapshot, bytes_needed
+from gradlens_otel.records import Action, Sample
+
+_ENGINES = ("plain", "ddp", "fsdp2", "dtensor")  # whose updates are those of a torch optimizer on `.grad`
+
+
+class Protector:
+    """With several ranks, it enters one small collective at each optimizer's step, and for rollback one at `log()`."""
+
+    def __init__(self, around: Surroundings, gradients: GradientFollower) -> None:
+        settings = around.settings
+        self._gradients, self._copier, self._hook = gradients, around.copier, around.hook
+        self._guard = around.health.guard("protection")
+        self._rollback = Rollback(settings.training) if settings.protect == "rollback" else None
+        self._given, self._loose = settings.training, settings.training not in (None, "supervised")
+        free = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        self._cap = (
+            free / 2 if settings.protect_megabytes is None else min(free, settings.protect_megabytes * 1e6)
+        )
+        self._optimizers: WeakKeyDictionary[Optimizer, Outliers] = WeakKeyDictionary()
+        self._buffers = Buffers()
+        self._actions: list[Action] = []
+        self._hidden: list[tuple[Tensor, Tensor]] = []  # gradients, while the optimizer must not see them
+        self._stepping: Optimizer | None = None
+        self._norm: float | None = None
+        self._snapshot_seconds = 0.0
+        self._active = self._failed = False
+
+    def check(self) -> None:
+        """Raises if what was asked for cannot be promised. Call it once the engine is known."""
+        if why := self._why_not():
+            raise SettingError(f"protect cannot be used: {why}.")
+        # A model that is still to be sharded is measured at its first snapshot.
+        if self._rollback is not None and (ranks.count() == 1 or self._gradients.engine.name != "plain"):
+            self._check_room()
+
+    def attach(self) -> None:
+        self._active = True
+        self._guard(self._buffers.keep, self._gradients.layout)
+        BEFORE_OPTIMIZER_STEP.add(self._before_update)
+        OPTIMIZER_STEP.add(self._after_update)
+
+    def detach(self) -> None:
+        self._active, self._buffers = False, Buffers()
+        BEFORE_OPTIMIZER_STEP.remove(self._before_update)
+        OPTIMIZER_STEP.remove(self._after_update)
+
+    def release(self) -> None:
+        if self._rollback is not None:
+            self._rollback.give_up()
+
+    def end_step(self, step: Step) -> Sequence[Action]:
+        if self._active and (why := self._why_not()):
+            self._guard.unavailable("engine", f"protect is off, since {why}.")
+            self.detach()
+        if not self._active:
+            return ()
+        self._loose = self._loose if self._given else step.training not in (None, "supervised")
+        loss, norm, self._norm, self._stepping = self._guard(self._loss_of, step), self._norm, None, None
+        if (
+            norm is None and loss is not None and not math.isfinite(loss)
+        ):  # a scaler skipped it, but not its forward
+            self._guard(self._buffers.restore)
+        if (rollback := self._rollback) is not None and not rollback.given_up:
+            self._judge(rollback, step, loss, norm)
+        self._guard(self._buffers.keep, self._gradients.layout)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _why_not(self) -> str | None:
+        if (name := self._gradients.engine.name) not in _ENGINES:
+            return f"under {name}, the ranks cannot be made to skip the same updates"
+        return None
+
+    def _check_room(self) -> None:
+        if (needed := 2 * bytes_needed(self._gradients.layout, list(self._optimizers))) > self._cap:
+            raise SettingError(
+                f'protect="rollback" needs {needed / 1e6:,.0f} MB of host memory for two snapshots, and may use '
+                f'{self._cap / 1e6:,.0f} MB. Raise protect_megabytes if there is room, or use protect="skip".'
+            )
+
+    @untraced
+    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if (
+            not self._gradients.active
+            or threading.get_ident() != self._hook.thread
+            or optimizer is self._stepping
+        ):
+            return None
+        positions = self._gradients.layout.positions
+        if (
+            is_transformed()
+            or is_capturing()
+            or not any(id(one) in positions for one in _parameters(optimizer))
+        ):
+            return None
+        self._stepping = optimizer  # a subclass may call its parent's step
+        closure: Callable[[], object] | None = kwargs.get("closure") or next(iter(args[1:]), None)
+        if not callable(closure):
+            return self._decide(optimizer)
+
+        def then_decide() -> object:
+            loss = closure()
+            self._decide(optimizer)
+            return loss
+
+        return (
+            (args, kwargs | {"closure": then_decide})
+            if "closure" in kwargs
+            else ((args[0], then_decide, *args[2:]), kwargs)
+        )
+
+    @untraced
+    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        if optimizer is self._stepping:
+            for parameter, gradient in self._hidden:
+                parameter.grad = gradient
+            self._hidden, self._stepping = [], None
+
+    def _decide(self, optimizer: Optimizer) -> None:
+        own = self._guard(self._own_square, optimizer)
+        square, unknown = ranks.mean_over_ranks([own or 0.0, float(own is None)], self._device())
+        outliers = self._optimizers.setdefault(optimizer, Outliers())
+        if unknown:
+            return self._guard.say_once(
+                "unknown", "protect lets an update pass, since its gradient is not known."
+            )
+        norm = math.sqrt(square)
+        if not math.isfinite(norm) and hasattr(optimizer, "found_inf"):
+            return None  # a scaler's overflow, which a fused optimizer skips by itself
+        self._norm = norm if self._norm is None else math.hypot(self._norm, norm)
+        if (action := outliers.judge(norm, self._loose)) is not None:
+            self._actions.append(action)
+            self._hidden = [(one, one.grad) for one in _parameters(optimizer) if one.grad is not None]
+            for parameter, _ in self._hidden:
+                parameter.grad = None  # a zero gradient would still decay the weights and the moments
+            self._guard(self._buffers.restore)
+        return None
+
+    def _own_square(self, optimizer: Optimizer) -> float | None:
+        """The mean of this over all ranks is the square of the norm, unscaled and before clipping."""
+        reading, layout = self._gradients.pending(), self._gradients.layout
+        if reading is None or reading.unknown_scale or reading.selection.names is not layout.names:
+            return None
+        if (sharding := reading.sharding).doubt or sharding.summands or sharding.unknown:
+            return None
+        ranks.wait_for_device(self._copier)
+        weights = np.zeros(len(layout.parameters))
+        weights[
+            [layout.positions[id(one)] for one in _parameters(optimizer) if id(one) in layout.positions]
+        ] = 1
+        if sharding.ranks and sharding.shares is not None:
+            weights *= sharding.shares
+        weights = weights[reading.selection.present]
+        with np.errstate(all="ignore"):
+            norms = reading.norms.values()[weights > 0] / Part(reading, None, id(optimizer)).divisor()
+            return float(np.square(norms) @ weights[weights > 0]) * max(1, len(sharding.ranks))
+
+    def _loss_of(self, step: Step) -> float | None:
+        ranks.wait_for_device(self._copier)
+        return None if step.loss is None else settle(step.loss)
+
+    def _judge(self, rollback: Rollback, step: Step, loss: float | None, norm: float | None) -> None:
+        own = [
+            loss or 0.0,
+            float(loss is None),
+            self._snapshot_seconds,
+            step.seconds or 0.0,
+            float(self._failed),
+        ]
+        mean, unknown, snapshot_seconds, step_seconds, failed = ranks.mean_over_ranks(own, self._device())
+        self._snapshot_seconds = 0.0
+        rollback.pace(snapshot_seconds, step_seconds)
+        if failed:
+            rollback.give_up()
+        elif self._optimizers:
+            sample = Sample(step.number, None if unknown else mean, norm, time=step.time)
+            sample.training, sample.annealed = step.training, step.annealed
+            sample.custom = dict.fromkeys(
+                (*(step.custom or ()), *(step.losses or ())), math.nan
+            )  # for their names
+            action = rollback.observe(
+                sample, bool(self._actions), lambda: self._take(step.number), self._restore
+            )
+            self._actions += [action] if action else []
+        if rollback.given_up:
+            self._guard.say_once("given_up", f"protect has stopped rolling back, at step {step.number:,}.")
+
+    def _take(self, step: int) -> Snapshot | None:
+        began = time.perf_counter()
+        snapshot = self._guard(
+            lambda: self._check_room() or Snapshot(step, self._gradients.layout, list(self._optimizers))
+        )  # type: ignore[func-returns-value]
+        self._snapshot_seconds, self._failed = time.perf_counter() - began, snapshot is None
+        return snapshot
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        self._guard(snapshot.restore, list(self._optimizers))
+
+    def _device(self) -> torch.device:
+        return next((one.device for one in self._gradients.layout.parameters), torch.device("cpu"))
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [one for group in optimizer.param_groups for one in group["params"]]

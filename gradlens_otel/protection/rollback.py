@@ -1,0 +1,92 @@
+"""Decides when to take a snapshot and when to go back to one. Its inputs are the same on every rank."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gradlens_otel.catalog import BLOW_UPS
+from gradlens_otel.detectors.goal import Goal
+from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.settings import DETECTORS
+from gradlens_otel.protection.snapshots import Snapshot
+from gradlens_otel.records import Action, Sample
+
+TRIES = 3
+RECOVERED_AFTER = 200  # calm steps, after which the tries count from 0 again
+SHORTEST_GAP, LONGEST_GAP = 20, 1000  # steps between two snapshots
+BUDGET = 0.01  # of the training time, for taking them
+
+# The detectors that would page, each a little quicker, so that the run is saved first.
+_QUICKER: dict[str, Any] = dict.fromkeys(DETECTORS, False) | {
+    "loss_divergence": {"patience": 4, "creep": 0.45},
+    "exploding_gradients": {"patience": 4, "creep_factor": 18},
+    "nonfinite": {"patience": 6},  # a few bad batches are merely skipped
+}
+
+
+class _Saved(NamedTuple):
+    snapshot: Snapshot
+    baselines: dict[str, Any]
+
+
+class Rollback:
+    """The older of two snapshots is replaced only once the steps since the newer have shown that one to be sound."""
+
+    def __init__(self, training: str | None) -> None:
+        self.gap = SHORTEST_GAP
+        self.given_up = False
+        self._judge = Judge(_QUICKER, goal=Goal(training))
+        self._saved: list[_Saved] = []
+        self._tries = self._calm = 0
+
+    def pace(self, snapshot_seconds: float, step_seconds: float) -> None:
+        if snapshot_seconds and step_seconds > 0:
+            self.gap = min(
+                LONGEST_GAP, max(SHORTEST_GAP, math.ceil(snapshot_seconds / (BUDGET * step_seconds)))
+            )
+
+    def observe(
+        self,
+        sample: Sample,
+        skipped: bool,
+        take: Callable[[], Snapshot | None],
+        restore: Callable[[Snapshot], object],
+    ) -> Action | None:
+        if self.given_up:
+            return None
+        judge = self._judge
+        if trouble := [
+            one for one in judge.observe(sample) if one.kind in BLOW_UPS and one.severity == "critical"
+        ]:
+            return self._go_back(min(one.step for one in trouble), sample.step, restore)
+        self._calm = 0 if skipped or judge.rising_since() is not None else self._calm + 1
+        if self._calm >= RECOVERED_AFTER:
+            self._tries = 0
+        due = not self._saved or (
+            self._calm >= 5 and not 0 <= sample.step - self._saved[-1].snapshot.step < self.gap
+        )
+        if due and self._calm:
+            del self._saved[:-1]
+            if (snapshot := take()) is not None:
+                self._saved.append(_Saved(snapshot, judge.state(with_incidents=False)))
+        return None
+
+    def give_up(self) -> None:
+        self.given_up, self._saved = True, []
+
+    def _go_back(self, onset: int, step: int, restore: Callable[[Snapshot], object]) -> Action | None:
+        """The step before the first bad loss made the bad weights. A second try goes further back."""
+        sound = [one for one in self._saved if one.snapshot.step < onset - 1] or self._saved[:1]
+        if not sound or self._tries >= TRIES:
+            self.give_up()
+            return None
+        chosen = sound[0 if self._tries else -1]
+        restore(chosen.snapshot)
+        self._judge.restore(chosen.baselines)
+        self._saved, self._tries, self._calm = (
+            self._saved[: self._saved.index(chosen) + 1],
+            self._tries + 1,
+            0,
+        )
+        told = f"the run went back to its weights of step {chosen.snapshot.step:,}, for trouble since step {onset:,}."
+        return Action("rollback", told, onset=min(onset - 1, step))
