@@ -131,6 +131,7 @@ def changed_settings(settings: Settings) -> dict[str, str]:
         "total_steps",
         "stall_after",
         "precision",
+        "protect",
     )
     return {name: clipped(str(value), 200) for name in names if (value := getattr(settings, name))}
 

@@ -106,5 +106,44 @@ LAYERS = Board(
                 catalog.LAYER_SATURATION,
             ),
         ],
+        "Attention, routers and Adam": [
+            _lines(
+                "Largest attention logit",
+                "Bad: growth that goes on into the hundreds.",
+                "short",
+                catalog.LAYER_ATTENTION_LOGIT,
+            ),
+            _lines(
+                "Attention entropy",
+                "100% is even. Bad: a fall while the logits grow.",
+                "percentunit",
+                catalog.LAYER_ATTENTION_ENTROPY,
+                "bottomk",
+            ),
+            _lines(
+                "Expert concentration",
+                "0 is an even load. Bad: over 75%, where the same experts get nearly all tokens.",
+                "percentunit",
+                catalog.LAYER_EXPERT_CONCENTRATION,
+            ),
+            _lines(
+                "Busiest expert",
+                "Its share of the assignments. Bad: 1 over the experts that a token takes.",
+                "percentunit",
+                catalog.LAYER_EXPERT_LOAD,
+            ),
+            _lines(
+                "Gradient over Adam's moment",
+                "About 1 is usual. Bad: over 2, where steps are too large.",
+                "short",
+                catalog.LAYER_ADAM_RATIO,
+            ),
+            _lines(
+                "Swamped by epsilon",
+                "Bad: most of a layer, which then learns slowly.",
+                "percentunit",
+                catalog.LAYER_ADAM_EPSILON,
+            ),
+        ],
     },
 )

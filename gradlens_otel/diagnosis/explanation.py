@@ -151,12 +151,11 @@ def _observations(evidence: Evidence) -> Iterator[str]:
 
 def _of_adam(evidence: Evidence) -> Iterator[str]:
     ratios, shares = map(evidence.last_of, ("adam_gradient_to_moment", "adam_epsilon_share"))
-    if (layer := max(ratios, key=ratios.__getitem__, default=None)) is not None and _STALE < ratios[
-        layer
-    ] < np.inf:
-        yield f"The gradient of {named(layer)} was {ratios[layer]:.1f} times what Adam expected, so its steps were too large."
+    layer = max(ratios, key=ratios.__getitem__, default=None)
+    if layer is not None and _STALE < ratios[layer] < np.inf:
+        yield f"The gradient of {named(layer)} was {ratios[layer]:.1f} times what Adam expected."
     if swamped := [layer for layer, share in shares.items() if share > 0.5]:
-        yield f"Adam's epsilon outweighs the gradient in {listed(swamped)}, so a smaller eps would speed learning there."
+        yield f"Adam's epsilon outweighs the gradient in {listed(swamped)}. A smaller eps would speed it up."
 
 
 def _fold(factor: float) -> str:

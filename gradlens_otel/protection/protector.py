@@ -214,10 +214,12 @@ class Protector:
             self._guard.say_once("given_up", f"protect has stopped rolling back, at step {step.number:,}.")
 
     def _take(self, step: int) -> Snapshot | None:
+        def take() -> Snapshot:
+            self._check_room()
+            return Snapshot(step, self._gradients.layout, list(self._optimizers))
+
         began = time.perf_counter()
-        snapshot = self._guard(
-            lambda: self._check_room() or Snapshot(step, self._gradients.layout, list(self._optimizers))
-        )  # type: ignore[func-returns-value]
+        snapshot = self._guard(take)
         self._snapshot_seconds, self._failed = time.perf_counter() - began, snapshot is None
         return snapshot
 

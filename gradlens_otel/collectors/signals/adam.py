@@ -1,7 +1,7 @@
 """Each layer's gradient against Adam's second moment. It is evidence for explanations, and opens no incident."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -74,33 +74,31 @@ class AdamState(Signal):
         layout, optimizer = self._hook.layout, self._optimizers.latest()
         pieces: dict[str, _Piece] = {}
         taken: tuple[list[Tensor], list[Tensor]] = ([], [])
-        for group in optimizer.param_groups if optimizer and not self._found else ():
-            betas, epsilon = group.get("betas"), group.get("eps")
-            for parameter in (
-                group["params"]
-                if betas and isinstance(betas[-1], float) and isinstance(epsilon, float)
-                else ()
-            ):
-                state, position = optimizer.state.get(parameter, {}), layout.positions.get(id(parameter))  # type: ignore[union-attr]
-                if (
-                    position is None
-                    or (layer := layout.names.layers[layout.names.owners[position]]) in pieces
-                ):
+        if optimizer is None or self._found:
+            return
+        for group in optimizer.param_groups:
+            decay, epsilon = (group.get("betas") or [None])[-1], group.get("eps")
+            if not (isinstance(decay, float) and isinstance(epsilon, float)):
+                continue
+            for parameter in group["params"]:
+                if (position := layout.positions.get(id(parameter))) is None:
                     continue
-                pair = (parameter.grad, state.get("exp_avg_sq"))
-                if all(_is_readable(one, parameter, taken[0]) for one in pair) and is_whole(parameter):
-                    for some, one in zip(taken, pair, strict=True):
-                        some.append(one.view(-1)[:: one.numel() // _COORDINATES | 1])
-                    steps = state.get("step", np.nan)
-                    steps = (
-                        float(steps)
-                        if not isinstance(steps, Tensor)
-                        or (steps.is_cpu
-                        and parameter.is_cpu
-                        and not self._copier.sent)
-                        else np.nan
+                layer, state = (
+                    layout.names.layers[layout.names.owners[position]],
+                    optimizer.state.get(parameter, {}),
+                )
+                pair: Any = (parameter.grad, state.get("exp_avg_sq"))
+                if layer in pieces or False in [_is_readable(one, parameter, taken[0]) for one in pair]:
+                    continue
+                for some, one in zip(taken, pair, strict=True):
+                    some.append(
+                        one.as_strided(
+                            (min(_COORDINATES, one.numel()),), (max(1, one.numel() // _COORDINATES - 1 | 1),)
+                        )
                     )
-                    pieces[layer] = _Piece(layer, len(taken[0][-1]), epsilon, betas[-1], steps)
+                steps = state.get("step", np.nan)
+                steps = np.nan if isinstance(steps, Tensor) and not steps.is_cpu else float(steps)
+                pieces[layer] = _Piece(layer, len(taken[0][-1]), epsilon, decay, steps)
         if pieces:
             gradients, moments = (self._copier.fetch(torch.cat(some).float()) for some in taken)
             self._found = [Moments(list(pieces.values()), gradients, moments, self._steps)]
@@ -110,4 +108,10 @@ def _is_readable(tensor: object, parameter: Tensor, others: list[Tensor]) -> boo
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_floating_point():
         return False
     same_place = not others or tensor.device == others[0].device
-    return tensor.shape == parameter.shape and tensor.numel() > 0 and tensor.is_contiguous() and same_place
+    return (
+        tensor.shape == parameter.shape
+        and tensor.numel() > 0
+        and tensor.is_contiguous()
+        and same_place
+        and is_whole(parameter)
+    )

@@ -19,21 +19,23 @@ _LONGEST_CHAIN = 16  # of operations between a product and its softmax
 _MOST_CALLS = 4  # of a layer in a step
 
 
+_Alike = tuple[torch.Size, torch.device, float, tuple[int, int] | None]  # with the scale, and the causal rows
+
+
 class AttentionReader:
     """Gives two figures for each call. It draws no random number, and leaves no trace in autograd."""
 
     def __init__(self) -> None:
         self.layers: list[str] = []
-        self.figures: list[
-            Tensor
-        ] = []  # rows of the largest logit and the mean entropy, in the order of `layers`
+        self.figures: list[Tensor] = []  # the largest logit and the mean entropy of each of `layers`
         self._calls: defaultdict[str, int] = defaultdict(int)
-        self._waiting: defaultdict[object, list[tuple[str, Tensor]]] = defaultdict(list)
+        self._waiting: defaultdict[_Alike, list[tuple[str, Tensor]]] = defaultdict(list)
         self._size = 0
         self.handlers: dict[Any, Handler] = {
             F.scaled_dot_product_attention: self._fused,
             F.multi_head_attention_forward: self._packed,
-        } | dict.fromkeys((F.softmax, torch.softmax, Tensor.softmax), self._eager)
+            **dict.fromkeys((F.softmax, torch.softmax, Tensor.softmax), self._eager),
+        }
 
     def reset(self) -> None:
         self.layers, self.figures, self._size = [], [], 0
@@ -42,7 +44,7 @@ class AttentionReader:
 
     @unobserved
     def reduce(self) -> None:
-        for (shape, device, scale, causal), calls in self._waiting.items():  # type: ignore[misc]
+        for (shape, device, scale, causal), calls in self._waiting.items():
             logits = torch.stack([logits for _, logits in calls]) * scale
             hidden = logits <= _HIDDEN
             if causal:
@@ -151,10 +153,10 @@ class AttentionReader:
     ) -> None:
         biases = (None, None) if bias is None else bias.chunk(3)
         query, key = (
-            F.linear((one if one.ndim == 3 else one[:, None])[:, :_SEQUENCES], *projection)
+            F.linear((one if one.ndim == 3 else one[:, None])[:, :_SEQUENCES], weight, offset)
             .unflatten(-1, (heads, -1))
             .permute(1, 2, 0, 3)
-            for one, *projection in zip(inputs, weights, biases, strict=False)
+            for one, weight, offset in zip(inputs, weights, biases, strict=False)
         )
         masks = [mask if mask is None or mask.ndim == 2 else mask.unflatten(0, (-1, heads))]
         masks.append(None if padding is None else padding.reshape(-1, 1, 1, padding.shape[-1]))

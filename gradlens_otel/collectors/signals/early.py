@@ -2,7 +2,6 @@
 
 import logging
 import math
-import sys
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from torch import nn
 
 from gradlens_otel import catalog
 from gradlens_otel.collectors.hooks.functions import FunctionWatch
+from gradlens_otel.collectors.hooks.internals import compiler_has_run
 from gradlens_otel.collectors.model.layout import Layout
 from gradlens_otel.collectors.signals.attention import AttentionReader
 from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
@@ -90,10 +90,8 @@ class AttentionAndRouters(Signal):
         self.due = math.inf
         if self._empty >= _SEARCHES and self._empty % _SEARCH_EVERY:
             self._empty += 1
-        elif self._hook.is_compiled() or getattr(
-            sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0
-        ):
-            message = "attention and router figures are absent, since looking into compiled code would compile it again."
+        elif self._hook.is_compiled() or compiler_has_run():
+            message = "attention and router figures are absent, since looking would compile the code again."
             self._guard.unavailable("compiled", message, logging.INFO)
         else:
             self._steps, events.wanted = round.steps, True
@@ -112,7 +110,7 @@ class AttentionAndRouters(Signal):
         if not (attention or loads):
             self._empty += 1
             if self._opaque:
-                message = "attention figures are absent, since the model's attention runs in a kernel that hides its logits."
+                message = "attention figures are absent, since the model's kernel hides its logits."
                 self._guard.unavailable("hidden", message, logging.INFO)
             return []
         self._guard.available()

@@ -14,6 +14,13 @@ from gradlens_otel.worker.consumer import Consumer
 
 _JOINS: dict[str, Callable[[float, float], float]] = {"norm": math.hypot, "max": max, "min": min}
 _SUMMED = (catalog.LAYER_WEIGHT_NORM, catalog.LAYER_UPDATE_RATIO)  # over ranks, like the gradient
+# These are filed under the module that made the call, which may have no weights or activations of its own.
+_OF_ANY_MODULE = (
+    catalog.LAYER_ATTENTION_LOGIT,
+    catalog.LAYER_ATTENTION_ENTROPY,
+    catalog.LAYER_EXPERT_LOAD,
+    catalog.LAYER_EXPERT_CONCENTRATION,
+)
 
 
 class LayerFigures(Consumer):
@@ -95,9 +102,10 @@ class LayerFigures(Consumer):
 
     def _grouped(self, values: Mapping[str, float], field: Field) -> Series:
         series: dict[tuple[str, ...], float] = {}
+        groups = group_layers(tuple(values)) if field in _OF_ANY_MODULE else self._groups
         for layer, value in values.items():
-            if layer in self._groups:
-                key = (self._groups[layer],)
+            if layer in groups:
+                key = (groups[layer],)
                 if (other := series.get(key)) is not None:
                     value = math.nan if math.isnan(other + value) else _JOINS[field.joined](other, value)
                 series[key] = value
