@@ -5,6 +5,8 @@ import click
 # The keys of demo.faults.FAULTS, which cannot be imported without torch.
 FAULT_NAMES = (
     "high_lr",
+    "attention_growth",
+    "rate_spike",
     "nan_batch",
     "poisoned_weight",
     "fp16_overflow",

@@ -42,7 +42,10 @@ def show(name: str, steps: int) -> None:
     try:
         with (
             watch(
-                training.model, run=run, stall_after=STALL_AFTER if name == "hung_loader" else None
+                training.model,
+                run=run,
+                protect=fault.protect,
+                stall_after=STALL_AFTER if name == "hung_loader" else None,
             ) as monitor,
             Progress(*columns, console=console) as progress,
         ):
@@ -59,10 +62,14 @@ def show(name: str, steps: int) -> None:
                     _save(training, monitor, step)
                 if step in (1, at - 1):
                     console.print(f"Step {step:,}: the loss is {loss:.3f}.")
-                if step == max(1, at - 1) and fault.kinds:
+                if step == max(1, at - 1) and (fault.kinds or fault.protect):
                     console.print(f"[bold]Step {at:,}: {fault.story}.")
     finally:
         logger.removeHandler(handler)
+    for action in (one for one in monitor.incidents() if one.kind == "protection"):
+        console.print(f"[bold]Protection:[/] {escape(action.message)}")
+    if fault.protect:
+        console.print(f"At the end the loss is {loss:.3f}.")
     incidents = [incident for incident in monitor.incidents() if incident.severity != "info"]
     for incident in incidents:
         found = f"{incident.severity} {incident.kind}, found at step {incident.detected_step:,}"

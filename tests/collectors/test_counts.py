@@ -60,7 +60,8 @@ def test_an_unsampled_step_makes_at_most_30_calls(make, callback):
         monitor.get_stats()
         steps = sorted((calls_in(step) for _ in range(50)), key=len)
         assert monitor.get_stats()["global_grad_norm"] > 0
-    assert 10 < len(steps[-3]) <= 30, steps[-3]  # one step in 64 also checks that the model is the same
+    # Now and then a step also checks that the model is the same, or wakes a worker that has fallen behind.
+    assert 10 < len(steps[-10]) <= 30, steps[-10]
 
 
 @pytest.mark.extended
@@ -73,7 +74,7 @@ def test_gpt2_takes_few_operations_on_a_device(monkeypatch):
     optimizer, counts = torch.optim.AdamW(model.parameters()), []
     fake_device(monkeypatch)
     with watch(model, activations_every=3) as monitor:
-        for _ in range(7):
+        for _ in range(8):
             tokens = torch.randint(256, (4, 64))
             with Operations() as operations:
                 (loss := model(tokens, labels=tokens).loss).backward()
@@ -82,6 +83,6 @@ def test_gpt2_takes_few_operations_on_a_device(monkeypatch):
                 monitor.log(loss)
             counts.append(len(operations.names))
         assert len(monitor.get_stats()["dead_units"]) == 49
-    ordinary, sampled = counts[-2:]
+    ordinary, _, sampled = sorted(counts[-3:])  # a round, and the step after it with attention and Adam
     assert 0 < ordinary <= 18
     assert 100 < sampled <= 400

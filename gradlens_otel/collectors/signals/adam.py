@@ -60,8 +60,11 @@ class AdamState(Signal):
         self._steps = 0
 
     def start(self, round: Round, events: Events) -> None:
+        """A round is followed a step later, so that no one step makes all the launches."""
+        if round.steps >= self.due:
+            self.due, self._steps, events.optimizer = np.inf, round.steps + 1, lambda _: self._read()
         if round.full:
-            self._steps, events.optimizer = round.steps + 1, lambda _: self._read()
+            self.due = round.steps + 1
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
         found, self._found = self._found, []
@@ -97,7 +100,8 @@ class AdamState(Signal):
                         )
                     )
                 steps = state.get("step", np.nan)
-                steps = np.nan if isinstance(steps, Tensor) and not steps.is_cpu else float(steps)
+                if isinstance(steps, Tensor):
+                    steps = float(steps.tolist()) if steps.is_cpu and not steps.ndim else np.nan
                 pieces[layer] = _Piece(layer, len(taken[0][-1]), epsilon, decay, steps)
         if pieces:
             gradients, moments = (self._copier.fetch(torch.cat(some).float()) for some in taken)

@@ -75,19 +75,24 @@ class AttentionAndRouters(Signal):
         self._steps = self._empty = self._close_looks = 0
         self._last: Seen | None = None
         self._logits: deque[tuple[int, float]] = deque(maxlen=32)
+        self._round_due = self._own_due = math.inf
         self._opaque = False
 
     def start(self, round: Round, events: Events) -> None:
+        """A round is followed a step later, so that no one step makes all the launches."""
         if self._last is not None:
             self._copier.land()
+            self._own_due = round.steps + 2
             if self._last.ticket <= self._copier.landed:
-                self.due, self._last = self._steps + self._gap(self._last), None
-            else:
-                self.due = round.steps + 2
-        # The first step shows whether anything is compiled.
-        if not round.steps or not (round.full or (round.steps >= self.due and self._last is None)):
+                self._own_due, self._last = self._steps + self._gap(self._last), None
+        now = round.steps >= self._round_due or (round.steps >= self._own_due and self._last is None)
+        if now:
+            self._round_due = self._own_due = math.inf
+        if round.full:
+            self._round_due = round.steps + 1
+        self.due = min(self._round_due, self._own_due)
+        if not now:
             return
-        self.due = math.inf
         if self._empty >= _SEARCHES and self._empty % _SEARCH_EVERY:
             self._empty += 1
         elif self._hook.is_compiled() or compiler_has_run():
