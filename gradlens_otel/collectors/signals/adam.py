@@ -101,7 +101,7 @@ class AdamState(Signal):
                     )
                 steps = state.get("step", np.nan)
                 if isinstance(steps, Tensor):
-                    steps = float(steps.tolist()) if steps.is_cpu and not steps.ndim else np.nan
+                    steps = steps.tolist() if steps.is_cpu and not steps.ndim else np.nan
                 pieces[layer] = _Piece(layer, len(taken[0][-1]), epsilon, decay, steps)
         if pieces:
             gradients, moments = (self._copier.fetch(torch.cat(some).float()) for some in taken)
