@@ -27,7 +27,9 @@ def trial(name: str, model: str, seed: int) -> tuple[int, list[gl.Incident]]:
     training, at = fault.training(model, seed), 1 if fault.from_the_start else FAULT_STEP
     end = at + (LEAK_PATIENCE if name == "memory_leak" else PATIENCE)
     stall_after = STALL_AFTER if name == "hung_loader" else None
-    with gl.watch(training.model, serve=False, store=False, stall_after=stall_after) as monitor:
+    with gl.watch(
+        training.model, serve=False, store=False, stall_after=stall_after, protect=fault.protect
+    ) as monitor:
         for step, batch in enumerate(monitor.track(fault.batches(training, end, at)), 1):
             monitor.log(training.step(batch), samples=len(batch.targets))
             found = [incident for incident in monitor.incidents() if incident.severity != "info"]
@@ -63,6 +65,7 @@ def main() -> int:
     for name in options.fault or FAULTS:
         fault = FAULTS[name]
         models = [m for m in options.model or MODELS if not (fault.sigmoid and m == "transformer")]
+        models = [m for m in models if name != "attention_growth" or m == "transformer"]
         kinds, layers, others, delays, right = Counter(), Counter(), Counter(), [], 0
         for model in models:
             for seed in range(options.first_seed, options.first_seed + options.seeds):

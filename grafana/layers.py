@@ -3,7 +3,7 @@
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
 from grafana.frame import Board
-from grafana.panels import Panel, bars, picture
+from grafana.panels import Panel, bars, graph, picture
 from grafana.queries import this_run as of
 
 
@@ -32,6 +32,11 @@ def _shares(title: str, description: str, metric: Metric) -> Panel:
 def _worst(title: str, description: str, unit: str, metric: Metric, end: str = "topk") -> Panel:
     order = "sort_desc" if end == "topk" else "sort"
     return bars(title, description, unit, "layer", f"{order}({end}(8, {_by_layer(metric)}))")
+
+
+def _lines(title: str, description: str, unit: str, metric: Metric, end: str = "topk") -> Panel:
+    """The five layers that are furthest out at each moment."""
+    return graph(title, description, unit, {"{{layer}}": f"{end}(5, {_by_layer(metric)})"}, width=8)
 
 
 LAYERS = Board(
@@ -99,6 +104,45 @@ LAYERS = Board(
                 "Saturation",
                 "Only for Tanh and Sigmoid modules. Bad: most outputs at the limits, where no gradient passes.",
                 catalog.LAYER_SATURATION,
+            ),
+        ],
+        "Attention, routers and Adam": [
+            _lines(
+                "Largest attention logit",
+                "Bad: growth that goes on into the hundreds.",
+                "short",
+                catalog.LAYER_ATTENTION_LOGIT,
+            ),
+            _lines(
+                "Attention entropy",
+                "100% is even. Bad: a fall while the logits grow.",
+                "percentunit",
+                catalog.LAYER_ATTENTION_ENTROPY,
+                "bottomk",
+            ),
+            _lines(
+                "Expert concentration",
+                "0 is an even load. Bad: over 75%, where the same experts get nearly all tokens.",
+                "percentunit",
+                catalog.LAYER_EXPERT_CONCENTRATION,
+            ),
+            _lines(
+                "Busiest expert",
+                "Its share of the assignments. Bad: 1 over the experts that a token takes.",
+                "percentunit",
+                catalog.LAYER_EXPERT_LOAD,
+            ),
+            _lines(
+                "Gradient over Adam's moment",
+                "About 1 is usual. Bad: over 2, where steps are too large.",
+                "short",
+                catalog.LAYER_ADAM_RATIO,
+            ),
+            _lines(
+                "Swamped by epsilon",
+                "Bad: most of a layer, which then learns slowly.",
+                "percentunit",
+                catalog.LAYER_ADAM_EPSILON,
             ),
         ],
     },

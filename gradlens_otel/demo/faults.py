@@ -26,6 +26,7 @@ class Fault:
     from_the_start: bool = False
     sigmoid: bool = False
     fp16: bool = False
+    protect: str | None = None
 
     def training(self, model: str, seed: int) -> Training:
         return Training(model, seed, sigmoid=self.sigmoid, fp16=self.fp16)
@@ -47,8 +48,17 @@ def _raise_learning_rate(training: Training, batch: Batch) -> None:
     training.optimizer.param_groups[0]["lr"] *= 500
 
 
+def _ramp_learning_rate(training: Training, batch: Batch) -> None:
+    training.optimizer.param_groups[0]["lr"] += 4e-4
+
+
 def _spoil_batch(training: Training, batch: Batch) -> None:
     (batch.inputs if batch.inputs.is_floating_point() else batch.weights)[0, 0] = torch.nan
+
+
+def _spike_learning_rate(training: Training, batch: Batch) -> None:
+    strikes = vars(training)["strikes"] = vars(training).get("strikes", 0) + 1
+    training.optimizer.param_groups[0]["lr"] *= {1: 500, 4: 1 / 500}.get(strikes, 1)
 
 
 def _poison_weight(training: Training, batch: Batch) -> None:
@@ -87,6 +97,19 @@ _BLOW_UP: tuple[Kind, ...] = ("exploding_gradients", "loss_divergence")
 FAULTS = {
     "high_lr": Fault(
         "a scheduler's bug makes the learning rate 500 times too high", _BLOW_UP, _raise_learning_rate
+    ),
+    "attention_growth": Fault(
+        "the learning rate begins to climb, as in a warm-up to far too much",
+        ("attention_growth",),
+        _ramp_learning_rate,
+        repeats=True,
+    ),
+    "rate_spike": Fault(
+        'the learning rate is 500 times too high for three steps, with protect="rollback"',
+        (),
+        _spike_learning_rate,
+        repeats=True,
+        protect="rollback",
     ),
     "nan_batch": Fault("one batch holds a NaN", ("nonfinite",), _spoil_batch),
     "poisoned_weight": Fault("one weight becomes NaN", ("nonfinite",), _poison_weight),

@@ -74,7 +74,7 @@ def test_gpt2_takes_few_operations_on_a_device(monkeypatch):
     optimizer, counts = torch.optim.AdamW(model.parameters()), []
     fake_device(monkeypatch)
     with watch(model, activations_every=3) as monitor:
-        for _ in range(7):
+        for _ in range(8):
             tokens = torch.randint(256, (4, 64))
             with Operations() as operations:
                 (loss := model(tokens, labels=tokens).loss).backward()
@@ -83,6 +83,6 @@ def test_gpt2_takes_few_operations_on_a_device(monkeypatch):
                 monitor.log(loss)
             counts.append(len(operations.names))
         assert len(monitor.get_stats()["dead_units"]) == 49
-    ordinary, sampled = counts[-2:]
+    ordinary, _, sampled = sorted(counts[-3:])  # a round, and the step after it with attention and Adam
     assert 0 < ordinary <= 18
     assert 100 < sampled <= 400

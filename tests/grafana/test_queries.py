@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -79,7 +80,12 @@ def test_every_query_has_data(store, stores, dashboard):
 
     def empty():
         # DCGM's figures have a test of their own, and nothing evaluates the rules on the pushed metrics.
-        ours = ((name, one) for name, one in queries(dashboard) if "DCGM_" not in one["expr"])
+        # Protection would skip the fault that this run is for.
+        ours = (
+            (name, one)
+            for name, one in queries(dashboard)
+            if not re.search("DCGM_|_protection_", one["expr"])
+        )
         found = [name for name, one in ours if not has_data(one)]
         return [name for name in found if store is stores["scraped"] or ": Alerts" not in name]
 

@@ -67,7 +67,8 @@ class Operations(TorchDispatchMode):
             ("torch._", "torch.utils", "torch.functional", __name__)
         ):
             frame = frame.f_back
-        if frame.f_globals["__name__"].startswith("gradlens_otel"):
+        passed_on = frame.f_code.co_name == "__torch_function__"  # the model's own call
+        if frame.f_globals["__name__"].startswith("gradlens_otel") and not passed_on:
             self.names.append(operation.overloadpacket.__name__)
             self.most_bytes = max(self.most_bytes, _bytes_needed(operation, args, kwargs or {}, result))
         return result

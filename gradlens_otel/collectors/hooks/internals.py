@@ -202,3 +202,8 @@ def unobserved(function: F) -> F:
             _C._set_grad_enabled(grad)
 
     return cast(F, call)
+
+
+def compiler_has_run() -> bool:
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is not None and frames.FRAME_COUNTER > 0

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from gradlens_otel.collectors.engines.base import LocalGradients
 from gradlens_otel.collectors.engines.plain import Plain
 from gradlens_otel.collectors.hooks.global_hooks import FORWARD
 from gradlens_otel.collectors.hooks.internals import (
+    compiler_has_run,
     current_backward,
     is_capturing,
     is_inferring_shapes,
@@ -25,11 +25,13 @@ from gradlens_otel.collectors.hooks.internals import (
 )
 from gradlens_otel.collectors.model.layout import Layout, is_whole
 from gradlens_otel.collectors.signals.activations import Activations
+from gradlens_otel.collectors.signals.adam import AdamState
 from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
 from gradlens_otel.collectors.signals.blame import Blame
 from gradlens_otel.collectors.signals.compiled import CompiledActivations
 from gradlens_otel.collectors.signals.dead_units import FiringWindows
 from gradlens_otel.collectors.signals.deep import Deep
+from gradlens_otel.collectors.signals.early import AttentionAndRouters
 from gradlens_otel.collectors.signals.fingerprints import Fingerprints
 from gradlens_otel.collectors.signals.flops import FlopCounter
 from gradlens_otel.collectors.signals.schedule import Schedule
@@ -42,6 +44,8 @@ SIGNALS: list[type[Signal]] = [
     Activations,
     CompiledActivations,
     Weights,
+    AttentionAndRouters,
+    AdamState,
     Fingerprints,
     FlopCounter,
     Deep,
@@ -148,7 +152,7 @@ class Sampler:
         scripted = any(isinstance(root, torch.jit.ScriptModule) for root in layout.roots.values())
         # Once is not enough: the monitor may have been started between a forward and its backward.
         blind_before, self._blind = self._blind, not self._calls
-        if self._blind and blind_before and not scripted and _compiler_has_run():
+        if self._blind and blind_before and not scripted and compiler_has_run():
             self._hook.compiled = True  # inside a compiled function, which only shows by our seeing nothing
         if self._hook.compiled or scripted:
             self._hook.detach()
@@ -186,8 +190,3 @@ class Sampler:
             self.on_first_call()
         self._calls[key] += 1
         return True
-
-
-def _compiler_has_run() -> bool:
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    return frames is not None and frames.FRAME_COUNTER > 0

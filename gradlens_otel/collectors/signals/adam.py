@@ -1,0 +1,121 @@
+"""Each layer's gradient against Adam's second moment. It is evidence for explanations, and opens no incident."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradlens_otel import catalog
+from gradlens_otel.collectors.model.layout import Layout, is_whole
+from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
+from gradlens_otel.records import Floats, Layers, Sample
+
+_COORDINATES = 128  # of each layer's first parameter
+
+
+class _Piece(NamedTuple):
+    layer: str
+    size: int
+    epsilon: float
+    decay: float
+    steps: float  # NaN if the count is on a device
+
+
+class Moments(NamedTuple):
+    pieces: list[_Piece]
+    gradients: Floats
+    moments: Floats
+    steps: int  # of the monitor, which stand in for an optimizer's that are on a device
+
+    def write(self, sample: Sample) -> None:
+        layers, sizes, *figures = zip(*self.pieces, strict=True)
+        epsilon, decay, steps = (np.repeat(one, sizes) for one in figures)
+        roots = np.sqrt(
+            self.moments / (1 - decay ** np.where(np.isnan(steps), max(self.steps, sample.step), steps))
+        )
+        used, starts = self.moments > 0, np.cumsum([0, *sizes[:-1]])
+        counts = np.add.reduceat(used.astype(float), starts)
+        squares = np.add.reduceat(
+            np.where(used, np.square(self.gradients / np.maximum(roots, epsilon)), 0), starts
+        )
+        swamped = np.add.reduceat((used & (roots < epsilon)).astype(float), starts)
+        names = tuple(layer for layer, count in zip(layers, counts, strict=True) if count)
+        if names:
+            sample.layers[catalog.LAYER_ADAM_RATIO.series] = Layers(
+                names, np.sqrt(squares / counts)[counts > 0]
+            )
+            sample.layers[catalog.LAYER_ADAM_EPSILON.series] = Layers(names, (swamped / counts)[counts > 0])
+
+
+class AdamState(Signal):
+    """For the optimizers that keep `exp_avg_sq`, and layers of which this rank holds the whole."""
+
+    name = "optimizer_state"
+
+    def __init__(self, around: Surroundings) -> None:
+        self._copier, self._hook, self._optimizers = around.copier, around.hook, around.optimizers
+        self._found: list[Pending] = []
+        self._steps = 0
+
+    def start(self, round: Round, events: Events) -> None:
+        """A round is followed a step later, so that no one step makes all the launches."""
+        if round.steps >= self.due:
+            self.due, self._steps, events.optimizer = np.inf, round.steps + 1, lambda _: self._read()
+        if round.full:
+            self.due = round.steps + 1
+
+    def finish(self, layout: Layout) -> Sequence[Pending]:
+        found, self._found = self._found, []
+        return found
+
+    def discard(self) -> None:
+        self._found = []
+
+    def _read(self) -> None:
+        layout, optimizer = self._hook.layout, self._optimizers.latest()
+        pieces: dict[str, _Piece] = {}
+        taken: tuple[list[Tensor], list[Tensor]] = ([], [])
+        if optimizer is None or self._found:
+            return
+        for group in optimizer.param_groups:
+            decay, epsilon = (group.get("betas") or [None])[-1], group.get("eps")
+            if not (isinstance(decay, float) and isinstance(epsilon, float)):
+                continue
+            for parameter in group["params"]:
+                if (position := layout.positions.get(id(parameter))) is None:
+                    continue
+                layer, state = (
+                    layout.names.layers[layout.names.owners[position]],
+                    optimizer.state.get(parameter, {}),
+                )
+                pair: Any = (parameter.grad, state.get("exp_avg_sq"))
+                if layer in pieces or False in [_is_readable(one, parameter, taken[0]) for one in pair]:
+                    continue
+                for some, one in zip(taken, pair, strict=True):
+                    some.append(
+                        one.as_strided(
+                            (min(_COORDINATES, one.numel()),), (max(1, one.numel() // _COORDINATES - 1 | 1),)
+                        )
+                    )
+                steps = state.get("step", np.nan)
+                if isinstance(steps, Tensor):
+                    steps = steps.tolist() if steps.is_cpu and not steps.ndim else np.nan
+                pieces[layer] = _Piece(layer, len(taken[0][-1]), epsilon, decay, steps)
+        if pieces:
+            gradients, moments = (self._copier.fetch(torch.cat(some).float()) for some in taken)
+            self._found = [Moments(list(pieces.values()), gradients, moments, self._steps)]
+
+
+def _is_readable(tensor: object, parameter: Tensor, others: list[Tensor]) -> bool:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_floating_point():
+        return False
+    same_place = not others or tensor.device == others[0].device
+    return (
+        tensor.shape == parameter.shape
+        and tensor.numel() > 0
+        and tensor.is_contiguous()
+        and same_place
+        and is_whole(parameter)
+    )
