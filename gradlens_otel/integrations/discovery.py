@@ -25,7 +25,7 @@ def trained_model(
     roots = [module for module in modules if id(module) not in children]
     optimized = (parameter for one in known for group in one.param_groups for parameter in group["params"])
     # FSDP2 shows other parameters than the optimizer's until backward, and those are the loss's leaves.
-    chosen = _cover(roots, optimized) or _cover(roots, () if loss is None else _leaves(loss))
+    chosen = _cover(roots, optimized) or _cover(roots, () if loss is None else leaves(loss))
     if len(chosen) < 2:
         return chosen[0] if chosen else None
     variables = {id(value): name for name, value in reversed(vars(sys.modules["__main__"]).items())}
@@ -49,7 +49,7 @@ def _cover(roots: list[nn.Module], parameters: Iterable[Tensor]) -> list[nn.Modu
     return chosen
 
 
-def _leaves(loss: Tensor) -> Iterable[Tensor]:
+def leaves(loss: Tensor) -> Iterable[Tensor]:
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
         node = waiting.pop()

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from gradlens_otel.collectors.hooks.patches import Patches
 from gradlens_otel.guard import Guard
 from gradlens_otel.heap import instances
+from gradlens_otel.integrations import discovery
 from gradlens_otel.integrations.sums import added, one_value
 
 Call = Callable[..., Any]
@@ -48,7 +49,7 @@ class Engines:
     def takes(self, tensors: Sequence[Tensor], plain: bool) -> bool:
         """Call before a backward pass. True if it is an engine's, and needs no other attention."""
         if not self._inside:
-            self._find()
+            self._find(tensors[0] if tensors else None)
             if (stepper := self._stepper()) is not None and plain and not self._from_schedule:
                 scale = self._scale_of(stepper)
                 for loss in filter(Tensor.numel, tensors):
@@ -79,7 +80,7 @@ class Engines:
                 self._patched.add((owner, name))
                 self._follower.patches.function(owner, name, wrapper)
 
-    def _find(self) -> None:
+    def _find(self, output: object) -> None:
         """It scans the heap, and so ever more seldom."""
         self._calls += 1
         if self._calls.bit_count() > 1 or self._stepper() is not None:
@@ -91,16 +92,23 @@ class Engines:
             self._follow_deepspeed(
                 next((one for one in found if vars(one).get("basic_optimizer") is not None), None)
             )
-        if self._follower.run is None and (module := sys.modules.get(_MEGATRON)) is not None:
-            from gradlens_otel.collectors.engines.megatron import loss_scale_of
+        if self._follower.run is None and _MEGATRON in sys.modules and isinstance(output, Tensor):
+            self._follow_megatron(output)
 
-            wrappers = instances(sys.modules["megatron.core.distributed"].DistributedDataParallel)
+    def _follow_megatron(self, output: Tensor) -> None:
+        """The optimizer of what made this output, with all the chunks that it trains."""
+        from gradlens_otel.collectors.engines.megatron import loss_scale_of, trains
+
+        module, reached = sys.modules[_MEGATRON], list(discovery.leaves(output))
+        optimizers = instances(module.ChainedOptimizer) or instances(module.MegatronOptimizer)
+        optimizer = next((one for one in optimizers if trains(one, reached)), None)
+        if optimizer is None and len(optimizers) == 1:  # recomputation hides the parameters
+            optimizer = optimizers[0]
+        wrappers = instances(sys.modules["megatron.core.distributed"].DistributedDataParallel)
+        if wrappers := [one for one in wrappers if trains(optimizer, one.parameters())]:
             wrappers.sort(key=lambda one: getattr(one.module, "vp_stage", None) or 0)
-            if wrappers and (
-                optimizers := instances(module.ChainedOptimizer) or instances(module.MegatronOptimizer)
-            ):
-                chunks = {f"chunk{number}": one for number, one in enumerate(wrappers)}
-                self._follow(chunks if len(chunks) > 1 else wrappers[0], optimizers[0], "step", loss_scale_of)
+            chunks = {f"chunk{number}": one for number, one in enumerate(wrappers)}
+            self._follow(chunks if len(chunks) > 1 else wrappers[0], optimizer, "step", loss_scale_of)
 
     def _follow_deepspeed(self, engine: Any) -> None:
         from gradlens_otel.collectors.engines.deepspeed import loss_scale_of
@@ -151,7 +159,7 @@ class Engines:
 
     def _megatron_loss(self, original: Call, /, *args: Any, **kwargs: Any) -> Any:
         def note(output: Any) -> None:
-            self._find()
+            self._find(output)
             self._from_schedule = self._stepper() is not None
             if (
                 self._from_schedule and isinstance(output, Tensor) and not output.ndim

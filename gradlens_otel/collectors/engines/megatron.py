@@ -1,7 +1,7 @@
 """megatron-core: layers are split over ranks by marks on their parameters, and gradients are in `main_grad`."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,13 +94,8 @@ class Megatron(Stepping):
         return any("main_grad" in vars(one) for one in self._layout.parameters)
 
     def _is_ours(self, stepper: Any) -> bool:
-        if stepper is self._optimizer:
-            return True
-        ours = {id(one) for p in self._layout.parameters for one in (p, vars(p).get("main_param", p))}
-        for part in _parts(stepper):
-            held = getattr(part, "model_param_gbuf_map", None) or part.get_parameters()
-            if not ours.isdisjoint(map(id, held)):
-                self._optimizer = stepper
+        if stepper is not self._optimizer and trains(stepper, self._layout.parameters):
+            self._optimizer = stepper
         return stepper is self._optimizer
 
     def _rates(self) -> list[Any]:
@@ -171,6 +166,17 @@ class Megatron(Stepping):
             return True
         wrappers = [one for one in wrappers_of(self._layout) if one.process_group is replicas]
         return set(map(id, trained)) <= set().union(*map(reduced_by, wrappers))
+
+
+def trains(optimizer: Any, parameters: Iterable[Tensor]) -> bool:
+    """Any of them. A rank's part of the distributed optimizer may hold none, so its model is asked."""
+    wanted = {id(one) for p in parameters for one in (p, vars(p).get("main_param", p))}
+    for part in _parts(optimizer):
+        chunks = getattr(part, "model_chunks", None)
+        held = [one for chunk in chunks for one in chunk.parameters()] if chunks else part.get_parameters()
+        if not wanted.isdisjoint(map(id, held)):
+            return True
+    return False
 
 
 def loss_scale_of(optimizer: Any) -> Any:
