@@ -63,17 +63,28 @@ def measure(wrap, steps):
         model, x, y = WORKLOADS["gpt"]()
         copies[name] = wrap(model)
     seconds, order = dict.fromkeys(copies, 0.0), random.Random(0)
+
+    def train(name):
+        (model, update), began = copies[name], time.thread_time()
+        update(loss := torch.nn.functional.cross_entropy(model(x).flatten(0, -2), y.flatten()))
+        if name == "watched":
+            monitor.log(loss)
+        return time.thread_time() - began
+
     with gl.watch(copies["watched"][0], port=0, linger=0) as monitor:
         for step in range(WARM_UP + steps):
             if step == WARM_UP:
-                seconds, background = dict.fromkeys(copies, 0.0), background_seconds()
+                seconds = dict.fromkeys(copies, 0.0)
             for name in order.sample(list(copies), 3):
-                (model, update), began = copies[name], time.thread_time()
-                update(loss := torch.nn.functional.cross_entropy(model(x).flatten(0, -2), y.flatten()))
-                if name == "watched":
-                    monitor.log(loss)
-                seconds[name] += time.thread_time() - began
-        seconds["background"] = background_seconds() - background
+                seconds[name] += train(name)
+        # Those threads also wake by the clock, so their time is taken while only the watched copy trains.
+        background, began = background_seconds(), time.monotonic()
+        own = sum(train("watched") for _ in range(steps))
+        seconds |= {
+            "background": background_seconds() - background,
+            "own": own,
+            "wall": time.monotonic() - began,
+        }
         assert monitor.get_stats()["global_grad_norm"] > 0
     return seconds
 
@@ -101,13 +112,13 @@ def main():
             finally:
                 end(ranks)
             seconds = json.loads(Path(folder, "0.json").read_text())
-        added = {
-            name: 100 * (one / seconds["bare"] - (name != "background")) for name, one in seconds.items()
-        }
+        bare, background = seconds["bare"], seconds["background"]
         print(
-            f"{engine}: a step takes {1000 * seconds['bare'] / options.steps:.0f} ms. The training thread gets "
-            f"{added['watched']:+.1f}%, and the monitor's threads {added['background']:.1f}%. "
-            f"Noise: {added['noise']:+.1f}%"
+            f"{engine}: a step takes {1000 * bare / options.steps:.0f} ms, and the training thread gets "
+            f"{seconds['watched'] / bare - 1:+.1%}, with noise of {seconds['noise'] / bare - 1:+.1%}. "
+            f"The monitor's threads take {background / seconds['own']:.1%} of that thread's time, "
+            f"and {background / seconds['wall']:.1%} of the wall clock's.",
+            flush=True,
         )
 
 
