@@ -191,7 +191,7 @@ class Monitor:
     def rebaseline(self) -> None:
         """Declare a planned change, such as a new data mix: open incidents end, and baselines start again."""
         if self._session is not None and self._session.live:
-            self._session.collection.rebaseline()
+            self._session.rebaseline()
 
     def checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Note that the step last logged was saved to `path`, so that incidents can name a healthy one.

@@ -109,6 +109,11 @@ class Session:
             self._protector.detach()
         self.collection.detach()
 
+    def rebaseline(self) -> None:
+        if self._protector is not None:
+            self._protector.rebaseline()
+        self.collection.rebaseline()
+
     def checkpoint(self, path: object) -> None:
         text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
         # A checkpoint is known by its time, which so must rise even if the clock is set back.

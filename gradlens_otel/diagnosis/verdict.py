@@ -63,6 +63,9 @@ def verdict_of(
         return Verdict("recovered", f"Nothing is open now, after {count}", detail, last.number)
     headline = {"running": "Healthy", "stopped": "Stopped, and no trouble was found"}
     detail = f"No incident above info up to step {own.last_step:,}."
+    if saves := [one for one in incidents if one.kind == "protection"]:
+        headline["finished"] = "No trouble is left"
+        detail += f" Protection acted in {len(saves):,} of the steps. {saves[-1].message}"
     return Verdict("healthy", headline.get(own.state, "No trouble was found"), detail)
 
 

@@ -22,6 +22,7 @@ from gradlens_otel.collectors.hooks.internals import is_capturing, is_transforme
 from gradlens_otel.collectors.signals.base import Surroundings
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.config import SettingError
+from gradlens_otel.guard import logger
 from gradlens_otel.protection import ranks
 from gradlens_otel.protection.outliers import Outliers
 from gradlens_otel.protection.rollback import Rollback
@@ -51,7 +52,7 @@ class Protector:
         self._stepping: Optimizer | None = None
         self._norm: float | None = None
         self._snapshot_seconds = 0.0
-        self._active = self._failed = False
+        self._active = self._failed = self._planned = False
 
     def check(self) -> None:
         """Raises if what was asked for cannot be promised. Call it once the engine is known."""
@@ -75,6 +76,10 @@ class Protector:
     def release(self) -> None:
         if self._rollback is not None:
             self._rollback.give_up()
+
+    def rebaseline(self) -> None:
+        """It takes effect at the next update, when the other ranks hear of it."""
+        self._planned = True
 
     def end_step(self, step: Step) -> Sequence[Action]:
         if self._active and (why := self._why_not()):
@@ -146,7 +151,12 @@ class Protector:
 
     def _decide(self, optimizer: Optimizer) -> None:
         own = self._guard(self._own_square, optimizer)
-        square, unknown = ranks.mean_over_ranks([own or 0.0, float(own is None)], self._device())
+        shared = [own or 0.0, float(own is None), float(self._planned)]
+        square, unknown, planned = ranks.mean_over_ranks(shared, self._device())
+        if planned:  # so the past is no measure, and nothing from before may come back
+            self._planned = False
+            self._optimizers = WeakKeyDictionary({one: Outliers() for one in self._optimizers})
+            self._rollback = self._rollback and Rollback(self._given)
         outliers = self._optimizers.setdefault(optimizer, Outliers())
         if unknown:
             return self._guard.say_once(
@@ -157,7 +167,8 @@ class Protector:
             return None  # a scaler's overflow, which a fused optimizer skips by itself
         self._norm = norm if self._norm is None else math.hypot(self._norm, norm)
         if (action := outliers.judge(norm, self._loose)) is not None:
-            self._actions.append(action)
+            if not self._actions:  # several optimizers skip one step
+                self._actions.append(action)
             self._hidden = [(one, one.grad) for one in _parameters(optimizer) if one.grad is not None]
             for parameter, _ in self._hidden:
                 parameter.grad = None  # a zero gradient would still decay the weights and the moments
@@ -209,9 +220,12 @@ class Protector:
             action = rollback.observe(
                 sample, bool(self._actions), lambda: self._take(step.number), self._restore
             )
-            self._actions += [action] if action else []
+            if action is not None:
+                self._actions.append(action)
+                logger.warning("gradlens-otel: at step %s, %s", f"{step.number:,}", action.told)
         if rollback.given_up:
-            self._guard.say_once("given_up", f"protect has stopped rolling back, at step {step.number:,}.")
+            why = "a snapshot failed" if failed else "the trouble came back, or came before any snapshot"
+            self._guard.say_once("given_up", f"protect stops rolling back at step {step.number:,}: {why}.")
 
     def _take(self, step: int) -> Snapshot | None:
         def take() -> Snapshot:

@@ -110,6 +110,17 @@ def test_a_fault_that_stays_pages_in_the_end(protect):
     assert sum("went back" in one.message for one in monitor.incidents()) <= 3
 
 
+def test_a_planned_change_is_neither_skipped_nor_undone():
+    job, reference = Job(), Job()
+    with watch(job.model, protect="rollback") as monitor:
+        for number in range(200):
+            if number == 150:
+                monitor.rebaseline()
+            monitor.log(job.step(number, weight=1 if number < 150 else 100))
+            reference.step(number, weight=1 if number < 150 else 100)
+    same(job.state(), reference.state())
+
+
 def test_snapshots_that_cannot_fit_are_refused_at_the_start():
     with pytest.raises(gl.SettingError, match=r"needs 24 MB .* may use 10 MB"):
         watch(nn.Linear(1000, 1000), protect="rollback", protect_megabytes=10)

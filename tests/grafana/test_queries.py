@@ -40,7 +40,11 @@ def stores(tmp_path_factory):
             started.enter_context(running(command, folder / f"{rank}.log", lambda: True, env=environment))
         gpu = {metric: series for metric, series in every_metric().items() if NEEDS_A_GPU in str(metric)}
         started.enter_context(contextlib.closing(StagedRun("gpu", series=gpu, file_sd=folder / "targets")))
-        failed = {RUN_FAILURE: {("KeyError", "'lr'"): 1}}
+        failed = {
+            RUN_FAILURE: {("KeyError", "'lr'"): 1},
+            catalog.COLLECTOR_UP: {("mfu", "unknown_device"): 0},
+            catalog.INCIDENT_INFO: {("replica_drift", "head", "They differ."): 1},
+        }
         started.enter_context(contextlib.closing(StagedRun(RUN, 2, failed, file_sd=folder / "targets")))
         patch.undo()
         scraped = started.enter_context(

@@ -20,21 +20,18 @@ class _Piece(NamedTuple):
     size: int
     epsilon: float
     decay: float
-    steps: float  # NaN if the count is on a device
 
 
 class Moments(NamedTuple):
     pieces: list[_Piece]
     gradients: Floats
     moments: Floats
-    steps: int  # of the monitor, which stand in for an optimizer's that are on a device
+    steps: Floats
 
     def write(self, sample: Sample) -> None:
         layers, sizes, *figures = zip(*self.pieces, strict=True)
-        epsilon, decay, steps = (np.repeat(one, sizes) for one in figures)
-        roots = np.sqrt(
-            self.moments / (1 - decay ** np.where(np.isnan(steps), max(self.steps, sample.step), steps))
-        )
+        epsilon, decay, steps = (np.repeat(one, sizes) for one in (*figures, self.steps))
+        roots = np.sqrt(self.moments / (1 - decay**steps))
         used, starts = self.moments > 0, np.cumsum([0, *sizes[:-1]])
         counts = np.add.reduceat(used.astype(float), starts)
         squares = np.add.reduceat(
@@ -57,12 +54,11 @@ class AdamState(Signal):
     def __init__(self, around: Surroundings) -> None:
         self._copier, self._hook, self._optimizers = around.copier, around.hook, around.optimizers
         self._found: list[Pending] = []
-        self._steps = 0
 
     def start(self, round: Round, events: Events) -> None:
         """A round is followed a step later, so that no one step makes all the launches."""
         if round.steps >= self.due:
-            self.due, self._steps, events.optimizer = np.inf, round.steps + 1, lambda _: self._read()
+            self.due, events.optimizer = np.inf, lambda _: self._read()
         if round.full:
             self.due = round.steps + 1
 
@@ -77,6 +73,7 @@ class AdamState(Signal):
         layout, optimizer = self._hook.layout, self._optimizers.latest()
         pieces: dict[str, _Piece] = {}
         taken: tuple[list[Tensor], list[Tensor]] = ([], [])
+        counts: list[Tensor] = []
         if optimizer is None or self._found:
             return
         for group in optimizer.param_groups:
@@ -93,19 +90,21 @@ class AdamState(Signal):
                 pair: Any = (parameter.grad, state.get("exp_avg_sq"))
                 if layer in pieces or False in [_is_readable(one, parameter, taken[0]) for one in pair]:
                     continue
+                count = torch.as_tensor(state.get("step", 0))
+                if "step" not in state or count.ndim or (counts and count.device != counts[0].device):
+                    continue
                 for some, one in zip(taken, pair, strict=True):
                     some.append(
                         one.as_strided(
                             (min(_COORDINATES, one.numel()),), (max(1, one.numel() // _COORDINATES - 1 | 1),)
                         )
                     )
-                steps = state.get("step", np.nan)
-                if isinstance(steps, Tensor):
-                    steps = steps.tolist() if steps.is_cpu and not steps.ndim else np.nan
-                pieces[layer] = _Piece(layer, len(taken[0][-1]), epsilon, decay, steps)
+                counts.append(count)
+                pieces[layer] = _Piece(layer, len(taken[0][-1]), epsilon, decay)
         if pieces:
             gradients, moments = (self._copier.fetch(torch.cat(some).float()) for some in taken)
-            self._found = [Moments(list(pieces.values()), gradients, moments, self._steps)]
+            steps = self._copier.fetch(torch.stack(counts).float())
+            self._found = [Moments(list(pieces.values()), gradients, moments, steps)]
 
 
 def _is_readable(tensor: object, parameter: Tensor, others: list[Tensor]) -> bool:
