@@ -30,7 +30,7 @@ class Moments(NamedTuple):
 
     def write(self, sample: Sample) -> None:
         layers, sizes, *figures = zip(*self.pieces, strict=True)
-        epsilon, decay, steps = (np.repeat(one, sizes) for one in (*figures, self.steps))
+        epsilon, decay, steps = (np.repeat(one, sizes) for one in np.array([*figures, self.steps]))
         roots = np.sqrt(self.moments / (1 - decay**steps))
         used, starts = self.moments > 0, np.cumsum([0, *sizes[:-1]])
         counts = np.add.reduceat(used.astype(float), starts)
