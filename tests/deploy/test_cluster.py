@@ -97,7 +97,7 @@ def test_a_platform_teams_values_pass_the_api_server(cluster, tmp_path, monitor)
     pod = {"serviceAccountName": "trainer", "priorityClassName": "low", "runtimeClassName": "nvidia"}
     values = {"podMonitor": {"enabled": False}} | {monitor: {"enabled": True, **scraping}, "job": pod}
     values |= {"fullnameOverride": "ml", "dashboards": {"namespace": "training"}}
-    values["rules"] = {"additionalRuleLabels": {"route": "ml", "severity": "none"}}
+    values["rules"] = {"additionalRuleLabels": {"route": "ml"}}
     (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
     text = cluster.helm("template", "a", CHART, *EVERYTHING, "--values", tmp_path / "values.yaml")
     cluster.apply(*(objects := list(yaml.safe_load_all(text))), flags=["--dry-run=server"])

@@ -85,6 +85,13 @@ def test_a_layer_that_starts_at_zero_may_wake_up():
     assert serious(run) == []
 
 
+def test_a_tiny_layer_may_leap_while_the_loss_falls_fast():
+    run = healthy(live=True)
+    for sample in run:
+        scale_layers([sample], 1, 1e-4 if sample.step < 50 else 1e-2, 1, 1)
+    assert [one for one in serious(run) if one.severity == "critical"] == []
+
+
 def test_experts_may_come_and_go():
     run, rng = healthy(2000, live=True), np.random.default_rng(0)
     for sample in run:

@@ -19,6 +19,9 @@ from gradlens_otel.records import Floats, Layers, Sample
 _ABRUPT = 4.0  # over the step before. Healthy gradients that grow take many steps to do it
 _ERUPTION = 50.0
 _MOST_SURPRISE = 30.0
+_WAKING = (
+    0.02  # of the whole norm. While the loss falls fast, attention's gradients may leap from near 0 to this
+)
 
 
 @dataclass
@@ -234,7 +237,8 @@ class Exploding(Detector):
             name = layers.names[column]
             before, *after = (norms.get(name, 0.0) for _, norms in steps)
             large = min(after) > max(past.gradient_highest, self.layer_factor * layers.highest[column])
-            if name not in past.idle and (after[0] > _ABRUPT * before or (gradual and large)):
+            waking = past.falling and min(after) < _WAKING * past.gradients.median
+            if name not in past.idle and not waking and (after[0] > _ABRUPT * before or (gradual and large)):
                 high.length = 0
                 for (step, _), norm in zip(steps[1:], after, strict=True):
                     high.extend(norm, step)
