@@ -6,6 +6,8 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 PYTEST_ARGS ?=
 DEMO_ARGS ?=
+# The tests start hundreds of processes, and each would compile the same sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-slow lint docs bench setup tools engines
 

@@ -96,8 +96,10 @@ class Gradlens(Bare):
 class Ours(Bare):
     """The defaults, with a scrape for every 15 s of training. The scraping client's time is counted too."""
 
+    protect = None
+
     def __init__(self, model, optimizer):
-        self.monitor = gl.watch(model, port=0, linger=0)
+        self.monitor = gl.watch(model, port=0, linger=0, protect=self.protect)
         self.log, self.close = self.monitor.log, self.monitor.close
         self._open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
         self._open(f"{self.monitor.url}/metrics").read()
@@ -117,6 +119,14 @@ class Ours(Bare):
 
     def reported_seconds(self):
         return self.monitor._session.health.seconds  # what gradlens_overhead_seconds_total shows
+
+
+class OursSkips(Ours):
+    against, protect = "ours", "skip"
+
+
+class OursRollsBack(Ours):
+    against, protect = "ours", "rollback"
 
 
 class TorchClips(Bare):
@@ -166,6 +176,8 @@ CONTENDERS = {
     "wandb": Wandb,
     "trainscope": Trainscope,
     "ours": Ours,
+    "ours-skips": OursSkips,
+    "ours-rolls-back": OursRollsBack,
     "torch-clips": TorchClips,
     "ours-clips": OursClips,
 }

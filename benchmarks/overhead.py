@@ -125,7 +125,7 @@ def main():
             against = CONTENDERS[name].against
             base, times, reported = results[against][..., 0], results[name][..., 0], results[name][..., 1]
             own = f"; reports {100 * reported.sum() / base.sum():.1f}%" if reported.any() else ""
-            print(f"  {name:12} adds {added(times, base)} to {against}{own}", flush=True)
+            print(f"  {name:15} adds {added(times, base)} to {against}{own}", flush=True)
 
 
 if __name__ == "__main__":

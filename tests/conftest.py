@@ -1,6 +1,8 @@
 import contextlib
 import functools
+import gc
 import os
+import sys
 
 import pytest
 from click.testing import CliRunner, Result
@@ -58,9 +60,7 @@ _EXTENDED = (  # starts of ids, under tests/
     "collectors/test_transforms.py",
     "detectors/test_judge.py::test_memory_is_bounded",
     "diagnosis/test_explain.py::test_a_planted_fault",
-    "distributed/test_ranks.py::test_all_ranks_exit_cleanly[4",
-    "distributed/test_ranks.py::test_scenario[4",
-    "endurance/test_leaks.py",
+    "distributed/test_ranks.py",
     "exporters/test_otlp.py::test_a_bad_collector",
     "history/test_backlog.py",
     "integrations/test_run.py",
@@ -79,11 +79,28 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    assert len({item.nodeid for item in items}) == len(items), (
+        "xdist runs only one of the tests that share an id"
+    )
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(_EXTENDED) or _EXTENDED_FIXTURES & {
             *item.fixturenames
         }:
             item.add_marker("extended")
+
+
+def pytest_collection_finish():
+    """Each monitor searches the heap, which by now is mostly imported code."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _nothing_stays_compiled():
+    """Attention is not read in a process that has compiled."""
+    yield
+    if getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0):
+        sys.modules["torch"].compiler.reset()
 
 
 @pytest.fixture(autouse=True, scope="session")

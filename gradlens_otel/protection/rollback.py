@@ -8,6 +8,7 @@ from gradlens_otel.catalog import BLOW_UPS
 from gradlens_otel.detectors.goal import Goal
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.detectors.settings import DETECTORS
+from gradlens_otel.protection.outliers import STREAK
 from gradlens_otel.protection.snapshots import Snapshot
 from gradlens_otel.records import Action, Sample
 
@@ -20,7 +21,7 @@ BUDGET = 0.01  # of the training time, for taking them
 _QUICKER: dict[str, Any] = dict.fromkeys(DETECTORS, False) | {
     "loss_divergence": {"patience": 4, "creep": 0.45},
     "exploding_gradients": {"patience": 4, "creep_factor": 18},
-    "nonfinite": {"patience": 6},  # a few bad batches are merely skipped
+    "nonfinite": {"patience": 6},  # a scaler may skip a few steps
 }
 
 
@@ -37,6 +38,8 @@ class Rollback:
         self.given_up = False
         self._judge = Judge(_QUICKER, goal=Goal(training))
         self._saved: list[_Saved] = []
+        self._skipped: list[Sample] = []  # the present streak
+        self._streak = range(0)  # the steps of the last that ended
         self._tries = self._calm = 0
 
     def pace(self, snapshot_seconds: float, step_seconds: float) -> None:
@@ -55,10 +58,10 @@ class Rollback:
         if self.given_up:
             return None
         judge = self._judge
-        if trouble := [
-            one for one in judge.observe(sample) if one.kind in BLOW_UPS and one.severity == "critical"
-        ]:
-            return self._go_back(min(one.step for one in trouble), sample.step, restore)
+        changes = [change for one in self._to_judge(sample, skipped) for change in judge.observe(one)]
+        if trouble := [one.step for one in changes if one.kind in BLOW_UPS and one.severity == "critical"]:
+            onset = self._streak.start if min(trouble) == self._streak.stop else min(trouble)
+            return self._go_back(onset, sample.step, restore)
         self._calm = 0 if skipped or judge.rising_since() is not None else self._calm + 1
         if self._calm >= RECOVERED_AFTER:
             self._tries = 0
@@ -73,6 +76,17 @@ class Rollback:
 
     def give_up(self) -> None:
         self.given_up, self._saved = True, []
+
+    def _to_judge(self, sample: Sample, skipped: bool) -> list[Sample]:
+        """A streak of skips that ends by itself was of bad batches. One that lasts may be of bad weights."""
+        if skipped:
+            self._skipped.append(sample)
+            if len(self._skipped) < STREAK:
+                return []
+        held, self._skipped = self._skipped, []
+        if held and not skipped:
+            self._streak = range(held[0].step, sample.step)
+        return held if skipped else [sample]
 
     def _go_back(self, onset: int, step: int, restore: Callable[[Snapshot], object]) -> Action | None:
         """The step before the first bad loss made the bad weights. A second try goes further back."""

@@ -8,6 +8,8 @@ import pytest
 from tests.distributed.scenarios import SCENARIOS
 from tests.support.ranks import end, start_ranks
 
+MARKS = {2: [], 4: [pytest.mark.slow]}
+
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
@@ -25,13 +27,14 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("count", "name"), [(count, name) for count in SCENARIOS for name in SCENARIOS[count]]
+    ("count", "name"),
+    [pytest.param(count, name, marks=MARKS[count]) for count in SCENARIOS for name in SCENARIOS[count]],
 )
 def test_scenario(results, count, name):
     for rank, outcomes in enumerate(results(count)[1]):
         assert outcomes.get(name, "it never ran") is None, f"rank {rank}: {outcomes.get(name)}"
 
 
-@pytest.mark.parametrize("count", SCENARIOS)
+@pytest.mark.parametrize("count", [pytest.param(count, marks=MARKS[count]) for count in SCENARIOS])
 def test_all_ranks_exit_cleanly(results, count):
     assert results(count)[0] == [0] * count

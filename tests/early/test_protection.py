@@ -71,6 +71,37 @@ def test_a_skipped_batch_might_never_have_come(optimizer, style, poison):
     assert pages(monitor) == []
 
 
+@pytest.mark.parametrize("poison", [{"inputs": math.nan}, {"weight": 1e4}], ids=["nan", "outlier"])
+def test_bad_batches_in_a_row_cost_no_rollback(poison):
+    job, reference, bad = Job(), Job(), range(130, 139)
+    with watch(job.model, protect="rollback") as monitor:
+        for number in range(160):
+            monitor.log(job.step(number, **(poison if number in bad else {})))
+            if number not in bad:
+                reference.step(number)
+    same(job.state(), reference.state())
+    assert pages(monitor) == []
+
+
+def test_weights_that_became_nan_are_put_back():
+    job = Job()
+    with watch(job.model, protect="rollback") as monitor:
+        for number in range(160):
+            if number == 130:
+                job.model[0].weight.data[0, 0] = math.nan
+            monitor.log(loss := job.step(number))
+    assert (pages(monitor), loss.item() < 0.5) == ([], True)
+
+
+@pytest.mark.parametrize(("streak", "paged"), [(12, []), (13, ["nonfinite"])])
+def test_a_long_streak_of_nan_batches_pages(streak, paged):
+    job = Job()
+    with watch(job.model, protect="skip") as monitor:
+        for number in range(80):
+            monitor.log(job.step(number, inputs=math.nan if 50 <= number < 50 + streak else 1.0))
+    assert pages(monitor) == paged
+
+
 def test_a_healthy_run_is_left_alone():
     job, reference = Job(), Job()
     with watch(job.model, protect="rollback") as monitor:

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.training import python
 
 # In a process of its own, where no other test's threads and garbage come and go.
@@ -58,6 +60,7 @@ MANY = """
 """
 
 
+@pytest.mark.slow
 def test_a_thousand_monitors_leak_nothing():
     done = python(MANY)
     assert done.returncode == 0, done.stderr[-3000:]

@@ -220,7 +220,7 @@ class NOBODY:
     log = read_gradients = staticmethod(lambda *_: None)
 
 
-def check(train, engine, by_itself=False, renamed=lambda name: name, **changes):
+def check(train, engine, by_itself=False, renamed=lambda name: name, plain_head=True, **changes):
     """Every figure that docs/setups.md promises."""
     job, close = Job(**changes), lambda value, rel=1e-5: pytest.approx(value, rel=rel, abs=0)
     named = lambda figures: {renamed(name): value for name, value in figures.items()}  # noqa: E731
@@ -268,7 +268,9 @@ def check(train, engine, by_itself=False, renamed=lambda name: name, **changes):
         assert exported("gradient_norm") == close(by_layer(expected))
         assert exported("weight_norm") == close(named(truths[-1].weights), 1e-5 if exact else 0.05)
         assert exported("update_ratio") == close(named(truths[-1].ratios), 1e-2 if exact else 0.5)
-        ends = ["head"] + ["first"] * (engine not in ("dtensor", "fsdp2"))  # a DTensor's are not measured
+        ends = ["head"] * plain_head + ["first"] * (
+            engine not in ("dtensor", "fsdp2")
+        )  # a DTensor's are not measured
         assert set(map(renamed, ends)) <= exported("activation_rms").keys()
 
 

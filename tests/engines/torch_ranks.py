@@ -11,7 +11,7 @@ from torch.distributed import pipelining
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -133,20 +133,30 @@ def stage_and_number(name):
     return f"stage{index // 4}.{index % 4}{dot}{rest}"
 
 
-def plainly(job, watch, wrap, first=False):
+def plainly(job, watch, wrap, first=False, scaled=False):
     inner = job.model()
     monitor = watch(inner) if first else None
     model, replica, replicas = wrap(inner)
     optimizer, schedule = job.optimizer(model.parameters())
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-110, enabled=scaled)
     monitor = monitor or watch(model)
     for x, y in job.batches(replica, replicas):
-        total = 0.0
+        total, own, scale = 0.0, None, scaler.get_scale()
         for inputs, targets in job.pieces(x, y):
-            (loss := loss_of(model(inputs), targets) / job.micros).backward()
+            scaler.scale(loss := loss_of(model(inputs), targets) / job.micros).backward()
             total += loss.item()
+        if scaled:
+            whole = {
+                name: getattr(one.grad, "full_tensor", one.grad.detach)()
+                for name, one in inner.named_parameters()
+            }
+            own = jobs.norms_of(whole, scale)
+        scaler.unscale_(optimizer)
         clip_over(list(model.parameters()), job.clip, mesh(dist.get_world_size(), 1).get_group("inner"))
-        optimizer.step()
-        yield end_step(model, optimizer, schedule, total, monitor)
+        scaler.step(optimizer)
+        scaler.update()
+        scaling = {"scale": scale, "skipped": scaler.get_scale() < scale} if scaled else {}
+        yield end_step(model, optimizer, schedule, total, monitor, own=own, **scaling)
 
 
 def sequence_parallel(model):
@@ -162,6 +172,19 @@ def sequence_parallel(model):
     if dist.get_world_size() == 2:
         return model, 0, 1
     return fully_shard(model, mesh=mesh(2, 2)["outer"]), mesh(2, 2).get_local_rank("outer"), 2
+
+
+def by_columns(model):
+    """GradScaler takes no mix of plain tensors and DTensors."""
+    plan = dict.fromkeys(("first", "up", "down", "mix", "again"), ColwiseParallel(output_layouts=Replicate()))
+    for whole in (model.norm, model.head):
+        distribute_module(
+            whole,
+            mesh(2),
+            input_fn=lambda _, inputs, over: DTensor.from_local(inputs[0], over),
+            output_fn=lambda _, output, over: output.to_local(),
+        )
+    return parallelize_module(model, mesh(2), plan), 0, 1
 
 
 def sharded(model, *shape):
@@ -215,6 +238,11 @@ def one_of_four_drifts():
 def a_shard_drifts(train, nudge):
     found = check_drift(train, nudge, rank=2)
     assert [len(one) for one in found] == [1, 0, 1, 0]  # ranks 0 and 2 hold that shard
+
+
+def a_stage_drifts(train, nudge):
+    found = check_drift(train, nudge, rank=1)
+    assert [len(one) for one in found] == [1, 1, 0, 0]  # ranks 0 and 1 hold the first stage
 
 
 ORIGINAL = {"use_orig_params": True}
@@ -275,7 +303,12 @@ SCENARIOS = {
         "partial_sums_long": partial(check_long, TENSOR),
         "dtensor_explodes": partial(explode, TENSOR, "dtensor_explodes"),
         "fsdp2": partial(check, FSDP2, "fsdp2", frozen=True),
+        "fsdp2_scaled": partial(check, partial(FSDP2, scaled=True), "fsdp2"),
+        "dtensor_scaled": partial(
+            check, partial(plainly, wrap=by_columns, scaled=True), "dtensor", plain_head=False
+        ),
         "ddp": partial(check, DDP, "ddp"),
+        "ddp_scaled": partial(check, partial(DDP, scaled=True), "ddp"),
         "ddp_drift": partial(check_drift, DDP, lambda model: model.module.up.weight),
     },
     4: {
@@ -285,6 +318,9 @@ SCENARIOS = {
         ),
         "pipeline_of_fsdp2": partial(check, partial(staged, inside="fsdp"), "pipelining"),
         "pipeline_of_ddp": partial(check, partial(staged, inside="ddp"), "pipelining"),
+        "pipeline_of_ddp_drift": partial(
+            a_stage_drifts, partial(staged, inside="ddp"), lambda model: model.module.up.weight
+        ),
         "pipeline_of_unknown_replicas": partial(check_absent, staged, "unknown_reduction"),
         "two_dimensions": partial(check, TENSOR, "fsdp2"),
         "hsdp": partial(check, HSDP, "fsdp2"),

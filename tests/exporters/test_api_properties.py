@@ -4,7 +4,8 @@ import math
 
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, given, settings, strategies
+from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import (
     content_type_conformance,
@@ -111,13 +112,19 @@ def monitor(tmp_path_factory):
             assert not any(scrape(monitor.url).by("component", "gradlens_errors_total").values())
 
 
-@SCHEMA.parametrize()
+# Not SCHEMA.parametrize(), which gives all routes one id under this pytest.
+@pytest.mark.parametrize("path", PATHS)
 @settings(
     max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
-def test_any_request_gets_a_documented_answer(case, monitor):
+@given(data=strategies.data())
+def test_any_request_gets_a_documented_answer(monitor, path, data):
+    operation = SCHEMA[path]["GET"]
+    modes = list(GenerationMode) if PATHS[path]["get"]["parameters"] else [GenerationMode.POSITIVE]
+    case = data.draw(strategies.one_of([operation.as_strategy(generation_mode=mode) for mode in modes]))
+    case.method = data.draw(strategies.sampled_from(["GET"] * 8 + ["POST", "DELETE"]))
     response = case.call(base_url=monitor.url, proxies={"no_proxy": "127.0.0.1"})
-    if case.method.upper() == "GET":
+    if case.method == "GET":
         case.validate_response(response, checks=CHECKS)
     else:
         assert response.status_code == 405

@@ -51,7 +51,7 @@ def test_a_frozen_and_a_killed_run_read_lost_live_and_stored_until_they_are_back
     port, stored_tab = free_port(), tab.context.new_page()
     with training(tmp_path, port) as process, serving(tmp_path) as url:
         tab.goto(f"http://127.0.0.1:{port}/")
-        stored_tab.goto(url)
+        stored_tab.goto(f"{url}?run=a")
         for page in (tab, stored_tab):
             says(page, "Healthy", ".healthy")
         process.send_signal(signal.SIGSTOP)
