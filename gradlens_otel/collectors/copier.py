@@ -120,9 +120,8 @@ class HostCopier:
         """Fill the arrays whose copies have arrived. Calls no device, and never blocks."""
         held: list[bool] = []
         try:
-            if (
-                self._in_flight
-            ):  # in one call, so that no interrupt comes between taking the lock and noting that
+            if self._in_flight:
+                # In one call, so that no interrupt comes between taking the lock and noting that.
                 held += filter(None, map(self._landing.acquire, [False]))
             while held and self._in_flight:
                 buffer, values = self._in_flight[0]

@@ -20,9 +20,8 @@ def blow_up(evidence: Evidence) -> Reasons:
     yield from left_out(evidence, evidence.incident.layer)
     if (since := evidence.piling_since) is not None:
         yield "gradients_not_cleared", f"Since step {since:,}, each gradient is the one before plus a little."
-    elif (
-        evidence.facts.get("symptom") == "piling" and not evidence.loss_leap
-    ):  # the detector sees slower piles
+    elif evidence.facts.get("symptom") == "piling" and not evidence.loss_leap:
+        # The detector sees slower piles.
         yield "gradients_not_cleared", ""
     yield from odd_ranks(evidence)
     if evidence.loss_leap:

@@ -161,9 +161,8 @@ class Engines:
         def note(output: Any) -> None:
             self._find(output)
             self._from_schedule = self._stepper() is not None
-            if (
-                self._from_schedule and isinstance(output, Tensor) and not output.ndim
-            ):  # only the last stage's is
+            if self._from_schedule and isinstance(output, Tensor) and not output.ndim:
+                # Only the last stage's is.
                 self._add(output)
 
         result = original(*args, **kwargs)

@@ -89,9 +89,8 @@ class Protector:
             return ()
         self._loose = self._loose if self._given else step.training not in (None, "supervised")
         loss, norm, self._norm, self._stepping = self._guard(self._loss_of, step), self._norm, None, None
-        if (
-            norm is None and loss is not None and not math.isfinite(loss)
-        ):  # a scaler skipped it, but not its forward
+        if norm is None and loss is not None and not math.isfinite(loss):
+            # A scaler skipped it, but not its forward.
             self._guard(self._buffers.restore)
         if (rollback := self._rollback) is not None and not rollback.given_up:
             self._judge(rollback, step, loss, norm)

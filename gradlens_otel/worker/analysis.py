@@ -55,9 +55,8 @@ class Analysis:
         for consumer in self._consumers:
             try:
                 consumer.tick(now)
-            except (
-                Exception
-            ) as error:  # which must not keep the batches from the store, or they would pile up
+            except Exception as error:
+                # It must not keep the batches from the store, or they would pile up.
                 self._guard.count(error)
 
     def series(self, now: float) -> dict[Metric, Series]:

@@ -23,7 +23,7 @@ def test_a_loop_that_clears_its_gradients_is_not_told_to(set_to_none, tmp_path):
         job.train(monitor, 300, lambda logits: -0.05 * logits.square().mean())
     run = gl.open_run(monitor.directory)
     assert np.nanmedian(run.steps()["gradient_cosine"][-100:]) > 0.95
-    assert "critical" in [one.severity for one in run.incidents()]
+    assert [one.kind for one in run.incidents() if one.severity == "critical"] == ["exploding_gradients"]
     for told in (run.explain(), monitor.explain()):
         assert "zero_grad" not in str(told)
 

@@ -210,9 +210,8 @@ class GradientFollower:
         if before is not None and _was_skipped(before, reading.scale, self.parts):
             self.spill([Part(before)])
         self._pending = reading
-        if (
-            reading.norms.known_nonfinite
-        ):  # the update is about to spread NaN to every weight, and with it the evidence
+        if reading.norms.known_nonfinite:
+            # The update is about to spread NaN to every weight, and with it the evidence.
             self.weights_before, self._around.requests.sample = self.check_weights(), True
         elif reading.weights is not None:
             self.weights_before = reading.weights

@@ -145,9 +145,8 @@ class _HostPlan:
             for place, rows, tail in large
         ]
         self._owners = np.array(owners, dtype=np.intp)
-        self._spans: list[slice] | None = (
-            None  # of each tensor's slots, if there are few enough for plain Python
-        )
+        # Of each tensor's slots, if there are few enough for plain Python.
+        self._spans: list[slice] | None = None
         if len(positions) <= 32 and size <= 512 and not self._other:
             starts = [owners.index(place) for place in range(len(positions))]
             self._spans = [slice(start, start + owners.count(place)) for place, start in enumerate(starts)]

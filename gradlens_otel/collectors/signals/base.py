@@ -52,15 +52,13 @@ class Events:
 
     wanted: bool = False  # `finish` is to be called, though it hears of nothing here
     calls: Callable[[str, nn.Module, Any], None] | None = None  # any call of a module, with its output
-    forward: Callable[[str, nn.Module, tuple[Any, ...], Any], None] | None = (
-        None  # one that is part of training
-    )
+    # A call that is part of training.
+    forward: Callable[[str, nn.Module, tuple[Any, ...], Any], None] | None = None
     gradients: Callable[[Layout, GradientOf], None] | None = None  # after each backward
     # At the same moment, with the number of such moments so far.
     engine: Callable[[Layout, Plain, Sharding, int], None] | None = None
-    optimizer: Callable[[NDArray[np.bool_]], None] | None = (
-        None  # after a step, with the parameters it trains
-    )
+    # After a step, with the parameters it trains.
+    optimizer: Callable[[NDArray[np.bool_]], None] | None = None
 
 
 class Pending(Protocol):

@@ -23,9 +23,8 @@ class Recovery:
             return
         if losses.version:
             level, noise = losses.level, losses.high - losses.median
-            if (
-                before
-            ):  # the baseline lags behind a loss that was falling, and rises with trouble that creeps in
+            if before:
+                # The baseline lags behind a loss that was falling, and rises with trouble that creeps in.
                 level = min(level, median(one.loss for one in before))
                 noise = min(noise, median(one.loss_high - one.loss for one in before))
             self._limit = level + max(_OF_NOISE * noise, _OF_LOSS * abs(level), _OF_FALL * past.progress)

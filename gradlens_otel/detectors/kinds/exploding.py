@@ -19,9 +19,9 @@ from gradlens_otel.records import Floats, Layers, Sample
 _ABRUPT = 4.0  # over the step before. Healthy gradients that grow take many steps to do it
 _ERUPTION = 50.0
 _MOST_SURPRISE = 30.0
-_WAKING = (
-    0.02  # of the whole norm. While the loss falls fast, attention's gradients may leap from near 0 to this
-)
+_BOTTOMLESS = 100.0  # times the starting loss
+# Of the whole norm. While the loss falls fast, attention's gradients may leap from near 0 to this.
+_WAKING = 0.02
 
 
 @dataclass
@@ -48,6 +48,7 @@ class Exploding(Detector):
         self._column: int | None = None  # of the layer that is followed, when the whole norm hides it
         self._samples: deque[Sample] = deque(maxlen=self.patience + 1)
         self._calm_step = 0
+        self._sinking = range(0)  # the last steps in a row whose loss ran away below zero
         self._loss_then = math.inf  # when the gradient was last near its lowest
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
@@ -70,6 +71,8 @@ class Exploding(Detector):
             self._limit = self._whole_limit(past)
             if crept := self._crept(sample, past):
                 return crept
+        if (past.loss or 0) < -_BOTTOMLESS and (sunk := self._sank(norm, sample.step, past)):
+            return sunk
         if sample.gradient_cosine is not None and self._accumulation.observe(sample, past):
             return self._piled_up(sample, norm)
         if norm > self._limit and not self._follows_loss(past):
@@ -180,6 +183,24 @@ class Exploding(Detector):
         )
         return high.open(message, self.creep_factor * usual / 2, layer, piling_up(past, sample.step))
 
+    def _sank(self, norm: float, step: int, past: Baselines) -> Finding | None:
+        """A density's loss falls with the logarithm of its gradient. One that multiplies below zero has no floor."""
+        losses, limit = past.losses, self.creep_factor * past.gradient_early
+        bottom = min(-_BOTTOMLESS * abs(losses.start), 3 * losses.recent_median)
+        if not (losses.version and (past.loss or 0) < bottom and norm > limit > 0):
+            return None
+        if step - 1 not in self._sinking:
+            self._sinking = range(step, step)
+        self._sinking = range(self._sinking.start, step + 1)
+        if len(self._sinking) < self.patience:
+            return None
+        high = self.high
+        high.onset, high.peak, high.peak_step = self._calm_step or self._sinking.start, norm, step
+        message = (
+            f"Gradients ran away to {times(norm, past.gradient_early)} their starting size by step {step:,}"
+        )
+        return high.open(f"{message}, as the loss fell to {past.loss:.4g}", limit)
+
     def _creep_base(self, past: Baselines) -> float:
         """Gradients may grow back to their starting size and far beyond, as long as the loss gains by it."""
         lowest, losses = past.gradients.lowest_high, past.losses
@@ -187,9 +208,8 @@ class Exploding(Detector):
             self._loss_then = losses.median
         gained = losses.recent_median < self._loss_then - 0.25 * past.loss_size
         if gained and (past.negative or past.purpose.annealed or losses.recent_median <= losses.lowest_high):
-            return (
-                max(lowest, past.gradient_early) * self.growth_factor / self.creep_factor
-            )  # a density sharpens
+            # A density sharpens.
+            return max(lowest, past.gradient_early) * self.growth_factor / self.creep_factor
         excused = gained or past.fitted or past.falling or not past.learning
         return max(lowest, past.gradient_early / (1 if excused else self.factor))
 

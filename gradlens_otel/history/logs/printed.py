@@ -54,9 +54,8 @@ def figures(line: str) -> dict[str, Any]:
             continue
         value = value.replace(",", "")
         last = "epoch" if said[0] == "epoch" and "(" in name else said[-1]
-        if (
-            said == ["train"] and value.isdigit() and _OPENS.match(line, token.end())
-        ):  # as in Train: 5 [50/2502]
+        if said == ["train"] and value.isdigit() and _OPENS.match(line, token.end()):
+            # As in Train: 5 [50/2502].
             last = "epoch"
         if last in _COUNTS and value.isdigit() and "per" not in said:
             if last != "batch" or not held_out:

@@ -14,9 +14,8 @@ _ENOUGH_CELLS = 8192  # for a block to be sealed
 _MOST_CELLS = 65536
 _OUTLINE_STEPS, _OUTLINE_SAMPLES = 256, 32  # rows to a bucket
 _THINNED_TOGETHER = 4
-_THINNED_ALONE = (
-    3  # from this level on, a block is taken only with neighbours, so that thinning comes to an end
-)
+# From this level on, a block is taken only with neighbours, so that thinning comes to an end.
+_THINNED_ALONE = 3
 _MONOTONIC = ("time", "mark")  # their extremes say nothing
 
 
