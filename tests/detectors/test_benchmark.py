@@ -18,6 +18,12 @@ def test_healthy_runs_do_not_page(kind):
     assert [page for seed in range(12) for page in pages(generate(kind, 4000, seed))] == []
 
 
+def test_a_first_loss_that_is_near_zero_by_chance_is_no_measure():
+    run = list(generate("negative loss", 10_000, 51))[:100]
+    assert 0 < run[0].loss < min(one.loss for one in run[1:20]) / 4
+    assert pages(run) == []
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_same_runs_page_once_they_blow_up(kind):
     for seed in range(4):

@@ -120,7 +120,7 @@ class Divergence(Detector):
         last = [*values[-LAG + 2 :], loss]
         climbs = (
             not past.losses.version
-            and min(last) > max(_WILD * first, first + 1)  # a noisy loss may begin near zero by chance
+            and min(last) > _WILD * max(first, 1.0)  # a noisy loss may begin near zero by chance
             and loss > max(0.9 * max(values), 1.5 * last[0])
         )
         bursts = len(values) >= 100 and self._bursts > len(values) / 4 and min(values[-RECENT:]) > 0.8 * first
