@@ -308,7 +308,8 @@ def check_on_a_device(train, **changes):
             memory = wait_for(lambda: scrape(monitor.url).by("device", "gradlens_gpu_memory_allocated_bytes"))
             assert not any(scrape(monitor.url).by("component", "gradlens_errors_total").values())
     assert memory == {"0": 4096}
-    assert not {*device.waits, *device.faults} - {"tolist"}  # of a mesh's ranks, which are on the host
+    found = {*device.waits, *device.faults} - {"tolist"}  # of a mesh's ranks, which are on the host
+    assert not found, found
 
 
 def check_absent(train, reason, collector="gradients", enabled=True, **changes):

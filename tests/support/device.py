@@ -92,7 +92,9 @@ def fake_device(patch):
     device = Device()
 
     def by_the_monitor():
-        return sys._getframe(2).f_globals["__name__"].startswith("gradlens_otel")
+        frame = sys._getframe(2)
+        passed_on = frame.f_code.co_name == "__torch_function__"  # the model's own call
+        return frame.f_globals["__name__"].startswith("gradlens_otel") and not passed_on
 
     def waiting(name, real):
         def call(*args, **kwargs):

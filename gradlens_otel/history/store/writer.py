@@ -16,8 +16,8 @@ from gradlens_otel.history.store.entry import Entry
 from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.history.store.tables import Table, packed
 
-# Of the limit: thinning begins at one and ends at the other. The rest is the journal's.
-_FULL, _ROOMY = 0.7, 0.65
+# Of the limit: thinning begins at one and ends at the other. The rest is the journal's, which grows with their gap.
+_FULL, _ROOMY = 0.67, 0.65
 _PIECE = 0.02  # of the limit, in one transaction
 _LEFT_ALONE = 0.12  # of the limit: layer detail and recordings shrink to this before any step is thinned
 
