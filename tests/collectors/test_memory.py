@@ -55,7 +55,8 @@ def test_a_step_that_is_judged_late_gets_the_reading_from_before_it(monkeypatch)
     monkeypatch.setattr(system, "read_memory", lambda devices: readings.pop(0))
     reader = system.System(None, lambda: SimpleNamespace(devices=frozenset()), Health())
     for second in range(1, 7):
-        reader.tick(second)
+        monkeypatch.setattr(system, "time", SimpleNamespace(monotonic=lambda ended=second: ended))
+        reader.tick(second - 0.75)  # the read is slow, and a step that ends during it comes before it
     reader.stamp(samples := [Sample(1, time=time) for time in (0.5, 1.5, 1.6, 4.5, 9)])
     taken = [(one.host_memory_bytes, one.device_memory_bytes) for one in samples]
     assert taken == [(None, None), (10, 100), (None, None), (40, 400), (50, 500)]

@@ -1,6 +1,8 @@
 """What the user's signal handler raises reaches the user, at whatever moment, and spoils nothing."""
 
+import contextlib
 import functools
+import itertools
 import math
 import os
 import signal
@@ -88,7 +90,7 @@ def test_an_interrupt_at_any_moment_of_a_step_arrives(kind, sampled):
             except kind as error:
                 assert str(error) == "time is up"  # noqa: PT017
             assert torch.is_grad_enabled(), moment
-            moment += 7 if sampled else 1
+            moment += 1
         assert (lost, moment > 100) == ([], True)
 
         optimizer.zero_grad()
@@ -97,6 +99,34 @@ def test_an_interrupt_at_any_moment_of_a_step_arrives(kind, sampled):
         assert_norms(monitor, float64_norms(model))
         metrics = scrape(monitor.url)  # from another thread, which a held lock would leave without figures
     assert metrics.value("gradlens_run_verdict", verdict="warning") == 1
+    assert not any(metrics.by("component", "gradlens_errors_total").values())
+
+
+@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
+def test_an_interrupt_while_attention_and_adam_are_read_spoils_nothing(stride):
+    model = torch.nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, batch_first=True)
+    optimizer, inputs = torch.optim.Adam(model.parameters(), 1e-5), torch.randn(2, 4, 8)
+
+    def step():
+        optimizer.zero_grad()
+        (loss := model(inputs)[..., 0].square().mean()).backward()
+        optimizer.step()
+        monitor.log(loss)
+
+    signal.signal(signal.SIGUSR1, handlers(ValueError)[0])
+    with serve(model, activations_every=1) as monitor, torch.device("cpu"):
+        for moment in itertools.count(1, stride):
+            step()
+            step()
+            assert torch._C._len_torch_function_stack() == 1, moment  # the device's mode, and not ours
+            with contextlib.suppress(ValueError):
+                assert not interrupted(step, moment), f"the interrupt at {moment} was lost"
+                break
+            assert torch.is_grad_enabled(), moment
+        monitor.get_stats()
+        metrics = scrape(monitor.url)
+    assert moment > 100
+    assert metrics.by("layer", "gradlens_layer_attention_logit_max")
     assert not any(metrics.by("component", "gradlens_errors_total").values())
 
 

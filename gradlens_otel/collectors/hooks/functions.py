@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -88,11 +89,12 @@ class FunctionWatch(TorchFunctionMode):
 
     def _leave(self) -> None:
         if self._running and threading.get_ident() == self._thread:
-            modes = [
-                torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-            ]
-            for mode in reversed(modes):
-                if mode is not self:
-                    torch._C._push_on_torch_function_stack(mode)
+            # The user's modes under ours are not lifted, since an interrupt would lose them.
+            stack = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+            ours_and_above = list(dropwhile(lambda mode: mode is not self, stack))
+            for _ in ours_and_above:
+                torch._C._pop_torch_function_stack()
+            for mode in ours_and_above[1:]:
+                torch._C._push_on_torch_function_stack(mode)
             self._on_module(None)
         self._running.clear()

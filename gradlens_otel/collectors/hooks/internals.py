@@ -187,19 +187,22 @@ def unobserved(function: F) -> F:
     Selective checkpointing replays operations by their order, so an extra one would change the gradients.
     Tensor subclasses keep their own dispatch: some have no memory, and reading one without it would crash.
     It is no context manager, since an interrupt can come as `__exit__` begins, and would leave gradients off.
+    For the same reason the switch goes past function modes, which are Python code.
     """
 
     @functools.wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
-        grad = _C.is_grad_enabled()
+        grad, past_modes = _C.is_grad_enabled(), _C.DisableTorchFunction()
         try:
-            _C._set_grad_enabled(False)
+            with past_modes:
+                _C._set_grad_enabled(False)
             if not dispatch_modes():
                 return function(*arguments, **named)
             with _disable_current_modes():
                 return function(*arguments, **named)
         finally:
-            _C._set_grad_enabled(grad)
+            with past_modes:
+                _C._set_grad_enabled(grad)
 
     return cast(F, call)
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,13 +69,13 @@ class Activations(Signal):
         events.forward = self._observe if round.full else None
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
-        entries, scalars = self._entries, self._scalars
+        entries, scalars = [one for one, _ in self._entries], [one for _, one in self._entries]
         self.discard()
         return [ActivationSample(entries, self._copier.gather(scalars))] if entries else []
 
     def discard(self) -> None:
-        self._entries: list[tuple[str, str, int]] = []
-        self._scalars: list[Tensor] = []
+        # One list, since a signal handler that raises could leave two out of step.
+        self._entries: list[tuple[tuple[str, str, int], Tensor]] = []
 
     def _observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> None:
         if (fed := measurable(inputs)) is not None and unit_axis(module, fed) is not None:
@@ -103,8 +104,7 @@ class Activations(Signal):
         self._add("norm", layer, output, _norm(output))
 
     def _add(self, what: str, layer: str, tensor: Tensor, *scalars: Tensor) -> None:
-        self._scalars += scalars
-        self._entries += [(what, layer, tensor.numel())] * len(scalars)
+        self._entries += zip(repeat((what, layer, tensor.numel())), scalars)
 
 
 def _nonzero(tensor: Tensor) -> Tensor:

@@ -26,8 +26,7 @@ class AttentionReader:
     """Gives two figures for each call. It draws no random number, and leaves no trace in autograd."""
 
     def __init__(self) -> None:
-        self.layers: list[str] = []
-        self.figures: list[Tensor] = []  # the largest logit and the mean entropy of each of `layers`
+        self.figures: list[tuple[list[str], Tensor]] = []  # layers, and each one's largest logit and entropy
         self._calls: defaultdict[str, int] = defaultdict(int)
         self._waiting: defaultdict[_Alike, list[tuple[str, Tensor]]] = defaultdict(list)
         self._size = 0
@@ -38,7 +37,7 @@ class AttentionReader:
         }
 
     def reset(self) -> None:
-        self.layers, self.figures, self._size = [], [], 0
+        self.figures, self._size = [], 0
         self._calls.clear()
         self._waiting.clear()
 
@@ -55,8 +54,8 @@ class AttentionReader:
             entropy = (torch.special.entr(logits.softmax(-1)).sum(-1) / visible.log()).where(
                 visible > 1, math.nan
             )
-            self.figures.append(torch.stack([logits.flatten(1).amax(1), entropy.flatten(1).nanmean(1)], 1))
-            self.layers += [layer for layer, _ in calls]
+            pairs = torch.stack([logits.flatten(1).amax(1), entropy.flatten(1).nanmean(1)], 1)
+            self.figures.append(([layer for layer, _ in calls], pairs))
         self._waiting.clear()
         self._size = 0
 

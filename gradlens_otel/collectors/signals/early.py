@@ -105,12 +105,13 @@ class AttentionAndRouters(Signal):
     def finish(self, layout: Layout) -> Sequence[Pending]:
         self._watch.detach()
         self._attention.reduce()
-        attention = [self._copier.fetch(one.flatten()) for one in self._attention.figures]
+        layers = [layer for some, _ in self._attention.figures for layer in some]
+        attention = [self._copier.fetch(one.flatten()) for _, one in self._attention.figures]
         loads = {
             layer: (k, self._copier.fetch(counts.to(torch.float32)))
             for layer, (k, counts) in self._routers.loads.items()
         }
-        seen = Seen(self._copier.sent, self._attention.layers, attention, loads)
+        seen = Seen(self._copier.sent, layers, attention, loads)
         self.discard()
         if not (attention or loads):
             self._empty += 1

@@ -180,9 +180,8 @@ class Weights(Signal):
         self._waiting -= turn
         compared, changes = [], []
         for group, copy in self._copies:
-            if any(one.position in turn for one in group) and all(
-                one.form == form_of(one.parameter) for one in group
-            ):
+            has_turn = not turn.isdisjoint([one.position for one in group])
+            if has_turn and False not in [one.form == form_of(one.parameter) for one in group]:
                 now = list(map(_sample, group))
                 pieces = copy.split([len(one) for one in now])
                 if len(chosen := [i for i, one in enumerate(group) if one.position in turn]) == len(group):

@@ -1,5 +1,6 @@
 """The figures that are read from outside the steps: memory, GPUs, and the wait for other ranks."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -36,8 +37,8 @@ class System(Consumer):
         self._guard(self._gpus.poll, loop.devices, now)
         if now - self._memory_read >= 0.1:
             self._memory, self._memory_read = self._memory_guard(read_memory, loop.devices), now
-            if self._memory is not None:
-                self._readings.append((now, self._memory.host, self._memory.device))
+            if self._memory is not None:  # timed after the read, during which steps may have passed
+                self._readings.append((time.monotonic(), self._memory.host, self._memory.device))
         if has_peers():
             self._guard(self._waits.look, loop.thread, now)
             self._collectives = self._guard(collectives_entered)
