@@ -141,7 +141,9 @@ class CallHook(GlobalHook):
             if shown:  # before the hook shows, and after it has gone
                 _follow_compiler(True)
             self._show(shown)
-            _follow_compiler(any(one.listeners or one.shown for one in (FORWARD, BEFORE_FORWARD)))
+            _follow_compiler(
+                any((FORWARD.listeners, FORWARD.shown, BEFORE_FORWARD.listeners, BEFORE_FORWARD.shown))
+            )
 
 
 OPTIMIZER_STEP = GlobalHook(
