@@ -8,6 +8,7 @@ from typing import Any
 from gradlens_otel.catalog import LEVELS, SEVERITIES
 from gradlens_otel.diagnosis.stored import incidents_of, peers_of, stored_verdict
 from gradlens_otel.history.store.reader import Reader, rank_files
+from gradlens_otel.history.store.reading import kept_open
 from gradlens_otel.history.store.schema import STEPS, StoreError
 from gradlens_otel.history.store.tables import measured
 
@@ -55,10 +56,11 @@ def _urgency(row: Row) -> tuple[int, bool, float]:
 
 def _row(file: Path) -> Row:
     try:
-        reader = Reader(file)
-        seen = incidents_of(reader, peers := peers_of(reader))
-        verdict, last = stored_verdict(reader, peers, seen), reader.stepped.last_step
-        losses = reader.standing(STEPS, ("loss",), ((last or 0) - 50, last or 0)).column("loss")
+        with kept_open(file):
+            reader = Reader(file)
+            seen = incidents_of(reader, peers := peers_of(reader))
+            verdict, last = stored_verdict(reader, peers, seen), reader.stepped.last_step
+            losses = reader.standing(STEPS, ("loss",), ((last or 0) - 50, last or 0)).column("loss")
     except StoreError as error:
         said = {"state": "unreadable", "verdict": "unknown", "headline": str(error)}
         return {"run": file.parent.name, **said, **_EMPTY, "open_incidents": [], "labels": {}, "attempts": 0}

@@ -11,7 +11,9 @@ import time
 import pytest
 
 import gradlens_otel as gl
+from gradlens_otel.diagnosis.listing import Listing
 from gradlens_otel.history.store import schema
+from gradlens_otel.history.store.reading import kept_open, reading
 from gradlens_otel.history.store.store_thread import StoreThread
 from gradlens_otel.history.store.writer import Writer
 from gradlens_otel.worker.storing import archive
@@ -88,7 +90,24 @@ def test_a_write_that_was_cut_short_is_undone(tmp_path):
     made.close()
     assert (copy / "rank-0.sqlite-journal").exists()
     assert (copy / "rank-0.sqlite").read_bytes() != (tmp_path / "a" / "rank-0.sqlite").read_bytes()
+    assert [row["step"] for row in Listing(copy).rows()] == [5000]
     assert len(gl.open_run(copy).steps()["step"]) == 5000
+
+
+def test_a_file_that_is_kept_open_is_not_locked_between_reads(tmp_path):
+    made = MadeUp(tmp_path / "a")
+    made.writer.db.execute("PRAGMA busy_timeout = 0")
+    seen, connections = [], set()
+    with kept_open(made.writer.path):
+        for _ in range(3):
+            made.add(10)
+            with reading(made.writer.path) as db:
+                connections.add(db)
+                seen += db.execute("SELECT max(last_step) FROM blocks").fetchone()
+    made.close()
+    assert (seen, len(connections)) == ([10, 20, 30], 1)
+    with pytest.raises(sqlite3.ProgrammingError, match="closed"):
+        db.execute("SELECT 1")
 
 
 def test_a_full_disk_costs_a_warning_and_nothing_is_lost_once_there_is_room(tmp_path):

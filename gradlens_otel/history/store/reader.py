@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from socket import gethostname
-from typing import Any, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast, get_args, get_origin
 
 from gradlens_otel.history.advice import is_outdated, shown, written
 from gradlens_otel.history.stamps import as_they_are_now
@@ -316,15 +316,18 @@ def _record(kind: type[T], text: str) -> T:
     """Fields that a later release of the same format adds are left out."""
     content = dict(json.loads(text))
     for field in fields(kind):
-        if field.name in content and not _fits(content[field.name], field.type):
+        if field.name in content and not _test_for(cast(Any, field.type))(content[field.name]):
             raise ValueError(f"{field.name} cannot be {reprlib.repr(content[field.name])}")
     return kind(**{field.name: content[field.name] for field in fields(kind) if field.name in content})
 
 
-def _fits(value: object, annotation: Any) -> bool:
+@functools.cache
+def _test_for(annotation: Any) -> Callable[[object], bool]:
     if get_origin(annotation) is dict:
-        return isinstance(value, dict) and all(_fits(one, get_args(annotation)[1]) for one in value.values())
+        fits = _test_for(get_args(annotation)[1])
+        return lambda value: isinstance(value, dict) and all(map(fits, value.values()))
     options = get_args(annotation) or (annotation,)
     if all(isinstance(option, str) for option in options):
-        return isinstance(value, str)
-    return isinstance(value, (*options, int) if float in options else options)
+        options = (str,)
+    kinds = (*options, int) if float in options else options
+    return lambda value: isinstance(value, kinds)

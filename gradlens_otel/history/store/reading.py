@@ -11,7 +11,8 @@ import tempfile
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from gradlens_otel.history.store import schema
@@ -50,6 +51,17 @@ class _Copy:
 
 
 _copies: dict[Path, _Copy] = {}
+_kept: ContextVar[tuple[Path, sqlite3.Connection] | None] = ContextVar("kept", default=None)
+
+
+@contextmanager
+def kept_open(path: Path) -> Iterator[None]:
+    """Lets several reads share a connection, which costs more than a small read. No lock is held between them."""
+    with ExitStack() as stack:
+        with suppress(sqlite3.Error):  # the first read says why
+            db = stack.enter_context(closing(schema.connect(path, "ro", _LOCK_SECONDS)))
+            stack.callback(_kept.reset, _kept.set((path, db)))
+        yield
 
 
 @contextmanager
@@ -97,7 +109,11 @@ def _begin(path: Path, stack: ExitStack) -> tuple[sqlite3.Connection, _Copy | No
 
 def _connect(path: Path, stack: ExitStack) -> sqlite3.Connection:
     with ExitStack() as unless_begun:
-        db = unless_begun.enter_context(closing(schema.connect(path, "ro", _LOCK_SECONDS)))
+        if (kept := _kept.get()) and kept[0] == path:
+            db = kept[1]
+            unless_begun.callback(db.rollback)
+        else:
+            db = unless_begun.enter_context(closing(schema.connect(path, "ro", _LOCK_SECONDS)))
         db.execute("BEGIN")
         schema.is_blank(db)  # the first read takes the lock
         stack.push(unless_begun.pop_all())
