@@ -51,6 +51,7 @@ class Trainer:
         self.rank, self.keys = rank, None
         self.monitor = None
         self.users_raise = False
+        self.unbatched_steps = 0  # so many of a stretch's first steps reach the worker one by one
         self.write_hangs = threading.Event()
         self._troubles = contextlib.ExitStack()
         if world_size > 1:
@@ -79,6 +80,8 @@ class Trainer:
                 # One wrong figure opens an incident for the callback, and leaves the training alone.
                 logged = math.nan if self.users_raise and count == 0 else loss
                 monitor.log(logged, {"mine": Unreadable() if self.users_raise else count}, samples=16)
+                if count < self.unbatched_steps:
+                    monitor.get_stats()
             if count % 10 == 0 and (ahead := began + seconds * count / steps - time.monotonic()) > 0:
                 time.sleep(ahead)
         self._step += steps

@@ -7,6 +7,7 @@ import threading
 import time
 from unittest import mock
 
+from gradlens_otel.guard import MAX_ERRORS_IN_A_ROW
 from gradlens_otel.history.store.writer import Writer
 from gradlens_otel.worker.interpreter import Interpreter
 from gradlens_otel.worker.judging import Judging
@@ -51,6 +52,13 @@ def failing(owner, name):
     return mock.patch.object(owner, name, fail)
 
 
+@contextlib.contextmanager
+def worker_switched_off(trainer):
+    """A batch of steps fails as one, and timing alone may give a short stretch too few batches."""
+    with failing(Interpreter, "read"), mock.patch.object(trainer, "unbatched_steps", MAX_ERRORS_IN_A_ROW):
+        yield
+
+
 # Each takes the trainer, in its process, and lasts for a `with` block.
 INSIDE = {
     "disk fills": full_disk,
@@ -58,7 +66,7 @@ INSIDE = {
     "clock jumps ahead": lambda trainer: shifted_clock(YEAR),
     "clock jumps back": lambda trainer: shifted_clock(-YEAR),
     "worker fails": lambda trainer: failing(Judging, "tick"),
-    "worker fails for good": lambda trainer: failing(Interpreter, "read"),
+    "worker fails for good": worker_switched_off,
     "users' code raises": lambda trainer: mock.patch.object(trainer, "users_raise", True),
 }
 
