@@ -82,7 +82,7 @@ class Settings:
     deep: str | None = None
     deep_every: int | None = _setting(None, ge=1)
     stall_after: float | None = _setting(None, gt=0)
-    handle_sigterm: bool = False
+    handle_sigterm: bool = True
     training: str | None = _choice(*get_args(Training))
     objective: str | None = None
     direction: str | None = _choice("minimize", "maximize")

@@ -15,13 +15,12 @@ from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakSet
 
-from gradlens_otel.catalog import State
 from gradlens_otel.guard import logger
-from gradlens_otel.records import Failure
+from gradlens_otel.process.exits import ExitWatch
+from gradlens_otel.process.failures import failure_of
 from gradlens_otel.sigterm import Listener, die_of_sigterm
 
 GRACE = 1.0  # seconds in which the main thread may come to a SIGTERM by itself
-_LONGEST_MESSAGE = 300
 _OF_THREAD = "_gradlens_sessions"
 
 
@@ -36,6 +35,8 @@ class Closable(Protocol):
 _open: dict[Closable, bool] = {}  # True for those that handle SIGTERM
 _previous_handler: Any = signal.SIG_DFL
 _listener: Listener | None = None
+_exits: ExitWatch | None = None
+_closing = threading.local()  # `runs` counts the calls of close() that this thread is in
 _ending: dict[str, int] = {}  # the thread that ends the process on SIGTERM; `setdefault` picks one
 
 
@@ -43,43 +44,30 @@ class Terminated(KeyboardInterrupt):
     """Stands for SIGTERM, as what ended a run."""
 
 
-def state_after(error: BaseException | None) -> State:
-    if error is None or isinstance(error, GeneratorExit | StopIteration):
-        return "finished"
-    if isinstance(error, SystemExit) and error.code in (None, 0):
-        return "finished"
-    return "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
-
-
-def failure_of(error: BaseException) -> Failure:
-    if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):
-        error = error.__context__  # which was caught, and answered with sys.exit(1)
-    try:
-        text = " ".join(str(error)[: 10 * _LONGEST_MESSAGE].split())
-    except Exception:
-        text = ""
-    short = text if len(text) <= _LONGEST_MESSAGE else f"{text[: _LONGEST_MESSAGE - 3]}..."
-    return Failure(type(error).__name__[:100], short)
-
-
 @contextlib.contextmanager
 def closing(session: Closable, error: BaseException | None) -> Iterator[None]:
-    """A launcher's SIGTERM kills DataLoader workers too, and torch then raises from its SIGCHLD handler.
+    """Lets nothing cut a run's end short. A SIGTERM that comes meanwhile ends the process after it.
 
-    That must neither pass for a failure, nor cut short the wait for the last scrape.
+    A launcher's SIGTERM kills DataLoader workers too, and torch then raises from its SIGCHLD handler.
     """
-    handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+    handler = signal.getsignal(signal.SIGCHLD)
     torchs = getattr(handler, "__module__", "") == "torch.utils.data._utils.signal_handling"
-    if not (torchs and _open.get(session) and error is not None and _on_main_thread()):
-        yield
-        return
+    silenced = torchs and _open.get(session) and error is not None and _on_main_thread()
+    depth = _depth()
     try:
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        if "killed by signal: Terminated" in failure_of(error).message:
-            time.sleep(GRACE)  # Slurm signals one process after another, so ours may be still to come
+        _closing.runs = depth + 1
+        if silenced and error is not None:
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+            if "killed by signal: Terminated" in failure_of(error).message:
+                time.sleep(GRACE)  # Slurm signals one process after another, so ours may be still to come
         yield
     finally:
-        signal.signal(signal.SIGCHLD, handler)
+        _closing.runs = depth
+        if silenced:
+            signal.signal(signal.SIGCHLD, handler)
+        if not depth and _ending.get("thread") == threading.get_ident():
+            _end_process()
+        _unregister(session)
 
 
 def close_abandoned() -> None:
@@ -90,16 +78,20 @@ def close_abandoned() -> None:
 
 
 def register(session: Closable, handle_sigterm: bool) -> None:
-    global _previous_handler, _listener
+    global _previous_handler, _listener, _exits
+    _exits = _exits or ExitWatch()
     # Exit handlers run last in, first out: this way ours runs while torch and logging still work.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
     if multiprocessing.parent_process() is not None:
         _close_with_child(os.getpid())
+    handler = signal.getsignal(signal.SIGTERM)
+    # None is a handler in native code, which could not be called from ours, nor put back.
+    handle_sigterm &= handler not in (signal.SIG_IGN, None)
     if handle_sigterm and not _on_main_thread():
-        logger.warning("gradlens-otel: handle_sigterm is ignored, since watch() is not on the main thread.")
-    elif handle_sigterm and not any(_open.values()) and signal.getsignal(signal.SIGTERM) is not _on_sigterm:
-        _previous_handler = signal.signal(signal.SIGTERM, _on_sigterm) or signal.SIG_DFL
+        logger.info("gradlens-otel: SIGTERM is not handled, since watch() is not on the main thread.")
+    elif handle_sigterm and handler is not _on_sigterm and not (_listener and any(_open.values())):
+        _previous_handler = signal.signal(signal.SIGTERM, _on_sigterm)
         with contextlib.suppress(OSError):  # no descriptor is free
             _listener = _listener or Listener(_on_sigterm_in_native_wait)
     if not _on_main_thread():
@@ -107,9 +99,17 @@ def register(session: Closable, handle_sigterm: bool) -> None:
     _open[session] = handle_sigterm
 
 
-def unregister(session: Closable) -> None:
+def _unregister(session: Closable) -> None:
+    global _exits
     if _open.pop(session, False) and not any(_open.values()):
         _restore_handler()
+    if not _open and _exits is not None:
+        exits, _exits = _exits, None
+        exits.close()
+
+
+def _depth() -> int:
+    return getattr(_closing, "runs", 0)
 
 
 def _on_main_thread() -> bool:
@@ -145,7 +145,7 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
         if fatal and _ending.setdefault("thread", threading.get_ident()) != threading.get_ident():
             _outlast_listener()
     finally:
-        if fatal:
+        if fatal and not _depth():  # otherwise a run is being closed, and the process ends after that
             _end_process()
     if callable(previous):
         previous(number, frame)
@@ -167,6 +167,7 @@ def _outlast_listener() -> None:
 
 def _end_process() -> None:
     try:
+        _closing.runs = _depth() + 1
         for _ in range(8):  # once for each handler that raises before it is silenced
             with contextlib.suppress(Exception):
                 for session in _note_stop():
@@ -175,9 +176,13 @@ def _end_process() -> None:
         die_of_sigterm()
 
 
+def ending() -> BaseException | None:
+    """What ended the program. For an exit handler."""
+    return _exits and _exits.ending()
+
+
 def _at_exit() -> None:
-    # At a prompt, the last exception is one that the user has long since got over.
-    _close_all(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    _close_all(ending())
 
 
 @functools.cache
@@ -224,9 +229,9 @@ def _after_fork() -> None:
     for session in _open:
         session.after_fork()
     _open.clear()
+    _closing.runs = 0
     _ending.clear()
     _restore_handler()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_after_fork)

@@ -101,6 +101,20 @@ class Action(NamedTuple):
     onset: int | None = None  # of a rollback: the first step whose weights may have been harmed
 
 
+# labels: a classifier's. policy: a policy gradient. values: an error of the chosen actions' values.
+# density: it holds an exponential or a logarithm of its own, as a VAE's does. distance: a plain regression's.
+LossForm = Literal["labels", "policy", "values", "density", "distance", "other"]
+
+
+class LoopEvidence(NamedTuple):
+    """What the loop shows of its kind of training."""
+
+    declared: Training | None = None  # by a trainer, or by the stored run that is replayed
+    losses: frozenset[LossForm] = frozenset()
+    environment: bool = False  # of an RL library, in the process
+    optimizers_alternate: bool = False  # each steps after a backward pass of its own
+
+
 class Setup(NamedTuple):
     """How the loop stood at an optimizer's step. It is looked at early in a run, and when the model is in eval()."""
 
@@ -111,6 +125,7 @@ class Setup(NamedTuple):
     copies: frozenset[str]  # those of them that mirror a trained network, as a target or an average does
     location: str | None  # the line of the step
     settings: Mapping[str, str] = MappingProxyType({})  # of the optimizers
+    half_precision: Mapping[str, str] = MappingProxyType({})  # the dtype of each layer that is kept so
 
 
 @dataclass(slots=True)
@@ -129,8 +144,7 @@ class Sample:
 
     losses: dict[str, float] | None = None  # by name, where there are several
     custom: dict[str, float] | None = None  # the user's own metrics
-    training: Training | None = None  # the kind that a trainer, a format or the loop shows
-    annealed: bool = False  # the loss may hold a term whose weight changes, as a VAE's does
+    loop: LoopEvidence | None = None
     setup: Setup | None = None
     actions: Sequence[Action] = ()
 

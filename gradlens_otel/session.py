@@ -30,6 +30,8 @@ from gradlens_otel.detectors.goal import Goal
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.distributed.identity import identify
 from gradlens_otel.guard import Health
+from gradlens_otel.process.exits import UnseenExit
+from gradlens_otel.process.failures import failure_of, state_after, without_secrets
 from gradlens_otel.protection.protector import Protector
 from gradlens_otel.worker.analysis import Analysis
 from gradlens_otel.worker.judging import Judging
@@ -116,6 +118,7 @@ class Session:
 
     def checkpoint(self, path: object) -> None:
         text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
+        text = without_secrets(text) if "://" in text else text
         # A checkpoint is known by its time, which so must rise even if the clock is set back.
         self._last_saved = max(time.time(), math.nextafter(self._last_saved, math.inf))
         self.judging.files.follow(text, self._last_saved)
@@ -133,8 +136,9 @@ class Session:
             if self._closed:  # by a signal's handler, meanwhile
                 return
             self._closed, self.live = True, False
-            state, worker = lifecycle.state_after(error), self.worker
-            failure = lifecycle.failure_of(error) if error is not None and state == "failed" else None
+            state, worker = state_after(error), self.worker
+            failure = failure_of(error) if error is not None and state == "failed" else None
+            self.judging.status_unseen = isinstance(error, UnseenExit) and not self.abandoned
             if (keeper := self.store) is not None:
                 deadline = time.monotonic() + CLOSE_SECONDS
                 later.callback(lambda: keeper.wait(deadline - time.monotonic()))
@@ -143,7 +147,6 @@ class Session:
                 later.callback(self._protector.release)
             later.callback(self.guard, self.exporters.close)
             later.callback(self.guard, worker.store_last)
-            later.callback(lifecycle.unregister, self)
             later.callback(worker.end, state, failure)
             later.callback(self.guard, worker.stop)
             later.callback(self.guard, self.detach)
@@ -158,7 +161,7 @@ class Session:
         if self.live:
             self.live, self.abandoned = False, True
             self.collection.fall_silent()
-            self.worker.end("finished")
+            self.worker.end("finished", for_now=True)  # the program may yet fail
 
     def after_fork(self) -> None:
         self._closed, self.live = True, False

@@ -11,6 +11,7 @@ from gradlens_otel.history.logs import MEASURED, Log, Restarts, Run
 from gradlens_otel.history.store.reader import Reader, locate
 from gradlens_otel.history.store.samples import samples_of
 from gradlens_otel.history.store.schema import STEPS
+from gradlens_otel.records import LoopEvidence
 
 
 @dataclass
@@ -29,9 +30,12 @@ def of_stored(folder: Path, judge: Judge) -> Replayed:
         if place:
             judge.resume(judge.state(), int(table.steps[0]), attempt.counts_on)
         training = next((one for one in TRAININGS if one == attempt.training), None)
+        loop = LoopEvidence(training, frozenset(["density"] if attempt.annealed else []))
         for sample in samples_of(table):
-            sample.training, sample.annealed = training, attempt.annealed
+            sample.loop = loop
             judge.observe(sample)
+    if parts and parts[-1][0].state == "finished":
+        judge.end()
     rows = sum(len(table.steps) for _, table in parts)
     replayed = Replayed(judge, None, rows, "the stored whole-model figures, and none of the layers'")
     if thinned is not None:
@@ -50,6 +54,7 @@ def of_log(log: Log, new_judge: Callable[[], Judge]) -> list[Replayed]:
             replayed.judge.rebaseline()
         replayed.judge.observe(sample)
     for run, (replayed, restarts) in runs.items():
+        replayed.judge.end()
         replayed.sources, notes = _sources(run), replayed.notes
         if replayed.rows <= ARMED_AFTER:
             notes.append(f"has too few rows to judge a rise or a fall: a baseline takes {ARMED_AFTER}.")

@@ -26,7 +26,7 @@ def run(command: tuple[str, ...]) -> None:
 
             thresholds(detectors)
     path = os.pathsep.join(filter(None, (str(_BOOT), os.environ.get("PYTHONPATH"))))
-    environ = {"GRADLENS_HANDLE_SIGTERM": "1", **os.environ, "PYTHONPATH": path}
+    environ = {**os.environ, "PYTHONPATH": path}
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the program would inherit that
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from gradlens_otel.catalog import Training
 from gradlens_otel.collectors import copier as copiers
 from gradlens_otel.collectors.gradients.follower import GradientFollower
 from gradlens_otel.collectors.gradients.reading import Part
@@ -39,7 +38,6 @@ class Collection:
         self.guard = around.health.guard("throughput")
         self.phases = Phases(self.guard)
         self.step = 0
-        self.hint: Training | None = None  # the kind of training, if a trainer shows it
         self.survey = Survey(around.hook, around.health.guard("setup"))
         self.devices: frozenset[int] = frozenset()
         self._hook, self._copier, self._requests = around.hook, around.copier, around.requests
@@ -121,7 +119,7 @@ class Collection:
         step.loss = value = loss.item() if usual else self._loss(loss, step)
         if (survey := self.survey).busy or (survey.module is not None and not survey.module.training):
             step.setup = survey.guard(survey.turn, gradients.layout, loss, parts)
-        step.training, step.annealed = self.hint or survey.training, survey.annealed
+        step.loop = survey.evidence
         if samples is not None:
             step.samples = float(samples) if type(samples) is int else self._number("samples", samples)
         if tokens is not None:
@@ -153,7 +151,7 @@ class Collection:
             if step.new_round:
                 self._find_devices(loss)
         elif schedule.is_due(seconds, sampler.cost, self._copier.sent > 0):
-            sampler.guard(sampler.begin, gradients.layout, True, schedule.lean)
+            sampler.guard(sampler.begin, gradients.layout, True)
         step.ticket = self._copier.sent
         self.hand_over(step)
         return requests.incidents is not None and (urgent or bool(step.sampled) or self._passes_limits(step))

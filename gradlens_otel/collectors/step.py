@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gradlens_otel.catalog import Training
 from gradlens_otel.collectors.gradients.reading import Part
 from gradlens_otel.collectors.model.soundness import Soundness
 from gradlens_otel.collectors.signals.base import Pending
-from gradlens_otel.records import Action, Floats, Setup
+from gradlens_otel.records import Action, Floats, LoopEvidence, Setup
 
 Number = float | Floats  # an array stands for a number that is still on its way from a device
 
@@ -26,8 +25,7 @@ class Step:
     tokens: Number | None = None
     custom: dict[str, Number] | None = None
     losses: dict[str, Number] | None = None
-    training: Training | None = None
-    annealed: bool = False
+    loop: LoopEvidence | None = None
     setup: Setup | None = None
     actions: Sequence[Action] = ()
     learning_rates: Sequence[Number] = ()

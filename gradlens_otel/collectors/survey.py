@@ -12,17 +12,16 @@ from itertools import chain
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradlens_otel.catalog import Training
 from gradlens_otel.collectors.gradients.reading import Part
 from gradlens_otel.collectors.hooks.forward import ForwardHook
 from gradlens_otel.collectors.hooks.global_hooks import OPTIMIZER_STEP
 from gradlens_otel.collectors.hooks.internals import untraced
-from gradlens_otel.collectors.loss_graph import Form, form_of, reaches
+from gradlens_otel.collectors.loss_graph import form_of, reaches
 from gradlens_otel.collectors.model.layout import Layout, is_a
 from gradlens_otel.collectors.system.stacks import location_in, stack_of
 from gradlens_otel.guard import Guard
 from gradlens_otel.heap import instances
-from gradlens_otel.records import Setup
+from gradlens_otel.records import LoopEvidence, Setup
 
 LOOKS = 12  # steps with an update, at the start and whenever the model is found in eval()
 _MOST_STEPS = 1000  # in which no optimizer steps, as when the loop applies gradients by hand
@@ -40,8 +39,7 @@ class Survey:
     def __init__(self, hook: ForwardHook, guard: Guard) -> None:
         self.guard = guard
         self.busy = self._attached = False
-        self.training: Training | None = None
-        self.annealed = False
+        self.evidence = LoopEvidence()
         self.module: nn.Module | None = None
         self._hook = hook
         self._layout: Layout | None = None
@@ -49,7 +47,7 @@ class Survey:
         self._modes: tuple[bool, bool, str | None] | None = None  # at this step's updates
         self._layers: tuple[frozenset[str], frozenset[str]] = (frozenset(), frozenset())
         self._settings: dict[str, str] = {}
-        self._forms: set[Form] = set()
+        self._half: dict[str, str] = {}
         self._looks = self._steps = self._rest = 0
         self._reading: int | None = None
         self._several_passes = False
@@ -83,7 +81,8 @@ class Survey:
         self._looks += modes is not None
         if self._looks in (1, 2, LOOKS) and modes is not None:
             self._layers, self._settings = self._unheld(layout), self._settings or self._read_settings(layout)
-            self.training = self.training or self._find_training(layout, losses, parts)
+            self._half = _half_precision(layout)
+            self._gather_evidence(layout, losses, parts)
         if (
             (self._looks >= LOOKS and not (modes and modes[0]))
             or self._looks >= 2 * LOOKS
@@ -94,15 +93,14 @@ class Survey:
             self.busy = bool(modes and modes[0])  # to see the mistake end
         if modes is None:
             return None
-        return Setup(len(self._optimizers), modes[1], modes[0], *self._layers, modes[2], self._settings)
+        return Setup(
+            len(self._optimizers), modes[1], modes[0], *self._layers, modes[2], self._settings, self._half
+        )
 
     def see_losses(self, losses: Sequence[object]) -> None:
         """For a caller that has the losses with their graphs, and logs them without."""
         if self._attached and self._steps <= 3:
-            self._forms.add(form_of(losses))
-            self.annealed = "density" in self._forms
-            if self._forms & {"policy", "values"}:
-                self.training = "reinforcement"
+            self.evidence = self.evidence._replace(losses=self.evidence.losses | {form_of(losses)})
 
     @untraced
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
@@ -124,25 +122,25 @@ class Survey:
         location = location_in(stack_of(self._hook.thread)) if in_eval or before[2] is None else before[2]
         self._modes = (in_eval or before[0], bool(trained) or before[1], location)
 
-    def _find_training(
-        self, layout: Layout, losses: Sequence[object], parts: Sequence[Part]
-    ) -> Training | None:
-        if "labels" in self._forms and len(self._optimizers) < 2:
-            return None
-        kinds = [getattr(sys.modules.get(name), kind, None) for name, kind in _RL_LIBRARIES.items()]
-        if any([isinstance(kind, type) and instances(kind) for kind in kinds]):
-            return "reinforcement"
+    def _gather_evidence(self, layout: Layout, losses: Sequence[object], parts: Sequence[Part]) -> None:
+        known = self.evidence
+        if known.losses & {"policy", "values"} or ("labels" in known.losses and len(self._optimizers) < 2):
+            return  # which spares a classifier the search of the heap
+        self.evidence = known._replace(
+            environment=known.environment or _has_environment(),
+            optimizers_alternate=known.optimizers_alternate or self._alternate(layout, losses, parts),
+        )
+
+    def _alternate(self, layout: Layout, losses: Sequence[object], parts: Sequence[Part]) -> bool:
         held = [set(map(id, layout.originals(_parameters(optimizer)))) for optimizer in self._optimizers]
         others = set().union(*(ids for ids in held if ids.isdisjoint(layout.positions)))
         ours = sum(not ids.isdisjoint(layout.positions) for ids in held)
         # Two optimizers that share one backward pass, as Muon and AdamW do, serve one loss.
         if ours > 1 and (self._several_passes or len({id(part.reading) for part in parts}) > 1):
-            return "adversarial"
-        unseen = not any(
-            [getattr(loss, "grad_fn", None) for loss in losses]
-        )  # so this is the cautious reading
+            return True
+        unseen = not any([getattr(loss, "grad_fn", None) for loss in losses])  # so be cautious
         entangled = others and (unseen or self._several_passes or reaches(losses, others))
-        return "adversarial" if ours and entangled and "labels" not in self._forms else None
+        return bool(ours and entangled) and "labels" not in self.evidence.losses
 
     def _read_settings(self, layout: Layout) -> dict[str, str]:
         """The learning rate follows a schedule, and is stored with the steps."""
@@ -171,6 +169,19 @@ class Survey:
         copies = tuple(f"{path}." for path in _copies(layout, held))
         layers = frozenset(names.layers[names.owners[place]] for place in places)
         return layers, frozenset(layer for layer in layers if f"{layer}.".startswith(copies))
+
+
+def _half_precision(layout: Layout) -> dict[str, str]:
+    return {
+        layout.names.layers[owner]: str(one.dtype).removeprefix("torch.")
+        for owner, one in zip(layout.names.owners, layout.parameters, strict=True)
+        if one.requires_grad and one.dtype.itemsize <= 2
+    }
+
+
+def _has_environment() -> bool:
+    kinds = [getattr(sys.modules.get(name), kind, None) for name, kind in _RL_LIBRARIES.items()]
+    return any([isinstance(kind, type) and instances(kind) for kind in kinds])
 
 
 def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:

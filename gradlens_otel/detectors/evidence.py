@@ -12,7 +12,7 @@ from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.history.store.tables import EMPTY, Table, measured, middle, nonfinite
 from gradlens_otel.records import Floats, Incident
 
-_RATE_JUMP = 2.5  # from one step to the next; a linear warm-up doubles at most
+RATE_JUMP = 2.5  # from one step to the next; a linear warm-up doubles at most
 _RATE_MEMORY = 100  # steps before the onset in which a change of the rate may still be its cause
 _MOVED = 10.0  # times a layer's usual gradient norm, or its usual output
 _WEIGHT_JUMP = 3.0
@@ -24,6 +24,7 @@ class Change(NamedTuple):
     before: float
     after: float
     layer: str | None = None
+    group: int | None = None  # of an optimizer, whose learning rate is not the largest
 
     @property
     def factor(self) -> float:
@@ -60,11 +61,13 @@ class Evidence:
 
     @cached_property
     def rate_jump(self) -> Change | None:
-        steps, rates = self.between(
-            "learning_rate", self.incident.step - _RATE_MEMORY, self.incident.detected_step
-        )
-        jumps = np.flatnonzero((rates[1:] > _RATE_JUMP * rates[:-1]) & (rates[:-1] > 0))
+        first = self.incident.step - _RATE_MEMORY
+        steps, rates = self.between("learning_rate", first, self.incident.detected_step)
+        jumps = np.flatnonzero((rates[1:] > RATE_JUMP * rates[:-1]) & (rates[:-1] > 0))
         if not len(jumps):
+            for step, before, after, group in self.facts.get("group_jumps", ()):
+                if first < step <= self.incident.detected_step:
+                    return Change(step, before, after, group=group)
             return None
         return Change(int(steps[jumps[0] + 1]), float(rates[jumps[0]]), float(rates[jumps[0] :].max()))
 

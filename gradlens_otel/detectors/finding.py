@@ -66,6 +66,10 @@ class Detector:
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         return None
 
+    def conclude(self, step: int, past: Baselines) -> Finding | None:
+        """At the run's end: trouble that was waiting for more evidence, which will not come."""
+        return None
+
     def limits(self, past: Baselines) -> Limits:
         """Those above which the next step may count toward a page."""
         return Limits()

@@ -1,6 +1,7 @@
 """What the user is trying to achieve: as they said it, and as the run shows it."""
 
 import math
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
@@ -10,9 +11,11 @@ from gradlens_otel.catalog import Severity, Training
 from gradlens_otel.config import SettingError, known, validated
 from gradlens_otel.detectors.baselines.objective import Objective
 from gradlens_otel.detectors.names import meaning_of
-from gradlens_otel.records import Sample
+from gradlens_otel.detectors.training_kind import classify
+from gradlens_otel.records import LoopEvidence, Sample
 
 _MOST_NAMES = 2000
+_LOSSES = 50  # of the training, whose median goes with a value of the objective
 _OWN_FIGURES = {"loss": "loss", "grad_norm": "gradient_norm", "learning_rate": "learning_rate"}
 
 
@@ -44,15 +47,16 @@ class Purpose:
     """The kind of training and the objective, as far as the samples have shown them."""
 
     def __init__(self, goal: Goal) -> None:
-        self.training = cast(Training, goal.training or "supervised")
+        self._setting, self._loop = cast(Training | None, goal.training), LoopEvidence()
+        self.training = classify(self._setting, self._loop, None)
         self.annealed = False  # so a gradual rise of the loss may be planned
         self.limits = goal.checked_limits
         self.objective: Objective | None = None
         self._goal = goal
-        self._hint: Training | None = None
         self._named: Training | None = None
         self._names: set[str] = set()
         self._rank = (math.inf, 0)
+        self._losses: deque[float] = deque(maxlen=_LOSSES)
         if goal.objective:
             self._follow(goal.objective)
 
@@ -68,12 +72,13 @@ class Purpose:
             self._meet(sample.custom, "")
         if sample.losses and not self._names.issuperset(sample.losses):
             self._meet(sample.losses, "loss/")
-        self._hint = sample.training or self._hint
-        if self._goal.training is None:
-            self.training = self._hint or self._named or "supervised"
-            self.annealed |= sample.annealed
+        self._loop = sample.loop or self._loop
+        self.training = classify(self._setting, self._loop, self._named)
+        self.annealed |= self._setting is None and "density" in self._loop.losses
+        if sample.loss is not None and math.isfinite(sample.loss):
+            self._losses.append(sample.loss)
         if (objective := self.objective) is not None:
-            objective.observe(value_of(objective.name, sample), sample.step, sample.loss)
+            objective.observe(value_of(objective.name, sample), sample.step)
         return self.training != before
 
     def unseen(self) -> list[str]:
@@ -107,7 +112,7 @@ class Purpose:
     def _follow(self, name: str) -> None:
         meaning = meaning_of(name)
         sign = {"maximize": 1, "minimize": -1, None: meaning.sign}[self._goal.direction]
-        self.objective = Objective(name, sign, meaning.held_out)
+        self.objective = Objective(name, sign, meaning.held_out, self._losses)
 
 
 def value_of(name: str, sample: Sample) -> float | None:

@@ -129,7 +129,7 @@ class Judge:
         rises = self._rises()
         return min(one.onset for one in rises) if sum(one.length + one.gross for one in rises) > 1 else None
 
-    def end(self) -> None:
+    def end(self) -> Sequence[Incident]:
         """The run has made its last step, so what is in doubt now stays so."""
         if (onset := self.rising_since()) is not None:
             self._last_doubt = (
@@ -138,6 +138,10 @@ class Judge:
             self.checkpoints.spoil(onset - 1)
         elif {one.highest_rate for one in self.trail.stretches} == {0}:
             self._last_doubt = "The learning rate was never above 0."
+        for kind, detector in self._detectors.items():
+            if kind not in self._findings and (finding := detector.conclude(self._step, self._past)):
+                self._findings[kind] = finding
+        return self._update()
 
     def weights_ruined(self, origin: Origin) -> Sequence[Incident]:
         """The weights or the running statistics that the last step left were found not to be finite."""
@@ -253,6 +257,9 @@ class Judge:
                 tuple(kind for kind in self._thresholds if kind not in ("bad_resume", "nonfinite"))
             )
         self._findings = findings
+        if past.outdated and findings.keys().isdisjoint(BLOW_UPS):
+            self._start_again(tuple(kind for kind in self._thresholds if not KINDS[kind].own_past))
+        past.outdated = False
         if not findings and not self._ledger.open:
             past.learn()
             changes: Sequence[Incident] = ()
@@ -307,7 +314,8 @@ class Judge:
         self.purpose.restore(state.get("purpose", {}))  # release 0.1 has none
         self._start_again(tuple(self._thresholds))
         self.trail = trail
-        self._past, self._ledger, self._step, self._stall.longest_gap = past, ledger, step, gap
+        self._past, self._ledger, self._step = past, ledger, step
+        self._stall.remember(gap)
 
     def _without_what_was_undone(self, sample: Sample) -> Sample:
         for onset in (one.onset for one in sample.actions if one.onset is not None):

@@ -53,13 +53,15 @@ def blow_up(evidence: Evidence) -> Reasons:
 def left_out(evidence: Evidence, layer: str | None) -> Reasons:
     updates = evidence.last_of("update_ratio")
     if layer and updates.get(layer) == 0 and evidence.last_of("gradient_norm").get(layer, 0) > 0:
-        if any(updates.values()):
-            yield (
-                "not_in_optimizer",
-                f"Other layers move, and {named(layer)} does not, though it has a gradient.",
-            )
-        else:
+        alone = f"Other layers move, and {named(layer)} does not, though it has a gradient."
+        if not any(updates.values()):
             yield "no_update", "There are gradients, and no layer moves."
+        elif not evidence.facts.get("in_optimizer"):
+            yield "not_in_optimizer", alone
+        elif evidence.facts.get("half_precision") and not evidence.facts.get("group_at_rest"):
+            yield "rounded_away", f"{alone} The optimizer holds it, in {evidence.facts['half_precision']}."
+        else:
+            yield "tiny_updates", f"{alone} The optimizer holds it, so look at its group's learning rate."
 
 
 def closed_activation(evidence: Evidence) -> Reasons:

@@ -36,6 +36,10 @@ CAUSES = {
         "The layer gets a gradient but no update: it is missing from the optimizer.",
         "Add its parameters to the optimizer. If they are there, their rate is 0 or too small for their dtype.",
     ),
+    "rounded_away": Cause(
+        "The weights are kept in half precision, and each update is so small beside them that it is rounded away.",
+        "Keep the weights in float32 and use autocast, or use an optimizer with Kahan sums or stochastic rounding.",
+    ),
     "no_update": Cause(
         "The optimizer changes no weight at all.",
         "Check that optimizer.step() is called, after backward() and before zero_grad(); that the optimizer was "

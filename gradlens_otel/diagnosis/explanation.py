@@ -123,7 +123,8 @@ def blame_line(blame: Mapping[str, Any]) -> str:
 
 def _observations(evidence: Evidence) -> Iterator[str]:
     if change := evidence.rate_jump:
-        yield f"The learning rate jumped from {change.before:.3g} to {change.after:.3g} at step {change.step:,}."
+        whose = "" if change.group is None else f" of group {change.group}"
+        yield f"The learning rate{whose} jumped from {change.before:.3g} to {change.after:.3g} at step {change.step:,}."
     elif change := evidence.rate_climb:
         yield f"The learning rate had climbed from {change.before:.3g} at step {change.step:,} to {change.after:.3g}."
     elif len(rates := evidence.between("learning_rate", last=evidence.incident.detected_step)[1]):

@@ -64,7 +64,8 @@ def _while_open(evidence: Evidence, usual: float | None) -> tuple[Outlook, str]:
         if norm is None or not usual_norm or norm < 3 * usual_norm:
             return "recovering", f"{recovering} at step {int(latest.steps[-1]):,}: {state}."
         return _lasting(evidence, f", but {state}, so the weights may be unharmed")
-    if (jump := evidence.rate_jump) and (middle(latest.column("learning_rate")[-3:]) or 0) > jump.after / 2:
+    jump, rate = evidence.rate_jump, middle(latest.column("learning_rate")[-3:]) or 0
+    if jump and jump.group is None and rate > jump.after / 2:
         return "rollback", f"{back}: {state}, and the learning rate is still as high."
     earlier = middle(losses[: len(losses) // 2]) or np.inf
     if now < usual + 0.5 * abs(usual) and now - usual < 0.7 * (earlier - usual):

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,24 +12,16 @@ from gradlens_otel.integrations.saves import checkpoint_path
 
 
 def begin() -> None:
-    exits: list[SystemExit] = []
-
-    def note_exit(original: Callable[..., Any], code: Any = None) -> None:
-        exits[:] = [SystemExit(code)]
-        exits[0].__context__ = sys.exception()
-        original(code)
-
     def at_exit() -> None:
-        if not hasattr(sys, "last_value"):
-            automatic.close(exits[0] if exits else None)
+        from gradlens_otel import lifecycle
+
+        automatic.close(lifecycle.ending())
 
     def on_start(loop: Any) -> None:
         from gradlens_otel.integrations.trackers import Trackers
 
         Trackers(loop)
-        # An exit handler is not told the exit status. Ours comes before the monitor's, being the later one.
-        loop.patches.function(sys, "exit", note_exit)
-        atexit.unregister(at_exit)
+        atexit.unregister(at_exit)  # ours comes before the monitor's, being the later one
         atexit.register(at_exit)
 
     def save(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

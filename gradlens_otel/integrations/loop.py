@@ -10,12 +10,14 @@ from typing import Any
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gradlens_otel.collectors.hooks.patches import Patches
+from gradlens_otel.detectors.training_kind import classify
 from gradlens_otel.guard import Health
 from gradlens_otel.integrations import trainers
 from gradlens_otel.integrations.batches import counted
 from gradlens_otel.integrations.metrics import Metrics
 from gradlens_otel.integrations.sums import added
 from gradlens_otel.monitor import Monitor
+from gradlens_otel.records import LoopEvidence
 
 
 class Loop:
@@ -42,11 +44,14 @@ class Loop:
         """Go by what a Hugging Face trainer shows, if it is one."""
         self._rows_for_each = trainers.rows_for_each(trainer)
         if self._session is not None:
-            self._session.collection.hint = trainers.training_of(trainer)
+            survey = self._session.collection.survey
+            survey.evidence = survey.evidence._replace(declared=trainers.training_of(trainer))
 
     @property
     def is_reinforcement(self) -> bool:
-        return self._session is not None and self._session.collection.survey.training == "reinforcement"
+        """Whether the loop itself shows that. A trainer's loop has the usual shape, whatever it trains."""
+        evidence = self._session.collection.survey.evidence if self._session else LoopEvidence()
+        return classify(None, evidence._replace(declared=None), None) == "reinforcement"
 
     def see_losses(self, losses: Sequence[object]) -> None:
         """While they have their graphs, which show the kind of training."""

@@ -1,9 +1,12 @@
 """For Hugging Face's Trainer: `Trainer(..., callbacks=[GradlensCallback()])`."""
 
+import functools
+import importlib
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from gradlens_otel.collectors.hooks.patches import Patches
 from gradlens_otel.config import load_settings
 from gradlens_otel.guard import logger
 from gradlens_otel.integrations.loop import Loop, planned
@@ -24,6 +27,7 @@ class GradlensCallback(TrainerCallback):
 
     def __init__(self, **settings: Any) -> None:
         load_settings(settings)
+        _hear_of_errors()
         self.monitor: Monitor | None = None
         self._settings = settings
         self._loop: Loop | None = None
@@ -31,6 +35,10 @@ class GradlensCallback(TrainerCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"monitor": None, "_loop": None, "_loss": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _hear_of_errors()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         self._close(RuntimeError("the last training never reached its end"))
@@ -89,3 +97,19 @@ class GradlensCallback(TrainerCallback):
         loop, self._loop, self._loss = self._loop, None, None
         if loop is not None:
             loop.close(error)
+
+
+@functools.cache
+def _hear_of_errors() -> None:
+    """No callback is told when a training raises, and `train` is running by the time that one is called."""
+
+    def train(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(trainer, *args, **kwargs)
+        except BaseException as error:
+            for callback in trainer.callback_handler.callbacks:
+                if isinstance(callback, GradlensCallback):
+                    callback._close(error)
+            raise
+
+    Patches().function(importlib.import_module("transformers").Trainer, "train", train)

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradlens_otel.catalog import Training
 from gradlens_otel.collectors.copier import settle
 from gradlens_otel.collectors.gradients.follower import GradientFollower
 from gradlens_otel.collectors.gradients.reading import Part
@@ -22,12 +23,13 @@ from gradlens_otel.collectors.hooks.internals import is_capturing, is_transforme
 from gradlens_otel.collectors.signals.base import Surroundings
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.config import SettingError
+from gradlens_otel.detectors.training_kind import classify
 from gradlens_otel.guard import logger
 from gradlens_otel.protection import ranks
 from gradlens_otel.protection.outliers import Outliers
 from gradlens_otel.protection.rollback import Rollback
 from gradlens_otel.protection.snapshots import Buffers, Snapshot, bytes_needed
-from gradlens_otel.records import Action, Sample
+from gradlens_otel.records import Action, LoopEvidence, Sample
 
 _ENGINES = ("plain", "ddp", "fsdp2", "dtensor")  # whose updates are those of a torch optimizer on `.grad`
 
@@ -40,7 +42,8 @@ class Protector:
         self._gradients, self._copier, self._hook = gradients, around.copier, around.hook
         self._guard = around.health.guard("protection")
         self._rollback = Rollback(settings.training) if settings.protect == "rollback" else None
-        self._given, self._loose = settings.training, settings.training not in (None, "supervised")
+        self._given = cast(Training | None, settings.training)
+        self._loose = self._given not in (None, "supervised")
         free = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
         self._cap = (
             free / 2 if settings.protect_megabytes is None else min(free, settings.protect_megabytes * 1e6)
@@ -87,7 +90,7 @@ class Protector:
             self.detach()
         if not self._active:
             return ()
-        self._loose = self._loose if self._given else step.training not in (None, "supervised")
+        self._loose = classify(self._given, step.loop or LoopEvidence(), None) != "supervised"
         loss, norm, self._norm, self._stepping = self._guard(self._loss_of, step), self._norm, None, None
         if norm is None and loss is not None and not math.isfinite(loss):
             # A scaler skipped it, but not its forward.
@@ -211,8 +214,7 @@ class Protector:
         if failed:
             rollback.give_up()
         elif self._optimizers:
-            sample = Sample(step.number, None if unknown else mean, norm, time=step.time)
-            sample.training, sample.annealed = step.training, step.annealed
+            sample = Sample(step.number, None if unknown else mean, norm, time=step.time, loop=step.loop)
             sample.custom = dict.fromkeys(
                 (*(step.custom or ()), *(step.losses or ())), math.nan
             )  # for their names

@@ -119,7 +119,7 @@ def _sample_of(step: Step) -> Sample:
         sample.learning_rates = list(map(settle, step.learning_rates))
         sample.learning_rate = max(sample.learning_rates)
     sample.new_round, sample.setup = step.new_round, step.setup
-    sample.training, sample.annealed, sample.actions = step.training, step.annealed, step.actions
+    sample.loop, sample.actions = step.loop, step.actions
     for pending in step.sampled:
         pending.write(sample)
     return sample

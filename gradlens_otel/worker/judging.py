@@ -54,6 +54,8 @@ class Judging(Consumer):
         self.explainer = Explainer(judge, archive, loop, requests, identity.rank)
         self.state: State = "running"
         self.failure: Failure | None = None
+        self.status_unseen = False  # the program ended by a SystemExit that may have been a failure
+        self.dropped = 0  # steps that were never judged
         self.changes: deque[Change] = deque(maxlen=1000)
         self._archive, self._liveness, self._loop, self._requests = archive, liveness, loop, requests
         self._identity, self._health = identity, health
@@ -67,6 +69,10 @@ class Judging(Consumer):
         self._advised_by: list[Checkpoint] = []
         self._suspects = Suspects() if identity.world_size > 1 else None
         self._incidents = IncidentSeries()
+
+    @property
+    def last_step_time(self) -> float:
+        return (self._last and self._last.time) or 0.0
 
     def observe(self, samples: Sequence[Sample]) -> tuple[int, Sequence[Incident]]:
         """Judge samples until one changes an incident. Gives how many that took, and the changes."""
@@ -193,6 +199,10 @@ class Judging(Consumer):
         loop = self._loop()
         if loop.position.phase == PAUSED and self._step is not None and loop.step > self._step:
             return f"The monitor is paused, and has seen no step after {self._step:,}."
+        if self.status_unseen:
+            return "The program raised SystemExit before the monitor was closed, and may have failed. Use `with`."
+        if self.dropped:
+            return f"The monitor fell behind, and did not judge {self.dropped:,} of the steps."
         return self.judge.doubt
 
     def _judge_weights(self, command: Saved | Ended) -> None:
@@ -203,7 +213,7 @@ class Judging(Consumer):
             self._loop_ended = True
             if command.by_itself:  # so it hangs no more
                 self.note(judge.tick(now := time.monotonic(), Activity(TRAIN, False, now)))
-            judge.end()
+            self.note(judge.end())
             if unseen := judge.purpose.unseen():
                 names = " or ".join(map(repr, unseen))
                 message = f"no metric called {names} was logged, so objective or limits judged nothing by it."

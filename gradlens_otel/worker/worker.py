@@ -35,6 +35,7 @@ INTERVAL = 0.25  # seconds between the worker's turns; steps are cheaper in batc
 WAIT_FOR_RANKS = 1.9
 WAIT_FOR_VERDICT = 1.0  # in log(), for callbacks
 LONGEST_WAIT = 4.0  # for the worker, in a getter or in close()
+STOP_SECONDS = 60.0  # after SIGTERM, for which a program may go on making steps and still be stopping
 
 
 class Worker:
@@ -68,7 +69,8 @@ class Worker:
         self._shards = Shards(loop().names, identity, health)
         self._started = self._heartbeat = time.time()
         self._ended: float | None = None
-        self._stopping = False
+        self._stopping = self._for_now = False
+        self._stopped_at = float("inf")
         self._forked = False
         self._thread = threading.Thread(target=self._work, name="gradlens-worker", daemon=True)
         self._publish: Callable[[Update], None] = lambda update: None
@@ -80,12 +82,15 @@ class Worker:
         self._thread.start()
 
     def note_stop(self) -> None:
+        if self._judging.state == "running":
+            self._stopped_at = time.monotonic()
         self._enter("stopped", None)
         self._wake()
 
-    def end(self, state: State, failure: Failure | None = None) -> None:
+    def end(self, state: State, failure: Failure | None = None, for_now: bool = False) -> None:
         """Stop the clocks. Safe in a finalizer, since it takes no lock."""
         self._enter(state, failure)
+        self._for_now = for_now and self._judging.state == state
         self._ended = self._ended or time.monotonic()
 
     def stop(self) -> None:
@@ -156,8 +161,13 @@ class Worker:
 
     def _enter(self, state: State, failure: Failure | None) -> None:
         """The first end is the one that counts."""
-        if self._judging.state == "running":
+        if self._judging.state == "running" or (self._for_now and state == "failed"):
             self._judging.failure, self._judging.state = failure, state
+
+    def _take_back_stop(self) -> None:
+        """A program that handles SIGTERM and trains on is running, and its later death must not pass for a stop."""
+        if self._judging.state == "stopped" and self._judging.last_step_time > self._stopped_at + STOP_SECONDS:
+            self._judging.state = "running"
 
     def _wake(self) -> None:
         if self._jobs.empty():
@@ -221,6 +231,7 @@ class Worker:
                 self._shards.put(step, gradient)
             else:
                 items.append((step, gradient))
+        self._judging.dropped = self.inbox.dropped
         self._analysis.add([*items, *self._shards.take(give_up)], at_once=give_up)
 
     def _work(self) -> None:
@@ -231,6 +242,7 @@ class Worker:
                 with self._turn(LONGEST_WAIT) as ours:
                     if ours:
                         if self._ended is None and not self._stopping:
+                            self._take_back_stop()
                             self._analysis.tick(time.monotonic())
                         if not self._stopping:
                             self._guard(self._archive.flush_if_due, time.monotonic(), self._judging.course())

@@ -42,7 +42,6 @@ class Round(NamedTuple):
 
     steps: int  # logged before it
     full: bool  # a round begins with it; otherwise some signal has asked for it
-    lean: bool  # the budget is spent, so leave out what may take many steps
     rows: float | None  # the samples in the last step, if they are known
 
 

@@ -63,7 +63,7 @@ class FiringWindows(Signal):
         self._rows: float | None = None  # for the gradient columns of this step, until they are taken
 
     def start(self, round: Round, events: Events) -> None:
-        if round.full and not round.lean:
+        if round.full:
             self._done.clear()
         if round.full or self.due == 0:
             self._fed_now, self._rows = False, max(round.rows or 0, 0) or ROWS / _COLUMN_STEPS

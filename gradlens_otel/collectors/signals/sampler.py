@@ -79,13 +79,13 @@ class Sampler:
     def signal(self, kind: type[S]) -> S:
         return next(one for one in self._guards if isinstance(one, kind))
 
-    def begin(self, layout: Layout, full: bool = False, lean: bool = False) -> None:
+    def begin(self, layout: Layout, full: bool = False) -> None:
         """Sample the coming step, for each signal that wants it and is not listening yet."""
         if not self.busy:
             self._calls.clear()
             self._seen_forward.clear()
             self._full, self._saw_backward, self._absences = full, False, FORWARD.absences
-        coming = Round(self.schedule.steps, full, lean, self.rows)
+        coming = Round(self.schedule.steps, full, self.rows)
         for signal, guard in self._guards.items():
             if signal not in self._listening:
                 guard(signal.start, coming, events := Events())
@@ -140,7 +140,7 @@ class Sampler:
         apart = {guard for signal, guard in self._guards.items() if not signal.budgeted}
         self.cost = self.guard.seconds + time.perf_counter() - began - sum(guard.seconds for guard in apart)
         due = self.schedule.is_due(seconds, self.cost, on_device=self._copier.sent > 0)
-        self.begin(layout, due or urgent or self._again, self.schedule.lean and not urgent)
+        self.begin(layout, due or urgent or self._again)
         return found, full
 
     def _tell(self, event: str, *arguments: Any) -> None:

@@ -22,7 +22,6 @@ class Schedule:
 
     def __init__(self, every: int | None) -> None:
         self.every = every
-        self.lean = False  # the round leaves out dead units, which may take many steps
         self.steps = 0
         self._round_began = 0
         self._cost_before = 0.0
@@ -40,8 +39,6 @@ class Schedule:
             # The gaps double at first, when figures change fastest.
             longest = 1 if self.steps < FIRST_STEPS else min(LONGEST_GAP, math.ceil(self.steps / 2))
             due = gap >= longest or (paid_for and (gap >= SHORTEST_DEVICE_GAP or not on_device))
-            if due:
-                self.lean = gap >= LONGEST_GAP and not paid_for and not self.lean
         if due:
             self._round_began, self._cost_before, self._seconds = self.steps, cost, 0.0
         return due

@@ -4,7 +4,7 @@ from types import FrameType
 
 from gradlens_otel.collectors.hooks.forward import ForwardHook
 from gradlens_otel.collectors.phases import PAUSED, Phases
-from gradlens_otel.collectors.system.prompt import is_idle
+from gradlens_otel.collectors.system.prompt import follow_cells, in_later_cell, is_idle
 from gradlens_otel.collectors.system.stacks import location_in, stack_of
 from gradlens_otel.records import Activity
 
@@ -20,6 +20,7 @@ class Liveness:
         self._hook = hook
         self._moved = 0.0
         self._last_seen: object = None
+        follow_cells()
 
     def activity(self, now: float, stall_limit: float) -> Activity:
         position = self._phases.position
@@ -31,7 +32,8 @@ class Liveness:
         if position.phase == PAUSED or now - progress < _OVERDUE * stall_limit:
             return Activity(position.phase, position.declared, progress)
         frames = stack_of(self._hook.thread)
-        if is_idle(self._hook.thread, frames):
+        stepped = max(position.progress, self._hook.last_update)
+        if in_later_cell(self._hook.thread, stepped) or is_idle(self._hook.thread, frames):
             return Activity(PAUSED, True, progress)
         compiling = any(_module(frame) in _COMPILER for frame in frames)
         if not compiling:

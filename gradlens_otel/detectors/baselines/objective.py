@@ -2,12 +2,14 @@
 
 import math
 from collections import deque
+from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
 
 import numpy as np
 
 _LONGEST = 50  # values in a mean
+FEW = 10  # evaluations, which are too few to tell their noise from their course
 _KEPT = ("count", "first", "best", "best_step", "best_noise", "loss_at_best")
 
 
@@ -17,7 +19,9 @@ class Objective:
     All figures are multiplied by `sign`, which makes more better.
     """
 
-    def __init__(self, name: str, sign: int, held_out: bool) -> None:
+    def __init__(self, name: str, sign: int, held_out: bool, losses: deque[float]) -> None:
+        """`losses` are the latest of the training, which began before the first value came."""
+        self._losses = losses
         self.name, self.sign, self.held_out = name, sign, held_out
         self.latest: float | None = None  # as it was logged
         self.version = 0  # counts the changes of `level`
@@ -25,11 +29,14 @@ class Objective:
 
     def restart(self) -> None:
         self.count = self.best_step = 0
-        self.first = self.level = self.best = -math.inf
+        self.first = self.level = self.best = -math.inf  # means
+        self.best_value = -math.inf  # as it was logged at `best_step`
+        self.averaged = False  # `level` is the mean of several values
+        self.unusable = self.unusable_since = 0  # evaluations in a row that were not finite
+        self._just_logged = False
         self.noise = self.best_noise = math.inf  # the standard error of `level`, and of `best`
         self.loss = self.loss_at_best = math.nan  # the training loss
         self._values: deque[tuple[float, int]] = deque(maxlen=_LONGEST)
-        self._losses: deque[float] = deque(maxlen=_LONGEST)
         self._due = 0
 
     @property
@@ -50,23 +57,36 @@ class Objective:
         """It has gained, and is about as good as it ever was."""
         return self.count > 3 and self.gain > 3 * self.noise and self.lost < 0.2 * self.gain
 
-    def observe(self, value: float | None, step: int, loss: float | None) -> None:
-        if loss is not None and math.isfinite(loss):
-            self._losses.append(loss)
-        self.latest = self.latest if value is None else value
-        if value is None or not math.isfinite(value):
+    @property
+    def worsening(self) -> int:
+        """How many values have followed the best one, if each was worse than the one before."""
+        since = [value for value, step in self._values if step >= self.best_step]
+        return len(since) - 1 if all(after < before for before, after in pairwise(since)) else 0
+
+    def observe(self, value: float | None, step: int) -> None:
+        repeated, self._just_logged = self._just_logged, value is not None
+        if value is None:
+            return
+        self.latest = value
+        if not math.isfinite(value):
+            self.unusable_since = self.unusable_since if self.unusable else step
+            # NaN in every row may only stand for "not evaluated".
+            self.unusable = self.unusable + 1 if not repeated else self.unusable or 1
             return
         self._values.append((self.sign * value, step))
-        self.count += 1
+        self.count, self.unusable = self.count + 1, 0
+        if self.held_out and self.sign * value > self.best_value:
+            self.best_value, self.best_step = self.sign * value, step
         if self.count >= self._due:
             self._refresh()
 
     def state(self) -> dict[str, Any]:
-        return {"name": self.name} | {name: repr(getattr(self, name)) for name in _KEPT}
+        return {"name": self.name} | {name: repr(getattr(self, name)) for name in (*_KEPT, "best_value")}
 
     def restore(self, state: dict[str, Any]) -> None:
         for name in _KEPT:
             setattr(self, name, type(getattr(self, name))(state[name]))
+        self.best_value = float(state.get("best_value", self.best))  # older runs stored only the mean
 
     def _refresh(self) -> None:
         size = min(_LONGEST, max(1 if self.held_out else 5, self.count // 8))
@@ -74,7 +94,7 @@ class Objective:
             return
         self._due, self.version = self.count + max(1, size // 4), self.version + 1
         values = [value for value, _ in self._values]
-        self.level = fmean(values[-size:])
+        self.level, self.averaged = fmean(values[-size:]), size > 1
         if len(values) > 3:  # second differences leave out the trend; their mean is twice the deviation
             bends = np.abs(np.diff(values[-max(2 * size, 6) :], 2))
             self.noise = float(bends.mean()) / 2 / math.sqrt(size)
@@ -86,4 +106,5 @@ class Objective:
             self.first = self.level
         if self.level > self.best:
             self.best, self.best_noise, self.loss_at_best = self.level, self.noise, self.loss
-            self.best_step = max(list(self._values)[-size:])[1]
+            if not self.held_out:  # one lucky episode says nothing, so the best is looked for here alone
+                self.best_value, self.best_step = max(list(self._values)[-size:])

@@ -1,6 +1,7 @@
 """The run's own past, which the detectors share."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,9 +48,11 @@ class Baselines:
         self.since_restart = WINDOW * 4  # steps since the learning rate went back up to an earlier value
         self.since_rate_drop = WINDOW * 4
         self.leap: tuple[int, float, float] | None = None  # of the rate, while untried: step, from, to
+        self.outdated = False  # the loss has been given other weights, so its past says nothing
         self.idle: frozenset[str] = frozenset()  # layers that the optimizer leaves alone
         self._idle_mask = np.empty(0, dtype=bool)
         self._rate = 0.0
+        self._group_peaks: Sequence[float] = ()
         self._cycle_low = math.inf
         self._versions = (0, 0)
 
@@ -99,6 +102,8 @@ class Baselines:
                 self.aligned_since = sample.step
         if sample.learning_rate is not None:
             self._follow_rate(sample.learning_rate, sample.step)
+        if len(sample.learning_rates) > 1 and sample.learning_rates != self._group_peaks:
+            self._follow_groups(sample.learning_rates, sample.step)
 
     def learn(self) -> None:
         """Count this step's figures as usual."""
@@ -145,9 +150,7 @@ class Baselines:
             self.leap = None
         if rate == self._rate or not math.isfinite(rate):
             return
-        begun = max(self.losses.count, self.gradients.count) > 2  # a warm-up may begin with a leap
-        if rate >= _LEAP * self.peak_rate > 0 and begun:
-            self.leap = (step, self.peak_rate, rate)
+        self._note_leap(self.peak_rate, rate, step)
         if rate < 0.7 * self._rate:
             self.since_rate_drop = 0
         if rate < self._rate:
@@ -157,6 +160,18 @@ class Baselines:
         elif rate > 1.5 * self._cycle_low:
             self.since_restart = 0
         self._rate, self.peak_rate = rate, max(self.peak_rate, rate)
+
+    def _follow_groups(self, rates: Sequence[float], step: int) -> None:
+        peaks = self._group_peaks if len(rates) == len(self._group_peaks) else rates
+        for peak, rate in zip(peaks, rates, strict=True):
+            if rate > peak:
+                self._note_leap(peak, rate, step)
+        self._group_peaks = list(map(max, peaks, rates))
+
+    def _note_leap(self, peak: float, rate: float, step: int) -> None:
+        begun = max(self.losses.count, self.gradients.count) > 2  # a warm-up may begin with a leap
+        if rate >= _LEAP * peak > 0 and begun:
+            self.leap = (step, peak, rate)
 
     def _follow_levels(self) -> None:
         gradients, losses = self.gradients, self.losses

@@ -23,8 +23,16 @@ class DeadUnits(Detector):
         self._finding: Finding | None = None
         self._lowest: dict[str, float] = {}
         self._dead: dict[str, float] = {}
+        # A share covers a window of steps, which begins with the first round after the layer's last share.
+        self._began: dict[str, int | None] = {}
+        self._alive: dict[str, int] = {}  # where the last window began that found the layer well
+        self._first: int | None = None
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+        if self._first is None:
+            self._first = sample.step
+        if sample.new_round:
+            self._began = {layer: step or sample.step for layer, step in self._began.items()}
         if (shares := sample.layers.get("dead_units")) is None:
             return self._finding
         for layer, share in shares.as_dict().items():
@@ -32,6 +40,9 @@ class DeadUnits(Detector):
             limit = min(max(self.share, lowest + self.rise), self.severe_share)
             if past.purpose.training == "reinforcement":
                 limit = max(limit, _IN_A_POLICY)
+            began, self._began[layer] = self._began.get(layer, self._first) or sample.step, None
+            if share <= (lowest + limit) / 2:
+                self._alive[layer] = began
             if share >= (0.8 * limit if layer in self._dead else limit):
                 self._dead[layer] = share
             else:
@@ -48,7 +59,7 @@ class DeadUnits(Detector):
                 f"{self._dead[layers[0]]:.0%} of the units feeding {named(layers[0])} have stopped firing "
                 f"by step {sample.step:,}{others}."
             )
-            self._finding = Finding("warning", sample.step, message, layers[0])
+            self._finding = Finding("warning", self._alive.get(layers[0], self._first), message, layers[0])
         self._finding.worsen(max(self._dead.values()), sample.step)
         return self._finding
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gradlens_otel.detectors.baselines.accumulation import piling_up
 from gradlens_otel.detectors.baselines.excursion import GROSS, Excursion
+from gradlens_otel.detectors.baselines.parts import LossParts
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.runaway import runaway_limit
 from gradlens_otel.detectors.baselines.series import LAG, RECENT, WINDOW
@@ -36,6 +37,7 @@ class Divergence(Detector):
 
     def __post_init__(self) -> None:
         self.high = Excursion()
+        self._parts = LossParts()
         self._version = 0
         self._limit = math.inf
         self._first: float | None = None
@@ -44,11 +46,19 @@ class Divergence(Detector):
         self._before = math.inf  # the last loss that was not high
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
-        loss, high, losses = past.loss, self.high, past.losses
+        loss, high = past.loss, self.high
         if loss is None:
             return high.finding
+        self._parts.add(sample, loss)
         if high.finding is not None:
             return high.follow(abs(loss) if self._sunk else loss, sample.step, self.recovery)
+        found = self._judge(loss, sample, past)
+        if found and not self._sunk and self._parts.reweighted(found.step, sample.step):
+            high.finding, past.outdated = None, True
+        return high.finding
+
+    def _judge(self, loss: float, sample: Sample, past: Baselines) -> Finding | None:
+        high, losses = self.high, past.losses
         self._sunk = not past.purpose.minimises or loss < -self.leap_factor * max(
             1.0, abs(self._first or loss)
         )

@@ -13,6 +13,7 @@ from gradlens_otel.records import Sample, named
 
 _NOTHING = 1e-6  # of the highest learning rate, or as an update's share of the weights
 _OVERRUN = 5000  # steps by which a run may outlast its schedule, if that is less than half of it
+_OPTIMIZER = "the optimizer holds them, and steps before zero_grad()"
 _FIRST_EPOCH = 5  # times `steps`: a warm-up that moves on once an epoch spends the first at 0
 
 
@@ -34,14 +35,21 @@ class NotLearning(Detector):
         self._still_count = 0
         self._unheld = self._copies = frozenset[str]()
         self._no_rate: tuple[int, int] | None = None
+        self._no_signal: tuple[int, int] | None = None  # a policy's whole gradient is 0
+        self._had_signal = self._optimized = False
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         if sample.setup is not None:
             self._unheld, self._copies = sample.setup.unheld, sample.setup.copies
+            self._optimized = sample.setup.optimizers > 0
         if past.gradient is None:
             return self._finding
         self._count += 1
         now = (self._count, sample.step)
+        if past.gradient:
+            self._no_signal, self._had_signal = None, True
+        elif past.purpose.training == "reinforcement":
+            self._no_signal = self._no_signal or now
         rate, updates = sample.learning_rate, sample.layers.get("update_ratio")
         if rate is not None:
             # Some optimizers pick a rate of their own, and then the weights move all the same.
@@ -90,6 +98,16 @@ class NotLearning(Detector):
                 self._finding = Finding("warning", onset, message, clues={"symptom": "rate"})
             if self._finding is not None:
                 return
+        if self._no_signal is not None and self._count - self._no_signal[0] >= self.steps:
+            objective, onset = past.purpose.objective, self._no_signal[1]
+            # A policy that has solved its task gets equal rewards too.
+            solved = self._had_signal and (objective is None or objective.improving)
+            if self._finding is None and not solved:
+                message = f"The whole gradient has been exactly 0 since step {onset:,}, so nothing is learnt."
+                self._finding = Finding("warning", onset, message, clues={"symptom": "no_advantage"})
+            if self._finding is not None:
+                return
+        held = self._optimized and self._unheld.isdisjoint(self._still)
         for layers, until, symptom in (
             (
                 {layer: since for layer, since in self._absent.items() if layer not in self._unheld},
@@ -100,8 +118,8 @@ class NotLearning(Detector):
             (
                 {layer: since for layer, since in self._still.items() if layer not in self._zero},
                 self._still_count - self.update_steps,
-                "The weights of {} have not changed since step {:,}; check that the optimizer holds them, "
-                "and steps before zero_grad().",
+                "The weights of {} have not changed since step {:,}"
+                + (", though the optimizer holds them." if held else f"; check that {_OPTIMIZER}."),
             ),
         ):
             if stuck := [layer for layer, (count, _) in layers.items() if count <= until]:
@@ -117,6 +135,10 @@ class NotLearning(Detector):
             "The layer is not connected to the loss.",
             "Look for a detach(), a no_grad block or an unused branch. If it is meant, set requires_grad_(False).",
         ),
+        "no_advantage": Cause(
+            "No sample is better than another, so the policy has nothing to learn from.",
+            "Check that the rewards differ within a batch or a group, and that no mask removes every token.",
+        ),
         "zero_gradient": Cause(
             "The layer is connected to the loss, but something multiplies its gradient by zero.",
             "Look for a mask, a gate or a loss weight of zero after it, and for inputs that are all zero.",
@@ -128,6 +150,8 @@ class NotLearning(Detector):
         layer = evidence.incident.layer
         if evidence.facts.get("symptom") == "rate":
             yield "tiny_updates", ""
+        elif evidence.facts.get("symptom") == "no_advantage":
+            yield "no_advantage", ""
         elif layer in evidence.facts.get("without_gradient", ()):
             yield "cut_graph", f"There is no gradient at all in {named(layer or '')}."
         elif evidence.last_of("gradient_norm").get(layer or "") == 0:

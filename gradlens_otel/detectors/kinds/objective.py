@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from gradlens_otel.detectors.baselines.objective import Objective
+from gradlens_otel.detectors.baselines.objective import FEW, Objective
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
+from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons
 from gradlens_otel.detectors.reasons import rate_jumped
 from gradlens_otel.records import Sample
 
@@ -31,18 +31,27 @@ class _Worsening(Detector):
                 self._finding, self._since = None, 0
         elif objective.count and self._applies(objective, past) and objective.lost > self._margin(objective):
             self._since = self._since or objective.count
-            if objective.count - self._since >= min(max(1, objective.count // 10), _LONGEST_WAIT):
-                best, now = objective.sign * objective.best, objective.sign * objective.level
-                message = (
-                    f"{objective.name} was best at step {objective.best_step:,}, at {best:.4g}, and has "
-                    f"{'fallen' if now < best else 'risen'} to {now:.4g} by step {sample.step:,}"
-                    f"{self._more(objective)}."
-                )
-                self._finding = Finding("warning", objective.best_step, message, None, now, sample.step)
-                self._finding.clues["best_step"] = objective.best_step
+            if self._is_sure(objective):
+                self._finding = self._tell(objective, sample.step)
         else:
             self._since = 0
         return self._finding
+
+    def _is_sure(self, objective: Objective) -> bool:
+        return objective.count - self._since >= min(max(1, objective.count // 10), _LONGEST_WAIT)
+
+    def _tell(self, objective: Objective, step: int) -> Finding:
+        best, now = objective.sign * objective.best_value, objective.sign * objective.level
+        way = "fallen" if objective.sign > 0 else "risen"
+        change = f"has {way}"
+        if objective.averaged:
+            change = f"its mean has {way} from {objective.sign * objective.best:.4g}"
+        message = (
+            f"{objective.name} was best at step {objective.best_step:,}, at {best:.4g}, "
+            f"and {change} to {now:.4g} by step {step:,}{self._more(objective)}."
+        )
+        clues = Clues(best_step=objective.best_step)
+        return Finding("warning", objective.best_step, message, None, now, step, clues=clues)
 
     def _applies(self, objective: Objective, past: Baselines) -> bool:
         return True
@@ -64,7 +73,22 @@ class Overfitting(_Worsening):
         return objective.held_out and past.purpose.minimises and fell
 
     def _margin(self, objective: Objective) -> float:
-        return max(self.rise * abs(objective.best), 0.05 * objective.gain, self.deviations * objective.noise)
+        # The bend at the best value is no noise, and among a few evaluations it would pass for that.
+        few = objective.count <= FEW and (objective.worsening > 1 or self._finding is not None)
+        return max(self._least(objective), 0.0 if few else self.deviations * objective.noise)
+
+    def _least(self, objective: Objective) -> float:
+        return max(self.rise * abs(objective.best), 0.05 * objective.gain)
+
+    def _is_sure(self, objective: Objective) -> bool:
+        return (objective.count <= FEW and objective.worsening > 1) or super()._is_sure(objective)
+
+    def conclude(self, step: int, past: Baselines) -> Finding | None:
+        """One bad value may be a blip, but not once it is the last, and so the model's that is kept."""
+        objective = past.purpose.objective
+        if objective is None or not 1 < objective.count <= FEW or not self._applies(objective, past):
+            return None
+        return self._tell(objective, step) if objective.lost > 2 * self._least(objective) else None
 
     def _more(self, objective: Objective) -> str:
         return f", while the training loss fell from {objective.loss_at_best:.4g} to {objective.loss:.4g}"

@@ -40,7 +40,7 @@ class ReplicaDrift(Detector):
             since = "" if self._agreed is None else f" They last agreed at step {self._agreed:,}."
             message = f"{who} in {listed(found.layers)} at step {found.step:,}.{since}"
             layer = found.layers[0] if len(found.layers) == 1 else None
-            self._finding = Finding("warning", found.step, message, layer)
+            self._finding = Finding("warning", (self._agreed or 0) + 1, message, layer)
         return self._finding
 
     @staticmethod

@@ -18,7 +18,8 @@ class RouterCollapse(Detector):
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None
-        self._crowded: dict[str, tuple[int, int]] = {}  # samples in a row, and the step of the first
+        self._crowded: dict[str, tuple[int, int]] = {}  # samples in a row, and the step after the one before them
+        self._sampled = 0
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         if (
@@ -29,11 +30,12 @@ class RouterCollapse(Detector):
             return self._finding
         shares, least = found.as_dict(), self.share * (0.8 if self._finding else 1)
         streaks = (
-            (layer, self._crowded.get(layer, (0, sample.step)))
+            (layer, self._crowded.get(layer, (0, self._sampled + 1)))
             for layer, share in shares.items()
             if share > least
         )
         self._crowded = {layer: (count + 1, onset) for layer, (count, onset) in streaks}
+        self._sampled = sample.step
         layers = sorted(
             (one for one, (count, _) in self._crowded.items() if count >= self.samples),
             key=shares.__getitem__,
@@ -44,7 +46,7 @@ class RouterCollapse(Detector):
         elif self._finding is None:
             onset = self._crowded[layers[0]][1]
             message = (
-                f"The router of {listed(layers)} has sent nearly all tokens to the same experts since step {onset:,}: "
+                f"The router of {listed(layers)} sends nearly all tokens to the same experts by step {sample.step:,}: "
                 f"it is {shares[layers[0]]:.0%} of the way from an even load."
             )
             self._finding = Finding("warning", onset, message, layers[0], shares[layers[0]], sample.step)

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from gradlens_otel.detectors.baselines.objective import Objective
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons, listed
@@ -31,8 +32,23 @@ class SetupMistake(Detector):
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         setup = self._setup = sample.setup or self._setup
-        if setup is None:
-            return None
+        if setup is not None:
+            self._judge_loop(setup, sample, past)
+        if (objective := past.purpose.objective) is not None and objective.held_out:
+            if objective.unusable < 2:
+                self._signs.pop("broken_evaluation", None)
+            elif "broken_evaluation" not in self._signs:
+                self._signs["broken_evaluation"] = _broken_evaluation(objective)
+        if self._finding is None or self._finding.clues["symptom"] not in self._signs:
+            self._finding = next(iter(self._signs.values()), None)
+        return self._finding
+
+    def conclude(self, step: int, past: Baselines) -> Finding | None:
+        objective = past.purpose.objective
+        never = objective is not None and objective.held_out and objective.unusable and not objective.count
+        return _broken_evaluation(objective) if objective and never else None
+
+    def _judge_loop(self, setup: Setup, sample: Sample, past: Baselines) -> None:
         step = sample.step
         if sample.setup is not None:
             if self._lasts("nothing_trainable", not setup.trainable, step, _SURE):
@@ -52,9 +68,6 @@ class SetupMistake(Detector):
                 )
         if sample.layers and (updates := sample.layers.get("update_ratio")) is not None and updates.names:
             self._judge_updates(updates.as_dict(), setup, sample, past)
-        if self._finding is None or self._finding.clues["symptom"] not in self._signs:
-            self._finding = next(iter(self._signs.values()), None)
-        return self._finding
 
     def _judge_updates(self, ratios: dict[str, float], setup: Setup, sample: Sample, past: Baselines) -> None:
         if sample.gradients is None:
@@ -110,6 +123,10 @@ class SetupMistake(Detector):
             "Every parameter is frozen.",
             "Call requires_grad_(True) on what should learn. When loading an adapter, pass is_trainable=True.",
         ),
+        "broken_evaluation": Cause(
+            "The evaluation gives NaN or infinity, so nothing shows how the model does on held-out data.",
+            "Look for a held-out batch that is empty, has every label masked, or overflows in half precision.",
+        ),
         "left_in_eval": Cause(
             "The model trains in eval() mode, so dropout is off and batch statistics stand still.",
             "Call model.train() after each evaluation, and after from_pretrained().",
@@ -119,3 +136,9 @@ class SetupMistake(Detector):
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:
         yield evidence.facts["symptom"], ""
+
+
+def _broken_evaluation(objective: Objective) -> Finding:
+    onset = objective.unusable_since
+    message = f"{objective.name} has not been finite at any evaluation since step {onset:,}."
+    return Finding("warning", onset, message, clues={"symptom": "broken_evaluation"})

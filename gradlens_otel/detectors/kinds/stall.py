@@ -1,5 +1,6 @@
 """stall: the training thread shows no sign of life. The only detector that runs on the clock."""
 
+from collections import deque
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -7,10 +8,13 @@ from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons
 from gradlens_otel.records import Activity
 
+_HABIT = 3  # stalls of like length, after which such a gap is part of the loop
+_MEMORY = 100  # times its length, for which a gap counts
+
 
 @dataclass
 class Stall(Detector):
-    """The limit follows the longest gap seen, unless the setting `stall_after` fixes it."""
+    """The limit follows the longest recent gap that was no stall, unless the setting `stall_after` fixes it."""
 
     least_seconds: float = 600.0
     gap_factor: float = 5.0
@@ -18,10 +22,18 @@ class Stall(Detector):
 
     def __post_init__(self) -> None:
         self.fixed: float | None = None
-        self.longest_gap = 0.0
+        self._gaps: list[tuple[float, float]] = []  # each with the seconds for which it still counts
+        self._stalls: deque[float] = deque(maxlen=20)
         self._last: Activity | None = None
         self._resumed = float("-inf")
         self._finding: Finding | None = None
+
+    @property
+    def longest_gap(self) -> float:
+        return max(self._gaps, default=(0.0, 0.0))[0]
+
+    def remember(self, gap: float) -> None:
+        self._gaps = [*(one for one in self._gaps if one[0] > gap), (gap, _MEMORY * gap)]
 
     @property
     def limit(self) -> float:
@@ -34,9 +46,7 @@ class Stall(Detector):
             return None
         if last is not None and activity.progress != last.progress:
             if not last.declared and last.phase != "paused":
-                self.longest_gap = max(
-                    self.longest_gap, activity.progress - max(last.progress, self._resumed)
-                )
+                self._learn(activity.progress - max(last.progress, self._resumed))
             self._finding = None
         waited = now - max(activity.progress, self._resumed)
         if self._finding is None and waited > self.limit * (self.declared_factor if activity.declared else 1):
@@ -48,6 +58,14 @@ class Stall(Detector):
         if self._finding is not None:
             self._finding.worsen(waited, step)
         return self._finding
+
+    def _learn(self, gap: float) -> None:
+        stalled = gap > self.limit
+        self._gaps = [(one, left - gap) for one, left in self._gaps if left > gap]
+        if stalled:
+            self._stalls.append(gap)
+        if not stalled or sum(gap / 2 <= one <= 2 * gap for one in self._stalls) >= _HABIT:
+            self.remember(gap)
 
     causes: ClassVar = {
         "hung_phase": Cause(

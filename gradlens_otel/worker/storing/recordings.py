@@ -4,14 +4,16 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from gradlens_otel.catalog import FIELDS, LAYER_GRADIENT_NORM
+from gradlens_otel.detectors.evidence import RATE_JUMP
 from gradlens_otel.history.store.batch import Recording
 from gradlens_otel.history.store.samples import table_of
 from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.history.store.tables import Table, stacked
-from gradlens_otel.records import Incident, Sample
+from gradlens_otel.records import Incident, Sample, Setup
 
 BEFORE, AFTER = 200, 50  # steps before the onset, and after the detection
 _RING = 1300  # a plateau, the slowest to be found, takes 1,000 steps
@@ -32,12 +34,14 @@ class Recordings:
         self._open: dict[int, _Open] = {}
         self._done: dict[int, Recording] = {}
         self._unsaved: set[int] = set()
+        self._setup: Setup | None = None
 
     def add(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
             if self._open:
                 self._extend(sample)
             self._ring.append(sample)
+            self._setup = sample.setup or self._setup
 
     def begin(self, incident: Incident, own_loss: bool | None) -> None:
         """Call after the sample that opened the incident, or made it graver, was added."""
@@ -61,6 +65,9 @@ class Recordings:
             own_loss=own_loss,
             gradients_kept=bool(since) and since[-1].gradients_kept,
             without_gradient=list(since[-1].without_gradient) if since else [],
+        )
+        self.facts[incident.number].update(
+            _of_groups(self._open[incident.number].samples), **_of_layer(incident.layer, self._setup)
         )
         if len(self.facts) > 1000:
             del self.facts[min(self.facts)]
@@ -96,6 +103,25 @@ class Recordings:
 
     def _bytes(self) -> int:
         return sum(table.values.nbytes for recording in self._done.values() for table in recording.values())
+
+
+def _of_layer(layer: str | None, setup: Setup | None) -> dict[str, Any]:
+    if layer is None or setup is None or not setup.optimizers:
+        return {}
+    return {"in_optimizer": layer not in setup.unheld, "half_precision": setup.half_precision.get(layer)}
+
+
+def _of_groups(samples: list[Sample]) -> dict[str, Any]:
+    """The steps' table has only the largest of the groups' learning rates."""
+    rated = [one for one in samples if len(one.learning_rates) > 1]
+    jumps = [
+        [now.step, before, after, group]
+        for last, now in pairwise(rated)
+        if len(last.learning_rates) == len(now.learning_rates)
+        for group, (before, after) in enumerate(zip(last.learning_rates, now.learning_rates, strict=True))
+        if after > RATE_JUMP * before > 0
+    ]
+    return {"group_jumps": jumps[-20:], "group_at_rest": 0 in rated[-1].learning_rates} if rated else {}
 
 
 def _tables(samples: list[Sample]) -> Recording:

@@ -1,0 +1,59 @@
+"""What an exception says about how a run ended. Its text travels far, so it loses its secrets here."""
+
+import re
+
+from gradlens_otel.catalog import State
+from gradlens_otel.records import Failure
+
+_LONGEST_MESSAGE = 300
+_SECRET = r"[\w.-]*(?:password|passwd|pwd|secret|token|signature|credential|api[_-]?key|access[_-]?key|account_?key)s?"
+_REDACTIONS = tuple(
+    (re.compile(pattern, re.IGNORECASE), replacement)
+    for pattern, replacement in (
+        (r"(?<=://)[^\s/@]*@(?:[^\s/@]*@)*", "***@"),  # user and password
+        (r"(?<=://)[^\s/@:]*:(?!\d+(?:/|\s|$))[^\s@]*@", "***@"),  # the same, with a slash in the password
+        (r"(?<=\S)[?#](?=[\w.%-]*=)[^\s'\"]*", "?***"),  # a query, which signs an address under any name
+        (r"(hooks\.slack\.com/|/webhooks?\w*/)[^\s'\"]+", r"\1***"),
+        (r"\b(Bearer|Basic) [\w.~+/=-]{16,}", r"\1 ***"),
+        (rf"(?<![\w.-])({_SECRET}=)(?=[^\s'\"&;,)]{{6}})(?!\d+\b)[^\s'\"&;,)]+", r"\1***"),
+        (rf"(['\"]{_SECRET}['\"]: b?['\"])[^'\"]{{6,}}", r"\1***"),
+        (r"\b(hf_|ghp_|github_pat_|xox[abp]-|sk-)[\w-]{20,}", r"\1***"),
+    )
+)
+
+
+class Answered(Exception):
+    """Stands for an exception that the program caught, and answered by exiting."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def state_after(error: BaseException | None) -> State:
+    if error is None or isinstance(error, GeneratorExit | StopIteration):
+        return "finished"
+    if isinstance(error, SystemExit) and error.code in (None, 0):
+        return "finished"
+    cause = error.__context__ if isinstance(error, SystemExit) else error
+    return "stopped" if isinstance(cause, KeyboardInterrupt) else "failed"
+
+
+def failure_of(error: BaseException) -> Failure:
+    if isinstance(error, SystemExit) and isinstance(error.__context__, Exception):
+        error = error.__context__  # which was caught, and answered with sys.exit(1)
+    if isinstance(error, Answered):
+        return error.failure
+    try:
+        # Cut far beyond what is kept, so that no secret in that loses the marks that it is known by.
+        text = without_secrets(" ".join(str(error)[: 20 * _LONGEST_MESSAGE].split()))
+    except Exception:
+        text = ""
+    short = text if len(text) <= _LONGEST_MESSAGE else f"{text[: _LONGEST_MESSAGE - 3]}..."
+    return Failure(type(error).__name__[:100], short)
+
+
+def without_secrets(text: str) -> str:
+    """Without the passwords, signatures and tokens that addresses, headers and settings hold."""
+    for pattern, replacement in _REDACTIONS:
+        text = pattern.sub(replacement, text)
+    return text
