@@ -178,7 +178,7 @@ def _end_process() -> None:
 
 def ending() -> BaseException | None:
     """What ended the program. For an exit handler."""
-    return _exits and _exits.ending()
+    return None if _exits is None else _exits.ending()
 
 
 def _at_exit() -> None:

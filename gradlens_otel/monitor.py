@@ -14,7 +14,7 @@ from typing import Any, Self, SupportsFloat, SupportsInt, TypeVar
 from torch import Tensor, nn
 
 from gradlens_otel.catalog import LAYER_DEAD_UNITS
-from gradlens_otel.collectors.gradients.clipping import Clipper, Measured
+from gradlens_otel.collectors.gradients.clipping import Clipper
 from gradlens_otel.collectors.hooks.internals import untraced
 from gradlens_otel.collectors.model.layout import roots_of
 from gradlens_otel.collectors.phases import DATA, PAUSED
@@ -248,10 +248,10 @@ class Monitor:
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip the model's gradients to this L2 norm, and give their norm before that, as torch's function does.
 
-        It shares one read with the monitor, and clips even if that is off. Every rank must call it. Under a
-        GradScaler, call `unscale_` first.
+        It clips alike whether the monitor is on or off. Every rank must call it. Under a GradScaler, call
+        `unscale_` first. It raises under DeepSpeed, Megatron and pipelines, which must do their own clipping.
         """
-        return self._clipper(max_norm, self._measure)
+        return self._clipper(max_norm)
 
     def close(self) -> None:
         """Remove the hooks and stop serving. The getters still work. Closing again does nothing."""
@@ -283,10 +283,6 @@ class Monitor:
         copies = {name: memo.get(id(root())) for name, root in self._clipper.roots.items()}
         copy._clipper.roots = {name: weakref.ref(root) for name, root in copies.items() if root is not None}
         return copy
-
-    def _measure(self) -> Measured | None:
-        gradients = self._session and self._session.collection.gradients
-        return gradients.guard(gradients.measure_for_clipping) if gradients and gradients.active else None
 
     def _call_back(self, session: Session) -> None:
         stop = None

@@ -154,6 +154,7 @@ class Sample:
     gradients_kept: bool = False  # the last update's gradients were still in `.grad` when backward began
     loss_scale: float | None = None
     skipped: bool = False  # by a scaler; such a sample has no gradient figures
+    discarded: bool = False  # by the loop's own guard, so that no update followed
     updated: bool = False  # an optimizer was seen to apply this gradient
 
     nonfinite_weights: bool = False

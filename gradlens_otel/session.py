@@ -19,6 +19,7 @@ from gradlens_otel.collectors.hooks.forward import ForwardHook
 from gradlens_otel.collectors.model.layout import Layout
 from gradlens_otel.collectors.model.optimizers import Optimizers
 from gradlens_otel.collectors.model.scaler import ScalerFinder
+from gradlens_otel.collectors.phases import PAUSED
 from gradlens_otel.collectors.requests import Requests
 from gradlens_otel.collectors.signals.base import Surroundings
 from gradlens_otel.collectors.signals.deep import Deep
@@ -44,6 +45,7 @@ from gradlens_otel.worker.storing.archive import Archive
 from gradlens_otel.worker.worker import Worker
 from gradlens_otel_exporters.exporters import Exporters
 
+_NAMES = "~/.cache/gradlens-otel"  # where runs that are not stored tell their names apart
 CLOSE_SECONDS = 4.5  # after which close() no longer waits for the run store
 
 
@@ -54,7 +56,9 @@ class Session:
         goal = Goal(settings.training, settings.objective, settings.direction, settings.limits)
         lifecycle.close_abandoned()
         self.health = health = Health()
-        self.identity = identity = replace(identify(settings.run), labels=settings.labels)
+        folder = settings.directory if settings.store else _NAMES
+        self.identity = identity = replace(identify(settings.run, folder=folder), labels=settings.labels)
+        self.model: object = roots  # which the layout holds only weakly
         self.requests = requests = Requests()
         layout, copier, waits, thread = Layout(roots), HostCopier(), Waits(), threading.get_ident()
 
@@ -142,6 +146,7 @@ class Session:
             if (keeper := self.store) is not None:
                 deadline = time.monotonic() + CLOSE_SECONDS
                 later.callback(lambda: keeper.wait(deadline - time.monotonic()))
+            later.callback(setattr, self, "model", None)
             later.callback(self.collection.release)
             if self._protector is not None:
                 later.callback(self._protector.release)
@@ -152,6 +157,15 @@ class Session:
             later.callback(self.guard, self.detach)
             if state != "failed" and not self.abandoned:
                 self.guard(self.collection.end, by_itself=state == "finished")
+
+    def release_model(self) -> None:
+        """The program has deleted it. The run stays open, since the program may yet fail."""
+        self.guard(self.collection.end, by_itself=True)
+        self.collection.phases.enter(PAUSED)
+        self.guard(self.detach)
+        if self._protector is not None:
+            self._protector.release()
+        self.collection.release()
 
     def note_stop(self) -> None:
         self.worker.note_stop()

@@ -1,5 +1,6 @@
 """The training thread's side of the monitor: it ends each step, and queues it."""
 
+import logging
 import math
 import threading
 import time
@@ -11,6 +12,7 @@ from torch import Tensor
 from gradlens_otel.collectors import copier as copiers
 from gradlens_otel.collectors.gradients.follower import GradientFollower
 from gradlens_otel.collectors.gradients.reading import Part
+from gradlens_otel.collectors.hooks.internals import has_peers, world_size
 from gradlens_otel.collectors.model.soundness import Soundness
 from gradlens_otel.collectors.names import NameLimit, shortened
 from gradlens_otel.collectors.phases import Phases
@@ -41,7 +43,7 @@ class Collection:
         self.survey = Survey(around.hook, around.health.guard("setup"))
         self.devices: frozenset[int] = frozenset()
         self._hook, self._copier, self._requests = around.hook, around.copier, around.requests
-        self._optimizers = around.optimizers
+        self._optimizers, self._health = around.optimizers, around.health
         self._spills = 0
         self._tags = Tags(self.guard)
         self._metrics = NameLimit("names in metrics=", _MOST_METRICS, self.guard)
@@ -117,7 +119,7 @@ class Collection:
         # The usual types are taken here, since a call costs more than they do.
         usual = type(loss) is Tensor and copiers.on_host(loss) and not loss.ndim and loss.is_floating_point()
         step.loss = value = loss.item() if usual else self._loss(loss, step)
-        if (survey := self.survey).busy or (survey.module is not None and not survey.module.training):
+        if (survey := self.survey).busy or survey.in_eval:
             step.setup = survey.guard(survey.turn, gradients.layout, loss, parts)
         step.loop = survey.evidence
         if samples is not None:
@@ -221,9 +223,15 @@ class Collection:
         if not devices and not self.devices and isinstance(loss, Tensor):
             devices = copiers.gpus_of([loss])
         self.devices = devices or self.devices  # a model may be on the host for a while
+        if self.devices and has_peers() and world_size() > 1:
+            waits = self._health.guard("stragglers")
+            if self.gradients.engine.name == "ddp":
+                waits.available()
+            else:
+                waits.unavailable("engine", "on GPUs, a straggler is found only under DDP.", logging.INFO)
 
     def _spill(self, parts: list[Part]) -> None:
-        self._spills += 1
+        self._spills += not parts[0].discarded
         if self._spills == _STEPS_WITHOUT_LOG and not self.phases.started:
             message = (
                 f"{self._spills} steps were made with no call of log(), so the loss and speed are unknown."

@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from torch import nn
+
 from gradlens_otel.records import LossForm
 
 _MOST_NODES = 20_000
@@ -43,6 +45,21 @@ def form_of(losses: Iterable[object]) -> LossForm:
 def reaches(losses: Iterable[object], parameters: Collection[int]) -> bool:
     """Whether they depend on one of these, by id."""
     return any(id(getattr(node, "variable", None)) in parameters for node in _nodes(losses, _MOST_NODES))
+
+
+def reaches_a_parameter(losses: Iterable[object]) -> bool:
+    """True also of a graph that is too large to search."""
+    count = 0
+    for count, node in enumerate(_nodes(losses, _MOST_IN_HEAD), 1):  # noqa: B007
+        if isinstance(getattr(node, "variable", None), nn.Parameter):
+            return True
+    return count >= _MOST_IN_HEAD
+
+
+def is_surrogate(losses: Iterable[object]) -> bool:
+    """Whether it is a product of outputs and their cached gradient, whose value means nothing."""
+    names = " ".join(map(_name, _nodes(losses, 4)))
+    return "Dot" in names or "Sum Mul" in names
 
 
 def _is_distance(node: Any, depth: int = 12) -> bool:

@@ -6,7 +6,7 @@
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ class Survey:
         self.guard = guard
         self.busy = self._attached = False
         self.evidence = LoopEvidence()
-        self.module: nn.Module | None = None
+        self.module: Callable[[], nn.Module | None] = lambda: None
         self._hook = hook
         self._layout: Layout | None = None
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -61,13 +61,17 @@ class Survey:
         OPTIMIZER_STEP.remove(self._after_optimizer)
 
     def release(self) -> None:
-        self.module = self._layout = None
+        self.module, self._layout = lambda: None, None
+
+    @property
+    def in_eval(self) -> bool:
+        return (module := self.module()) is not None and not module.training
 
     def turn(self, layout: Layout, loss: object, parts: Sequence[Part]) -> Setup | None:
         self._layout = layout
         if not self._attached:
             self._rest -= 1
-            if self._rest < 0 or (self.module is not None and self.module.training):
+            if self._rest < 0 or (self.module() is not None and not self.in_eval):
                 self.attach()
             return None
         self._steps += 1
@@ -89,7 +93,7 @@ class Survey:
             or self._steps >= _MOST_STEPS
         ):
             self.detach()
-            self._rest = _REST if self.module is not None and not self.module.training else 0
+            self._rest = _REST if self.in_eval else 0
             self.busy = bool(modes and modes[0])  # to see the mistake end
         if modes is None:
             return None
@@ -116,7 +120,7 @@ class Survey:
         owners = [one for one in modules if not trained.isdisjoint(map(id, one._parameters.values()))]
         in_eval = False
         if owners:
-            self.module = owners[0]
+            self.module = weakref.ref(owners[0])
             in_eval = not any([one.training for one in owners]) and any(map(_minds_mode, modules))
         before = self._modes or (False, False, None)
         location = location_in(stack_of(self._hook.thread)) if in_eval or before[2] is None else before[2]

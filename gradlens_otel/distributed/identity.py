@@ -1,8 +1,10 @@
 """Which process of which run this is, from torch.distributed and from what launchers set."""
 
 import hashlib
+import itertools
 import os
 import re
+import secrets
 import socket
 import sys
 import time
@@ -12,6 +14,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from gradlens_otel.bounds import NAME_CHARACTERS
+from gradlens_otel.distributed.allocation import name_in_allocation
 from gradlens_otel.distributed.store import connect
 from gradlens_otel.guard import logger
 from gradlens_otel.records import Identity
@@ -26,18 +29,30 @@ _NO_JOB_ID = ("", "none", "default", "0")
 # The first pod of a Kubeflow PyTorchJob or TrainJob, whose name begins with the job's.
 _FIRST_POD = re.compile(r"([a-z0-9-]+?)-(?:master-0|worker-0|node-0-0)(?:\..*)?")
 
+_agreements = itertools.count()  # a process may train several models, one after another
 
-def identify(run: str | None, environ: Mapping[str, str] = os.environ) -> Identity:
+
+def identify(run: str | None, environ: Mapping[str, str] = os.environ, folder: str | None = None) -> Identity:
+    """In `folder`, the trainings of one Slurm job find out which of them bears its name."""
     rank, world_size = _first(environ, _RANK, 0), _first(environ, _WORLD_SIZE, 1)
     if dist.is_available() and dist.is_initialized():
         rank, world_size = dist.get_rank(), dist.get_world_size()
+    attempt, name = sum(_first(environ, (name,), 0) for name in _RESTARTS), run or job_name(environ)
+    if name and not run and folder is not None and environ.get("SLURM_JOB_ID"):
+        name = name_in_allocation(name, _script(), sys.argv[1:], rank, attempt, folder)
+        name = _agreed(_short(name), world_size) or name
+    if not (name := name or _ray_name()):
+        own = _short(f"{_script()}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+        if not (name := _agreed(own, world_size)):
+            logger.warning("gradlens-otel: the ranks have no way to agree on a name for the run. Pass run=.")
+            name = own.rpartition("-")[0]  # which those that start in one second share
     return Identity(
-        run=_short(run or job_name(environ) or _ray_name() or _agreed(_short(_script_name()), world_size)),
+        run=_short(name),
         host=_short(environ.get("NODE_NAME") or socket.gethostname()),
         rank=rank,
         local_rank=_first(environ, _LOCAL_RANK, 0),
         world_size=max(world_size, rank + 1),
-        attempt=sum(_first(environ, (name,), 0) for name in _RESTARTS),
+        attempt=attempt,
     )
 
 
@@ -63,24 +78,22 @@ def _ray_name() -> str | None:
         return None
 
 
-def _agreed(name: str, world_size: int) -> str:
+def _agreed(name: str, world_size: int) -> str | None:
     """The first rank to get here names the run. torchrun's store outlasts a restart, and so does the name."""
     if world_size == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
         return name
     try:
         if (store := connect()) is not None:
-            return str(store.compare_set("gradlens/run", "", name).decode())
+            return str(store.compare_set(f"gradlens/run/{next(_agreements)}", "", name).decode())
     except (RuntimeError, ValueError, KeyError):
         pass
-    if world_size > 1:
-        logger.warning("gradlens-otel: the ranks have no way to agree on a name for the run. Pass run=.")
-    return name
+    return name if world_size == 1 else None
 
 
-def _script_name() -> str:
+def _script() -> str:
     script = Path(sys.argv[0] if sys.argv else "")
     name = script.parent.name if script.stem == "__main__" else script.stem
-    return f"{name if name and name[0] != '-' else 'python'}-{time.strftime('%Y%m%d-%H%M%S')}"
+    return name if name and name[0] != "-" else "python"
 
 
 def _short(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -55,6 +55,7 @@ class Automatic:
         self.patches.function(torch.amp.GradScaler, "step", self._scaler_step)
         self.patches.function(torch.amp.GradScaler, "update", self._update)
         self.patches.function(_BaseDataLoaderIter, "__next__", self._next_batch)
+        self._prefetching = False
         self._engines = Engines(self, self._guard, {"scale": self._losses.scale, "update": self._update})
 
     def start(
@@ -75,6 +76,8 @@ class Automatic:
         OPTIMIZER_STEP.remove(self._after_optimizer)
         OPTIMIZER_STEP.add(self._after_optimizer)
         loop.follow(trainers.calling_trainer())
+        if self._trials is not None:
+            self.run.hold_weakly()
         if self._on_start is not None:
             self._on_start(loop)
         return loop
@@ -124,8 +127,8 @@ class Automatic:
         if instances(Monitor):
             self.close()
         elif (found := discovery.trained_model(optimizers, loss) if model is None else model) is not None:
-            self.start(found, optimizers)
             self._trials = Trials()
+            self.start(found, optimizers)
             self.patches.function(Monitor, "__init__", self._give_way)
 
     def _give_way(self, original: Call, /, *args: Any, **kwargs: Any) -> None:
@@ -190,15 +193,31 @@ class Automatic:
         if (new := self.run) is not None:
             new.begin_with(optimizer, losses, scaled, steps)
 
+    def prefetched(self, original: Call, loader: Any) -> Iterator[Any]:
+        """Accelerate's loaders fetch a batch ahead, so theirs are counted as they are handed out."""
+        batches = original(loader)
+        while True:
+            outer, self._prefetching = self._prefetching, self.is_followed() or self._prefetching
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            finally:
+                self._prefetching = outer
+            if (run := self.run) is not None and self.is_followed() and _is_training(run):
+                self._guard(run.loop.add_batch, batch)
+            yield batch
+
     def _next_batch(self, original: Call, batches: Any) -> Any:
         if (run := self.run) is None or threading.get_ident() not in self._threads:
             return original(batches)
         loop = run.loop
-        if torch.is_grad_enabled() and any(root.training for root in run.roots):
+        if _is_training(run):
             loop.switch(None)
             with loop.monitor.phase("data"):
                 batch = original(batches)
-            self._guard(loop.add_batch, batch)
+            if not self._prefetching:
+                self._guard(loop.add_batch, batch)
             return batch
         loop.switch("eval")
         try:
@@ -206,3 +225,7 @@ class Automatic:
         except StopIteration:
             loop.switch(None)
             raise
+
+
+def _is_training(run: "Followed") -> bool:
+    return torch.is_grad_enabled() and any(root.training for root in run.roots)

@@ -27,6 +27,8 @@ class Follower(Protocol):
 
     def is_followed(self) -> bool: ...
 
+    def prefetched(self, original: Call, loader: Any) -> Any: ...
+
 
 class Engines:
     """An engine may be imported after us. It has been by the time that an optimizer or a scaler is made."""
@@ -63,7 +65,10 @@ class Engines:
     def _patch(self) -> None:
         module, scalers = sys.modules.get, torch.amp.GradScaler.__subclasses__()
         schedules = module("torch.distributed.pipelining.schedules")
+        loaders = module("accelerate.data_loader")
         wanted: list[tuple[Any, str, Call]] = [
+            (getattr(loaders, "DataLoaderShard", None), "__iter__", self._follower.prefetched),
+            (getattr(loaders, "DataLoaderDispatcher", None), "__iter__", self._follower.prefetched),
             (getattr(module(_DEEPSPEED), "DeepSpeedEngine", None), "backward", self._deepspeed_backward),
             (
                 module("megatron.core.pipeline_parallel.schedules"),

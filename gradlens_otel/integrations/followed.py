@@ -1,5 +1,6 @@
 """The steps and losses of one run, made out of backward passes and optimizers' turns."""
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
@@ -17,7 +18,8 @@ class Followed:
     """Under a scaler, a step ends only at `update()`, which a skipped step has too."""
 
     def __init__(self, loop: Loop, roots: Mapping[str, nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self.loop, self.roots = loop, list(roots.values())
+        self.loop, self._roots = loop, weakref.WeakValueDictionary(roots)
+        self._watchers: list[weakref.ref[nn.Module]] = []
         self.losses = Losses(roots, optimizers)
         self.first_step = 0
         self.passes = 0  # backward, so far
@@ -26,6 +28,15 @@ class Followed:
         self._ended: deque[object] = deque()  # the losses of steps that are not yet logged
         self._rounds = Rounds(self.losses.all)
         self._turns: dict[Role, int] = {}  # the pass after which each had its last
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        return list(self._roots.values())
+
+    def hold_weakly(self) -> None:
+        """A program that never asked for a monitor must get its memory back when it deletes the model."""
+        self._watchers = [weakref.ref(root, self._on_deleted) for root in self.roots]
+        self.loop.let_go()
 
     def backward(
         self, graphs: Sequence[Tensor], losses: Sequence[Tensor], scaled: bool
@@ -38,7 +49,7 @@ class Followed:
         self.scaled = scaled
         self.loop.switch(None)
         self.loop.see_losses(graphs)
-        return self.losses.backward(losses)
+        return self.losses.backward(losses, graphs)
 
     def turn(self, optimizer: Optimizer) -> None:
         role = self.losses.roles.get(optimizer) or self.losses.admit(optimizer)
@@ -75,6 +86,8 @@ class Followed:
 
     def is_left_for(self, optimizer: Optimizer) -> bool:
         """Whether this optimizer's step belongs to another training."""
+        if not self._roots:
+            return True
         if (role := self.losses.roles.get(optimizer)) is not None:
             if role.version is not None or self.loop.step - self.first_step < SHORT:
                 return False
@@ -100,15 +113,26 @@ class Followed:
         self.turn(optimizer)
 
     def close(self, error: BaseException | None) -> None:
+        self._watchers.clear()
         try:
-            if self._rounds.turns and error is None:
-                self._end_step()
-                if isinstance(last := self._ended[-1], dict) and self.loop.step > self.first_step:
-                    self._ended.pop()  # a turn that no step came after
-                    self.loop.add_metrics({f"loss/{name}": loss for name, loss in last.items()})
-                self.log()
+            if error is None:
+                self._log_last()
         finally:
             self.loop.close(error)
+
+    def _on_deleted(self, _: object) -> None:
+        if self._watchers and not self.roots:
+            self._watchers = []
+            self.loop.guard(self._log_last)
+            self.loop.guard(self.loop.release_model)
+
+    def _log_last(self) -> None:
+        if self._rounds.turns:
+            self._end_step()
+            if isinstance(last := self._ended[-1], dict) and self.loop.step > self.first_step:
+                self._ended.pop()  # a turn that no step came after
+                self.loop.add_metrics({f"loss/{name}": loss for name, loss in last.items()})
+            self.log()
 
     def _end_step(self) -> None:
         self._rounds.end()

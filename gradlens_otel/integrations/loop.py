@@ -53,6 +53,15 @@ class Loop:
         evidence = self._session.collection.survey.evidence if self._session else LoopEvidence()
         return classify(None, evidence._replace(declared=None), None) == "reinforcement"
 
+    def let_go(self) -> None:
+        if self._session is not None:
+            self._session.model = None
+
+    def release_model(self) -> None:
+        if self._session is not None and self._session.live:
+            self.switch(None)
+            self._session.release_model()
+
     def see_losses(self, losses: Sequence[object]) -> None:
         """While they have their graphs, which show the kind of training."""
         if self._session is not None:

@@ -5,9 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from gradlens_otel.collectors.loss_graph import is_surrogate, reaches_a_parameter
+from gradlens_otel.collectors.model.layout import is_whole, local
 from gradlens_otel.integrations.sums import added, one_value
 
 
@@ -20,9 +23,21 @@ class Role:
     closure: bool = False  # it evaluates one loss many times over
     version: int | None = None  # of the witness, after the last update; None until there was one
     rewritten: bool = False  # since then, as when weights are loaded or drawn again
+    left: tuple[int, int] | None = None  # the `mark` after the last pass
 
     def gradient(self) -> Tensor | None:
         return None if (witness := self.witness()) is None else witness.grad
+
+    def mark(self) -> tuple[int, int] | None:
+        return None if (gradient := self.gradient()) is None else (id(gradient), gradient._version)
+
+    def is_cleared(self) -> bool | Tensor:
+        """Whether the gradient that the last pass left has been thrown away."""
+        if (witness := self.witness()) is None or self.left in (None, self.mark()) or not is_whole(witness):
+            return False
+        if (gradient := witness.grad) is None:
+            return True
+        return not gradient.is_sparse and local(gradient).numel() > 0 and ~local(gradient).any()
 
     def present_version(self) -> int:
         return -1 if (witness := self.witness()) is None else witness._version
@@ -43,6 +58,9 @@ class Losses:
         self._claimed: dict[Role, Tensor] = {}
         self._first: Role | None = None  # to claim a loss
         self._named = False
+        # Gradient caching first passes back to detached outputs, and then again through the model.
+        self._detached: Tensor | None = None
+        self._caching = False
         for optimizer in optimizers:
             self.admit(optimizer)
 
@@ -64,8 +82,9 @@ class Losses:
             self.roles[optimizer], role.closure = role, isinstance(optimizer, LBFGS)
         return role
 
-    def backward(self, losses: Sequence[object]) -> Callable[[], None]:
+    def backward(self, losses: Sequence[object], graphs: Sequence[Tensor] = ()) -> Callable[[], None]:
         """Call before a backward pass, and what this gives after it."""
+        self._drop_cleared()
         value, before = reduce(added, map(one_value, losses), None), []
         for role in self.all:
             gradient = role.gradient()
@@ -78,14 +97,33 @@ class Losses:
                 for role, old, version in before
                 if (new := role.gradient()) is not old or (new is not None and new._version != version)
             )
+            if not reached and any(one.grad_fn for one in graphs) and not reaches_a_parameter(graphs):
+                self._detached, self._caching = added(self._detached, value), True
+                return
+            stands_in = self._caching and (value is None or is_surrogate(graphs))
+            loss, self._detached = self._detached if stands_in else value, None
             again = any(role.closure for role in reached or self.all)
-            self.waiting[reached] = value if again else added(self.waiting.get(reached), value)
+            self.waiting[reached] = loss if again else added(self.waiting.get(reached), loss)
+            for role in reached:
+                role.left = role.mark()
 
         return after
+
+    def _drop_cleared(self) -> None:
+        """A loss whose gradient was thrown away, as by a guard against NaN, is no part of the next update's."""
+        for reached, value in list(self.waiting.items()):
+            cleared = [role.is_cleared() for role in reached]
+            if value is None or not cleared or any(one is False for one in cleared):
+                continue
+            if unsure := [one.to(value.device) for one in cleared if isinstance(one, Tensor)]:
+                self.waiting[reached] = value.masked_fill(torch.stack(unsure).all(), 0)
+            else:
+                del self.waiting[reached]
 
     def claim(self, role: Role) -> None:
         """Call as its optimizer steps. A generator's loss reaches the critic too, so the narrowest are meant."""
         role.version, role.rewritten = role.present_version(), False
+        self._detached, self._caching = None, False
         mine = [reached for reached in self.waiting if role in reached]
         narrowest = min(map(len, mine), default=0)
         mine = [*(reached for reached in mine if len(reached) == narrowest), frozenset()]

@@ -20,6 +20,9 @@ class Gradient:
     lacking: bool = False  # some layers' norms are not known, and so neither is the whole one
     summands: dict[int, Floats] = field(default_factory=dict)  # by position; see `Summand`
 
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.squares).all())
+
     def first_bad(self) -> int:
         """Of the parameters whose gradient is not finite, the one that backward reached first."""
         bad = ~np.isfinite(self.squares)

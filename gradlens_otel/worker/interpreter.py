@@ -120,6 +120,7 @@ def _sample_of(step: Step) -> Sample:
         sample.learning_rate = max(sample.learning_rates)
     sample.new_round, sample.setup = step.new_round, step.setup
     sample.loop, sample.actions = step.loop, step.actions
+    sample.discarded = bool(step.gradient) and step.gradient[0].discarded
     for pending in step.sampled:
         pending.write(sample)
     return sample

@@ -166,7 +166,10 @@ class Worker:
 
     def _take_back_stop(self) -> None:
         """A program that handles SIGTERM and trains on is running, and its later death must not pass for a stop."""
-        if self._judging.state == "stopped" and self._judging.last_step_time > self._stopped_at + STOP_SECONDS:
+        if (
+            self._judging.state == "stopped"
+            and self._judging.last_step_time > self._stopped_at + STOP_SECONDS
+        ):
             self._judging.state = "running"
 
     def _wake(self) -> None:
@@ -225,6 +228,8 @@ class Worker:
         items: list[Item] = []
         for step in self.inbox.take():
             gradient = self._guard(assemble, step.gradient) if type(step) is Step else None
+            if type(step) is Step and gradient and step.gradient[0].discarded and gradient.is_finite():
+                continue
             if type(step) is Step and self._identity.world_size > 1:
                 self._shards.comparisons.follow(step)
             if len(self._shards) or (gradient is not None and gradient.reading.sharding.ranks):

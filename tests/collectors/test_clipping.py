@@ -7,12 +7,10 @@ import math
 import pytest
 import torch
 
-from gradlens_otel.collectors.gradients.norms import Norms
-from gradlens_otel.collectors.gradients.shared_read import TRIAL_EVERY, TRIALS
 from tests.support.device import fake_device
 from tests.support.training import assert_norms, float64_norms, loss_of, mlp, watch
 
-SHARED = TRIALS + 3  # steps after which the read is shared
+STEPS = 11
 
 
 def clip_and_check(monitor, model, max_norm=0.01):
@@ -39,22 +37,11 @@ def run(model, monitor, steps, change=lambda: None, micros=1, max_norm=0.01, che
             assert_norms(monitor, expected)
 
 
-@pytest.fixture
-def torchs_calls(monkeypatch):
-    calls, real = [], torch.nn.utils.clip_grad_norm_
-    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *given: calls.append(1) or real(*given))
-    return calls
-
-
 @pytest.mark.parametrize(("micros", "max_norm"), [(1, 0.01), (3, 0.01), (1, 1e6), (1, math.inf)])
-def test_one_read_a_step_serves_both(micros, max_norm, monkeypatch, torchs_calls):
-    model, reads, read = mlp(), [], Norms.__call__
-    with watch(model, activations_every=10**6) as monitor:
-        run(model, monitor, SHARED, micros=micros, max_norm=max_norm)
-        torchs_calls.clear()
-        monkeypatch.setattr(Norms, "__call__", lambda *given: reads.append(1) or read(*given))
-        run(model, monitor, 5, micros=micros, max_norm=max_norm)
-        assert (len(reads), torchs_calls) == (5, [])
+def test_it_clips_the_whole_gradient(micros, max_norm):
+    model = mlp()
+    with watch(model) as monitor:
+        run(model, monitor, STEPS, micros=micros, max_norm=max_norm)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -62,8 +49,8 @@ def test_under_a_scaler(fused):
     model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=4)
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
     with watch(model) as monitor:
-        for step in range(SHARED + 8):
-            skip = step in (0, SHARED + 3)
+        for step in range(STEPS + 8):
+            skip = step in (0, STEPS + 3)
             scaler.scale(loss_of(model) * (math.inf if skip else 1)).backward()
             expected = float64_norms(model, scaler.get_scale())
             scaler.unscale_(optimizer)
@@ -77,17 +64,17 @@ def test_under_a_scaler(fused):
     assert monitor.incidents() == []
 
 
-@pytest.mark.parametrize("state", ["off", "paused", "closed", "failed"])
-def test_it_falls_back_to_torchs_function(state, torchs_calls, monkeypatch):
-    model = mlp()
-    with watch(model, enabled=state != "off") as monitor:
-        run(model, monitor, SHARED, check=False)
-        if state == "failed":
-            monkeypatch.setattr(Norms, "__call__", lambda *_: 1 / 0)
-        {"paused": monitor.pause, "closed": monitor.close}.get(state, lambda: None)()
-        torchs_calls.clear()
-        run(model, monitor, 8, check=False)
-    assert len(torchs_calls) == 8
+@pytest.mark.parametrize("state", ["off", "paused", "closed"])
+def test_it_gives_the_same_weights_whatever_the_monitors_state(state):
+    def weights(state):
+        torch.manual_seed(0)
+        model = mlp()
+        with watch(model, enabled=state != "off") as monitor:
+            {"paused": monitor.pause, "closed": monitor.close}.get(state, lambda: None)()
+            run(model, monitor, STEPS, check=False)
+        return list(model.parameters())
+
+    torch.testing.assert_close(weights(state), weights("on"), rtol=0, atol=0)
 
 
 CHANGES = {
@@ -98,26 +85,10 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("how", CHANGES)
-def test_gradients_that_change_on_every_step_are_clipped_as_they_are(how, torchs_calls):
+def test_gradients_that_change_after_backward_are_clipped_as_they_are_and_reported_as_they_were(how):
     model = mlp()
     with watch(model) as monitor:
-        run(model, monitor, 2 * SHARED, lambda: CHANGES[how](model[2]))
-    assert how == "through data" or len(torchs_calls) == 2 * SHARED
-
-
-@pytest.mark.parametrize("how", CHANGES)
-def test_a_change_that_comes_late_is_clipped_rightly_and_ends_the_sharing(how):
-    model = mlp()
-    with watch(model) as monitor:
-        run(model, monitor, SHARED)
-        run(
-            model,
-            monitor,
-            TRIAL_EVERY if how == "through data" else 1,
-            lambda: CHANGES[how](model[2]),
-            check=False,
-        )
-        assert how == "through data" or monitor.get_stats()["global_grad_norm"] is None
+        run(model, monitor, STEPS)
         run(model, monitor, 3, lambda: CHANGES[how](model[2]))
 
 
@@ -125,7 +96,7 @@ def test_a_change_that_comes_late_is_clipped_rightly_and_ends_the_sharing(how):
 def test_a_step_that_is_not_clipped_keeps_its_figures(stepping):
     model = mlp()
     with watch(model) as monitor:
-        run(model, monitor, SHARED)
+        run(model, monitor, STEPS)
         loss_of(model).backward()
         expected = float64_norms(model)
         if stepping:
@@ -139,7 +110,7 @@ def test_a_step_that_is_not_clipped_keeps_its_figures(stepping):
 def test_nan_and_infinity_come_out_as_from_torch(bad):
     model, twin = mlp(), mlp()
     with watch(model) as monitor:
-        run(model, monitor, SHARED)
+        run(model, monitor, STEPS)
         model[2].bias.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(0), bad))
         loss_of(model).backward()
         for theirs, ours in zip(twin.parameters(), model.parameters(), strict=True):
@@ -154,7 +125,7 @@ def test_nan_and_infinity_come_out_as_from_torch(bad):
 def test_on_a_device_it_waits_for_nothing(monkeypatch):
     model, device = mlp(), fake_device(monkeypatch)
     with watch(model) as monitor:
-        run(model, monitor, 2 * SHARED)
+        run(model, monitor, 2 * STEPS)
     assert device.waits == []
 
 

@@ -23,6 +23,7 @@ Cuts = list[tuple[Tensor, slice]]  # where each parameter of a group is in this 
 
 class DeepSpeed(Stepping):
     name = "deepspeed"
+    clippable = False
     _engine: Any = None
     _sharding: Sharding | None = None
 

@@ -28,6 +28,7 @@ class Megatron(Stepping):
     """Its layers alone, with no wrapper, leave their gradients in `.grad` at the end of backward."""
 
     name = "megatron"
+    clippable = False
     _optimizer: Any = None
     _key: object = None
     _cuts: list[slice] | None = None  # under the distributed optimizer

@@ -28,6 +28,7 @@ class Pipeline(DTensors):
         self._stages = sorted(found, key=lambda one: one.stage_index)
         if found:
             self._find_wrappers()
+            self.clippable = len(found) == found[0].num_stages
         return bool(found)
 
     def attach(self, on_ready: Callable[[list[int]], object]) -> Unavailable | None:
@@ -56,7 +57,7 @@ class Pipeline(DTensors):
         try:
             first = self._stages[0]
             later = {
-                self._layout.modules[id(module)][0]: stage.stage_index
+                self._layout.modules.path_of(module): stage.stage_index
                 for stage in self._stages[1:]
                 for module in stage.submod.modules()
                 if id(module) in self._layout.modules

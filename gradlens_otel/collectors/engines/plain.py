@@ -29,6 +29,7 @@ class Plain:
 
     name = "plain"
     patching = False  # it hears from the engine's own methods, and need not hear of backward
+    clippable = True  # the parameters' `.grad` give the whole gradient's norm
     stepping = False  # the engine is in its own step, so what torch's optimizers report is a part of that
     on_update: Callable[[Any], object] = bool  # takes what stands for an optimizer after such a step
 

@@ -20,6 +20,7 @@ class Clearing:
 
     def __init__(self, copier: HostCopier, guard: Guard) -> None:
         self.updated = False  # since the last reading
+        self.replaced = False  # the last reading's gradient was thrown away before this one's was made
         self.by_hand = True  # no optimizer is known, so each call of log() follows an update
         self._copier = copier
         self._taps = Taps(guard)
@@ -31,8 +32,10 @@ class Clearing:
     def kept(self, parameter: Tensor) -> float | Floats:
         """Call after backward. Above 0 if this step's gradient was added to the last update's."""
         if (gradient := parameter.grad) is None:
+            self.replaced = False
             return 0.0
         same, self._last = self._last() is gradient, weakref.ref(gradient)
+        self.replaced = not same
         if self.updated:
             held, self._held, self.updated = self._held, None, False
             self._kept = held if same and held is not None else float(same and self._tapped)

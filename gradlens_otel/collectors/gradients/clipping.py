@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,9 +11,13 @@ from torch import Tensor, nn
 
 from gradlens_otel.collectors import copier as copiers
 from gradlens_otel.collectors.copier import HostCopier
+from gradlens_otel.collectors.engines import ENGINES
 from gradlens_otel.collectors.gradients.norms import Norms
-from gradlens_otel.collectors.hooks.internals import has_peers, is_capturing, unobserved
-from gradlens_otel.collectors.model.layout import is_a
+from gradlens_otel.collectors.hooks.backward import BackwardHooks
+from gradlens_otel.collectors.hooks.internals import has_peers, is_capturing, unobserved, world_size
+from gradlens_otel.collectors.model.layout import Layout, is_a
+from gradlens_otel.collectors.system.waits import Waits
+from gradlens_otel.guard import Health
 from gradlens_otel.interrupts import pass_on_interrupt
 
 Measured = tuple[list[Tensor], float | Tensor]  # the gradients, and the norm of them all
@@ -28,22 +32,31 @@ class Clipper:
         self._modules = [weakref.ref(module) for root in roots.values() for module in root.modules()]
         self._copier = HostCopier()
         self._norms = Norms(self._copier)
+        self._checked = False
 
-    def __call__(self, max_norm: float, shared: Callable[[], Measured | None] | None) -> Tensor:
-        max_norm = float(max_norm)
-        if shared is not None and (measured := shared()) is not None:
-            return _scale(*measured, max_norm)
-        parameters = self._parameters()
-        if has_peers() and torch.distributed.get_world_size() > 1:
+    def __call__(self, max_norm: float) -> Tensor:
+        max_norm, parameters = float(max_norm), self._parameters()
+        if not self._checked:
+            self._refuse_pieces()
+            self._checked = True
+        if has_peers() and world_size() > 1:
             wrapper: Any = next(
                 (one for one in self._live_roots() if is_a(one, "FullyShardedDataParallel")), None
             )
             if wrapper is not None:  # torch's function would see one shard
                 return wrapper.clip_grad_norm_(max_norm)  # type: ignore[no-any-return]
-            # Another rank's monitor may be on, and replicas must round alike.
-            if (measured := self._measure(parameters)) is not None:
-                return _scale(*measured, max_norm)
+        if (measured := self._measure(parameters)) is not None:
+            return _scale(*measured, max_norm)
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+
+    def _refuse_pieces(self) -> None:
+        layout = Layout({str(place): root for place, root in enumerate(self._live_roots())})
+        hooks = BackwardHooks(Waits(), Health().guard("clipping"))
+        engine = next(one for one in (kind(layout, hooks) for kind in ENGINES) if one.claims())
+        if not engine.clippable:
+            raise RuntimeError(
+                f"clip_grad_norm_ cannot see the whole gradient under {engine.name}. Use that engine's own clipping."
+            )
 
     def _live_roots(self) -> list[nn.Module]:
         roots = [root for reference in self.roots.values() if (root := reference()) is not None]

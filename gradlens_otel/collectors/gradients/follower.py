@@ -17,9 +17,7 @@ from gradlens_otel.collectors.engines import ENGINES
 from gradlens_otel.collectors.engines.base import Unavailable
 from gradlens_otel.collectors.engines.plain import UNKNOWN_REDUCTION, Plain, uses_compiled_autograd
 from gradlens_otel.collectors.gradients.clearing import Clearing
-from gradlens_otel.collectors.gradients.clipping import Measured
 from gradlens_otel.collectors.gradients.reading import GradientReader, Part, Reading
-from gradlens_otel.collectors.gradients.shared_read import SharedClipRead
 from gradlens_otel.collectors.hooks.backward import BackwardHooks
 from gradlens_otel.collectors.hooks.global_hooks import OPTIMIZER_STEP
 from gradlens_otel.collectors.hooks.internals import (
@@ -58,7 +56,6 @@ class GradientFollower:
         self._hooks = BackwardHooks(waits, self.guard)
         self.engine = Plain(layout, self._hooks)
         self._reader = GradientReader(around.copier, Clearing(around.copier, self.guard))
-        self._shared = SharedClipRead(around.copier, around.scaler)
         self._pending: Reading | None = None
         self._looked_again = False  # for an engine that was set up after watch()
         self._refused: Unavailable | None = None  # by an engine, for which read_gradients() is no remedy
@@ -77,7 +74,6 @@ class GradientFollower:
         self.engine.detach()
         OPTIMIZER_STEP.remove(self._after_optimizer)
         self._reader.clearing.stop()
-        self._shared.forget()
         self.parts, self._pending = [], None
 
     def release(self) -> None:
@@ -96,25 +92,15 @@ class GradientFollower:
         guard = self._around.health.guard("weights")
         return guard(lambda: check_weights(self.layout, self._around.copier, self.engine.weights()))
 
-    @unobserved
-    def measure_for_clipping(self) -> Measured | None:
-        """None if the gradients have visibly changed since backward, or are not plain tensors."""
-        owed, present = self._shared.clipping(self.layout)
-        if owed is not None and present is not None and self._read(owed, by_hand=False):
-            return present, self._reader.norms.total()
-        if owed is not None and present is None:
-            self._pending = None
-        return None if present is None else (present, self._shared.trial(self._pending, present))
-
     def pending(self) -> Reading | None:
         """The gradient that an optimizer is about to apply."""
-        if self._hooks.fired or self._shared.marks is not None:
+        if self._hooks.fired:
             self._settle_unread()
         return self._pending
 
     def finish(self) -> list[Part]:
         """End the step, and give its gradient."""
-        if self._hooks.fired or self._shared.marks is not None:
+        if self._hooks.fired:
             self._settle_unread()
         parts, pending, clearing = self.parts, self._pending, self._reader.clearing
         self.parts, self._pending = [], None
@@ -176,9 +162,7 @@ class GradientFollower:
         if (self._passes == 1 or unknown) and not self.engine.patching:
             self._choose_engine()  # the model may have been wrapped since it was scanned
         fired = fired or list(range(len(self.layout.parameters)))[::-1]
-        if self._shared.clippings and self._shared.puts_off(self.layout, fired, by_hand):
-            ready = True
-        elif torch.is_grad_enabled() or dispatch_modes():
+        if torch.is_grad_enabled() or dispatch_modes():
             ready = unobserved(self._read)(fired, by_hand)
         else:
             ready = self._read(fired, by_hand)
@@ -209,6 +193,8 @@ class GradientFollower:
         )
         if before is not None and _was_skipped(before, reading.scale, self.parts):
             self.spill([Part(before)])
+        elif before is not None and self._may_be_guarded(before, reading):
+            self.spill([Part(before, discarded=True)])
         self._pending = reading
         if reading.norms.known_nonfinite:
             # The update is about to spread NaN to every weight, and with it the evidence.
@@ -219,16 +205,19 @@ class GradientFollower:
             self.guard.available()
         return True
 
+    def _may_be_guarded(self, before: Reading, now: Reading) -> bool:
+        """Whether the loop may have thrown away a gradient for not being finite. On a device, only the worker knows."""
+        if before.scale or before.unknown_scale or before.sharding.ranks:
+            return False
+        bad = before.norms.known_nonfinite
+        cleared = self._reader.clearing.replaced or (bad and not now.norms.known_nonfinite)
+        unused = not any(part.reading is before for part in self.parts)
+        return cleared and unused and (bad or self._around.copier.sent > 0)
+
     def _settle_unread(self) -> None:
-        """A backward pass may have gone unnoticed, or its read have been put off for a clipping that never came."""
+        """A backward pass may have gone unnoticed."""
         if self._hooks.thin and self._hooks.missed():
-            self._shared.forget()
             self._pending = None
-        owed, readable = self._shared.unclipped(self.layout)
-        if owed is not None:
-            self._pending = self._pending if readable else None
-            if readable:
-                unobserved(self._read)(owed, by_hand=False)
 
     @untraced
     def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
@@ -239,7 +228,7 @@ class GradientFollower:
         if (trained := self._around.optimizers.stepped(optimizer, self.layout)) is None:
             return
         self._steps_unread += 1
-        if self._hooks.fired or self._shared.marks is not None:
+        if self._hooks.fired:
             self._settle_unread()
         if self._sampler.busy:
             self._sampler.guard(self._sampler.after_optimizer, trained.mask)

@@ -58,6 +58,7 @@ class Part:
     reading: Reading
     mask: NDArray[np.bool_] | None = None  # None for all
     optimizer: int | None = None  # the id of the one that applied it
+    discarded: bool = False  # the loop threw it away, which is news only if it was not finite
 
     def divisor(self) -> float:
         scale = self.reading.scale

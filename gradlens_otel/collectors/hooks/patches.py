@@ -1,6 +1,7 @@
 """Wraps a framework's methods where it offers no callback, and puts them back."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +12,45 @@ from gradlens_otel.collectors.hooks.internals import untraced
 _functions: weakref.WeakSet[Any] = weakref.WeakSet()  # the patched ones, of all loops
 
 
+class _Adapter:
+    """Lets a wrapper take every call that its original takes, whatever the wrapper calls its parameters."""
+
+    def __init__(self, wrapper: Callable[..., Any]) -> None:
+        self._wrapper = wrapper
+        self._fits: dict[tuple[object, ...], bool] = {}  # by the form of the call
+
+    def __call__(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._takes(args, kwargs):
+            return self._wrapper(original, *args, **kwargs)
+        # Keywords become positions. A call that still does not fit goes unseen, or gets the original's own error.
+        if (bound := _bound(original, args, kwargs)) is not None and self._takes(bound.args, bound.kwargs):
+            return self._wrapper(original, *bound.args, **bound.kwargs)
+        return original(*args, **kwargs)
+
+    def _takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if (fits := self._fits.get(form := (len(args), *kwargs))) is None:
+            fits = _bound(self._wrapper, (None, *args), kwargs) is not None
+            if len(self._fits) < 100:
+                self._fits[form] = fits
+        return fits
+
+
+def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments | None:
+    try:
+        return inspect.signature(function).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return None
+
+
 class _OnInstance:
     """Copied or pickled with its owner, it becomes the original method."""
 
     def __init__(self, wrapper: Callable[..., Any], original: Any) -> None:
-        self._wrapper = wrapper
+        self._adapter = _Adapter(wrapper)
         self.__wrapped__ = original
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self.__wrapped__, *args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._adapter(self.__wrapped__, args, kwargs)
 
     def __reduce__(self) -> Any:
         return self.__wrapped__.__reduce__()
@@ -36,10 +67,11 @@ class Patches:
 
     def function(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """The same for a function of a module or class."""
+        adapter = _Adapter(wrapper)
 
         @untraced
         def call(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(patch.__wrapped__, *args, **kwargs)
+            return adapter(patch.__wrapped__, args, kwargs)
 
         with lock:
             patch: Any = functools.update_wrapper(call, getattr(owner, name))

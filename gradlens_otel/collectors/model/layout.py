@@ -1,5 +1,6 @@
 """The watched model's modules and parameters, under the names that the user wrote."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -83,12 +84,36 @@ def _describe(value: object) -> str:
     return "an empty dict" if isinstance(value, dict) and not value else f"a {type(value).__name__}{hint}"
 
 
+class Modules:
+    """Each module with its path, by id. They are held weakly, so that the end of the outermost can be noticed."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[str, weakref.ref[nn.Module]]] = {}
+
+    def __contains__(self, key: int) -> bool:
+        return self.get(key) is not None
+
+    def path_of(self, module: nn.Module) -> str:
+        return self._known[id(module)][0]
+
+    def add(self, path: str, module: nn.Module) -> None:
+        self._known[id(module)] = (path, weakref.ref(module))
+
+    def get(self, key: int) -> tuple[str, nn.Module] | None:
+        if (known := self._known.get(key)) is None or (module := known[1]()) is None:
+            return None
+        return known[0], module
+
+    def values(self) -> list[tuple[str, nn.Module]]:
+        return [(path, one) for path, reference in self._known.values() if (one := reference()) is not None]
+
+
 class Layout:
     """One scan of the model. A tied parameter or shared module appears once, under its first name."""
 
     def __init__(self, roots: Mapping[str, nn.Module]) -> None:
-        self.roots = roots
-        self.modules: dict[int, tuple[str, nn.Module]] = {}
+        self.roots: Mapping[str, nn.Module] = weakref.WeakValueDictionary(roots)
+        self.modules, self._root_count = Modules(), len(roots)
         self.parameters: list[Tensor] = []
         self.positions: dict[int, int] = {}  # by id of the parameter
         parameter_names, owners = [], []
@@ -139,7 +164,7 @@ class Layout:
         self._members = [shards.get(id(member), member) for member in chain.from_iterable(self._views)]
 
     def release(self) -> None:
-        self.roots, self.modules, self.parameters, self._views, self._members = {}, {}, [], [], []
+        self.roots, self.modules, self.parameters, self._views, self._members = {}, Modules(), [], [], []
         self._tables, self._keys, self.leaves, self.flat = [], [], [], FlatParameters(())
 
     def members(self, tensor: Tensor) -> list[int]:
@@ -162,7 +187,7 @@ class Layout:
         members = list(chain.from_iterable(self._views))
         if list(chain.from_iterable(self._tables)) != self._keys or not self.flat.is_current():
             return False
-        if self._compiled != self._count_compiled():
+        if self._compiled != self._count_compiled() or len(self.roots) != self._root_count:
             return False
         if all(map(is_, members, self._members)):
             return True
@@ -204,7 +229,7 @@ class Layout:
     def _walk(self, module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         if id(module) in self.modules:
             return
-        self.modules[id(module)] = (path or ROOT, module)
+        self.modules.add(path or ROOT, module)
         yield path, module
         for name, child in module.named_children():
             wraps = name in _WRAPPER_ATTRIBUTES or (name == "module" and is_a(module, *_WRAPPER_CLASSES))

@@ -30,14 +30,16 @@ class AttentionReader:
         self._calls: defaultdict[str, int] = defaultdict(int)
         self._waiting: defaultdict[_Alike, list[tuple[str, Tensor]]] = defaultdict(list)
         self._size = 0
+        self._unshifted: tuple[str, torch.Size, Tensor] | None = None  # logits whose rows' highest was taken
         self.handlers: dict[Any, Handler] = {
             F.scaled_dot_product_attention: self._fused,
             F.multi_head_attention_forward: self._packed,
             **dict.fromkeys((F.softmax, torch.softmax, Tensor.softmax), self._eager),
+            **dict.fromkeys((torch.max, torch.amax, Tensor.max, Tensor.amax), self._highest),
         }
 
     def reset(self) -> None:
-        self.figures, self._size = [], 0
+        self.figures, self._size, self._unshifted = [], 0, None
         self._calls.clear()
         self._waiting.clear()
 
@@ -113,16 +115,20 @@ class AttentionReader:
     def _eager(
         self, layer: str, _: object, input: Tensor, dim: int | None = None, *__: object, **___: object
     ) -> None:
-        if (
-            input.ndim >= 3
-            and dim in (-1, input.ndim - 1)
-            and _is_of_two_activations(input)
-            and self._wants(layer, input)
-        ):
-            self._copy(layer, input)
+        before, self._unshifted = self._unshifted, None
+        if _are_logits(input, dim) and self._wants(layer, input):
+            shifted = before is not None and before[:2] == (layer, input.shape)
+            self._add(layer, before[2] if before and shifted else _sampled(input), 1.0, None)
 
-    def _wants(self, layer: str, *tensors: Tensor) -> bool:
-        self._calls[layer] += 1
+    def _highest(
+        self, layer: str, _: object, input: Tensor, dim: object = None, *__: object, **___: object
+    ) -> None:
+        """Some models subtract each row's highest logit themselves, so the softmax sees a highest of 0."""
+        if isinstance(dim, int) and _are_logits(input, dim) and self._wants(layer, input, counts=False):
+            self._unshifted = (layer, input.shape, _sampled(input))
+
+    def _wants(self, layer: str, *tensors: Tensor, counts: bool = True) -> bool:
+        self._calls[layer] += counts
         plain = all(
             type(one) in (Tensor, torch.nn.Parameter)
             and not one.is_nested
@@ -131,13 +137,6 @@ class AttentionReader:
             for one in tensors
         )
         return plain and self._calls[layer] <= _MOST_CALLS
-
-    @unobserved
-    def _copy(self, layer: str, logits: Tensor) -> None:
-        logits = logits[:_SEQUENCES] if logits.ndim > 3 else logits[: 16 * _SEQUENCES]
-        self._add(
-            layer, logits[..., _rows(logits, logits.shape[-1]), :].to(torch.float32, copy=True), 1.0, None
-        )
 
     @unobserved
     def _project(
@@ -203,6 +202,16 @@ class AttentionReader:
         self._size += logits.numel()
         if self._size > _MOST_WAITING:
             self.reduce()
+
+
+@unobserved
+def _sampled(logits: Tensor) -> Tensor:
+    logits = logits[:_SEQUENCES] if logits.ndim > 3 else logits[: 16 * _SEQUENCES]
+    return logits[..., _rows(logits, logits.shape[-1]), :].to(torch.float32, copy=True)
+
+
+def _are_logits(scores: Tensor, dim: int | None) -> bool:
+    return scores.ndim >= 3 and dim in (-1, scores.ndim - 1) and _is_of_two_activations(scores)
 
 
 def _rows(queries: Tensor, keys: int) -> slice:

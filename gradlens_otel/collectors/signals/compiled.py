@@ -82,7 +82,7 @@ class CompiledActivations(Activations):
             seen: set[int] = set()
             blocks = [block for root in hook.roots.values() for block in _outermost(root, seen)]
             self._taps = [
-                _Tap(one, None, self._output_of(hook.layout.modules[id(one)][0]))
+                _Tap(one, None, self._output_of(hook.layout.modules.path_of(one)))
                 for one in blocks
                 if id(one) in hook.layout.modules
             ]

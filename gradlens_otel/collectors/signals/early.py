@@ -37,7 +37,7 @@ class Seen(NamedTuple):
         entropies: dict[str, list[float]] = {}
         pairs = np.concatenate([np.empty(0), *self.attention]).reshape(-1, 2).tolist()
         for layer, (logit, entropy) in zip(self.layers, pairs, strict=True):
-            if math.isfinite(logit + entropy):
+            if math.isfinite(logit + entropy) and (logit or entropy > 0.999):  # else they were shifted unseen
                 logits[layer] = max(logit, logits.get(layer, logit))
                 entropies.setdefault(layer, []).append(entropy)
         busiest, concentration = {}, {}

@@ -73,6 +73,8 @@ class NonFinite(Detector):
         self._streak += loss or gradient or sample.nonfinite_weights
         live = sample.time is not None
         what = "The loss" if loss else "The gradient"
+        if sample.discarded:
+            what = "The loop skips its update when the gradient is not finite. The gradient"
         if sample.nonfinite_weights:
             what = "Running statistics" if self._statistics else "The weights"
             self._raise("critical", f"{what} hold NaN or infinity", live, fatal=True)

@@ -18,7 +18,9 @@ class RouterCollapse(Detector):
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None
-        self._crowded: dict[str, tuple[int, int]] = {}  # samples in a row, and the step after the one before them
+        self._crowded: dict[
+            str, tuple[int, int]
+        ] = {}  # samples in a row, and the step after the one before them
         self._sampled = 0
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
