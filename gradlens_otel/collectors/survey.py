@@ -188,8 +188,8 @@ def _has_environment() -> bool:
     return any([isinstance(kind, type) and instances(kind) for kind in kinds])
 
 
-def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    return chain.from_iterable(group["params"] for group in vars(optimizer).get("param_groups", ()))
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [one for group in vars(optimizer).get("param_groups", ()) for one in group["params"]]
 
 
 def _minds_mode(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ def test_dead_units_name_the_first_of_the_worst_layers_and_end_when_they_fire_ag
     assign(run[49::50], dead_units=layers(0, 0.1, 0.1, 0))
     assign(run[299:500:50], dead_units=layers(0, 0.9, 0.95, 0.1))
     incident = only(run, "dead_units", "warning")
-    assert (incident.layer, incident.step, incident.resolved_step) == ("blocks.0", 300, 550)
+    assert (incident.layer, incident.step, incident.resolved_step) == ("blocks.0", 250, 550)  # last seen alive
     assert incident.peak == 0.95
 
 

@@ -35,7 +35,7 @@ def test_a_given_name_wins():
 
 def test_torchruns_none_is_no_name(monkeypatch):
     monkeypatch.setattr("sys.argv", ["/jobs/train.py"])
-    assert re.fullmatch(r"train-\d{8}-\d{6}", identify(None, {"TORCHELASTIC_RUN_ID": "none"}).run)
+    assert re.fullmatch(r"train-\d{8}-\d{6}-[0-9a-f]{4}", identify(None, {"TORCHELASTIC_RUN_ID": "none"}).run)
 
 
 @pytest.mark.parametrize("mpirun", [OPEN_MPI, MPICH], ids=["Open MPI", "MPICH"])

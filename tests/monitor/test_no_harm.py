@@ -189,7 +189,9 @@ def test_logging_signals_and_the_global_provider_are_untouched():
             return root.level, list(root.handlers), handlers, metrics.get_meter_provider(), sys.excepthook
 
         model, before = mlp(), state()
-        with serve(model) as monitor:
+        serve(model).close()
+        assert state() == before
+        with serve(model, handle_sigterm=False) as monitor:
             train(model, monitor, 3)
             scrape(monitor.url)
             assert state() == before

@@ -211,7 +211,7 @@ class GradientFollower:
             return False
         bad = before.norms.known_nonfinite
         cleared = self._reader.clearing.replaced or (bad and not now.norms.known_nonfinite)
-        unused = not any(part.reading is before for part in self.parts)
+        unused = id(before) not in [id(part.reading) for part in self.parts]
         return cleared and unused and (bad or self._around.copier.sent > 0)
 
     def _settle_unread(self) -> None:

@@ -62,6 +62,8 @@ class FunctionWatch(TorchFunctionMode):
         known = self._hook.layout.modules.get(id(module))
         if known is None or threading.get_ident() != self._hook.thread:
             return
+        if self._running and self._running[0][1] is module:
+            self._leave()  # an interrupt has ended its last call
         if not self._running:
             recomputed = current_backward() != -1
             if (

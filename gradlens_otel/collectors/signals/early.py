@@ -20,7 +20,8 @@ from gradlens_otel.collectors.signals.routers import RouterReader
 from gradlens_otel.records import Floats, Layers, Sample
 
 # Steps between two samples.
-ATTENTION_GAP, CLIMBING_GAP = 100, 10
+ATTENTION_GAP, CLIMBING_GAP, SOARING_GAP = 100, 10, 3
+_CLIMB_STEPS = 300  # over which a climb is measured, since logits pause and scatter on their way up
 ROUTER_GAP, CROWDED_GAP = 35, 5
 _SEARCHES, _SEARCH_EVERY = 2, 16  # rounds, for a model in which nothing was found
 _LEAST_TOKENS = 4  # for each expert; with fewer, chance alone looks like a collapse
@@ -74,7 +75,7 @@ class AttentionAndRouters(Signal):
         self._watch = FunctionWatch(around.hook, self._guard, handlers, self._on_module)
         self._steps = self._empty = self._close_looks = 0
         self._last: Seen | None = None
-        self._logits: deque[tuple[int, float]] = deque(maxlen=32)
+        self._logits: deque[tuple[int, float]] = deque(maxlen=_CLIMB_STEPS // 2)
         self._round_due = self._own_due = math.inf
         self._opaque = False
 
@@ -136,9 +137,10 @@ class AttentionAndRouters(Signal):
         figures, gap = seen.figures(), ROUTER_GAP if seen.loads else ATTENTION_GAP
         if logits := figures[catalog.LAYER_ATTENTION_LOGIT]:
             self._logits.append((self._steps, largest := max(logits.values())))
-            earlier = [logit for step, logit in self._logits if step <= self._steps - ATTENTION_GAP]
-            if largest > max(15.0, 1.3 * (earlier[-1] if earlier else self._logits[0][1])):
-                gap = CLIMBING_GAP
+            earlier = [logit for step, logit in self._logits if step <= self._steps - _CLIMB_STEPS]
+            before = earlier[-1] if earlier else self._logits[0][1]
+            if largest > max(15.0, 1.3 * before):
+                gap = SOARING_GAP if largest > max(32.0, 2 * before) else CLIMBING_GAP
         crowded = max(figures[catalog.LAYER_EXPERT_CONCENTRATION].values(), default=0) > 0.6
         self._close_looks = self._close_looks + 1 if crowded else 0
-        return CROWDED_GAP if 0 < self._close_looks <= 20 else gap
+        return min(gap, CROWDED_GAP) if 0 < self._close_looks <= 20 else gap

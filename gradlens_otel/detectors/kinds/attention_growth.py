@@ -24,6 +24,7 @@ class AttentionGrowth(Detector):
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None
+        self._began = 0
         self._latest: dict[str, deque[tuple[float, float]]] = {}
         self._first: dict[str, tuple[float, float]] = {}
         self._calm: dict[str, int] = {}  # the last step at which each was under half of `least_logit`
@@ -31,7 +32,7 @@ class AttentionGrowth(Detector):
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         if not sample.layers or (logits := sample.layers.get("attention_logit_max")) is None:
             return self._finding
-        grown = {}
+        grown, self._began = {}, self._began or sample.step
         for layer, *pair in zip(
             logits.names,
             logits.values.tolist(),
@@ -61,7 +62,7 @@ class AttentionGrowth(Detector):
                 f"The largest attention logit of {named(layer)} grew from {first:.3g} to {logit:,.0f} by step "
                 f"{sample.step:,}, and its entropy fell from {first_entropy:.0%} to {entropy:.0%} of uniform."
             )
-            self._finding = Finding("warning", sample.step, message, layer)
+            self._finding = Finding("warning", self._calm.get(layer, self._began), message, layer)
         self._finding.worsen(grown[layer][0], sample.step)
         return self._finding
 
