@@ -8,7 +8,11 @@ def test_dead_units_name_the_first_of_the_worst_layers_and_end_when_they_fire_ag
     assign(run[49::50], dead_units=layers(0, 0.1, 0.1, 0))
     assign(run[299:500:50], dead_units=layers(0, 0.9, 0.95, 0.1))
     incident = only(run, "dead_units", "warning")
-    assert (incident.layer, incident.step, incident.resolved_step) == ("blocks.0", 250, 550)  # last seen alive
+    assert (incident.layer, incident.step, incident.resolved_step) == (
+        "blocks.0",
+        250,
+        550,
+    )  # last seen alive
     assert incident.peak == 0.95
 
 
@@ -56,3 +60,12 @@ def test_dead_units_explain_the_gradients_that_they_stop():
     assign(run[299::50], dead_units=layers(0, 0, 1, 0))
     scale_layers(during(run, 300), 0, 0, 0, 1)
     assert only(run, "dead_units", "warning").layer == "blocks.1"
+
+
+def test_dead_units_begin_where_the_last_window_that_found_them_alive_began():
+    run = healthy(live=True)
+    assign(run[99::100], new_round=True)
+    assign(run[129:400:100], dead_units=layers(0, 0.1, 0.1, 0))
+    assign(run[429::100], dead_units=layers(0, 0.9, 0.1, 0))
+    incident = only(run, "dead_units", "warning")
+    assert (incident.step, incident.detected_step) == (300, 430)

@@ -203,3 +203,93 @@ def test_the_first_reward_of_a_sparse_task_is_no_explosion():
     assert kinds(run, training="reinforcement") == []
     assign(during(run, 400, 480), loss=2e-3)
     assert kinds(run, training="reinforcement") == [("exploding_gradients", "critical")]
+
+
+def evaluated(*values, every=50, name="eval_loss"):
+    judge = Judge()
+    serious(
+        with_metric(healthy(every * len(values)), name, lambda step: values[step // every - 1], every), judge
+    )
+    judge.end()
+    return [one for one in judge.incidents() if one.severity != "info"]
+
+
+@pytest.mark.parametrize(
+    ("values", "best"),
+    [
+        ((0.61, 0.66, 0.75), 1),
+        ((1.4, 0.9, 0.95, 1.05), 2),
+        ((0.9, 0.7, 0.95), 2),
+        ((2.0, 1.2, 0.8, 0.7, 0.72, 0.76, 0.8, 0.86, 0.9, 0.97), 4),
+    ],
+)
+def test_a_few_evaluations_are_enough_for_overfitting(values, best):
+    (found,) = evaluated(*values)
+    assert (found.kind, found.step, found.resolved_step) == ("overfitting", 50 * best, None)
+    assert f"best at step {50 * best}, at {values[best - 1]:g}," in found.message
+
+
+@pytest.mark.parametrize(
+    "values", [(1.2, 1.6, 0.9, 0.8), (0.9, 0.7, 0.72, 0.75), (0.9, 0.8, 0.7), (0.9, 0.7, 0.8)]
+)
+def test_a_blip_or_a_slight_rise_among_a_few_evaluations_is_none(values):
+    assert evaluated(*values) == []
+
+
+def test_among_many_evaluations_the_best_logged_value_is_named():
+    values = [1 + abs(place - 60) / 100 for place in range(160)]
+    values[51] = 0.97
+    (found,) = evaluated(*values, every=5)
+    assert "best at step 260, at 0.97," in found.message
+
+
+@pytest.mark.parametrize("values", [(math.nan,), (math.nan,) * 4, (0.9, 0.8, math.inf, math.nan)])
+def test_an_evaluation_that_is_not_finite_warns(values):
+    (found,) = evaluated(*values)
+    assert (found.kind, found.severity) == ("setup_mistake", "warning")
+    assert "eval_loss has not been finite" in found.message
+
+
+def test_nan_that_stands_for_no_evaluation_is_no_trouble():
+    run = healthy(300)
+    for sample in run:
+        sample.custom = {"eval_loss": math.nan if sample.step % 100 else 100 / sample.step}
+    assert serious(run) == []
+
+
+@pytest.mark.parametrize(("silent_from", "reward", "warns"), [(1, 0, True), (300, 0, True), (300, 1, False)])
+def test_a_policy_with_no_gradient_warns_unless_it_has_solved_its_task(silent_from, reward, warns):
+    run = healthy()
+    assign(during(run, silent_from), loss=0.0, gradient_norm=0.0)
+    for sample in run:
+        sample.custom = {"reward": reward * min(1.0, sample.step / 250)}
+    assert kinds(run) == [("not_learning", "warning")] * warns
+
+
+def weighted(weight, logged, task_grows=False, seed=0):
+    rng, run = np.random.default_rng(seed), healthy(1200)
+    for sample in run:
+        task = sample.loss * (1 + task_grows * max(0, sample.step - 500) / 100)
+        figures = {"task": task, "extra": 4 * rng.lognormal(0, 0.05), "w": weight(sample.step)}
+        figures["other_loss"] = rng.lognormal(0, 0.05)
+        sample.loss, sample.custom = (
+            task + figures["w"] * figures["extra"],
+            {one: figures[one] for one in logged},
+        )
+    return kinds(run)
+
+
+WEIGHTS = {
+    "line": lambda step: min(1, max(0, (step - 400) / 300)),
+    "cosine": lambda step: (1 - math.cos(math.pi * min(1, max(0, (step - 400) / 600)))) / 2,
+    "switch": lambda step: float(step > 600),
+}
+
+
+@pytest.mark.parametrize("weight", WEIGHTS)
+def test_a_raised_weight_pages_only_if_a_part_rises_or_the_parts_do_not_add_up(weight):
+    page = [("loss_divergence", "critical")]
+    assert weighted(WEIGHTS[weight], ["task", "extra", "w", "other_loss"]) == []
+    assert weighted(WEIGHTS[weight], ["task", "extra"]) == []
+    assert weighted(WEIGHTS[weight], ["task", "extra", "w"], task_grows=True) == page
+    assert weighted(WEIGHTS[weight], ["other_loss", "w"]) == page

@@ -139,3 +139,23 @@ def test_a_pause_is_neither_a_stall_nor_a_gap():
     assert not judge.tick(1e6 + 5, Activity("train", False, 0.0))
     assert not judge.tick(1e6 + 6, Activity("train", False, 1e6 + 6))
     assert judge.stall_limit == 600
+
+
+def limits_after(*gaps):
+    judge, now, limits = Judge(), 0.0, []
+    judge.tick(now, Activity("train", False, now))
+    for gap in gaps:
+        now += gap
+        judge.tick(now, Activity("train", False, now))
+        limits.append(judge.stall_limit)
+    return limits
+
+
+def test_a_stall_raises_no_limit_until_it_is_a_habit():
+    assert limits_after(3000, 1, 9000, 1, 30000) == [600] * 5
+    assert limits_after(3000, 1, 3100, 1, 2900) == [600] * 4 + [5 * 2900]
+
+
+def test_a_long_gap_is_forgotten():
+    limits = limits_after(500, *[100] * 600)
+    assert (limits[400], limits[-1]) == (2500, 600)

@@ -32,7 +32,10 @@ class Attention(nn.Module):
         query, key, value = self.split(x)
         if self.way == "fused":
             return F.scaled_dot_product_attention(query, key, value, dropout_p=0.1, is_causal=True)
-        return (query @ key.mT / 8**0.5).masked_fill(FUTURE, torch.finfo().min).softmax(-1) @ value
+        logits = (query @ key.mT / 8**0.5).masked_fill(FUTURE, torch.finfo().min)
+        if self.way == "shifted":
+            logits = logits - logits.max(dim=-1, keepdim=True).values
+        return logits.softmax(-1) @ value
 
 
 class Mixture(nn.Module):
@@ -57,7 +60,7 @@ def figures(model, x, optimizer=None):
         return scrape(monitor.url)
 
 
-@pytest.mark.parametrize("way", ["fused", "eager", "packed"])
+@pytest.mark.parametrize("way", ["fused", "eager", "packed", "shifted"])
 def test_the_largest_logit_and_the_entropy_are_those_of_the_whole_matrix(way):
     torch.manual_seed(0)
     model, x = nn.Sequential(Attention(way)), 3 * torch.randn(2, 12, 16)

@@ -230,3 +230,118 @@ def test_models_that_come_and_go_take_little_time(process, monkeypatch):
     for _ in range(30):
         train(process, copy.deepcopy(shared), 2)
     assert len(process.loops) == 2
+
+
+@pytest.mark.parametrize("to_none", [True, False])
+def test_updates_that_a_guard_skips_are_told_and_their_losses_stay_out(process, to_none):
+    model, own = nn.Linear(4, 4), []
+    optimizer = process.optimizer(model.parameters())
+    for turn in range(40):
+        loss = loss_of(model)
+        (loss + (0 * model.weight.square().sum()).sqrt() if turn % 4 == 2 else loss).backward()
+        if nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite():
+            optimizer.step()
+            own.append(loss.item())
+        optimizer.zero_grad(to_none)
+    assert list(process.series("loss").values()) == pytest.approx(own)
+    (found,) = process.runs()["job"].incidents()
+    assert (found.kind, found.severity, len(own)) == ("nonfinite", "warning", 30)
+    assert "skips its update" in found.message
+
+
+def test_a_guard_that_skips_every_update_pages(process):
+    model = nn.Linear(4, 4)
+    optimizer = process.optimizer(model.parameters())
+    for _ in range(8):
+        (loss_of(model) * torch.nan).backward()
+        optimizer.zero_grad()
+    assert [(one.kind, one.severity) for one in process.runs()["job"].incidents()] == [
+        ("nonfinite", "critical")
+    ]
+
+
+def test_clipping_each_micro_batch_loses_none_of_their_losses(process):
+    model, own = nn.Linear(4, 4), []
+    optimizer = process.optimizer(model.parameters())
+    for _ in range(4):
+        for loss in (losses := [loss_of(model) for _ in range(3)]):
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+        own.append(sum(losses).item())
+    assert list(process.series("loss").values()) == pytest.approx(own)
+
+
+@pytest.mark.parametrize("way", ["hook", "dot", "sum", "gradient"])
+def test_cached_gradients_give_the_scripts_own_loss(process, way):
+    model, own = nn.Linear(4, 4), []
+    optimizer = process.optimizer(model.parameters())
+
+    def again(*_):
+        with torch.enable_grad():
+            for rows, cached in zip(x.chunk(2), outputs.grad.chunk(2), strict=True):
+                if way == "gradient":
+                    model(rows).backward(cached)
+                else:
+                    (
+                        model(rows).flatten().dot(cached.flatten())
+                        if way == "dot"
+                        else (model(rows) * cached).sum()
+                    ).backward()
+
+    for _ in range(5):
+        outputs = model(x := torch.randn(8, 4)).detach().requires_grad_()
+        (loss := (outputs @ outputs.T).logsumexp(1).mean()).backward()
+        if way == "hook":
+            (outer := loss.detach().requires_grad_()).register_hook(again)
+            outer.backward()
+        else:
+            again()
+        optimizer.step()
+        optimizer.zero_grad()
+        own.append(loss.item())
+    assert list(process.series("loss").values())[1:] == pytest.approx(own[1:])
+
+
+def test_accelerates_loader_is_counted_as_it_hands_batches_out(process):
+    from accelerate import Accelerator
+
+    model = nn.Linear(4, 4)
+    optimizer = process.optimizer(model.parameters())
+    loader = Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(torch.randn(11, 4), 4))
+    for _ in range(2):
+        for x in loader:
+            update(optimizer, model(x).square().mean())
+    assert process.series("samples") == {2: 4, 3: 3, 4: 4, 5: 4, 6: 3}
+
+
+def language_model():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=2))
+    return model, lambda: model(x := torch.randint(16, (2, 8)), labels=x).loss
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (model := nn.Linear(4, 4), lambda: loss_of(model)),
+        lambda: (model := nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)), lambda: loss_of(model)),
+        language_model,
+    ],
+)
+@pytest.mark.parametrize("steps", [3, 70])
+def test_a_deleted_model_is_freed_at_once_and_the_next_is_followed(process, make, steps):
+    model, loss = make()
+    optimizer = process.optimizer(model.parameters())
+    for _ in range(steps):
+        update(optimizer, loss())
+    held = [weakref.ref(one) for weight in model.parameters() for one in (weight, weight.grad)]
+    del model, loss, optimizer
+    gc.collect()
+    assert [one() for one in held] == [None] * len(held)
+    train(process, nn.Linear(4, 4), 5)
+    runs = process.runs()
+    assert {name: len(run.steps()["step"]) for name, run in runs.items()} == {"job": steps, "job-trial-2": 5}
+    assert (runs["job"].state, runs["job"].incidents()) == ("finished", [])

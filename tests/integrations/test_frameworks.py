@@ -254,7 +254,7 @@ def test_in_transformers_only_the_fetch_is_the_wait_for_data(endings, tmp_path, 
     assert torchs_state()["patched"] == before
 
 
-def test_a_trainer_that_crashed_is_not_kept(tmp_path):
+def test_a_trainer_that_crashed_reads_failed_and_is_not_kept(endings, tmp_path):
     from gradlens_otel.integrations.transformers import GradlensCallback
 
     before = torchs_state()["patched"]
@@ -262,6 +262,7 @@ def test_a_trainer_that_crashed_is_not_kept(tmp_path):
     trainer.data_collator = lambda rows: 1 / 0
     with pytest.raises(ZeroDivisionError):
         trainer.train()
+    assert endings.metrics()[0].value("gradlens_run_state", state="failed") == 1
     del trainer
     gc.collect()
     assert torchs_state()["patched"] == before

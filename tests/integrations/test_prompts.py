@@ -57,6 +57,7 @@ def test_an_idle_notebook_pages_nobody_and_a_hung_cell_does(cell):
     assert cell(START + "train()") == []
     time.sleep(LONG)
     assert cell("train()") == []
+    assert cell(f"time.sleep({LONG})") == []  # a cell that never trained
     assert cell(f"train(); time.sleep({LONG})") == [True]
     assert cell(f"train(); await asyncio.sleep({LONG})") == [False, True]
     time.sleep(LONG / 2)

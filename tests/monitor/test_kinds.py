@@ -196,3 +196,62 @@ def test_a_copy_that_follows_the_network_is_no_mistake(detached):
 def test_a_real_run_is_quiet_and_its_fault_pages(kind):
     (calm,), (faulty,) = outcomes(kind, range(1, 2), healthy=True), outcomes(kind, range(2, 3), healthy=False)
     assert (calm.incidents, faulty.is_caught("critical")) == ([], True)
+
+
+@pytest.mark.parametrize("name", ["val_return", "reward", "critic_score", "d_loss"])
+@pytest.mark.parametrize("loss", [labelled, loss_of])
+def test_a_name_never_outvotes_the_loss(loss, name):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with serve(model) as monitor:
+        for _ in range(4):
+            monitor.log(update(optimizer, loss(model)), {name: 0.1})
+        assert kind_of(monitor) == "supervised"
+
+
+def test_a_jump_of_a_smaller_groups_rate_is_the_cause():
+    model = mlp()
+    model[1] = model[3] = nn.Identity()
+    groups = [{"params": model[0].bias, "lr": 0.5}, {"params": model[1:].parameters(), "lr": 0.002}]
+    optimizer = torch.optim.Adam(groups)
+    model[0].weight.requires_grad_(False)
+    with watch(model) as monitor:
+        for step in range(1, 200):
+            optimizer.param_groups[1]["lr"] = 0.45 if step >= 150 else 0.002
+            monitor.log(update(optimizer, loss_of(model) + 0.1))
+    told = monitor.explain()[0]
+    assert told.cause == "learning_rate"
+    assert "The learning rate of group 1 jumped from 0.002 to 0.45 at step 150." in told.evidence
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rate", "cause"), [(torch.bfloat16, 3e-4, "rounded_away"), (torch.float32, 0, "tiny_updates")]
+)
+def test_a_still_layer_that_the_optimizer_holds_is_not_called_left_out(dtype, rate, cause):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 64), nn.LayerNorm(64, bias=False), nn.Linear(64, 4)).to(dtype)
+    groups = [{"params": model[1].weight, "lr": rate}, {"params": model[::2].parameters()}]
+    optimizer = torch.optim.Adam(groups, 3e-4)
+    with watch(model, activations_every=10) as monitor:
+        train_steps = (loss_of(model, dtype=dtype) for _ in range(150))
+        for loss in train_steps:
+            monitor.log(update(optimizer, loss))
+    assert (model[1].weight == 1).all()
+    assert [(one.cause, one.incident.layer) for one in monitor.explain()] == [(cause, "1")]
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("bad", [False, True])
+def test_a_gradient_that_is_thrown_away_is_news_only_if_it_was_not_finite(bad, on_device, monkeypatch):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    if on_device:
+        fake_device(monkeypatch)
+    with watch(model) as monitor:
+        train(model, monitor, 30, optimizer)
+        for _ in range(4):  # one window of accumulation, and so one skip
+            (loss_of(model) * (math.nan if bad else 1e6)).backward()
+        optimizer.zero_grad()
+        train(model, monitor, 30, optimizer)
+    found = [(one.kind, one.severity, one.step) for one in monitor.incidents()]
+    assert found == [("nonfinite", "warning", 31)] * bad

@@ -27,7 +27,7 @@ class FunctionWatch(TorchFunctionMode):
         self,
         hook: ForwardHook,
         guard: Guard,
-        handlers: dict[Any, Handler],
+        handlers: list[dict[Any, Handler]],
         on_module: Callable[[nn.Module | None], None],
     ) -> None:
         """`on_module` hears of each module that begins, and gets None as a pass ends."""
@@ -53,8 +53,9 @@ class FunctionWatch(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if (handler := self._handlers.get(function)) is not None and self._running and not is_transformed():
-            self._guard(handler, self._running[-1][0], result, *args, **(kwargs or {}))
+        for handlers in self._handlers:
+            if (handler := handlers.get(function)) is not None and self._running and not is_transformed():
+                self._guard(handler, self._running[-1][0], result, *args, **(kwargs or {}))
         return result
 
     @untraced

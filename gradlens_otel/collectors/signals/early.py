@@ -71,7 +71,7 @@ class AttentionAndRouters(Signal):
         self._copier, self._hook, self._guard = around.copier, around.hook, around.health.guard(self.name)
         self._fixed = around.settings.activations_every is not None
         self._attention, self._routers = AttentionReader(), RouterReader()
-        handlers = self._attention.handlers | self._routers.handlers
+        handlers = [self._attention.handlers, self._routers.handlers]
         self._watch = FunctionWatch(around.hook, self._guard, handlers, self._on_module)
         self._steps = self._empty = self._close_looks = 0
         self._last: Seen | None = None

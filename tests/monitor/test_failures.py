@@ -1,0 +1,68 @@
+"""A program's failure is seen however it leaves, and is told without its secrets."""
+
+import signal
+
+import pytest
+
+import gradlens_otel as gl
+from gradlens_otel.process.failures import failure_of
+from tests.support.training import python
+
+SCRIPT = """
+import os, signal, sys, threading, time
+from tests.support.training import mlp, train, watch
+monitor = watch(model := mlp(), store=True, directory={folder!r}, run="a")
+train(model, monitor, 30)
+{ending}
+"""
+CAUGHT = "try: open('s3://me:hunter22@host/x')\nexcept OSError: "
+TWICE = """
+close = monitor._session.worker.store_last
+monitor._session.worker.store_last = lambda: (signal.raise_signal(signal.SIGTERM), time.sleep(0.2), close())
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("ending", "status", "state", "level", "error"),
+    [
+        (CAUGHT + "sys.exit(1)", 1, "failed", "critical", "FileNotFoundError"),
+        ("del monitor; exit(2)", 2, "failed", "critical", "SystemExit"),
+        ("try: sys.exit(1)\nexcept SystemExit: pass", 0, "finished", "healthy", None),
+        ("raise SystemExit(3)", 3, "finished", "unknown", None),
+        (TWICE, -signal.SIGTERM, "stopped", "healthy", None),
+    ],
+)
+def test_the_end_of_a_program_that_never_closes_its_monitor(tmp_path, ending, status, state, level, error):
+    assert python(SCRIPT.format(folder=str(tmp_path), ending=ending)).returncode == status
+    run = gl.open_run(tmp_path / "a")
+    verdict = run.explain().verdict
+    assert (run.state, verdict.level, verdict.failure and verdict.failure.type) == (state, level, error)
+    assert not any(b"hunter22" in file.read_bytes() for file in (tmp_path / "a").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ("could not reach postgres://me:SECRET99@db.example/runs", "db.example/runs"),
+        ("403 for https://bucket.example/shard-7.tar?X-Amz-Signature=SECRET99&e=1", "shard-7.tar"),
+        ("403 for https://a.example/b?sv=1&sig=SECRET99", "a.example/b"),
+        ("redis://:SEC/RET99SECRET99@cache:6379/0 refused", "cache:6379/0 refused"),
+        ("headers {'Authorization': 'Bearer SECRET99SECRET99SECRET99'}", "Authorization"),
+        ("bad config {'api_key': 'SECRET99', 'lr': 0.1}", "'lr': 0.1"),
+        ("POST https://hooks.slack.com/services/T1/B2/SECRET99 failed", "failed"),
+        ("x" * 270 + " https://me:" + "SECRET99" * 9 + "@host", "https://"),
+    ],
+)
+def test_secrets_leave_a_message(text, kept):
+    message = failure_of(OSError(text)).message
+    assert "SECRET" not in message
+    assert kept in message
+
+
+@pytest.mark.parametrize(
+    "text", ["max_tokens=1048576 is too many", "shape [2, 3] @ [4, 5]", "GET http://host:8080/a/b gave 500"]
+)
+def test_a_plain_message_stays_whole(text):
+    assert failure_of(ValueError(text)).message == text
