@@ -89,7 +89,7 @@ def replay(
             else:
                 for run in runs:
                     _show(file, run, as_json)
-                    severities.update(incident.severity for incident in run.judge.incidents())
+                    severities.update(incident.severity for incident in run.incidents())
         if files == passed_over:
             refuse(f"{click.format_filename(given)}: found no training log in this folder.")
         elif passed_over:
@@ -115,7 +115,7 @@ def _show(file: str, run: "Replayed", as_json: bool) -> None:
 
     title = click.format_filename(file) + (f", run {run.name!r}" if run.name else "")
     judge = run.judge
-    incidents = judge.incidents()
+    incidents = run.incidents()
     notes = run.notes + [f'has no "{name}", so that is not judged.' for name in judge.purpose.unseen()]
     if incidents and (dropped := incidents[-1].number - len(incidents)):
         notes.append(f"{dropped:,} old incidents are not shown; the mildest went first.")

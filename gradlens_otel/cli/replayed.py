@@ -7,11 +7,12 @@ from pathlib import Path
 from gradlens_otel.catalog import TRAININGS
 from gradlens_otel.detectors.baselines.series import ARMED_AFTER
 from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.warm_restarts import WarmRestarts
 from gradlens_otel.history.logs import MEASURED, Log, Restarts, Run
 from gradlens_otel.history.store.reader import Reader, locate
 from gradlens_otel.history.store.samples import samples_of
 from gradlens_otel.history.store.schema import STEPS
-from gradlens_otel.records import LoopEvidence
+from gradlens_otel.records import Incident, LoopEvidence
 
 
 @dataclass
@@ -21,6 +22,10 @@ class Replayed:
     rows: int = 0
     sources: str = ""  # what was read
     notes: list[str] = field(default_factory=list)
+    warm_restarts: WarmRestarts = field(default_factory=WarmRestarts)
+
+    def incidents(self) -> list[Incident]:
+        return list(map(self.warm_restarts.review, self.judge.incidents()))
 
 
 def of_stored(folder: Path, judge: Judge) -> Replayed:
@@ -53,6 +58,7 @@ def of_log(log: Log, new_judge: Callable[[], Judge]) -> list[Replayed]:
         if restarts.begins(sample):
             replayed.judge.rebaseline()
         replayed.judge.observe(sample)
+        replayed.warm_restarts.add(sample)
     for run, (replayed, restarts) in runs.items():
         replayed.judge.end()
         replayed.sources, notes = _sources(run), replayed.notes

@@ -184,3 +184,18 @@ def test_a_pipe_is_read_without_importing_torch(bad):
 def test_a_log_that_is_too_short_to_judge_says_so(tmp_path):
     assert "too few rows" in replay(write(tmp_path / "short.csv", healthy()[:15])).stderr
     assert "too few rows" not in replay(write(tmp_path / "long.csv", healthy())).stderr
+
+
+@pytest.mark.parametrize(
+    ("rise", "severity"),
+    [
+        (lambda since: 0.35 * (1 + math.cos(math.pi * min(1, since / 250))), "warning"),
+        (lambda since: 0.9**since, "critical"),
+    ],
+    ids=["a cosine's restart", "a spike"],
+)
+def test_with_no_learning_rate_a_loss_that_comes_back_slowly_only_warns(tmp_path, rise, severity):
+    run = healthy(1000)
+    scale(during(run, 500), "loss", [1 + rise(since) for since in range(501)])
+    found = map(json.loads, replay(write(tmp_path / "log.csv", run), "--json").stdout.splitlines())
+    assert [one["severity"] for one in found if one["kind"] == "loss_divergence"] == [severity]
