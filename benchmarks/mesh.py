@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from gradlens_otel import catalog
 from gradlens_otel.collectors.copier import Gathered
-from gradlens_otel.collectors.engines.base import Sharding, Stage
+from gradlens_otel.collectors.engines.pieces import Sharding, Stage
 from gradlens_otel.collectors.gradients.reading import Part, Reading, Selection
 from gradlens_otel.collectors.model.layout import LayerNames
 from gradlens_otel.collectors.signals.base import ByLayer

@@ -33,23 +33,35 @@ Callback = TypeVar("Callback", bound=Callable[[Incident], object])
 Statistic = TypeVar("Statistic", bound=Callable[[Tensor], object])
 
 
-def watch(model: nn.Module | Mapping[str, nn.Module], *, scaler: object = None, **settings: Any) -> "Monitor":
+def watch(
+    model: nn.Module | Mapping[str, nn.Module],
+    *,
+    optimizer: object = None,
+    scaler: object = None,
+    **settings: Any,
+) -> "Monitor":
     """Start monitoring a module, or a dict of modules whose keys prefix their layers' names.
 
-    `scaler` is the GradScaler, for when it cannot be found. docs/settings.md lists the settings, of which the
-    usual ones are `run`, `host` and `port`. A wrong argument raises here; later, nothing raises into training.
+    The optimizers and the GradScaler are found. `optimizer`, which may be a list, and `scaler` overrule that.
+    docs/settings.md lists the settings, of which the usual ones are `run`, `host` and `port`. A wrong argument
+    raises here; later, nothing raises into training.
     """
-    return Monitor(model, scaler=scaler, **settings)
+    return Monitor(model, optimizer=optimizer, scaler=scaler, **settings)
 
 
 class Monitor:
     """Watches one model's training. Make one with `watch`."""
 
     def __init__(
-        self, model: nn.Module | Mapping[str, nn.Module], *, scaler: object = None, **settings: Any
+        self,
+        model: nn.Module | Mapping[str, nn.Module],
+        *,
+        optimizer: object = None,
+        scaler: object = None,
+        **settings: Any,
     ) -> None:
         roots, chosen = roots_of(model), load_settings(settings)
-        self._session = session = Session(roots, scaler, chosen) if chosen.enabled else None
+        self._session = session = Session(roots, optimizer, scaler, chosen) if chosen.enabled else None
         self._callbacks: list[Callable[[Incident], object]] = []
         self._clipper = Clipper(roots)
         self._paused = False
@@ -92,12 +104,12 @@ class Monitor:
         session = self._session
         if session is None or not session.live:
             return
-        collection = session.collection
-        collection.step += 1
+        collection, tracker = session.collection, session.tracker
+        tracker.step += 1
         if step is not None:
             collection.renumber(step)
         if not self._paused:
-            self._last_logged = collection.step
+            self._last_logged = tracker.step
             if collection.guard(collection.log, loss, metrics, samples, tokens):
                 session.guard(session.worker.catch_up)
         if session.requests.incidents:
@@ -170,7 +182,7 @@ class Monitor:
                 raise TypeError(f"metric() needs a function, not a {type(statistic).__name__}.")
             if (session := self._session) is not None and session.live:
                 collection = session.collection
-                collection.sampler.signal(Deep).add_statistic(collection.gradients.layout, kind, statistic)
+                collection.sampler.signal(Deep).add_statistic(session.tracker.layout, kind, statistic)
                 collection.sample_next()
             return statistic
 
@@ -213,11 +225,11 @@ class Monitor:
         if session is None or not session.live or threading.get_ident() != session.collection.state().thread:
             yield
             return
-        entered = session.collection.phases.enter(str(name))
+        entered = session.tracker.phases.enter(str(name))
         try:
             yield
         finally:
-            session.collection.phases.leave(entered)
+            session.tracker.phases.leave(entered)
 
     def track(self, loader: Iterable[T]) -> Tracked[T]:
         """Give the loader's batches, and count the wait for each as the phase `data`."""
@@ -228,21 +240,21 @@ class Monitor:
         session = self._session
         if session is not None and session.live and not self._paused:
             self._paused = True
-            session.collection.phases.enter(PAUSED)
+            session.tracker.phases.enter(PAUSED)
             session.guard(session.detach)
 
     def resume(self) -> None:
         session = self._session
         if session is not None and session.live and self._paused:
             self._paused = False
-            session.collection.phases.leave(PAUSED)
+            session.tracker.phases.leave(PAUSED)
             session.guard(session.attach)
 
     @untraced
     def read_gradients(self) -> None:
         """Read the gradients now, in place of at the end of backward: after reducing or rescaling by hand."""
         if self._session is not None and self._session.live:
-            self._session.collection.gradients.read_by_hand()
+            self._session.tracker.gradients_ready([], by_hand=True)
 
     @untraced
     def clip_grad_norm_(self, max_norm: float) -> Tensor:

@@ -15,26 +15,26 @@ from gradlens_otel import lifecycle
 from gradlens_otel.collectors.collection import Collection
 from gradlens_otel.collectors.copier import HostCopier
 from gradlens_otel.collectors.gradients.follower import GradientFollower
-from gradlens_otel.collectors.hooks.forward import ForwardHook
-from gradlens_otel.collectors.model.layout import Layout
-from gradlens_otel.collectors.model.optimizers import Optimizers
+from gradlens_otel.collectors.model.optimizers import optimizers_of
 from gradlens_otel.collectors.model.scaler import ScalerFinder
 from gradlens_otel.collectors.phases import PAUSED
 from gradlens_otel.collectors.requests import Requests
 from gradlens_otel.collectors.signals.base import Surroundings
 from gradlens_otel.collectors.signals.deep import Deep
 from gradlens_otel.collectors.signals.sampler import Sampler
+from gradlens_otel.collectors.survey import Survey
 from gradlens_otel.collectors.system.liveness import Liveness
-from gradlens_otel.collectors.system.waits import Waits
 from gradlens_otel.config import Settings
 from gradlens_otel.detectors.goal import Goal
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.distributed.identity import identify
 from gradlens_otel.guard import Health
+from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.process.exits import UnseenExit
 from gradlens_otel.process.failures import failure_of, state_after, without_secrets
 from gradlens_otel.protection.protector import Protector
 from gradlens_otel.worker.analysis import Analysis
+from gradlens_otel.worker.inbox import Inbox
 from gradlens_otel.worker.judging import Judging
 from gradlens_otel.worker.series.efficiency import Efficiency
 from gradlens_otel.worker.series.history import History
@@ -52,7 +52,9 @@ CLOSE_SECONDS = 4.5  # after which close() no longer waits for the run store
 class Session:
     """Threads and hooks hold this, and never the `Monitor`, so that dropping that one can be noticed."""
 
-    def __init__(self, roots: Mapping[str, nn.Module], scaler: object, settings: Settings) -> None:
+    def __init__(
+        self, roots: Mapping[str, nn.Module], optimizer: object, scaler: object, settings: Settings
+    ) -> None:
         goal = Goal(settings.training, settings.objective, settings.direction, settings.limits)
         lifecycle.close_abandoned()
         self.health = health = Health()
@@ -60,34 +62,38 @@ class Session:
         self.identity = identity = replace(identify(settings.run, folder=folder), labels=settings.labels)
         self.model: object = roots  # which the layout holds only weakly
         self.requests = requests = Requests()
-        layout, copier, waits, thread = Layout(roots), HostCopier(), Waits(), threading.get_ident()
+        copier, thread = HostCopier(), threading.get_ident()
+        inbox = Inbox(copier, health)
 
         # On the training thread.
-        hook, finder = ForwardHook(layout, thread), ScalerFinder(scaler, copier, thread)
-        around = Surroundings(settings, health, copier, hook, Optimizers(copier), finder, requests)
-        sampler = Sampler(around)
+        self.tracker = tracker = StepTracker(roots, optimizers_of(optimizer), copier, health, thread)
+        finder = ScalerFinder(scaler, copier, thread, tracker.loss_scale)
+        around = Surroundings(settings, health, copier, tracker, finder, requests)
+        gradients, sampler = GradientFollower(around, inbox.put), Sampler(around)
+        survey = Survey(tracker, health.guard("setup"))
+        self._protector = Protector(around, gradients) if settings.protect else None
+        for subscriber in filter(None, (gradients, sampler, survey, self._protector)):
+            tracker.subscribe(subscriber)
+        protect = None if self._protector is None else self._protector.end_step
+        self.collection = Collection(around, gradients, sampler, survey, protect, inbox.put)
         if settings.deep is not None:
-            sampler.signal(Deep).choose(layout, settings.deep)
-        self.collection = Collection(around, GradientFollower(layout, around, sampler, waits), sampler)
-
-        self._protector = Protector(around, self.collection.gradients) if settings.protect else None
-        if self._protector is not None:
-            self.collection.protect = self._protector.end_step
+            sampler.signal(Deep).choose(tracker.layout, settings.deep)
 
         # On the worker.
-        loop, liveness = self.collection.state, Liveness(self.collection.phases, hook)
+        loop, liveness = self.collection.state, Liveness(tracker.phases, tracker.hook)
         judge = Judge(settings.detectors, goal=goal, stall_after=settings.stall_after, health=health)
-        archive = Archive(judge, layout, settings, identity, health)
+        archive = Archive(judge, tracker.layout, settings, identity, health)
         self.judging = Judging(judge, archive, liveness, loop, requests, identity, health)
         self.store, self.history, totals = archive.keeper, History(), Totals(bool(settings.protect))
         self.layers = LayerFigures(settings.activations_every, identity.rank == 0, loop, sampler.guard)
         progress = Progress(health.guard("pipeline"))
         consumers = [totals, progress, Efficiency(loop, settings, health), self.layers, self.history]
-        self.analysis = Analysis(self.judging, archive, System(waits, loop, health), consumers, health)
-        self.worker = Worker(
-            self.analysis, self.judging, archive, totals, copier, loop, settings, identity, health
+        self.analysis = Analysis(
+            self.judging, archive, System(tracker.waits, loop, health), consumers, health
         )
-        self.collection.hand_over = self.worker.inbox.put
+        self.worker = Worker(
+            self.analysis, self.judging, archive, totals, inbox, loop, settings, identity, health
+        )
 
         self.exporters = Exporters(settings, identity, self.worker.snapshot, health, self.place)
         self.guard = self.health.guard("monitor")
@@ -106,6 +112,7 @@ class Session:
             raise
 
     def attach(self) -> None:
+        self.tracker.attach()
         self.collection.attach()
         if self._protector is not None:
             self._protector.attach()
@@ -113,6 +120,7 @@ class Session:
     def detach(self) -> None:
         if self._protector is not None:
             self._protector.detach()
+        self.tracker.detach()
         self.collection.detach()
 
     def rebaseline(self) -> None:
@@ -148,6 +156,7 @@ class Session:
                 later.callback(lambda: keeper.wait(deadline - time.monotonic()))
             later.callback(setattr, self, "model", None)
             later.callback(self.collection.release)
+            later.callback(self.tracker.close)
             if self._protector is not None:
                 later.callback(self._protector.release)
             later.callback(self.guard, self.exporters.close)
@@ -161,10 +170,11 @@ class Session:
     def release_model(self) -> None:
         """The program has deleted it. The run stays open, since the program may yet fail."""
         self.guard(self.collection.end, by_itself=True)
-        self.collection.phases.enter(PAUSED)
+        self.tracker.phases.enter(PAUSED)
         self.guard(self.detach)
         if self._protector is not None:
             self._protector.release()
+        self.tracker.release()
         self.collection.release()
 
     def note_stop(self) -> None:
@@ -174,10 +184,10 @@ class Session:
         """Runs as a finalizer, on any thread and at any moment, so it only sets flags."""
         if self.live:
             self.live, self.abandoned = False, True
-            self.collection.fall_silent()
+            self.tracker.fall_silent()
             self.worker.end("finished", for_now=True)  # the program may yet fail
 
     def after_fork(self) -> None:
         self._closed, self.live = True, False
-        self.collection.fall_silent()
+        self.tracker.fall_silent()
         self.worker.after_fork()

@@ -1,6 +1,7 @@
 """What a loss's autograd graph says about the kind of training. No value is read."""
 
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -45,6 +46,10 @@ def form_of(losses: Iterable[object]) -> LossForm:
 def reaches(losses: Iterable[object], parameters: Collection[int]) -> bool:
     """Whether they depend on one of these, by id."""
     return any(id(getattr(node, "variable", None)) in parameters for node in _nodes(losses, _MOST_NODES))
+
+
+def leaves(loss: object) -> Iterator[Any]:
+    return (node.variable for node in _nodes([loss], sys.maxsize) if hasattr(node, "variable"))
 
 
 def reaches_a_parameter(losses: Iterable[object]) -> bool:

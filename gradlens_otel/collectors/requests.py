@@ -1,22 +1,12 @@
 """The only way back from the worker to the training thread, and the only view of that thread that the worker has."""
 
-import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradlens_otel.collectors.model.layout import LayerNames
 from gradlens_otel.collectors.phases import Position
-from gradlens_otel.records import Floats, Incident
-
-
-class Limits(NamedTuple):
-    """Below these, no step can open a blow-up, so `log()` need not wait for its verdict."""
-
-    steps: range = range(0)  # for which they hold
-    loss: float = math.inf
-    norm: float = math.inf
-    parameters: Floats | None = None  # for each one that has a gradient
+from gradlens_otel.records import Incident
 
 
 @dataclass(slots=True)
@@ -28,7 +18,6 @@ class Requests:
         default_factory=lambda: deque(maxlen=16)
     )  # layers whose gradient to take apart
     incidents: deque[Incident] | None = None  # for the user's callbacks, once there are any
-    limits: Limits = field(default_factory=Limits)
 
 
 class LoopState(NamedTuple):

@@ -13,14 +13,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradlens_otel.collectors.gradients.reading import Part
-from gradlens_otel.collectors.hooks.forward import ForwardHook
-from gradlens_otel.collectors.hooks.global_hooks import OPTIMIZER_STEP
-from gradlens_otel.collectors.hooks.internals import untraced
 from gradlens_otel.collectors.loss_graph import form_of, reaches
 from gradlens_otel.collectors.model.layout import Layout, is_a
 from gradlens_otel.collectors.system.stacks import location_in, stack_of
 from gradlens_otel.guard import Guard
 from gradlens_otel.heap import instances
+from gradlens_otel.loop.events import Subscriber
+from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.records import LoopEvidence, Setup
 
 LOOKS = 12  # steps with an update, at the start and whenever the model is found in eval()
@@ -30,18 +29,18 @@ _RL_LIBRARIES = {"gymnasium": "Env", "gym": "Env", "gymnasium.vector": "VectorEn
 _RL_LIBRARIES |= {"pettingzoo": "ParallelEnv", "dm_env": "Environment"}
 
 
-class Survey:
+class Survey(Subscriber):
     """It hears of each optimizer's step for a dozen steps: at the start, and when the model is found in eval().
 
     It wants a `turn` at `log()` while it is `busy`, and while `module`, which is trained, is in eval mode.
     """
 
-    def __init__(self, hook: ForwardHook, guard: Guard) -> None:
+    def __init__(self, tracker: StepTracker, guard: Guard) -> None:
         self.guard = guard
         self.busy = self._attached = False
         self.evidence = LoopEvidence()
         self.module: Callable[[], nn.Module | None] = lambda: None
-        self._hook = hook
+        self._hook, self._given = tracker.hook, tracker.optimizers.given
         self._layout: Layout | None = None
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._modes: tuple[bool, bool, str | None] | None = None  # at this step's updates
@@ -54,11 +53,9 @@ class Survey:
 
     def attach(self) -> None:
         self.busy, self._attached, self._looks, self._steps = True, True, 0, 0
-        OPTIMIZER_STEP.add(self._after_optimizer)
 
     def detach(self) -> None:
         self.busy = self._attached = False
-        OPTIMIZER_STEP.remove(self._after_optimizer)
 
     def release(self) -> None:
         self.module, self._layout = lambda: None, None
@@ -77,7 +74,7 @@ class Survey:
         self._steps += 1
         losses = list(loss.values()) if isinstance(loss, Mapping) else [loss]
         if self._steps <= 3:
-            self.see_losses(losses)
+            self._see_losses(losses)
         if parts:
             last, self._reading = self._reading, parts[-1].reading.number
             self._several_passes |= last is not None and self._reading - last > 1
@@ -101,15 +98,18 @@ class Survey:
             len(self._optimizers), modes[1], modes[0], *self._layers, modes[2], self._settings, self._half
         )
 
-    def see_losses(self, losses: Sequence[object]) -> None:
-        """For a caller that has the losses with their graphs, and logs them without."""
+    def backward_begins(self, losses: Sequence[Tensor]) -> None:
+        """An integration logs the losses without their graphs."""
         if self._attached and self._steps <= 3:
-            self.evidence = self.evidence._replace(losses=self.evidence.losses | {form_of(losses)})
+            self.guard(self._see_losses, losses)
 
-    @untraced
-    def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        if self._attached and threading.get_ident() == self._hook.thread:
+    def after_update(self, optimizer: Optimizer, trained: object) -> None:
+        ours = isinstance(optimizer, Optimizer) and (self._given is None or optimizer in self._given)
+        if self._attached and ours and threading.get_ident() == self._hook.thread:
             self.guard(self._note, optimizer)
+
+    def _see_losses(self, losses: Sequence[object]) -> None:
+        self.evidence = self.evidence._replace(losses=self.evidence.losses | {form_of(losses)})
 
     def _note(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
@@ -166,7 +166,9 @@ class Survey:
         held = {id(one) for optimizer in self._optimizers for one in layout.originals(_parameters(optimizer))}
         places = [i for i, one in enumerate(layout.parameters) if one.requires_grad and id(one) not in held]
         if places:  # an optimizer may step seldom, or not yet
-            held |= {id(one) for optimizer in instances(Optimizer) for one in _parameters(optimizer)}
+            held |= {
+                id(one) for optimizer in self._given or instances(Optimizer) for one in _parameters(optimizer)
+            }
             places = [place for place in places if id(layout.parameters[place]) not in held]
         if not places:
             return frozenset(), frozenset()

@@ -1,5 +1,6 @@
 """Follows a loop that never calls the monitor, by wrapping backward, the scaler and the data loader."""
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -10,30 +11,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gradlens_otel.collectors.hooks.global_hooks import OPTIMIZER_STEP
+from gradlens_otel.collectors.engines import ENGINES
+from gradlens_otel.collectors.engines.base import Call, Engine, Tap
 from gradlens_otel.collectors.hooks.internals import (
     current_backward,
     dispatch_modes,
     is_transformed,
-    untraced,
 )
 from gradlens_otel.collectors.hooks.patches import Patches
 from gradlens_otel.guard import Health
 from gradlens_otel.heap import instances
 from gradlens_otel.integrations import discovery, trainers
 from gradlens_otel.integrations.backward import BackwardLosses
-from gradlens_otel.integrations.engines import Engines
 from gradlens_otel.integrations.losses import parameters_of
 from gradlens_otel.integrations.trials import SHORT, Trial, Trials
+from gradlens_otel.loop.events import Subscriber
 
 if TYPE_CHECKING:
     from gradlens_otel.integrations.followed import Followed
     from gradlens_otel.integrations.loop import Loop
 
-Call = Callable[..., Any]
 
-
-class Automatic:
+class Automatic(Subscriber):
     """Starts a monitor at the first backward that has an optimizer, unless `start` was called before.
 
     If it found the model itself, it starts another run whenever the process turns to another model.
@@ -44,11 +43,13 @@ class Automatic:
         self.patches = Patches()
         self._settings = settings
         self._on_start = on_start
-        self._guard = Health().guard("following the loop")
+        self.guard = Health().guard("following the loop")
         self._trials: Trials | None = None
         self._ignored: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._closed = self._starting = False
-        self._backwards = 0
+        self._searches = 0
+        self._hiding = False  # inside an engine's call that shows the loss by itself
+        self._tapped: set[tuple[Any, str]] = set()
         self._threads: set[int] = set()  # that train the model; what others do is no part of a step
         self._losses = BackwardLosses(self.patches, self.is_followed)
         self.patches.function(torch.autograd, "backward", self._backward)
@@ -56,7 +57,10 @@ class Automatic:
         self.patches.function(torch.amp.GradScaler, "update", self._update)
         self.patches.function(_BaseDataLoaderIter, "__next__", self._next_batch)
         self._prefetching = False
-        self._engines = Engines(self, self._guard, {"scale": self._losses.scale, "update": self._update})
+        # A library may be imported after us. It has been by the time that an optimizer or a scaler is made.
+        for kind in (Optimizer, torch.amp.GradScaler):
+            self.patches.function(kind, "__init__", self._made)
+        self.guard(self._tap_libraries)
 
     def start(
         self, model: nn.Module | dict[str, nn.Module], optimizers: list[Optimizer], **settings: Any
@@ -72,9 +76,8 @@ class Automatic:
             self._starting = False
         self.run = Followed(loop, model if isinstance(model, dict) else {"": model}, optimizers)
         self._threads.add(threading.get_ident())
-        # Hooks run in order, so the monitor's own has seen the step by the time that this one logs it.
-        OPTIMIZER_STEP.remove(self._after_optimizer)
-        OPTIMIZER_STEP.add(self._after_optimizer)
+        if loop.tracker is not None:
+            loop.tracker.subscribe(self)
         loop.follow(trainers.calling_trainer())
         if self._trials is not None:
             self.run.hold_weakly()
@@ -85,7 +88,6 @@ class Automatic:
     def close(self, error: BaseException | None = None) -> None:
         self._closed = True
         self.patches.undo()
-        OPTIMIZER_STEP.remove(self._after_optimizer)
         run, self.run = self.run, None
         if run is not None:
             run.close(error)
@@ -93,15 +95,56 @@ class Automatic:
     def is_followed(self) -> bool:
         return not self._closed and (not self._threads or threading.get_ident() in self._threads)
 
+    def find_engine(self, output: object = None, model: Any = None) -> Engine | None:
+        self._searches += 1
+        if self.run is None and (
+            model is not None or self._searches.bit_count() == 1
+        ):  # a search scans the heap
+            self._tap_libraries()
+            self._search(output if isinstance(output, Tensor) else None, model)
+        return None if self.run is None else self.run.engine
+
+    def add_loss(self, loss: Tensor | None, value: Tensor | None) -> None:
+        if (run := self.run) is not None and run.steps_by_engine:
+            run.add_engine_loss(value)
+        elif run is not None:
+            run.backward([] if loss is None else [loss], [] if value is None else [value], False)()
+
+    def hiding_backward(self, function: Call, /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._hiding
+        try:
+            self._hiding = True
+            return function(*args, **kwargs)
+        finally:
+            self._hiding = outer
+
+    def _made(self, original: Call, /, *args: Any, **kwargs: Any) -> None:
+        self.guard(self._tap_libraries)
+        original(*args, **kwargs)
+
+    def _tap_libraries(self) -> None:
+        loaders, scalers = sys.modules.get("accelerate.data_loader"), torch.amp.GradScaler.__subclasses__()
+        taps: list[Tap] = [
+            *(tap for kind in ENGINES for tap in kind.taps(self)),
+            (getattr(loaders, "DataLoaderShard", None), "__iter__", self._prefetched),
+            (getattr(loaders, "DataLoaderDispatcher", None), "__iter__", self._prefetched),
+            *((kind, "scale", self._losses.scale) for kind in scalers),
+            *((kind, "update", self._update) for kind in scalers),
+        ]
+        for owner, name, wrapper in taps:
+            if owner is not None and name in vars(owner) and (owner, name) not in self._tapped:
+                self._tapped.add((owner, name))
+                self.patches.function(owner, name, wrapper)
+
     def _backward(
         self, original: Call, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         after = None
         if self.is_followed() and current_backward() == -1:  # checkpointing calls backward inside backward
-            after = self._guard(self._before_backward, tensors, grad_tensors is None)
+            after = self.guard(self._before_backward, tensors, grad_tensors is None)
         result = original(tensors, grad_tensors, *args, **kwargs)
         if after is not None:
-            self._guard(after)
+            self.guard(after)
         return result
 
     def _before_backward(self, tensors: Any, plain: bool) -> Callable[[], None] | None:
@@ -110,15 +153,20 @@ class Automatic:
         given = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
         given = [one for one in given if isinstance(one, Tensor)]
         losses = self._losses.of(given, plain)
-        if self._engines.takes(given, plain):
+        if self._hiding or not given or (engine := self.find_engine(given[0])) is None or self.run is None:
             return None
-        self._backwards += 1
-        if self.run is None and given and self._backwards.bit_count() == 1:  # a search scans the heap
-            self.search(given[0])
-        return None if self.run is None else self.run.backward(given, losses, self._losses.scaled)
+        if not self.run.steps_by_engine:
+            return self.run.backward(given, losses, self._losses.scaled)
+        if plain and not engine.shows_losses:
+            scale = engine.loss_scale()
+            for loss in filter(Tensor.numel, given):
+                self.run.add_engine_loss(loss if scale is None else loss.detach().float() / scale[0])
+        return None
 
-    def search(self, loss: Tensor | None = None, model: Any = None) -> None:
+    def _search(self, loss: Tensor | None, model: Any) -> None:
         """`model` is that of an engine, whose optimizers are its own affair."""
+        for kind in ENGINES:
+            model = kind.find_model(loss) if model is None else model
         optimizers = discovery.optimizers() if model is None else []
         if model is None and not optimizers:
             return
@@ -140,25 +188,32 @@ class Automatic:
         """A step that is skipped calls no optimizer, and is that one's turn all the same."""
         result = original(scaler, optimizer, *args, **kwargs)
         if self.run is not None and self.run.scaled and isinstance(optimizer, Optimizer):
-            self._after_optimizer(optimizer)
+            self.after_update(optimizer, None)
         return result
 
     def _update(self, original: Call, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if (run := self.run) is not None and run.scaled and self.is_followed():
-            self._guard(run.scaler_updated)
+            self.guard(run.scaler_updated)
             run.log()
         return result
 
-    @untraced
-    def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+    def after_engine_step(self) -> None:
+        if (run := self.run) is not None:
+            run.engine_stepped()
+            run.log()
+
+    def after_update(self, optimizer: Optimizer, trained: object) -> None:
         if (run := self.run) is None:
             return
-        if threading.get_ident() not in self._threads:
+        if run.steps_by_engine:
+            if trained is None and run.engine is not None and not run.engine.stepping:
+                run.note_foreign()
+        elif threading.get_ident() not in self._threads:
             if optimizer in run.losses.roles:
                 self._threads.add(threading.get_ident())
         elif run.passes:
-            self._guard(self._stepped, run, optimizer)
+            self.guard(self._stepped, run, optimizer)
             (self.run or run).log()
 
     def _stepped(self, run: "Followed", optimizer: Optimizer) -> None:
@@ -193,7 +248,7 @@ class Automatic:
         if (new := self.run) is not None:
             new.begin_with(optimizer, losses, scaled, steps)
 
-    def prefetched(self, original: Call, loader: Any) -> Iterator[Any]:
+    def _prefetched(self, original: Call, loader: Any) -> Iterator[Any]:
         """Accelerate's loaders fetch a batch ahead, so theirs are counted as they are handed out."""
         batches = original(loader)
         while True:
@@ -205,7 +260,7 @@ class Automatic:
             finally:
                 self._prefetching = outer
             if (run := self.run) is not None and self.is_followed() and _is_training(run):
-                self._guard(run.loop.add_batch, batch)
+                self.guard(run.loop.add_batch, batch)
             yield batch
 
     def _next_batch(self, original: Call, batches: Any) -> Any:
@@ -217,7 +272,7 @@ class Automatic:
             with loop.monitor.phase("data"):
                 batch = original(batches)
             if not self._prefetching:
-                self._guard(loop.add_batch, batch)
+                self.guard(loop.add_batch, batch)
             return batch
         loop.switch("eval")
         try:

@@ -6,6 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlens_otel.guard import Guard
+from gradlens_otel.integrations.sums import added
+from gradlens_otel.loop.events import Subscriber
+
+
+class BatchCounter(Subscriber):
+    """Adds up the batches of a step."""
+
+    def __init__(self, guard: Guard) -> None:
+        self.rows_for_each = 1
+        self._guard = guard
+        self._totals: tuple[Any, Any] = (None, None)
+
+    def batch_arrived(self, batch: object) -> None:
+        samples, tokens = self._guard(counted, batch, self.rows_for_each) or (None, None)
+        self._totals = added(self._totals[0], samples), added(self._totals[1], tokens)
+
+    def take(self) -> tuple[Any, Any]:
+        totals, self._totals = self._totals, (None, None)
+        return totals
+
 
 def counted(batch: object, rows_for_each: int = 1) -> tuple[Any, Any]:
     """Numbers or tensors, and None for what is not known. A sample of text may take several rows."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradlens_otel.collectors.loss_graph import leaves
 from gradlens_otel.heap import instances
 
 
@@ -47,14 +48,3 @@ def _cover(roots: list[nn.Module], parameters: Iterable[Tensor]) -> list[nn.Modu
         wanted -= held
         chosen.append(root)
     return chosen
-
-
-def leaves(loss: Tensor) -> Iterable[Tensor]:
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable

@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradlens_otel.collectors.engines.base import Engine
 from gradlens_otel.collectors.phases import OTHER
 from gradlens_otel.integrations.loop import Loop
 from gradlens_otel.integrations.losses import Losses, Role, parameters_of
 from gradlens_otel.integrations.rounds import Rounds
+from gradlens_otel.integrations.sums import added, one_value
 from gradlens_otel.integrations.trials import SHORT
 
 
@@ -27,6 +29,7 @@ class Followed:
         self._foreign = False  # an optimizer of something else has stepped since the last pass
         self._ended: deque[object] = deque()  # the losses of steps that are not yet logged
         self._rounds = Rounds(self.losses.all)
+        self._engine_loss: Tensor | None = None
         self._turns: dict[Role, int] = {}  # the pass after which each had its last
 
     @property
@@ -48,8 +51,25 @@ class Followed:
         self.passes += 1
         self.scaled = scaled
         self.loop.switch(None)
-        self.loop.see_losses(graphs)
+        self.loop.backward_begins(graphs)
         return self.losses.backward(losses, graphs)
+
+    @property
+    def engine(self) -> Engine | None:
+        return None if self.loop.tracker is None else self.loop.tracker.engine
+
+    @property
+    def steps_by_engine(self) -> bool:
+        """The engine's own steps are the run's, in place of the optimizers'."""
+        return (engine := self.engine) is not None and engine.stepper is not None
+
+    def add_engine_loss(self, loss: object) -> None:
+        self.loop.switch(None)
+        self._engine_loss = added(self._engine_loss, one_value(loss))
+
+    def engine_stepped(self) -> None:
+        self._ended.append(self._engine_loss)
+        self._engine_loss = None
 
     def turn(self, optimizer: Optimizer) -> None:
         role = self.losses.roles.get(optimizer) or self.losses.admit(optimizer)

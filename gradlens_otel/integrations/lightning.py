@@ -97,7 +97,7 @@ class GradlensCallback(Callback):
     def _backward(self, original: Callable[..., Any], closure_loss: Any, *args: Any, **kwargs: Any) -> Any:
         if (loop := self._loop) is None:
             return original(closure_loss, *args, **kwargs)
-        loop.see_losses([closure_loss])
+        loop.backward_begins([closure_loss])
         after = None if self._losses is None else loop.guard(self._losses.backward, [closure_loss])
         result = original(closure_loss, *args, **kwargs)
         if after is not None:

@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gradlens_otel.collectors.hooks.patches import Patches
 from gradlens_otel.detectors.training_kind import classify
 from gradlens_otel.guard import Health
 from gradlens_otel.integrations import trainers
-from gradlens_otel.integrations.batches import counted
+from gradlens_otel.integrations.batches import BatchCounter
 from gradlens_otel.integrations.metrics import Metrics
-from gradlens_otel.integrations.sums import added
 from gradlens_otel.monitor import Monitor
 from gradlens_otel.records import LoopEvidence
 
@@ -30,19 +30,20 @@ class Loop:
         self.step = 0  # the last that was logged
         self.at_each_step: Callable[[], None] | None = None
         self._session = session = monitor._session
+        self.tracker = None if session is None else session.tracker
         self.name = "off" if session is None else session.identity.run
         self.guard = (Health() if session is None else session.health).guard("integration")
-        self._samples: Any = None
-        self._tokens: Any = None
-        self._rows_for_each = 1
         self._phase = ExitStack()
         self._phase_name: str | None = None
         self._stop_timing: Callable[[], object] | None = None
         self._declared = False  # inside a call that `in_phase` wraps
+        self._counter = BatchCounter(self.guard)
+        if self.tracker is not None:
+            self.tracker.subscribe(self._counter)
 
     def follow(self, trainer: object) -> None:
         """Go by what a Hugging Face trainer shows, if it is one."""
-        self._rows_for_each = trainers.rows_for_each(trainer)
+        self._counter.rows_for_each = trainers.rows_for_each(trainer)
         if self._session is not None:
             survey = self._session.collection.survey
             survey.evidence = survey.evidence._replace(declared=trainers.training_of(trainer))
@@ -62,14 +63,13 @@ class Loop:
             self.switch(None)
             self._session.release_model()
 
-    def see_losses(self, losses: Sequence[object]) -> None:
-        """While they have their graphs, which show the kind of training."""
-        if self._session is not None:
-            self.guard(self._session.collection.survey.see_losses, losses)
+    def backward_begins(self, losses: Sequence[Tensor]) -> None:
+        if self.tracker is not None:
+            self.tracker.backward_begins(losses)
 
     def add_batch(self, batch: object) -> None:
-        samples, tokens = self.guard(counted, batch, self._rows_for_each) or (None, None)
-        self._samples, self._tokens = added(self._samples, samples), added(self._tokens, tokens)
+        if self.tracker is not None:
+            self.tracker.batch_arrived(batch)
 
     def add_metrics(self, metrics: Mapping[str, object]) -> None:
         self.guard(self.metrics.add, metrics, "framework")
@@ -77,7 +77,7 @@ class Loop:
 
     def log(self, step: int, loss: Any, metrics: Mapping[str, Any] | None = None) -> None:
         self.metrics.flush()
-        samples, tokens, self._samples, self._tokens = self._samples, self._tokens, None, None
+        samples, tokens = self._counter.take()
         self.step = step
         self.monitor.log(loss, metrics, samples=samples, tokens=tokens, step=step)
         if self.at_each_step is not None:

@@ -18,28 +18,26 @@ from gradlens_otel.catalog import Training
 from gradlens_otel.collectors.copier import settle
 from gradlens_otel.collectors.gradients.follower import GradientFollower
 from gradlens_otel.collectors.gradients.reading import Part
-from gradlens_otel.collectors.hooks.global_hooks import BEFORE_OPTIMIZER_STEP, OPTIMIZER_STEP
-from gradlens_otel.collectors.hooks.internals import is_capturing, is_transformed, untraced
+from gradlens_otel.collectors.hooks.internals import is_capturing, is_transformed
 from gradlens_otel.collectors.signals.base import Surroundings
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.config import SettingError
 from gradlens_otel.detectors.training_kind import classify
 from gradlens_otel.guard import logger
+from gradlens_otel.loop.events import Subscriber
 from gradlens_otel.protection import ranks
 from gradlens_otel.protection.outliers import Outliers
 from gradlens_otel.protection.rollback import Rollback
 from gradlens_otel.protection.snapshots import Buffers, Snapshot, bytes_needed
 from gradlens_otel.records import Action, LoopEvidence, Sample
 
-_ENGINES = ("plain", "ddp", "fsdp2", "dtensor")  # whose updates are those of a torch optimizer on `.grad`
 
-
-class Protector:
+class Protector(Subscriber):
     """With several ranks, it enters one small collective at each optimizer's step, and for rollback one at `log()`."""
 
     def __init__(self, around: Surroundings, gradients: GradientFollower) -> None:
         settings = around.settings
-        self._gradients, self._copier, self._hook = gradients, around.copier, around.hook
+        self._gradients, self._copier, self._tracker = gradients, around.copier, around.tracker
         self._guard = around.health.guard("protection")
         self._rollback = Rollback(settings.training) if settings.protect == "rollback" else None
         self._given = cast(Training | None, settings.training)
@@ -62,19 +60,17 @@ class Protector:
         if why := self._why_not():
             raise SettingError(f"protect cannot be used: {why}.")
         # A model that is still to be sharded is measured at its first snapshot.
-        if self._rollback is not None and (ranks.count() == 1 or self._gradients.engine.name != "plain"):
+        if self._rollback is not None and (ranks.count() == 1 or self._tracker.engine.name != "plain"):
             self._check_room()
 
     def attach(self) -> None:
         self._active = True
-        self._guard(self._buffers.keep, self._gradients.layout)
-        BEFORE_OPTIMIZER_STEP.add(self._before_update)
-        OPTIMIZER_STEP.add(self._after_update)
+        self._guard(self._buffers.keep, self._tracker.layout)
+        self._tracker.intercept(True)
 
     def detach(self) -> None:
         self._active, self._buffers = False, Buffers()
-        BEFORE_OPTIMIZER_STEP.remove(self._before_update)
-        OPTIMIZER_STEP.remove(self._after_update)
+        self._tracker.intercept(False)
 
     def release(self) -> None:
         if self._rollback is not None:
@@ -97,31 +93,30 @@ class Protector:
             self._guard(self._buffers.restore)
         if (rollback := self._rollback) is not None and not rollback.given_up:
             self._judge(rollback, step, loss, norm)
-        self._guard(self._buffers.keep, self._gradients.layout)
+        self._guard(self._buffers.keep, self._tracker.layout)
         actions, self._actions = self._actions, []
         return actions
 
     def _why_not(self) -> str | None:
-        if (name := self._gradients.engine.name) not in _ENGINES:
-            return f"under {name}, the ranks cannot be made to skip the same updates"
+        if not (engine := self._tracker.engine).can_skip:
+            return f"under {engine.name}, the ranks cannot be made to skip the same updates"
         return None
 
     def _check_room(self) -> None:
-        if (needed := 2 * bytes_needed(self._gradients.layout, list(self._optimizers))) > self._cap:
+        if (needed := 2 * bytes_needed(self._tracker.layout, list(self._optimizers))) > self._cap:
             raise SettingError(
                 f'protect="rollback" needs {needed / 1e6:,.0f} MB of host memory for two snapshots, and may use '
                 f'{self._cap / 1e6:,.0f} MB. Raise protect_megabytes if there is room, or use protect="skip".'
             )
 
-    @untraced
-    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if (
-            not self._gradients.active
-            or threading.get_ident() != self._hook.thread
+            not self._tracker.active
+            or threading.get_ident() != self._tracker.hook.thread
             or optimizer is self._stepping
         ):
             return None
-        positions = self._gradients.layout.positions
+        positions = self._tracker.layout.positions
         if (
             is_transformed()
             or is_capturing()
@@ -144,8 +139,7 @@ class Protector:
             else ((args[0], then_decide, *args[2:]), kwargs)
         )
 
-    @untraced
-    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+    def after_update(self, optimizer: Optimizer, trained: object) -> None:
         if optimizer is self._stepping:
             for parameter, gradient in self._hidden:
                 parameter.grad = gradient
@@ -179,7 +173,7 @@ class Protector:
 
     def _own_square(self, optimizer: Optimizer) -> float | None:
         """The mean of this over all ranks is the square of the norm, unscaled and before clipping."""
-        reading, layout = self._gradients.pending(), self._gradients.layout
+        reading, layout = self._gradients.pending(), self._tracker.layout
         if reading is None or reading.unknown_scale or reading.selection.names is not layout.names:
             return None
         if (sharding := reading.sharding).doubt or sharding.summands or sharding.unknown:
@@ -231,7 +225,7 @@ class Protector:
     def _take(self, step: int) -> Snapshot | None:
         def take() -> Snapshot:
             self._check_room()
-            return Snapshot(step, self._gradients.layout, list(self._optimizers))
+            return Snapshot(step, self._tracker.layout, list(self._optimizers))
 
         began = time.perf_counter()
         snapshot = self._guard(take)
@@ -242,7 +236,7 @@ class Protector:
         self._guard(snapshot.restore, list(self._optimizers))
 
     def _device(self) -> torch.device:
-        return next((one.device for one in self._gradients.layout.parameters), torch.device("cpu"))
+        return next((one.device for one in self._tracker.layout.parameters), torch.device("cpu"))
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import TypeVar
 
 from gradlens_otel.collectors.copier import HostCopier
@@ -24,11 +25,11 @@ class Inbox:
     Non-finite steps are still queued, up to twice the capacity. Beyond that they too are only counted.
     """
 
-    def __init__(self, copier: HostCopier, wake: Callable[[], None], health: Health) -> None:
+    def __init__(self, copier: HostCopier, health: Health) -> None:
         self.dropped = 0
         self.totals = Totals()  # of the dropped steps
         self._copier = copier
-        self._wake = wake
+        self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None only wakes the worker
         self._steps: deque[Step | Command] = deque()
         self._excess: deque[Step | Command] = deque()  # until their figures have come from the device
         self._interpreter = Interpreter(health)
@@ -37,9 +38,13 @@ class Inbox:
     def __len__(self) -> int:
         return len(self._steps)
 
+    def wake(self) -> None:
+        if self.jobs.empty():
+            self.jobs.put(None)
+
     def put(self, step: Step | Command) -> None:
         if len(self._steps) >= _BATCH:
-            self._wake()
+            self.wake()
         if len(self._steps) < CAPACITY and not self._excess:
             self._steps.append(step)
             return

@@ -4,12 +4,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric, State
 from gradlens_otel.collectors.phases import PAUSED, TRAIN
-from gradlens_otel.collectors.requests import Limits, LoopState, Requests
+from gradlens_otel.collectors.requests import LoopState, Requests
 from gradlens_otel.collectors.step import Ended, Rebaseline, Saved, Step
 from gradlens_otel.collectors.system.liveness import Liveness
 from gradlens_otel.detectors.judge import Judge
@@ -64,7 +62,6 @@ class Judging(Consumer):
         self.files = CheckpointFiles(identity.world_size, self._guard)
         self._step: int | None = None
         self._last: Sample | None = None
-        self._seen = 0
         self._loop_ended = False
         self._advised_by: list[Checkpoint] = []
         self._suspects = Suspects() if identity.world_size > 1 else None
@@ -88,9 +85,6 @@ class Judging(Consumer):
         self.explainer.add(samples)
         if self._suspects is not None:
             self._suspects.add(samples)
-        self._seen += len(samples)
-        if self._requests.incidents is not None and self._last is not None:
-            self._requests.limits = self._judge_guard(self._limits, self._last) or Limits()
 
     def ask_for_sample(self, last: Step, samples: Sequence[Sample]) -> None:
         """On a device, the worker is the first to know of NaN."""
@@ -114,7 +108,6 @@ class Judging(Consumer):
 
     def obey(self, command: Rebaseline | Saved | Ended) -> None:
         if isinstance(command, Rebaseline):
-            self._seen, self._requests.limits = 0, Limits()
             self.note(self._judge_guard(self.judge.rebaseline) or ())
         else:
             self._judge_guard(self._judge_weights, command)
@@ -180,17 +173,6 @@ class Judging(Consumer):
         cause = None if told is None or told.cause == "unknown" else (told.cause, told.summary)
         self._incidents.set_cause(incident, cause)
         return cause
-
-    def _limits(self, last: Sample) -> Limits:
-        """A young run's baselines change fast, so its limits hold for few steps."""
-        loss, norm, layers = self.judge.limits
-        steps = range(last.step + 1, last.step + 2 + min(self._seen // 4, 256))
-        names = self._loop().names
-        if last.parameters is None or last.parameters.names != names.parameters:
-            return Limits(steps, loss, norm)
-        given, owners = layers.as_dict(), np.asarray(names.owners)[last.parameters.present]
-        most = np.array([given.get(name, np.inf) for name in names.layers])
-        return Limits(steps, loss, norm, most[owners] / np.sqrt(np.bincount(owners)[owners]))
 
     def _doubt(self) -> str | None:
         for guard in self._health.guards:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlens_otel.collectors.engines.base import Sharding
+from gradlens_otel.collectors.engines.pieces import Sharding
 from gradlens_otel.collectors.gradients.reading import Selection
 from gradlens_otel.collectors.model.layout import ROOT, LayerNames
 from gradlens_otel.records import Pipelined, Sample

@@ -13,7 +13,6 @@ import numpy.ma
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric, State
-from gradlens_otel.collectors.copier import HostCopier
 from gradlens_otel.collectors.requests import LoopState
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.config import Settings
@@ -50,7 +49,7 @@ class Worker:
         judging: Judging,
         archive: Archive,
         totals: Totals,
-        copier: HostCopier,
+        inbox: Inbox,
         loop: Callable[[], LoopState],
         settings: Settings,
         identity: Identity,
@@ -63,9 +62,8 @@ class Worker:
         self._health = health
         self._guard = health.guard("pipeline", background=True)
         self._lock = threading.RLock()
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None only wakes the worker
+        self.inbox, self._jobs = inbox, inbox.jobs
         self._behind = False  # a job was given up on, and the worker has not come to it yet
-        self.inbox = Inbox(copier, self._wake, health)
         self._shards = Shards(loop().names, identity, health)
         self._started = self._heartbeat = time.time()
         self._ended: float | None = None
@@ -85,7 +83,7 @@ class Worker:
         if self._judging.state == "running":
             self._stopped_at = time.monotonic()
         self._enter("stopped", None)
-        self._wake()
+        self.inbox.wake()
 
     def end(self, state: State, failure: Failure | None = None, for_now: bool = False) -> None:
         """Stop the clocks. Safe in a finalizer, since it takes no lock."""
@@ -171,10 +169,6 @@ class Worker:
             and self._judging.last_step_time > self._stopped_at + STOP_SECONDS
         ):
             self._judging.state = "running"
-
-    def _wake(self) -> None:
-        if self._jobs.empty():
-            self._jobs.put(None)
 
     def _ask(self, work: Callable[[], T], patience: float) -> list[T]:
         """Have the worker do `work`. Gives its result, or nothing if that failed or took too long."""

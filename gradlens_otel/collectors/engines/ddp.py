@@ -5,15 +5,15 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from gradlens_otel.collectors.engines.base import WHOLE, LocalGradients, Replicas, Sharding, Unavailable
-from gradlens_otel.collectors.engines.plain import UNKNOWN, Plain, gradient_of
+from gradlens_otel.collectors.engines.base import UNKNOWN, Engine, gradient_of
+from gradlens_otel.collectors.engines.pieces import WHOLE, LocalGradients, Replicas, Sharding, Unavailable
 from gradlens_otel.collectors.hooks.internals import has_peers, ranks_of, world_size
 from gradlens_otel.collectors.model.layout import Layout, local
 from gradlens_otel.heap import instances
 
 
-class Ddp(Plain):
-    name = "ddp"
+class Ddp(Engine):
+    name, can_skip = "ddp", True
     _wrappers: "tuple[weakref.ref[DistributedDataParallel], ...]" = ()
     _key: object = None
     _sharding = WHOLE

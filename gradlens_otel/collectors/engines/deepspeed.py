@@ -1,7 +1,7 @@
 """DeepSpeed: as the engine steps, each rank holds its partition of the gradient, reduced and not yet clipped."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradlens_otel.collectors.engines.base import WHOLE, LocalGradients, Replicas, Sharding, Unavailable
-from gradlens_otel.collectors.engines.plain import CHANGED
+from gradlens_otel.collectors.engines.base import CHANGED, Call, Tap, UnchangedLoop
+from gradlens_otel.collectors.engines.pieces import WHOLE, LocalGradients, Replicas, Sharding, Unavailable
 from gradlens_otel.collectors.engines.stepping import Stepping
 from gradlens_otel.collectors.hooks.internals import current_backward, ranks_of, world_size
 from gradlens_otel.heap import instances
@@ -23,12 +23,34 @@ Cuts = list[tuple[Tensor, slice]]  # where each parameter of a group is in this 
 
 class DeepSpeed(Stepping):
     name = "deepspeed"
-    clippable = False
     _engine: Any = None
     _sharding: Sharding | None = None
 
+    @staticmethod
+    def taps(loop: UnchangedLoop) -> Iterable[Tap]:
+        def backward(original: Call, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+            """It gives the loss back as it counts toward the step: divided by the accumulation, and not scaled."""
+            if not loop.is_followed():
+                return original(engine, *args, **kwargs)
+            ours = loop.guard(loop.find_engine, model=engine)
+            loss = loop.hiding_backward(original, engine, *args, **kwargs)
+            if ours is not None and ours.stepper is engine:
+                loop.guard(loop.add_loss, None, loss)
+            return loss
+
+        return [(_engine_class(), "backward", backward)]
+
+    @staticmethod
+    def find_model(output: Tensor | None) -> Any:
+        found = [] if (kind := _engine_class()) is None else instances(kind)
+        return next((one for one in found if vars(one).get("basic_optimizer") is not None), None)
+
+    @property
+    def stepper(self) -> object:
+        return self._engine
+
     def claims(self) -> bool:
-        if (kind := getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)) is None:
+        if (kind := _engine_class()) is None:
             return False
         found = [one for _, one in self._layout.modules.values() if isinstance(one, kind)] or [
             one for one in instances(kind) if self._holds(vars(one).get("module"))
@@ -37,12 +59,12 @@ class DeepSpeed(Stepping):
         self._found = [one for one in found if vars(one).get("basic_optimizer") is not None] or found
         return bool(found)
 
-    def attach(self, on_ready: Callable[[list[int]], object]) -> Unavailable | None:
+    def attach(self) -> Unavailable | None:
         self._hooks.detach()
         self._engine, self._layout.trained_by_engine = self._found[-1], True
         try:
             self._feature = self._unreadable()
-            self._follow([self._kind], "_take_model_step", on_ready)
+            self._follow([self._kind], "_take_model_step")
         except CHANGED as error:
             return self._changed(error)
         return None
@@ -74,7 +96,7 @@ class DeepSpeed(Stepping):
         return Replicas(tuple(range(world_size())), dense)
 
     def loss_scale(self) -> tuple[Tensor | float, int] | None:
-        scale = loss_scale_of(self._engine)
+        scale = None if self._engine is None else _loss_scale_of(self._engine)
         return None if scale is None else (scale, self._steps)
 
     def _holds(self, module: Any) -> bool:
@@ -179,7 +201,11 @@ class DeepSpeed(Stepping):
         return parameter  # type: ignore[no-any-return]
 
 
-def loss_scale_of(engine: Any) -> Any:
+def _engine_class() -> Any:
+    return getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
+
+
+def _loss_scale_of(engine: Any) -> Any:
     """The factor by which `engine.backward` multiplies the loss, or None."""
     optimizer = engine.optimizer
     for scaler in (

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from gradlens_otel.collectors.engines.base import WHOLE, Replicas, Sharding, Summand
+from gradlens_otel.collectors.engines.base import UNKNOWN
 from gradlens_otel.collectors.engines.ddp import Ddp
-from gradlens_otel.collectors.engines.plain import UNKNOWN
+from gradlens_otel.collectors.engines.pieces import WHOLE, Replicas, Sharding, Summand
 from gradlens_otel.collectors.model.layout import is_a, local
 
 MOST_SUMMED = 1 << 19  # elements of partial gradients that a rank sends in a step

@@ -1,23 +1,23 @@
 """FullyShardedDataParallel: each rank holds a stretch of each unit's parameters, laid end to end."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from gradlens_otel.collectors.engines.base import WHOLE, LocalGradients, Replicas, Sharding, Unavailable
-from gradlens_otel.collectors.engines.plain import CHANGED, UNKNOWN, Plain, gradient_of
+from gradlens_otel.collectors.engines.base import CHANGED, UNKNOWN, Engine, gradient_of
+from gradlens_otel.collectors.engines.pieces import WHOLE, LocalGradients, Replicas, Sharding, Unavailable
 from gradlens_otel.collectors.hooks.internals import ranks_of, world_size
 
 
-class Fsdp1(Plain):
+class Fsdp1(Engine):
     name = "fsdp1"
 
     def claims(self) -> bool:
         return bool(self._layout.flat.units or self._layout.flat.error)
 
-    def attach(self, on_ready: Callable[[list[int]], object]) -> Unavailable | None:
+    def attach(self) -> Unavailable | None:
         layout = self._layout
         try:
             if layout.flat.error is not None:
@@ -27,8 +27,11 @@ class Fsdp1(Plain):
         except CHANGED as error:
             return self._changed(error)
         # Backward reaches a unit as one, so within it the reverse of the model's order has to do.
-        members = [layout.members(leaf)[::-1] for leaf in layout.leaves]
-        return super().attach(lambda fired: on_ready([one for leaf in fired for one in members[leaf]]))
+        self._members = [layout.members(leaf)[::-1] for leaf in layout.leaves]
+        return super().attach()
+
+    def _after_backward(self, order: list[int]) -> None:
+        self._tracker.gradients_ready([one for leaf in order for one in self._members[leaf]])
 
     def gradients(self, by_hand: bool) -> LocalGradients | Unavailable | None:
         tensors = list(map(gradient_of, self._layout.parameters))  # of those that FSDP ignores

@@ -1,13 +1,16 @@
 """megatron-core: layers are split over ranks by marks on their parameters, and gradients are in `main_grad`."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from gradlens_otel.collectors.engines.base import (
+from gradlens_otel.collectors.engines.base import CHANGED, UNKNOWN, Call, Tap, UnchangedLoop, gradient_of
+from gradlens_otel.collectors.engines.ddp import reduced_by, wrappers_of
+from gradlens_otel.collectors.engines.pieces import (
     WHOLE,
     LocalGradients,
     Replicas,
@@ -15,12 +18,12 @@ from gradlens_otel.collectors.engines.base import (
     Stage,
     Unavailable,
 )
-from gradlens_otel.collectors.engines.ddp import reduced_by, wrappers_of
-from gradlens_otel.collectors.engines.plain import CHANGED, UNKNOWN, gradient_of
 from gradlens_otel.collectors.engines.stepping import Stepping
 from gradlens_otel.collectors.hooks.internals import current_backward, has_peers, ranks_of, world_size
+from gradlens_otel.collectors.loss_graph import leaves
 from gradlens_otel.heap import instances
 
+_OPTIMIZERS = "megatron.core.optimizer.optimizer"
 _STEPPERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
 
 
@@ -28,10 +31,50 @@ class Megatron(Stepping):
     """Its layers alone, with no wrapper, leave their gradients in `.grad` at the end of backward."""
 
     name = "megatron"
-    clippable = False
     _optimizer: Any = None
     _key: object = None
     _cuts: list[slice] | None = None  # under the distributed optimizer
+
+    @staticmethod
+    def taps(loop: UnchangedLoop) -> Iterable[Tap]:
+        def note(output: Any) -> None:
+            if (engine := loop.find_engine(output)) is not None and engine.stepper is not None:
+                engine.shows_losses = True  # the schedule's backward may get a loss that has been freed
+                if isinstance(output, Tensor) and not output.ndim:  # as only the last stage's is
+                    loop.add_loss(None, output)
+
+        def with_loss(original: Call, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if loop.is_followed() and torch.is_grad_enabled():
+                loop.guard(lambda: note(result[0]))
+            return result
+
+        return [
+            (
+                sys.modules.get("megatron.core.pipeline_parallel.schedules"),
+                "forward_step_calc_loss",
+                with_loss,
+            )
+        ]
+
+    @staticmethod
+    def find_model(output: Tensor | None) -> Any:
+        """All the chunks that the optimizer of this output trains."""
+        if output is None or not (optimizers := _optimizers()):
+            return None
+        reached = list(leaves(output))
+        optimizer = next((one for one in optimizers if trains(one, reached)), None)
+        if optimizer is None and len(optimizers) == 1:  # recomputation hides the parameters
+            optimizer = optimizers[0]
+        wrappers = instances(sys.modules["megatron.core.distributed"].DistributedDataParallel)
+        wrappers = [one for one in wrappers if trains(optimizer, one.parameters())]
+        wrappers.sort(key=lambda one: getattr(one.module, "vp_stage", None) or 0)
+        chunks = {f"chunk{number}": one for number, one in enumerate(wrappers)}
+        return chunks if len(chunks) > 1 else next(iter(wrappers), None)
+
+    @property
+    def stepper(self) -> object:
+        return self._optimizer
 
     def claims(self) -> bool:
         self._state: Any = sys.modules.get("megatron.core.parallel_state")
@@ -40,24 +83,25 @@ class Megatron(Stepping):
             return False
         return any(vars(one).keys() & marks for one in self._layout.parameters)
 
-    def attach(self, on_ready: Callable[[list[int]], object]) -> Unavailable | None:
-        if any(
+    def attach(self) -> Unavailable | None:
+        self._with_fsdp = any(
             hasattr(one, "placements") or hasattr(one, "__fsdp_param__") for one in self._layout.parameters
-        ):
-            return Unavailable("engine_feature", "they cannot be read under Megatron with FSDP")
+        )
         try:
-            if (module := sys.modules.get("megatron.core.optimizer.optimizer")) is not None:
-                self._follow([getattr(module, name) for name in _STEPPERS], "step", on_ready)
-                any(map(self._is_ours, instances(module.ChainedOptimizer)))
+            if (module := sys.modules.get(_OPTIMIZERS)) is not None:
+                self._follow([getattr(module, name) for name in _STEPPERS], "step")
+                any(map(self._is_ours, _optimizers()))
         except CHANGED as error:
             return self._changed(error)
         self.patching = module is not None  # otherwise it may yet be imported
         if not self._is_wrapped():
-            return super().attach(on_ready)
+            return super().attach()
         self._hooks.detach()
         return None
 
     def gradients(self, by_hand: bool) -> LocalGradients | Unavailable | None:
+        if self._with_fsdp:
+            return Unavailable("engine_feature", "they cannot be read under Megatron with FSDP")
         parameters, wrapped = self._layout.parameters, self._is_wrapped()
         if (wrapped or self._optimizer is not None) and current_backward() != -1:
             return None
@@ -88,7 +132,7 @@ class Megatron(Stepping):
         return Replicas(ranks_of(self._state.get_data_parallel_group(with_context_parallel=True)), dense)
 
     def loss_scale(self) -> tuple[Tensor | float, int] | None:
-        scale = None if self._optimizer is None else loss_scale_of(self._optimizer)
+        scale = None if self._optimizer is None else _loss_scale_of(self._optimizer)
         return None if scale is None else (scale, self._steps)
 
     def _is_wrapped(self) -> bool:
@@ -180,7 +224,13 @@ def trains(optimizer: Any, parameters: Iterable[Tensor]) -> bool:
     return False
 
 
-def loss_scale_of(optimizer: Any) -> Any:
+def _optimizers() -> list[Any]:
+    """The outermost ones."""
+    module = sys.modules.get(_OPTIMIZERS)
+    return [] if module is None else instances(module.ChainedOptimizer) or instances(module.MegatronOptimizer)
+
+
+def _loss_scale_of(optimizer: Any) -> Any:
     """The factor by which `optimizer.scale_loss` multiplies, or None."""
     scaler = next((getattr(one, "grad_scaler", None) for one in _parts(optimizer)), None)
     return None if scaler is None else scaler.scale

@@ -1,23 +1,58 @@
 """torch.distributed.pipelining: a rank holds some stages, whose gradients are final when a schedule's step ends."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from gradlens_otel.collectors.engines.base import LocalGradients, Sharding, Stage, Unavailable
+from gradlens_otel.collectors.engines.base import CHANGED, Call, Tap, UnchangedLoop
 from gradlens_otel.collectors.engines.dtensor import DTensors
-from gradlens_otel.collectors.engines.plain import CHANGED
+from gradlens_otel.collectors.engines.pieces import LocalGradients, Sharding, Stage, Unavailable
 from gradlens_otel.collectors.hooks.internals import current_backward, ranks_of, world_size
 from gradlens_otel.heap import instances
 
 _STAGE = "torch.distributed.pipelining.stage"
+_SCHEDULE = "torch.distributed.pipelining.schedules"
 SCHEDULES = ("PipelineScheduleSingle", "PipelineScheduleMulti")
 
 
 class Pipeline(DTensors):
-    name, patching = "pipelining", True
+    name, patching, can_skip = "pipelining", True, False
+
+    @staticmethod
+    def taps(loop: UnchangedLoop) -> Iterable[Tap]:
+        """Some schedules never call backward(). A torch optimizer ends the step, as in any other loop."""
+        training: set[int] = set()  # the schedules that are in such a step
+
+        def begin() -> None:
+            if loop.find_engine() is not None:
+                loop.add_loss(None, None)
+
+        def step(original: Call, schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not loop.is_followed() or not getattr(schedule, "_has_backward", True):
+                return original(schedule, *args, **kwargs)
+            loop.guard(begin)
+            try:
+                training.add(id(schedule))
+                return loop.hiding_backward(original, schedule, *args, **kwargs)
+            finally:
+                training.discard(id(schedule))
+
+        def note(schedule: Any, loss: Tensor) -> None:
+            count = schedule._n_microbatches if getattr(schedule, "scale_grads", False) else 1
+            loop.add_loss(loss, loss.detach().float() / count)
+
+        def stage_loss(original: Call, schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
+            loss = original(schedule, *args, **kwargs)
+            if id(schedule) in training:
+                loop.guard(note, schedule, loss)
+            return loss
+
+        module = sys.modules.get(_SCHEDULE)
+        steps = [(getattr(module, name, None), "step", step) for name in SCHEDULES]
+        return [*steps, (getattr(module, "_PipelineSchedule", None), "_compute_loss", stage_loss)]
 
     def claims(self) -> bool:
         if (module := sys.modules.get(_STAGE)) is None:
@@ -31,11 +66,11 @@ class Pipeline(DTensors):
             self.clippable = len(found) == found[0].num_stages
         return bool(found)
 
-    def attach(self, on_ready: Callable[[list[int]], object]) -> Unavailable | None:
+    def attach(self) -> Unavailable | None:
         def after(schedule: Any) -> None:
             stages = stages_of(schedule)
             if getattr(schedule, "_has_backward", True) and any(map(self._holds, stages)):  # not in eval()
-                on_ready([])
+                self._tracker.gradients_ready([])
 
         def step(original: Callable[..., Any], schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
             waiting.clear()
@@ -49,7 +84,7 @@ class Pipeline(DTensors):
             if id(stage) in waiting:
                 waiting.remove(id(stage))
                 if not waiting:
-                    on_ready([])
+                    self._tracker.gradients_ready([])
             return result
 
         waiting = set(map(id, self._stages))
@@ -67,9 +102,7 @@ class Pipeline(DTensors):
             if hasattr(kind := sys.modules[_STAGE]._PipelineStageBase, "perform_reduce_grad"):
                 self.patches.function(kind, "perform_reduce_grad", reduce)
             for name in SCHEDULES:
-                self.patches.function(
-                    getattr(sys.modules["torch.distributed.pipelining.schedules"], name), "step", step
-                )
+                self.patches.function(getattr(sys.modules[_SCHEDULE], name), "step", step)
         except CHANGED as error:
             return self._changed(error)
         return None

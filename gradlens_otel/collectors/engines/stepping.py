@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gradlens_otel.collectors.engines.plain import Plain
+from gradlens_otel.collectors.engines.base import Engine
 
 
 class Update:
@@ -12,11 +12,11 @@ class Update:
     param_groups: list[dict[str, Any]]
 
 
-class Stepping(Plain):
-    patching = True
+class Stepping(Engine):
+    patching, clippable = True, False
     _steps = 0
 
-    def _follow(self, owners: list[type], method: str, on_ready: Callable[[list[int]], object]) -> None:
+    def _follow(self, owners: list[type], method: str) -> None:
         """The patch is on the class, so that nothing of ours is saved or copied with the engine."""
         update, guard = Update(), self._hooks.guard
         trained = [parameter for parameter in self._layout.parameters if parameter.requires_grad]
@@ -25,15 +25,11 @@ class Stepping(Plain):
             if not self._is_ours(stepper):
                 return False
             self._steps, self._layout.trained_by_engine = self._steps + 1, True
-            on_ready([])
+            self._tracker.gradients_ready([])
             # The step may move the schedule on, so the rates that it applies are those from before.
             update.param_groups = [{"lr": rate, "params": ()} for rate in self._rates()] or [{}]
             update.param_groups[0]["params"] = trained
             return True
-
-        def after(result: Any) -> None:
-            if self._was_applied(result):
-                self.on_update(update)
 
         def step(original: Callable[..., Any], stepper: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self.stepping or not guard(before, stepper):
@@ -43,7 +39,7 @@ class Stepping(Plain):
                 result = original(stepper, *args, **kwargs)
             finally:
                 self.stepping = False
-            guard(after, result)
+            self._tracker.engine_stepped(update, bool(guard(self._was_applied, result)))
             return result
 
         for owner in owners:

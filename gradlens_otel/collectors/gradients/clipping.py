@@ -4,14 +4,14 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from gradlens_otel.collectors import copier as copiers
 from gradlens_otel.collectors.copier import HostCopier
-from gradlens_otel.collectors.engines import ENGINES
+from gradlens_otel.collectors.engines import engine_for
 from gradlens_otel.collectors.gradients.norms import Norms
 from gradlens_otel.collectors.hooks.backward import BackwardHooks
 from gradlens_otel.collectors.hooks.internals import has_peers, is_capturing, unobserved, world_size
@@ -52,7 +52,7 @@ class Clipper:
     def _refuse_pieces(self) -> None:
         layout = Layout({str(place): root for place, root in enumerate(self._live_roots())})
         hooks = BackwardHooks(Waits(), Health().guard("clipping"))
-        engine = next(one for one in (kind(layout, hooks) for kind in ENGINES) if one.claims())
+        engine = engine_for(layout, hooks, cast(Any, None))  # it is never attached, so it needs no tracker
         if not engine.clippable:
             raise RuntimeError(
                 f"clip_grad_norm_ cannot see the whole gradient under {engine.name}. Use that engine's own clipping."

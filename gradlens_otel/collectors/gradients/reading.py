@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradlens_otel.collectors import copier as copiers
-from gradlens_otel.collectors.copier import Gathered, HostCopier, is_readable, settle
-from gradlens_otel.collectors.engines.base import LocalGradients, Sharding, Unavailable
+from gradlens_otel.collectors.copier import Gathered, HostCopier, settle
+from gradlens_otel.collectors.engines.pieces import LocalGradients, Sharding
 from gradlens_otel.collectors.gradients.clearing import Clearing
 from gradlens_otel.collectors.gradients.coordinates import CoordinateSample
 from gradlens_otel.collectors.gradients.norms import Norms
-from gradlens_otel.collectors.hooks.internals import is_capturing
 from gradlens_otel.collectors.model.layout import LayerNames, Layout
 from gradlens_otel.collectors.model.scaler import Scale
 from gradlens_otel.collectors.model.soundness import Soundness, is_plain
@@ -84,16 +83,9 @@ class GradientReader:
         self._coordinates: CoordinateSample | None = None
         self._weights: list[Tensor] = []
 
-    def read(self, layout: Layout, gradients: LocalGradients, fired: list[int]) -> Reading | Unavailable:
+    def read(self, layout: Layout, gradients: LocalGradients, fired: list[int]) -> Reading:
         tensors = gradients.tensors
         present: list[Tensor] = list(filter(is_present, tensors))  # type: ignore[arg-type]
-        if not present:
-            return Unavailable("no_gradients", "no parameter has a .grad at the end of backward()")
-        if not copiers.on_host(present[0]):
-            if is_capturing():
-                return Unavailable("cuda_graph", "backward() is in a CUDA graph; call read_gradients()")
-            if not is_readable(present[0]):
-                return Unavailable("device", f"tensors on {present[0].device} cannot be read")
         key: object = (layout.names, present[0].device)
         if len(present) < len(tensors):
             key = (

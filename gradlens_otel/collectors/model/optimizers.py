@@ -1,7 +1,7 @@
 """The optimizers that train the watched model."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
@@ -34,9 +34,13 @@ class _Known:
 
 
 class Optimizers:
-    """It is told of every step in the process, so no optimizer needs to be passed or holds anything of ours."""
+    """It is told of every step in the process, so no optimizer needs to be passed or holds anything of ours.
 
-    def __init__(self, copier: HostCopier) -> None:
+    If the user has `given` some, those train the model, even through copies of its weights, and no other does.
+    """
+
+    def __init__(self, copier: HostCopier, given: Sequence[Optimizer]) -> None:
+        self.given = weakref.WeakSet(given) if given else None
         self._copier = copier
         self.rates: list[
             float | Floats
@@ -79,12 +83,35 @@ class Optimizers:
         return mask
 
     def _meet(self, optimizer: Optimizer, key: object, layout: Layout) -> _Known:
-        known = _Known(weakref.ref(optimizer), key, _share(optimizer, layout), [])
+        share = _share(optimizer, layout)
+        if self.given is not None and isinstance(optimizer, Optimizer):
+            if optimizer not in self.given:
+                share = None
+            elif share is None:
+                share, layout.trained_by_engine = (
+                    OptimizerMask(np.ones(len(layout.parameters), bool), True),
+                    True,
+                )
+        known = _Known(weakref.ref(optimizer), key, share, [])
         if known.share is None and id(optimizer) not in self._known:
             self._unrelated = _alive(self._unrelated) | {id(optimizer): known}
         else:
             self._known = _alive(self._known) | {id(optimizer): known}
         return known
+
+
+def optimizers_of(given: object) -> list[Optimizer]:
+    """The argument of `watch`, without the wrappers of Accelerate and Lightning."""
+    found = []
+    for one in () if given is None else given if isinstance(given, list | tuple) else [given]:
+        while isinstance(inner := getattr(one, "optimizer", None), Optimizer) and inner is not one:
+            one = inner
+        if not isinstance(one, Optimizer):
+            raise TypeError(
+                f"watch(): optimizer must be one of torch's, or a list, not a {type(one).__name__}."
+            )
+        found.append(one)
+    return found
 
 
 def _alive(known: dict[int, _Known]) -> dict[int, _Known]:

@@ -29,7 +29,10 @@ class ScalerFinder:
     The hint matters because a run's first steps are often skipped, and a skipped step calls no optimizer.
     """
 
-    def __init__(self, given: object, copier: HostCopier, thread: int) -> None:
+    def __init__(
+        self, given: object, copier: HostCopier, thread: int, of_engine: Callable[[], tuple[Any, int] | None]
+    ) -> None:
+        """`of_engine` gives the factor of an engine that scales by itself, and its count of steps."""
         if given is not None and not isinstance(given, GradScaler):
             raise TypeError(f"watch(): scaler must be a torch.amp.GradScaler, not a {type(given).__name__}.")
         self.scaler: Any = given
@@ -38,16 +41,15 @@ class ScalerFinder:
         self.searched = self._given
         self._copier = copier
         self._thread = thread
-        # The factor of an engine that scales by itself, and its count of steps.
-        self.of_engine: Callable[[], tuple[Any, int] | None] | None = None
+        self._of_engine = of_engine
 
     def factor(self) -> Any:
         """As a tensor or a float, on whichever device it is."""
-        own = self.of_engine and self.of_engine()
+        own = self._of_engine()
         return own[0] if own else self.scaler._scale
 
     def scale(self) -> Scale | None:
-        if self.of_engine is not None and (own := self.of_engine()) is not None:
+        if (own := self._of_engine()) is not None:
             return Scale(self._copier.number(own[0]), own[1], frozenset())
         scaler = self.scaler
         if scaler is None or not _in_use(scaler):
@@ -81,13 +83,13 @@ class ScalerFinder:
         known = self.scaler
         if (
             self._given
-            or (self.of_engine and self.of_engine())
+            or self._of_engine()
             or (known is not None and id(optimizer) in getattr(known, "_per_optimizer_states", ()))
         ):
             return False
         found = None
         frame: Any = sys._getframe(1)
-        for _ in range(16):  # enough for our own frames, torch's wrappers and a framework's
+        for _ in range(20):  # enough for our own frames, torch's wrappers and a framework's
             # Only these frames' locals are looked at: looking keeps a frame's tensors alive.
             if frame.f_code.co_name == "step" and "_per_optimizer_states" in frame.f_code.co_names:
                 found = frame.f_locals.get("self")

@@ -62,7 +62,7 @@ class Activations(Signal):
     name = "activations"
 
     def __init__(self, around: Surroundings) -> None:
-        self._copier, self._hook = around.copier, around.hook
+        self._copier, self._hook = around.copier, around.tracker.hook
         self.discard()
 
     def start(self, round: Round, events: Events) -> None:

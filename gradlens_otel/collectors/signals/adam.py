@@ -52,7 +52,11 @@ class AdamState(Signal):
     name = "optimizer_state"
 
     def __init__(self, around: Surroundings) -> None:
-        self._copier, self._hook, self._optimizers = around.copier, around.hook, around.optimizers
+        self._copier, self._hook, self._optimizers = (
+            around.copier,
+            around.tracker.hook,
+            around.tracker.optimizers,
+        )
         self._found: list[Pending] = []
 
     def start(self, round: Round, events: Events) -> None:

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 
 from gradlens_otel.catalog import Field
 from gradlens_otel.collectors.copier import Gathered, HostCopier
-from gradlens_otel.collectors.engines.base import Sharding
-from gradlens_otel.collectors.engines.plain import Plain
-from gradlens_otel.collectors.hooks.forward import ForwardHook
+from gradlens_otel.collectors.engines.base import Engine
+from gradlens_otel.collectors.engines.pieces import Sharding
 from gradlens_otel.collectors.model.layout import Layout
-from gradlens_otel.collectors.model.optimizers import Optimizers
 from gradlens_otel.collectors.model.scaler import ScalerFinder
 from gradlens_otel.collectors.requests import Requests
 from gradlens_otel.config import Settings
 from gradlens_otel.guard import Health
+from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.records import Layers, Sample
 
 GradientOf = Callable[[Tensor], Tensor | None]  # a parameter's gradient, if this rank holds the whole of it
@@ -31,8 +30,7 @@ class Surroundings(NamedTuple):
     settings: Settings
     health: Health
     copier: HostCopier
-    hook: ForwardHook
-    optimizers: Optimizers
+    tracker: StepTracker
     scaler: ScalerFinder
     requests: Requests
 
@@ -55,7 +53,7 @@ class Events:
     forward: Callable[[str, nn.Module, tuple[Any, ...], Any], None] | None = None
     gradients: Callable[[Layout, GradientOf], None] | None = None  # after each backward
     # At the same moment, with the number of such moments so far.
-    engine: Callable[[Layout, Plain, Sharding, int], None] | None = None
+    engine: Callable[[Layout, Engine, Sharding, int], None] | None = None
     # After a step, with the parameters it trains.
     optimizer: Callable[[NDArray[np.bool_]], None] | None = None
 

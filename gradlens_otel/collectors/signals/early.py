@@ -68,11 +68,15 @@ class AttentionAndRouters(Signal):
     name = "attention"
 
     def __init__(self, around: Surroundings) -> None:
-        self._copier, self._hook, self._guard = around.copier, around.hook, around.health.guard(self.name)
+        self._copier, self._hook, self._guard = (
+            around.copier,
+            around.tracker.hook,
+            around.health.guard(self.name),
+        )
         self._fixed = around.settings.activations_every is not None
         self._attention, self._routers = AttentionReader(), RouterReader()
         handlers = [self._attention.handlers, self._routers.handlers]
-        self._watch = FunctionWatch(around.hook, self._guard, handlers, self._on_module)
+        self._watch = FunctionWatch(around.tracker.hook, self._guard, handlers, self._on_module)
         self._steps = self._empty = self._close_looks = 0
         self._last: Seen | None = None
         self._logits: deque[tuple[int, float]] = deque(maxlen=_CLIMB_STEPS // 2)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradlens_otel.collectors.copier import Gathered
-from gradlens_otel.collectors.engines.base import Sharding
-from gradlens_otel.collectors.engines.plain import Plain
+from gradlens_otel.collectors.engines.base import Engine
+from gradlens_otel.collectors.engines.pieces import Sharding
 from gradlens_otel.collectors.hooks.internals import has_peers
 from gradlens_otel.collectors.model.layout import Layout
 from gradlens_otel.collectors.model.soundness import is_plain
@@ -48,7 +48,7 @@ class Fingerprints(Signal):
         found, self._found = self._found, []
         return found
 
-    def _take(self, layout: Layout, engine: Plain, sharding: Sharding, passes: int) -> None:
+    def _take(self, layout: Layout, engine: Engine, sharding: Sharding, passes: int) -> None:
         if self._steps < self._next:
             return
         self._next = (self._steps // EVERY + 1) * EVERY

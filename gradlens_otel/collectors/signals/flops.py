@@ -42,7 +42,7 @@ class FlopCounter(Signal):
         settings = around.settings
         given = settings.flops_per_token or settings.flops_per_sample or settings.flops_per_step
         self._wanted = not (given and (settings.peak_flops or settings.precision))
-        self._guard, self._hook = around.health.guard(self.name), around.hook
+        self._guard, self._hook = around.health.guard(self.name), around.tracker.hook
         self._counts = 0
         self._shapeless = False
         self._began = self._cost_before = 0.0

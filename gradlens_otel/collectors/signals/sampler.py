@@ -4,16 +4,13 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.engines.base import LocalGradients
-from gradlens_otel.collectors.engines.plain import Plain
+from gradlens_otel.collectors.engines.pieces import LocalGradients, Unavailable
 from gradlens_otel.collectors.hooks.global_hooks import FORWARD
 from gradlens_otel.collectors.hooks.internals import (
     compiler_has_run,
@@ -24,6 +21,7 @@ from gradlens_otel.collectors.hooks.internals import (
     unobserved,
 )
 from gradlens_otel.collectors.model.layout import Layout, is_whole
+from gradlens_otel.collectors.model.optimizers import OptimizerMask
 from gradlens_otel.collectors.signals.activations import Activations
 from gradlens_otel.collectors.signals.adam import AdamState
 from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
@@ -36,6 +34,7 @@ from gradlens_otel.collectors.signals.fingerprints import Fingerprints
 from gradlens_otel.collectors.signals.flops import FlopCounter
 from gradlens_otel.collectors.signals.schedule import Schedule
 from gradlens_otel.collectors.signals.weights import Weights
+from gradlens_otel.loop.events import Subscriber
 
 S = TypeVar("S", bound=Signal)
 
@@ -54,7 +53,7 @@ SIGNALS: list[type[Signal]] = [
 _MOST_CALLS = 64  # of one module in one step, which bounds the cost of a long loop
 
 
-class Sampler:
+class Sampler(Subscriber):
     """Between sampled steps, nothing here is called: `log()` only looks at `busy`, `next_due` and the schedule."""
 
     def __init__(self, around: Surroundings) -> None:
@@ -64,8 +63,8 @@ class Sampler:
         self.next_due = math.inf
         self.cost = 0.0  # of all rounds so far, in seconds
         self.rows: float | None = None
-        self.on_first_call: Callable[[], None] = lambda: None  # of a sampled step
-        self._hook, self._health, self._copier = around.hook, around.health, around.copier
+        self._tracker = around.tracker
+        self._hook, self._health, self._copier = around.tracker.hook, around.health, around.copier
         self._guards = {
             signal: around.health.guard(signal.name) for signal in (kind(around) for kind in SIGNALS)
         }
@@ -105,11 +104,15 @@ class Sampler:
         for signal, guard in self._guards.items():
             guard(signal.discard)
 
-    @unobserved
-    def after_backward(self, layout: Layout, engine: Plain, by_hand: bool, passes: int) -> None:
-        if is_capturing() or not isinstance(gradients := engine.gradients(by_hand), LocalGradients):
-            return
+    def gradients_ready(self, gradients: LocalGradients | Unavailable | None, order: list[int]) -> None:
+        if self.busy and isinstance(gradients, LocalGradients) and not is_capturing():
+            self.guard(self._after_backward, self._tracker.layout, gradients)
 
+    def after_update(self, optimizer: object, trained: OptimizerMask | None) -> None:
+        if self.busy and trained is not None:
+            self.guard(self._tell_unobserved, "optimizer", trained.mask)
+
+    def _after_backward(self, layout: Layout, gradients: LocalGradients) -> None:
         def gradient_of(parameter: Tensor) -> Tensor | None:
             position = layout.positions.get(id(parameter))
             found = None if position is None else gradients.tensors[position]
@@ -118,11 +121,7 @@ class Sampler:
 
         self._saw_backward = True
         self._tell("gradients", layout, gradient_of)
-        self._tell("engine", layout, engine, gradients.sharding, passes)
-
-    @unobserved
-    def after_optimizer(self, trained: NDArray[np.bool_]) -> None:
-        self._tell("optimizer", trained)
+        self._tell("engine", layout, self._tracker.engine, gradients.sharding, self._tracker.readings)
 
     @unobserved
     def turn(self, layout: Layout, seconds: float | None, urgent: bool) -> tuple[Sequence[Pending], bool]:
@@ -187,6 +186,6 @@ class Sampler:
         if not module.training and self._saw_training and not self._hook.any_root_training():
             return False
         if not self._calls:
-            self.on_first_call()
+            self._tracker.forward_begins()
         self._calls[key] += 1
         return True

@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from gradlens_otel import catalog
 from gradlens_otel.collectors.copier import Gathered
-from gradlens_otel.collectors.engines.base import Sharding
-from gradlens_otel.collectors.engines.plain import Plain
+from gradlens_otel.collectors.engines.base import Engine
+from gradlens_otel.collectors.engines.pieces import Sharding
 from gradlens_otel.collectors.gradients.norms import Norms, flat
 from gradlens_otel.collectors.hooks.internals import has_peers, is_capturing
 from gradlens_otel.collectors.model.layout import LayerNames, Layout, is_whole
@@ -108,7 +108,7 @@ class Weights(Signal):
     name = "weights"
 
     def __init__(self, around: Surroundings) -> None:
-        self._copier, self._optimizers = around.copier, around.optimizers
+        self._copier, self._optimizers = around.copier, around.tracker.optimizers
         self._norms = Norms(around.copier)
         self._found: list[Pending] = []
         self._measure = self._logged = False
@@ -135,7 +135,7 @@ class Weights(Signal):
         self._copies: list[tuple[list[_Held], Tensor]] = []
         self._waiting: set[int] = set()  # positions
 
-    def _after_backward(self, layout: Layout, engine: Plain, sharding: Sharding, passes: int) -> None:
+    def _after_backward(self, layout: Layout, engine: Engine, sharding: Sharding, passes: int) -> None:
         if self._change is not None and self._logged and not self._optimizers.trained(layout).any():
             self._complete(layout)
         if not sharding.ranks:

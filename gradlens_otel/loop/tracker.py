@@ -1,0 +1,252 @@
+"""The one place that knows where the loop is."""
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from operator import is_not
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradlens_otel.collectors import copier as copiers
+from gradlens_otel.collectors.copier import HostCopier, is_readable
+from gradlens_otel.collectors.engines import engine_for
+from gradlens_otel.collectors.engines.base import UNKNOWN, Engine, uses_compiled_autograd
+from gradlens_otel.collectors.engines.pieces import LocalGradients, Unavailable
+from gradlens_otel.collectors.engines.plain import Plain
+from gradlens_otel.collectors.hooks.backward import BackwardHooks
+from gradlens_otel.collectors.hooks.forward import ForwardHook
+from gradlens_otel.collectors.hooks.global_hooks import BEFORE_OPTIMIZER_STEP, OPTIMIZER_STEP
+from gradlens_otel.collectors.hooks.internals import (
+    current_backward,
+    dispatch_modes,
+    has_peers,
+    is_capturing,
+    is_transformed,
+    unobserved,
+    untraced,
+)
+from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.collectors.model.optimizers import OptimizerMask, Optimizers
+from gradlens_otel.collectors.phases import Phases
+from gradlens_otel.collectors.system.waits import Waits
+from gradlens_otel.guard import Health
+from gradlens_otel.loop.events import Subscriber
+
+_SEARCHES = (10, 100)  # the backward passes at which an engine that is still unknown is looked for again
+_MOST_UNREAD = 16  # updates in a row with no backward pass seen, after which that is said
+_NO_BACKWARD = Unavailable(
+    "no_backward",
+    "the optimizer steps, but no backward() reaches the model's parameters. If you set .grad yourself, call "
+    "read_gradients() after that",
+)
+
+
+class StepTracker:
+    """Finds the model's engine, and passes the loop's events on to the subscribers, in the order that they came.
+
+    The engine tells it when gradients are ready, torch when an optimizer steps, and an integration the rest.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, nn.Module],
+        optimizers: Sequence[Optimizer],
+        copier: HostCopier,
+        health: Health,
+        thread: int,
+    ) -> None:
+        self.guard = health.guard("gradients")
+        self.step = 0  # the last that was logged
+        self.phases = Phases(health.guard("throughput"))
+        self.layout = Layout(roots)
+        self.hook = ForwardHook(self.layout, thread)
+        self.waits = Waits()
+        self.optimizers = Optimizers(copier, optimizers)
+        self.active = False  # the model is hooked
+        self.has_read = False
+        self.readings = 0  # times that gradients were ready
+        self._backward = BackwardHooks(self.waits, self.guard)
+        self.engine: Engine = Plain(self.layout, self._backward, self)
+        self._subscribers: tuple[Subscriber, ...] = ()
+        self._refused: Unavailable | None = None  # by an engine, for which read_gradients() is no remedy
+        self._reduction_unknown = self._absent = False
+        self._looked_again = False  # for an engine that was set up after watch()
+        self._inside_backward = -1  # the backward pass during which an optimizer stepped
+        self._passes = 0  # since the model was scanned
+        self._updates_unread = 0  # since the last pass
+
+    @property
+    def awaits_backward(self) -> bool:
+        """No pass has been seen yet, though one would have been."""
+        return not (self.has_read or self.engine.patching or self._absent)
+
+    def loss_scale(self) -> tuple[Tensor | float, int] | None:
+        return None if self._refused else self.engine.loss_scale()
+
+    def subscribe(self, subscriber: Subscriber) -> None:
+        self._subscribers += (subscriber,)
+
+    def unsubscribe(self, subscriber: Subscriber) -> None:
+        self._subscribers = tuple([one for one in self._subscribers if one is not subscriber])
+
+    def intercept(self, wanted: bool) -> None:
+        """Whether `before_update` is emitted. That takes a further hook, which only protection needs."""
+        (BEFORE_OPTIMIZER_STEP.add if wanted else BEFORE_OPTIMIZER_STEP.remove)(self._before_update)
+
+    def attach(self) -> None:
+        self.active = True
+        self.guard(self._scan)
+        OPTIMIZER_STEP.add(self._after_update)
+
+    def detach(self) -> None:
+        """Take the hooks off the model. Optimizers are still heard of, until `close`."""
+        self.active = False
+        self.engine.detach()
+
+    def fall_silent(self) -> None:
+        """Follow no more, and leave the hooks: a finalizer may come in the middle of a change to them."""
+        self.active, self.hook.listener = False, None
+
+    def release(self) -> None:
+        """Let go of the model, so that it keeps no memory alive."""
+        self.hook.close()
+        self.layout.release()
+        name, self.engine = self.engine.name, Plain(self.layout, self._backward, self)
+        self.engine.name = name
+
+    def close(self) -> None:
+        OPTIMIZER_STEP.remove(self._after_update)
+        self.release()
+
+    def batch_arrived(self, batch: object) -> None:
+        for one in self._subscribers:
+            one.batch_arrived(batch)
+
+    def forward_begins(self) -> None:
+        """Wrapping or loading a model after `watch` may have replaced the parameters that were hooked."""
+        if not (self.has_read or self.engine.patching):
+            changed = (has_peers() and not self._looked_again) or not self.layout.is_current()
+            if changed and Layout(self.layout.roots).is_hookable():
+                self._looked_again = True
+                self.guard(self._scan)
+        for one in self._subscribers:
+            one.forward_begins()
+
+    def backward_begins(self, losses: Sequence[Tensor]) -> None:
+        for one in self._subscribers:
+            one.backward_begins(losses)
+
+    def gradients_ready(self, order: list[int], by_hand: bool = False) -> None:
+        """`order` is that in which backward reached the parameters, if it is known."""
+        if by_hand and self._backward.thin:
+            self.guard(self._backward.missed)  # this reading makes up for it
+        if torch.is_grad_enabled() or dispatch_modes():
+            if not is_transformed():
+                self.guard(unobserved(self._read), order, by_hand)
+        else:
+            self.guard(self._read, order, by_hand)
+
+    def engine_stepped(self, update: Any, applied: bool) -> None:
+        """`update` stands for an optimizer that holds the model's own parameters."""
+        if applied:
+            self._updated(update, self.guard(self._trained_by, update))
+        for one in self._subscribers:
+            one.after_engine_step()
+
+    def notice_missed_pass(self) -> None:
+        """Call before using the last gradients. A pass that ended unnoticed has made them out of date."""
+        if self._backward.fired and self._backward.thin and self._backward.missed():
+            self._emit_gradients(None, [])
+
+    def step_had_no_gradient(self) -> None:
+        """The hooks may be on parameters that are no longer used."""
+        if self._absent:
+            return
+        unseen = self._updates_unread == 1 and not self.has_read and has_peers()  # it may have been wrapped
+        if unseen or not self.layout.is_current() or uses_compiled_autograd():
+            self._scan()
+        elif self._updates_unread > _MOST_UNREAD:
+            self._scan()  # swap_tensors, for one, drops hooks and keeps the objects
+            self._emit_gradients(_NO_BACKWARD, [])
+
+    def _scan(self) -> None:
+        """Scan the model and hook its parameters: at the start, and whenever they have been replaced."""
+        self.engine.detach()
+        self.layout, self._passes = Layout(self.layout.roots), 0
+        self.hook.follow(self.layout)
+        self._choose_engine()
+
+    def _choose_engine(self) -> None:
+        engine = engine_for(self.layout, self._backward, self)
+        self.engine.patches.undo()  # the hooks are shared
+        self.engine, self._refused = engine, None
+        if (trouble := engine.attach()) is not None:
+            engine.detach()
+            self._emit_gradients(trouble, [])
+            self._refused = None if trouble.by_hand else trouble
+
+    def _read(self, order: list[int], by_hand: bool) -> None:
+        if not self.active:
+            return
+        self.has_read, self._updates_unread = True, 0
+        if not self.layout.seems_current(len(order)):
+            self._scan()
+            order = []
+        self._passes += 1
+        search = self._passes == 1 or (self._passes in _SEARCHES and self._reduction_unknown)
+        if search and not self.engine.patching:
+            self._choose_engine()  # the model may have been wrapped since it was scanned
+        gradients = self._refused or self.engine.gradients(by_hand)
+        if isinstance(gradients, LocalGradients):
+            gradients = self._unreadable(gradients) or gradients
+        if isinstance(gradients, LocalGradients):
+            self.readings += 1
+            self._reduction_unknown = gradients.sharding is UNKNOWN
+        self._emit_gradients(gradients, order or list(range(len(self.layout.parameters)))[::-1])
+
+    def _unreadable(self, gradients: LocalGradients) -> Unavailable | None:
+        if self._inside_backward != -1 and self._inside_backward == current_backward():
+            return Unavailable("optimizer_in_backward", "the optimizer steps inside backward()")
+        if (first := next(filter(partial(is_not, None), gradients.tensors), None)) is None:
+            return Unavailable("no_gradients", "no parameter has a .grad at the end of backward()")
+        if copiers.on_host(first):
+            return None
+        if is_capturing():
+            return Unavailable("cuda_graph", "backward() is in a CUDA graph; call read_gradients()")
+        return (
+            None if is_readable(first) else Unavailable("device", f"tensors on {first.device} cannot be read")
+        )
+
+    def _emit_gradients(self, gradients: LocalGradients | Unavailable | None, order: list[int]) -> None:
+        if gradients is not None:
+            self._absent = isinstance(gradients, Unavailable) or gradients.sharding.doubt is not None
+        for one in self._subscribers:
+            one.gradients_ready(gradients, order)
+
+    @untraced
+    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        for one in self._subscribers:
+            args, kwargs = one.before_update(optimizer, args, kwargs) or (args, kwargs)
+        return args, kwargs
+
+    @untraced
+    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        counts = self.active and not self.engine.stepping and not (dispatch_modes() and is_transformed())
+        self._updated(optimizer, self.guard(self._trained_by, optimizer) if counts else None)
+
+    def _trained_by(self, optimizer: Optimizer) -> OptimizerMask | None:
+        if (trained := self.optimizers.stepped(optimizer, self.layout)) is not None:
+            self._updates_unread += 1
+            self.hook.last_update = time.monotonic()
+            self.notice_missed_pass()
+            if (task := current_backward()) != -1:
+                self._inside_backward = task
+                self._emit_gradients(None, [])
+        return trained
+
+    def _updated(self, optimizer: Optimizer, trained: OptimizerMask | None) -> None:
+        for one in self._subscribers:
+            one.after_update(optimizer, trained)
