@@ -81,7 +81,8 @@ class Run:
 
         `tags` keeps the steps that are marked so. `redone` adds those that a restart did again.
         """
-        return {name: np.array(one) for name, one in step_columns(self._reader(), redone, tags or {}).items()}
+        columns = step_columns(self._reader(), redone, tags or {})
+        return {name: np.require(one, requirements="W") for name, one in columns.items()}
 
     def layers(self, figure: str = "gradient_norm", *, tags: Tags | None = None) -> ByLayer:
         """One figure of every layer, on the steps at which it was sampled."""
@@ -93,7 +94,7 @@ class Run:
             raise ValueError(f"The run has no figure {figure!r} for its layers. {hint}")
         table = reader.standing(figure)
         if tags:
-            table = table.rows(np.isin(table.steps, step_columns(reader, False, tags)["step"]))
+            table = table.rows(np.isin(table.steps, step_columns(reader, False, tags, ())["step"]))
         return _by_layer(reader, table)
 
     def frame(self, figure: str | None = None, *, tags: Tags | None = None) -> Any:

@@ -212,7 +212,7 @@ def flip_a_bit(file):
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
-        (edit("PRAGMA user_version = 2"), "newer than this release"),
+        (edit("PRAGMA user_version = 3"), "newer than this release"),
         (edit("PRAGMA application_id = 7"), "not a run that gradlens-otel stored"),
         (edit("CREATE VIEW more AS SELECT 1"), "views or triggers"),
         (edit("DROP TABLE blocks"), "damaged"),

@@ -13,9 +13,13 @@ from gradlens_otel.records import Floats
 Span = tuple[float, float]
 EVERYTHING: Span = (-math.inf, math.inf)
 
-MOST_ROWS = 100_000  # of whole-model figures; beyond that, the stored outlines are read
+MOST_ROWS = 100_000  # of whole-model figures; beyond that, only their extremes are read
 MOST_SAMPLES = 2000  # the same for a figure of the layers
-_CURVES = ("loss", "grad_norm", "learning_rate", "step_seconds", "loss_scale", "host_memory_bytes")
+_CURVES = (
+    *("loss", "grad_norm", "learning_rate", "step_seconds", "loss_scale"),
+    *("host_memory_bytes", "device_memory_bytes"),
+)
+_UNITS = ("tokens", "samples")  # of throughput
 _MOST_METRICS = 24
 
 
@@ -36,23 +40,27 @@ def cut_down(steps: Floats, values: Floats, points: int) -> tuple[Floats, Floats
 
 
 def curves(
-    reader: Reader, span: Span = EVERYTHING, points: int = 2000, mark: str | None = None
+    reader: Reader,
+    span: Span = EVERYTHING,
+    points: int = 2000,
+    mark: str | None = None,
+    most_metrics: int = _MOST_METRICS,
 ) -> dict[str, list[Curve]]:
     """The whole-model figures, each in a piece for every attempt. `mark` is like `epoch=3`."""
-    parts = reader.parts(STEPS, span=span, most_rows=MOST_ROWS * (10 if mark else 1))
-    marks = [one for one in reader.marks() if mark in labels(one.tags)] if mark else []
+    metrics = [name for name in reader.columns(STEPS) if name.startswith(METRIC)]
+    metrics = sorted(metrics, key=lambda name: name != f"{METRIC}{reader.attempt.objective}")
+    drawn = (*_CURVES, *metrics[:most_metrics])
+    marks = [one for one in reader.marks() if mark in labels(one.tags)] if mark else None
+    parts = reader.parts(STEPS, (*drawn, *_UNITS), span, MOST_ROWS, marks=marks)
     total = sum(len(table.steps) for _, table in parts)
     found: dict[str, list[Curve]] = {}
     for attempt, table in parts:
-        if mark:
-            numbers = [one.number for one in marks if one.attempt == attempt.number]
-            table = table.rows(np.isin(table.column("mark"), numbers))
         # Extremes lie at uneven distances, and a loop that logs every so many steps at even ones.
         outlined = not mark and len(np.unique(np.diff(table.steps))) > 8
         lost = table.steps >= reader.standing_until(attempt.number)
         for redone, piece in ((False, table.rows(~lost) if lost.any() else table), (True, table.rows(lost))):
             share = max(50, points * len(piece.steps) // total) if not mark else points
-            for name, values in _figures(piece, reader.attempt.objective).items():
+            for name, values in _figures(piece, drawn).items():
                 steps, kept = cut_down(piece.steps, values, share)
                 if len(steps):
                     sparse = outlined or len(steps) < int(measured(values).sum())
@@ -105,12 +113,9 @@ def _distance_from_usual(values: Floats) -> Floats:
     return np.where(np.isinf(values), 1e9, away)
 
 
-def _figures(table: Table, objective: str | None) -> dict[str, Floats]:
-    metrics = [name for name in table.columns if name.startswith(METRIC)]
-    metrics = sorted(metrics, key=lambda name: name != f"{METRIC}{objective}")[:_MOST_METRICS]
-    shown = table.only((*_CURVES, "device_memory_bytes", *metrics))
-    figures = dict(zip(shown.columns, shown.values, strict=True))
-    unit = next((name for name in ("tokens", "samples") if name in table.columns), "steps")
+def _figures(table: Table, drawn: tuple[str, ...]) -> dict[str, Floats]:
+    figures = {name: table.column(name) for name in drawn if name in table.columns}
+    unit = next((name for name in _UNITS if name in table.columns), "steps")
     seconds = table.column("step_seconds")
     amounts = np.ones(len(seconds)) if unit == "steps" else table.column(unit)
     with np.errstate(all="ignore"):

@@ -22,7 +22,7 @@ _HEAT_MAPS = {  # each with whether it is drawn as a logarithm
 def overview(reader: Reader) -> Any:
     from plotly.subplots import make_subplots
 
-    found, figures = curves(reader), reader.figures()
+    found, figures = curves(reader, most_metrics=0), reader.figures()
     lines = ["loss", "grad_norm", throughput_of(found), "learning_rate"]
     maps = [name for name in _HEAT_MAPS if name in figures]
     titles = [*lines, *(f"{name} by layer{', log10' * _HEAT_MAPS[name]}" for name in maps)]

@@ -158,10 +158,8 @@ def incident(reader: Reader, query: Query) -> Json:
 def recording(seen: Seen) -> Json:
     reader, one = seen.reader, seen.stored.incident
     tables = reader.recording(one.number)
-    whole = tables.get(STEPS) or reader.standing(
-        STEPS, span=(one.step - 200, one.detected_step + 50), most_rows=5000
-    )
-    whole = whole.only(("loss", "grad_norm", "learning_rate"))
+    drawn, span = ("loss", "grad_norm", "learning_rate"), (one.step - 200, one.detected_step + 50)
+    whole = (tables.get(STEPS) or reader.standing(STEPS, drawn, span, most_rows=5000)).only(drawn)
     pieces = [Curve(*cut_down(whole.steps, values, 2000)) for values in whole.values]
     norms = in_model_order(reader, tables.get("gradient_norm", EMPTY))
     return {
@@ -182,7 +180,7 @@ def ranks(reader: Reader, query: Query) -> Json:
         row |= {name: middle(recent.column(name)) for name in ("loss", "step_seconds")}
         row["incidents"] = sum(one.incident.severity != "info" for one in peer.incidents())
         if place < _DRAWN_RANKS:
-            found = curves(peer, points=600)
+            found = curves(peer, points=600, most_metrics=0)
             row["curves"] = [[name, _curves(found.get(name, []))] for name in ("loss", "step_seconds")]
         rows.append(row)
     return {"ranks": rows}

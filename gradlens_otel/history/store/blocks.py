@@ -1,10 +1,11 @@
-"""Writes blocks: many small ones become one, and old ones are thinned."""
+"""Blocks: many small ones become one, and old ones, or more than a reader can hold, are thinned."""
 
 import hashlib
 import json
+import math
 import sqlite3
-from collections.abc import Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Sequence
+from itertools import chain, takewhile
 
 from gradlens_otel.history.store.schema import LOOSE, SEALED, STEPS, Columns
 from gradlens_otel.history.store.tables import Table, extreme_rows, joined, layer_outline, packed, unpacked
@@ -24,7 +25,7 @@ class Blocks:
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self._columns = Columns(db)
+        self._columns = Columns(db)  # of the blocks that were taken out
 
     def text(self, content: object) -> int:
         """The id of some JSON, which is stored once however often it is used."""
@@ -46,6 +47,7 @@ class Blocks:
         table = joined([*self._taken([block for block, _ in loose]), table])
         for piece in table.pieces(max(_MOST_CELLS // width, 2 * _OUTLINE_SAMPLES)):
             self._insert(None, attempt, series, piece, SEALED)
+        self._drop_unused_names()
 
     def thin(self, steps: bool) -> bool:
         """Thin the oldest blocks of the level that takes most room: of the whole-model figures, or the layers'."""
@@ -69,8 +71,9 @@ class Blocks:
         ).fetchall()
         following = [*following[:1], *takewhile(lambda one: one[0] != newest, following[1:])]
         table = joined(self._taken([block for block, _ in following]))
-        thinned = _outline(series, table, 16 * (len(table.columns) if steps else 1))
+        thinned = outline_of(series, table, 16 * (len(table.columns) if steps else 1))
         self._insert(first, attempt, series, thinned, max(SEALED, *(other for _, other in following)) + 1)
+        self._drop_unused_names()
         return True
 
     def _taken(self, ids: Sequence[int]) -> list[Table]:
@@ -83,10 +86,23 @@ class Blocks:
             tables.append(unpacked(self._columns[columns], data))
         return tables
 
+    def _drop_unused_names(self) -> None:
+        """A run whose metrics take turns has another list of columns in nearly every block."""
+        self._db.executemany(
+            "DELETE FROM texts WHERE id = :id AND NOT EXISTS (SELECT 1 FROM blocks WHERE columns = :id) "
+            "AND id NOT IN (SELECT columns FROM recordings UNION SELECT modules FROM attempts)",
+            [{"id": key} for key in self._columns],
+        )
+        self._columns.clear()
+
     def _insert(self, block: int | None, attempt: int, series: str, table: Table, level: int) -> None:
         bucket, outline = _OUTLINE_STEPS if series == STEPS else _OUTLINE_SAMPLES, None
+        if series == STEPS and level == SEALED:
+            table = table.without_empty_columns()
         if level == SEALED and len(table.steps) > bucket // 4:
-            outline = packed(_outline(series, table, bucket))
+            extremes = outline_of(series, table, bucket)
+            # Among hundreds of metrics, nearly every row is the extreme of one.
+            outline = packed(extremes) if 2 * len(extremes.steps) <= len(table.steps) else None
         span = (table.steps.min(), table.steps.max(), len(table.steps))
         self._db.execute(
             "INSERT INTO blocks VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -94,8 +110,26 @@ class Blocks:
         )
 
 
-def _outline(series: str, table: Table, bucket: int) -> Table:
+def outline_of(series: str, table: Table, bucket: int) -> Table:
+    """The extreme rows of each `bucket` rows."""
     if series != STEPS:
         return table.rows(layer_outline(table.values, bucket))
     figures = table.only(name for name in table.columns if name not in _MONOTONIC)
     return table.rows(extreme_rows(figures.values, bucket))
+
+
+def gathered(series: str, blocks: Iterable[tuple[int, Table]], rows: float, most_rows: float) -> Table:
+    """Joins blocks, each of which stands for some of the `rows`, and thins them as they come to their share."""
+    done: list[Table] = []
+    waiting: list[Table] = []
+    held = stood_for = 0
+    for block in chain(blocks, [None]):
+        if block is not None:
+            waiting.append(block[1])
+            held, stood_for = held + len(block[1].steps), stood_for + block[0]
+        if rows > most_rows and waiting and (block is None or held >= most_rows / 8):
+            table, share = joined(waiting), max(1.0, most_rows * stood_for / rows)
+            picks = 2 * (max(1, len(table.columns)) if series == STEPS else 1)  # from each bucket
+            done.append(outline_of(series, table, math.ceil(picks * held / share)) if held > share else table)
+            waiting, held, stood_for = [], 0, 0
+    return joined(done + waiting)

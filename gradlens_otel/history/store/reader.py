@@ -7,16 +7,20 @@ import re
 import reprlib
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from socket import gethostname
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast, get_args, get_origin
 
+import numpy as np
+
 from gradlens_otel.history.advice import is_outdated, shown, written
 from gradlens_otel.history.stamps import as_they_are_now
 from gradlens_otel.history.store.batch import Attempt, Facts, Module, Past
+from gradlens_otel.history.store.blocks import gathered
 from gradlens_otel.history.store.reading import Overtaken, reading
 from gradlens_otel.history.store.schema import SEALED, STEPS, Columns, StoreError
 from gradlens_otel.history.store.tables import Table, joined, unpacked
@@ -146,26 +150,62 @@ class Reader:
         span: tuple[float, float] = (-math.inf, math.inf),
         most_rows: float = math.inf,
         thinned: bool = True,
+        marks: Sequence[Mark] | None = None,
     ) -> list[tuple[Attempt, Table]]:
-        """A series, by attempt. Beyond `most_rows`, it holds the extremes only."""
+        """A series, by attempt. Beyond `most_rows`, it holds the extremes only, and no more is ever in memory.
+
+        `marks` keeps the steps that one of them labels.
+        """
         where = "series = ? AND attempt = ? AND last_step >= ? AND first_step <= ?"
         where += "" if thinned else f" AND level <= {SEALED}"
-        parts = []
-        with reading(self.path) as db:
-            names, keys = Columns(db), [(series, one.number, *span) for one in self.course]
-            rows = sum(
-                db.execute(f"SELECT total(rows) FROM blocks WHERE {where}", key).fetchone()[0] for key in keys
-            )
-            content = "coalesce(outline, data)" if rows > most_rows else "data"
+        numbers: defaultdict[int, list[int]] = defaultdict(list)
+        for mark in marks or ():
+            numbers[mark.attempt].append(mark.number)
+
+        def blocks(attempt: Attempt, wanted: Sequence[str] | None) -> Iterator[tuple[int, Table]]:
+            """Each with the number of rows that it stands for."""
             chosen = f"SELECT id FROM blocks WHERE {where}"
-            query = f"SELECT columns, {content} FROM blocks WHERE id IN ({chosen}) ORDER BY id"
-            for attempt, key in zip(self.course, keys, strict=True):
-                tables = (unpacked(names[name_id], blob) for name_id, blob in db.execute(query, key))
-                table = joined([one if columns is None else one.only(columns) for one in tables])
-                inside = (table.steps >= span[0]) & (table.steps <= span[1])
-                if inside.any():
-                    parts.append((attempt, table if inside.all() else table.rows(inside)))
-        return parts
+            query = f"SELECT rows, columns, {content} FROM blocks WHERE id IN ({chosen}) ORDER BY id"
+            for count, key, blob in db.execute(query, (series, attempt.number, *span)):
+                table = unpacked(names[key], blob)
+                kept = (table.steps >= span[0]) & (table.steps <= span[1])
+                if marks is not None:
+                    kept &= np.isin(table.column("mark"), numbers[attempt.number])
+                if kept.any():
+                    table = table if wanted is None else table.only(wanted)
+                    yield int(count * kept.mean()), table if kept.all() else table.rows(kept)
+
+        with reading(self.path) as db:
+            names, query = Columns(db), f"SELECT total(rows) FROM blocks WHERE {where}"
+            rows = sum(db.execute(query, (series, one.number, *span)).fetchone()[0] for one in self.course)
+            # An outline may hold none of a mark's steps, so it is the last resort.
+            content = "coalesce(outline, data)" if rows > most_rows * (10 if marks else 1) else "data"
+            if marks and rows > most_rows:
+                rows = sum(count for one in self.course for count, _ in blocks(one, ()))
+            parts = [(one, gathered(series, blocks(one, columns), rows, most_rows)) for one in self.course]
+        return [(attempt, table) for attempt, table in parts if len(table.steps)]
+
+    @_again_if_overtaken
+    def pieces(self, series: str) -> Iterator[tuple[Attempt, Table]]:
+        """All of a series, a block at a time. Until its turn, a block takes the room that it has on the disk."""
+        found = []
+        query = "SELECT columns, data FROM blocks WHERE id IN "
+        query += "(SELECT id FROM blocks WHERE series = ? AND attempt = ?) ORDER BY id"
+        with reading(self.path) as db:
+            names = Columns(db)
+            for attempt in self.course:
+                for key, blob in db.execute(query, (series, attempt.number)):
+                    unpacked(names[key], blob)  # damage shows now, as a `StoreError`
+                    found.append((attempt, names[key], blob))
+        return ((attempt, unpacked(columns, blob)) for attempt, columns, blob in found)
+
+    @_again_if_overtaken
+    def columns(self, series: str) -> list[str]:
+        """In the order in which they first came."""
+        query = f"SELECT columns FROM blocks WHERE series = ? AND {self._ours} GROUP BY 1 ORDER BY min(id)"
+        with reading(self.path) as db:
+            names = Columns(db)
+            return list({name: None for (key,) in db.execute(query, (series,)) for name in names[key]})
 
     def standing(self, series: str, *arguments: Any, **options: Any) -> Table:
         """The same as one table, without the steps that were done again."""

@@ -2,9 +2,10 @@
 
 import json
 import sqlite3
+import sys
 from pathlib import Path
 
-VERSION = 1
+VERSION = 2
 APPLICATION_ID = 0x474C4E53  # "GLNS"
 
 STEPS = "steps"  # the series of whole-model figures; each other series is one figure of many layers
@@ -35,6 +36,12 @@ CREATE TABLE marks (
     PRIMARY KEY (attempt, number)
 ) WITHOUT ROWID;
 CREATE TABLE baselines (attempt INTEGER PRIMARY KEY, content TEXT NOT NULL);
+"""
+
+# Format 2 only adds to format 1, so a file of that is brought up to date without rewriting a block.
+UPGRADE = f"""
+CREATE INDEX IF NOT EXISTS blocks_by_columns ON blocks (columns, series, attempt);
+PRAGMA user_version = {VERSION};
 """
 
 # A block's level. Above SEALED, it counts how often the block was thinned.
@@ -103,5 +110,5 @@ class Columns(dict[int, tuple[str, ...]]):
 
     def __missing__(self, key: int) -> tuple[str, ...]:
         (content,) = self._db.execute("SELECT content FROM texts WHERE id = ?", (key,)).fetchone()
-        names = self[key] = tuple(map(str, json.loads(content)))
+        names = self[key] = tuple(sys.intern(str(name)) for name in json.loads(content))
         return names

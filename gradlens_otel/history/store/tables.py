@@ -13,6 +13,7 @@ from gradlens_otel.records import Floats, Layers
 # "Not measured" is a NaN that no computation gives, so that a NaN loss and a missing one stay apart.
 _ABSENT_BITS = 0x7FF8_0000_0000_AB5E
 ABSENT: float = struct.unpack("<d", struct.pack("<Q", _ABSENT_BITS))[0]
+_SPARSE_HEAD = struct.Struct("<QII")  # that NaN, which no step is; the rows; the bytes of the mask
 
 Rows = NDArray[np.intp]
 
@@ -94,16 +95,41 @@ def stacked(rows: Iterable[tuple[int, Layers]]) -> Table:
 
 
 def packed(table: Table) -> bytes:
-    content = b"".join(part.astype("<f8", copy=False).tobytes() for part in (table.steps, table.values))
+    """What was not measured takes next to no room."""
+    known = measured(table.values)
+    if known.all():
+        content = _bytes(table.steps) + _bytes(table.values)
+    else:
+        mask = zlib.compress(np.packbits(known).tobytes(), 1)
+        head = _SPARSE_HEAD.pack(_ABSENT_BITS, len(table.steps), len(mask))
+        content = b"".join((head, _bytes(table.steps), _bytes(table.values[known]), mask))
     return content + struct.pack("<I", zlib.crc32(content))
+
+
+def _bytes(values: Floats) -> bytes:
+    return values.astype("<f8", copy=False).tobytes()
 
 
 def unpacked(columns: tuple[str, ...], blob: bytes) -> Table:
     content = memoryview(blob)[:-4]
     if blob[-4:] != struct.pack("<I", zlib.crc32(content)):
         raise ValueError("a block fails its checksum")
-    numbers = np.frombuffer(content, "<f8").astype(float, copy=False).reshape(len(columns) + 1, -1)
-    return Table(columns, numbers[0], numbers[1:])
+    if content[:8] != struct.pack("<Q", _ABSENT_BITS):
+        numbers = np.frombuffer(content, "<f8").astype(float, copy=False).reshape(len(columns) + 1, -1)
+        return Table(columns, numbers[0].copy(), numbers[1:])  # or the steps would keep every column alive
+    try:
+        _, rows, mask_bytes = _SPARSE_HEAD.unpack_from(content)
+        numbers = np.frombuffer(content[_SPARSE_HEAD.size : -mask_bytes], "<f8").astype(float, copy=False)
+        size = -(-len(columns) * rows // 8)
+        mask = zlib.decompressobj().decompress(content[-mask_bytes:], size + 1)
+    except (struct.error, zlib.error) as error:
+        raise ValueError(f"a block cannot be unpacked: {error}") from None
+    known = np.unpackbits(np.frombuffer(mask, np.uint8)).view(bool)[: len(columns) * rows]
+    if len(mask) != size or len(numbers) != rows + np.count_nonzero(known):
+        raise ValueError("a block does not fit its columns")
+    values = np.full(len(known), ABSENT)
+    values[known] = numbers[rows:]
+    return Table(columns, numbers[:rows].copy(), values.reshape(len(columns), rows))
 
 
 def extreme_rows(values: Floats, bucket: int) -> Rows:

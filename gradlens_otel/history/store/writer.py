@@ -42,10 +42,11 @@ class Writer:
             if schema.is_blank(db):
                 db.executescript(
                     "PRAGMA auto_vacuum = INCREMENTAL; BEGIN;"
-                    f"PRAGMA application_id = {schema.APPLICATION_ID}; PRAGMA user_version = {schema.VERSION};"
-                    f"{schema.TABLES} COMMIT;"
+                    f"PRAGMA application_id = {schema.APPLICATION_ID}; {schema.TABLES} {schema.UPGRADE} COMMIT;"
                 )
             schema.check(db, path)
+            if self._one("PRAGMA user_version") < schema.VERSION:
+                db.executescript(f"BEGIN IMMEDIATE; {schema.UPGRADE} COMMIT;")
             db.executescript(
                 "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF; PRAGMA cache_size = -1000"
             )

@@ -1,7 +1,7 @@
 """Gathers what the run store keeps, until the next batch is cut. It does no I/O."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from gradlens_otel.history.store.tables import ABSENT, Table, stacked
 from gradlens_otel.records import Layers, Sample
 
 MOST_METRICS = 500
+_SPARE_CELLS = 16_384  # empty ones that any table may have
 _LONGEST_GAP = 100  # steps between two rows of the layers' gradient norms
 
 
@@ -22,7 +23,7 @@ class PendingRows:
         self._with_layers = with_layers
         self._samples: list[Sample] = []
         self._marked: list[float] = []  # for each of them, the number of its mark
-        self._metrics: dict[str, int] = {}  # each name's place
+        self._metrics: set[str] = set()
         self._layers: defaultdict[str, list[tuple[int, Layers]]] = defaultdict(list)
         self._marks: list[tuple[int, int, Mapping[str, object]]] = []
         self._coming_tags: Mapping[str, object] | None = None
@@ -83,18 +84,34 @@ class PendingRows:
     def take_tables(self) -> list[tuple[str, Table]]:
         tables = [(series, stacked(rows)) for series, rows in self._layers.items()]
         self._layers.clear()
-        if self._samples:
-            tables.append((STEPS, self._take_steps()))
+        samples, marked, self._samples, self._marked = self._samples, self._marked, [], []
+        tables += [(STEPS, self._table(samples[part], marked[part])) for part in _stretches(samples)]
         return [(series, table) for series, table in tables if table.columns]
 
-    def _take_steps(self) -> Table:
-        samples, marked, self._samples, self._marked = self._samples, self._marked, [], []
+    def _table(self, samples: list[Sample], marked: list[float]) -> Table:
         more: defaultdict[str, list[float]] = defaultdict(lambda: [ABSENT] * len(samples), mark=marked)
         for place, sample in enumerate(samples):
             for name, value in sample.custom.items() if sample.custom else ():
-                if self._metrics.setdefault(name, len(self._metrics)) < MOST_METRICS:
+                if name in self._metrics or len(self._metrics) < MOST_METRICS:
+                    self._metrics.add(name)
                     more[METRIC + name][place] = value
-        self.too_many_metrics = len(self._metrics) > MOST_METRICS
+                else:
+                    self.too_many_metrics = True
         table = table_of(samples)
         values = np.concatenate([table.values, list(more.values())])
         return Table((*table.columns, *more), table.steps, values).without_empty_columns()
+
+
+def _stretches(samples: list[Sample]) -> Iterator[slice]:
+    """A table has a cell for every metric in every row, so rare metrics get short tables of their own."""
+    names: set[str] = set()
+    start = logged = 0
+    for place, sample in enumerate(samples):
+        custom = sample.custom or ()
+        names.update(custom)
+        logged += len(custom)
+        if (place + 1 - start) * min(len(names), MOST_METRICS) > 2 * logged + _SPARE_CELLS:
+            yield slice(start, place)
+            names, start, logged = set(custom), place, len(custom)
+    if samples:
+        yield slice(start, None)
