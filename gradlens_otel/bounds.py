@@ -105,21 +105,43 @@ def encoding_of(raw: bytes, further: Sequence[str] = ()) -> str:
     return best.encoding
 
 
-def parse_toml(text: str) -> object:
-    """Raises `PastLimit`, or another `ValueError`."""
+def parse_toml(text: str, as_typed: bool = False) -> object:
+    """With `as_typed`, 1.10 stays text. Raises `PastLimit`, or another `ValueError`."""
     if _LONG_DOTTED_KEY.search(text):
         raise PastLimit(_TOO_DEEP)
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(text, parse_float=(lambda typed: typed) if as_typed else float)
     except RecursionError:
         raise PastLimit(_TOO_DEEP) from None
 
 
-def parse_yaml(text: str) -> object:
+class _Decimal(yaml.SafeLoader):
+    """YAML 1.1 reads 0100 in base 8 and 1:30 in base 60. Here the first is 100, and the second is text."""
+
+    def number(self, node: yaml.ScalarNode) -> object:
+        if ":" in node.value:
+            return node.value
+        if node.tag.endswith("float"):
+            return self.construct_yaml_float(node)
+        digits = node.value.replace("_", "")
+        return int(digits) if digits.lstrip("+-").isdigit() else self.construct_yaml_int(node)
+
+
+class _AsTyped(yaml.SafeLoader):
+    """Numbers, dates and words such as `no` stay text."""
+
+
+for _tag in ("int", "float"):
+    _Decimal.add_constructor(f"tag:yaml.org,2002:{_tag}", _Decimal.number)
+for _tag in ("int", "float", "bool", "timestamp"):
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsTyped.construct_yaml_str)
+
+
+def parse_yaml(text: str, as_typed: bool = False) -> object:
     """Raises `PastLimit`, or another `ValueError`. Neither quotes the text, which may hold a secret."""
     try:
         _check_yaml(text)
-        return yaml.safe_load(text)
+        return yaml.load(text, _AsTyped if as_typed else _Decimal)
     except PastLimit:
         raise
     except yaml.MarkedYAMLError as error:
@@ -150,7 +172,7 @@ def _check_yaml(text: str) -> None:
         elif isinstance(event, yaml.AliasEvent):
             count += sizes.get(event.anchor, 1)
         elif isinstance(event, yaml.ScalarEvent):
-            count += 1 + event.value.count(":")  # 1:2:3 is a number in base 60, which is slow to work out
+            count += 1
         if len(begun) > MOST_DEPTH + 1:
             raise PastLimit(_TOO_DEEP)
         if count > MOST_VALUES:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, cast, get_args
 
 from gradlens_otel import bounds
 from gradlens_otel.bounds import PastLimit, clipped, shown
@@ -181,7 +181,10 @@ def _read_file(name: str) -> Mapping[str, object] | None:
         logger.warning(message, clipped(name, 200), error.strerror)
         return None
     try:
-        content = (bounds.parse_toml if suffix == ".toml" else bounds.parse_yaml)(bounds.read_text(path))
+        parse = bounds.parse_toml if suffix == ".toml" else bounds.parse_yaml
+        content = parse(text := bounds.read_text(path))
+        if isinstance(content, dict) and isinstance(content.get("labels"), dict):
+            content["labels"] = cast(Any, parse(text, as_typed=True))["labels"]
     except PastLimit as error:
         raise SettingError(f"{name}: the file {error}.") from None
     except (OSError, ValueError) as error:
@@ -232,7 +235,7 @@ def _value(name: str, value: Any, source: str, as_text: bool = False) -> object:
     try:
         bounds.check(value, most)  # before anything is parsed, validated or shown
         if as_text and str not in kinds:
-            value = _parsed(value) if table else value.strip()
+            value = _parsed(value, as_typed=name == "labels") if table else value.strip()
         elif str in kinds:
             value = (
                 _deep(value) if name == "deep" else _trackers(value, source) if name == "trackers" else value
@@ -300,10 +303,10 @@ def _trackers(value: object, source: str) -> object:
     return ",".join(names) or None
 
 
-def _parsed(text: str) -> object:
+def _parsed(text: str, as_typed: bool) -> object:
     """The text itself if it is no YAML, for the validation to refuse."""
     try:
-        bounds.check(table := bounds.parse_yaml(text), _USUAL_CHARACTERS)
+        bounds.check(table := bounds.parse_yaml(text, as_typed), _USUAL_CHARACTERS)
     except PastLimit:
         raise
     except ValueError:

@@ -41,8 +41,8 @@ YAML = {
     "hexadecimal": ("{a: 0x" + "f" * 5000 + "}", "30 digits"),
 }
 FILES = {f"{name}.yaml": (f"profile: {text}", limit) for name, (text, limit) in YAML.items()} | {
-    "base 60.yaml": ("linger: " + "1:" * 100_000 + "1", "10,000 values"),
-    "float.yaml": ("linger: " + "1:" * 500 + "1.5", "out of range"),
+    "base 60.yaml": ("linger: " + "1:" * 100_000 + "1", "8,192 characters"),
+    "float.yaml": ("linger: " + "1:" * 500 + "1.5", "must be a number"),
     "tag.yaml": ("serve: !!bool perhaps", "wrongly written"),
     "name.yaml": ("? " + "x" * 100_000 + "\n: 1", "8,192 characters"),
     "large.yaml": ("# a remark\n" * 30_000, "262,144 bytes"),

@@ -115,3 +115,31 @@ def test_the_command_line_starts_without_what_is_slow_to_import():
 def test_the_manual_lists_every_setting():
     cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/settings.md").read_text(), re.M)
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == {setting.name for setting in fields(Settings)}
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["1.10", "0042", "0123456", "0x1F", "1_000", "+1", "12:30", "1.0e+3", ".inf", "no", "true", "2026-01-02"],
+)
+def test_a_label_in_yaml_is_what_was_typed(typed, tmp_path):
+    (file := tmp_path / "a.yaml").write_text(f"serve: no\nlabels:\n  <<: {{on: {typed}}}\n  b: {typed}\n")
+    settings = load_settings({}, {"GRADLENS_CONFIG": str(file)})
+    assert (settings.labels, settings.serve) == ({"on": typed, "b": typed}, False)
+    assert load_settings({}, {"GRADLENS_LABELS": f"{{b: {typed}}}"}).labels == {"b": typed}
+
+
+def test_a_label_in_toml_keeps_its_digits(tmp_path):
+    (file := tmp_path / "a.toml").write_text("linger = 1.50\n[labels]\nrelease = 1.10\ncommit = 1234e56\n")
+    settings = load_settings({}, {"GRADLENS_CONFIG": str(file)})
+    assert (settings.labels, settings.linger) == ({"release": "1.10", "commit": "1234e56"}, 1.5)
+
+
+def test_a_number_in_yaml_is_decimal_or_refused(tmp_path):
+    environ = {"GRADLENS_CONFIG": str(file := tmp_path / "a.yaml")}
+    file.write_text("total_steps: 010_000\nport: 0x50\nlinger: 1.5\nlimits: {kl: {above: 010}}\n")
+    found = load_settings({}, environ)
+    assert (found.total_steps, found.port, found.linger) == (10_000, 80, 1.5)
+    assert found.limits == {"kl": {"above": 10}}
+    file.write_text("stall_after: 1:30\n")
+    with pytest.raises(SettingError, match="stall_after must be a number, not '1:30'"):
+        load_settings({}, environ)
