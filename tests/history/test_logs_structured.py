@@ -6,8 +6,10 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 
-from gradlens_otel.history.logs import LINE_LIMIT, Log, LogError
+from gradlens_otel.cli import main
+from gradlens_otel.history.logs import LINE_LIMIT, Log, LogError, entries
 
 ROWS = [(n, 2 + n / 4, n / 8) for n in range(1, 3001)]
 ENTRIES = [{"step": step, "loss": loss, "grad_norm": norm} for step, loss, norm in ROWS]
@@ -125,3 +127,32 @@ def test_without_the_extra_the_message_says_what_to_install(tmp_path, monkeypatc
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
     with pytest.raises(LogError, match=r"gradlens-otel\[tensorboard\]"):
         figures(path)
+
+
+HISTORY = {"loss": [row[1] for row in ROWS] * 10, "grad_norm": [row[2] for row in ROWS] * 10}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_object_that_is_too_large_is_called_so_also_under_a_folder(tmp_path, monkeypatch, indent):
+    (tmp_path / "small.jsonl").write_text(LINES)
+    assert len(figures(tmp_path / "history.json", text := json.dumps(HISTORY, indent=indent))) == 30_000
+    monkeypatch.setattr(entries, "DOCUMENT_LIMIT", len(text) // 2)
+    (tmp_path / "vocabulary.json").write_text(
+        json.dumps({f"word{n}": n for n in range(10**5)}, indent=indent)
+    )
+    done = CliRunner().invoke(main, ["replay", str(tmp_path)])
+    assert done.exit_code == 2
+    assert f"history.json: one JSON object is larger than the limit of {len(text) // 2:,}" in done.stderr
+    assert "passed over 1 of its files" in done.stderr
+
+
+def test_lines_whose_first_is_long_are_not_one_object(tmp_path, monkeypatch):
+    monkeypatch.setattr(entries, "DOCUMENT_LIMIT", 100_000)
+    assert figures(tmp_path / "log", json.dumps({"notes": "x" * 70_000}) + "\n" + LINES) == ROWS
+
+
+def test_a_fault_in_one_object_is_named_at_its_line(tmp_path):
+    text = json.dumps(HISTORY, indent=1).replace(" 3.0,", " oops,", 1)
+    with pytest.raises(LogError, match="not JSON") as raised:
+        figures(tmp_path / "log", text)
+    assert text.splitlines()[raised.value.line - 1] == "  oops,"

@@ -4,7 +4,6 @@ import json
 import re
 import reprlib
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -19,6 +18,8 @@ _SKIPPED = re.compile(_REMARKS)
 _HISTORY = re.compile(r'"log_history"\s*:\s*\[')
 _SECOND = re.compile(r"\},?\s*\n\{")  # object of JSON Lines
 _BETWEEN = re.compile(r"[\s,]*")
+_KEY = re.compile(r'"([^"\n]{1,200})"\s*:\s*[\[{\d-]')  # of figures, or of a list of them
+_EXPECTED = "Expected an object a line, a list of objects, or one object with lists of figures."
 _DEPTH = 4
 _decode = json.JSONDecoder().raw_decode
 
@@ -33,6 +34,7 @@ class Entries:
     def __init__(self, head: str, rest: Iterator[str], names: WantedColumns) -> None:
         self._head, self._rest, self._names = head, rest, names
         self.cut: int | None = None
+        self.recognised = False  # as a training log, by its first names, though it cannot be parsed
 
     def __iter__(self) -> Iterator[Row]:
         start = _START.match(self._head)
@@ -57,18 +59,36 @@ class Entries:
         return values
 
     def _document(self) -> list[tuple[int, object]]:
-        """The entries of a file that is one object, which all count as being on its first line."""
+        """The entries of a file that is one object, which all count as being on its first line.
+
+        Empty if the file is to be read as an object a line.
+        """
+        if _SECOND.search(self._head):
+            return []
         pieces, size = [self._head], len(self._head)
-        if not _SECOND.search(self._head):
-            while size <= DOCUMENT_LIMIT and (more := next(self._rest, "")):
-                pieces.append(more)
-                size += len(more)
-            self._rest = chain(pieces[1:], self._rest)
-            with suppress(ValueError, RecursionError):
-                text = "".join(pieces)
-                document, end = _decode(text, _SKIPPED.match(text).end())  # type: ignore[union-attr]
-                if _SKIPPED.fullmatch(text[end:] + "\n"):
-                    return [(1, entry) for entry in entries_of(document, self._names)]
+        while size <= DOCUMENT_LIMIT and (more := next(self._rest, "")):
+            pieces.append(more)
+            size += len(more)
+        self._rest = chain(pieces[1:], self._rest)
+        text = "".join(pieces)
+        start = _SKIPPED.match(text).end()  # type: ignore[union-attr]
+        try:
+            document, end = _decode(text, start)
+        except (ValueError, RecursionError) as error:
+            fault = getattr(error, "pos", start)
+            if _SECOND.search(text) and "\n" not in text[start:fault]:
+                return []
+            self.recognised = self._names.judges(set(_KEY.findall(self._head)))
+            if size > DOCUMENT_LIMIT:
+                raise LogError(
+                    f"one JSON object is larger than the limit of {DOCUMENT_LIMIT:,} characters. "
+                    "Save it as CSV, JSON Lines or a list of objects, which may be of any length."
+                ) from None
+            raise LogError(f"this is not JSON ({_cause(error)}).", 1 + text.count("\n", 0, fault)) from None
+        if _SKIPPED.fullmatch(text[end:] + "\n") and (entries := entries_of(document, self._names)):
+            return [(1, entry) for entry in entries]
+        if "\n" in text[start:end]:
+            raise LogError(f"this JSON object is no log. {_EXPECTED}", 1 + text.count("\n", 0, start))
         return []
 
     def _lines(self) -> Iterator[tuple[int, object]]:
@@ -86,11 +106,7 @@ class Entries:
                 if count > 1 and only_remarks(source):
                     self.cut = count
                     return
-                raise LogError(
-                    f"this is not JSON ({_cause(error)}). "
-                    "Expected an object a line, a list of objects, or an object with lists of figures.",
-                    count,
-                ) from None
+                raise LogError(f"this is not JSON ({_cause(error)}). {_EXPECTED}", count) from None
             yield count, entry
 
     def _list(self, at: int) -> Iterator[tuple[int, object]]:

@@ -54,7 +54,10 @@ class Log:
         with opened(self.path) as stream:
             source = self._source(stream)
             rows = with_values(source, stream)
-            ahead = self._look_ahead(rows)
+            try:
+                ahead = self._look_ahead(rows)
+            finally:
+                self.recognised |= isinstance(source, Entries) and source.recognised
             runs = self._runs(source, ahead)
             for line, values in chain(ahead, rows):
                 cut = line == source.cut
