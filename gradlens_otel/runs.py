@@ -51,7 +51,7 @@ class Run:
 
     @property
     def state(self) -> str:
-        """`running`, `finished`, `stopped`, `failed`, or `lost` if it went silent without an end."""
+        """`running`, `finished`, `stopped`, `failed`, or `lost` if it is gone without an end."""
         return self._reader().attempt.state
 
     @property

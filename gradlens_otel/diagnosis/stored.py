@@ -1,5 +1,6 @@
 """Explains a stored run, with what all of its ranks saw."""
 
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.diagnosis.explanation import Explanation, explain
 from gradlens_otel.diagnosis.verdict import Course, verdict_of
 from gradlens_otel.history.store.batch import Attempt
+from gradlens_otel.history.store.life import is_frozen
 from gradlens_otel.history.store.reader import Reader, StoredIncident, rank_files
 from gradlens_otel.history.store.schema import STEPS, StoreError
 from gradlens_otel.history.store.tables import EMPTY
@@ -69,7 +71,12 @@ def stored_verdict(reader: Reader, peers: list[Reader], seen: list[Seen], paths:
     course = _course(own)
     if any(one.state in ("failed", "lost") for one in ranks):  # this looks at the checkpoints' files
         course = course._replace(checkpoints=next(filter(None, (one.saved for one in (reader, *peers))), ()))
-    return verdict_of(course, [one.stored.incident for one in seen], ranks, paths=paths)
+    verdict = verdict_of(course, [one.stored.incident for one in seen], ranks, paths=paths)
+    frozen = min(filter(is_frozen, attempts), key=lambda one: one.updated, default=None)
+    if frozen is None or verdict.level == "critical":
+        return verdict
+    minutes = (time.time() - frozen.updated) / 60
+    return Verdict("critical", f"The run has been silent for {minutes:,.0f} minutes", frozen.doubt or "")
 
 
 def explain_stored(seen: Seen) -> Explanation:

@@ -47,7 +47,7 @@ def says(page, words, tone=""):
     page.locator(f"#verdict{tone}", has_text=words).wait_for(timeout=40_000)
 
 
-def test_a_frozen_and_a_killed_run_read_lost_live_and_stored_until_they_are_back(tab, tmp_path):
+def test_a_frozen_and_a_killed_run_are_not_green_live_or_stored_until_they_are_back(tab, tmp_path):
     port, stored_tab = free_port(), tab.context.new_page()
     with training(tmp_path, port) as process, serving(tmp_path) as url:
         tab.goto(f"http://127.0.0.1:{port}/")
@@ -57,7 +57,7 @@ def test_a_frozen_and_a_killed_run_read_lost_live_and_stored_until_they_are_back
         process.send_signal(signal.SIGSTOP)
         says(tab, "Contact lost since", ".critical")
         assert "running" not in tab.inner_text("#about")
-        says(stored_tab, "The run was lost after step 30", ".critical")
+        says(stored_tab, "Its process is alive", ":not(.healthy)")
         process.send_signal(signal.SIGCONT)
         for page in (tab, stored_tab):
             says(page, "Healthy", ".healthy")

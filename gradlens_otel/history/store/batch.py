@@ -39,6 +39,7 @@ class Attempt:
     goodput: float | None = None
     redone_steps: int = 0
     heartbeat: float | None = None  # the most seconds between two writes; release 0.1 does not say
+    stall_limit: float | None = None  # in seconds; format 1 does not say
     error_type: str | None = None  # of the exception that a failed attempt ended with
     error_message: str | None = None
     doubt: str | None = None  # why the absence of incidents proves nothing

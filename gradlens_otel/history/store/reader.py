@@ -6,7 +6,6 @@ import math
 import re
 import reprlib
 import sqlite3
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -21,6 +20,7 @@ from gradlens_otel.history.advice import is_outdated, shown, written
 from gradlens_otel.history.stamps import as_they_are_now
 from gradlens_otel.history.store.batch import Attempt, Facts, Module, Past
 from gradlens_otel.history.store.blocks import gathered
+from gradlens_otel.history.store.life import as_it_is_now
 from gradlens_otel.history.store.reading import Overtaken, reading
 from gradlens_otel.history.store.schema import SEALED, STEPS, Columns, StoreError
 from gradlens_otel.history.store.tables import Table, joined, unpacked
@@ -30,9 +30,6 @@ T = TypeVar("T", Attempt, Incident, Checkpoint)
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# A run that still says `running` counts as lost after so many heartbeats, or seconds if it names no heartbeat.
-SILENT_HEARTBEATS, SILENT_SECONDS = 3, 60
-_AHEAD_SECONDS = 60  # a write that is dated further ahead is by another clock, and no sign of life
 _RANK_FILE = re.compile(r"rank-(\d+)\.sqlite", re.ASCII)
 
 
@@ -119,8 +116,10 @@ class Reader:
                 raise StoreError(f"{path} is empty: nothing has been stored in it.")
             last = max(by_number)
             for number, one in by_number.items():
-                if one.state == "running" and (number != last or _is_silent(one)):
-                    by_number[number] = replace(one, state="lost")
+                if one.state == "running":  # within the read, so that the run cannot store its end meanwhile
+                    by_number[number] = (
+                        as_it_is_now(one, path) if number == last else replace(one, state="lost")
+                    )
         self.attempts = list(by_number.values())
         if attempt is not None and attempt not in by_number:
             raise StoreError(f"{path} has no attempt {attempt}. Its attempts go from 1 to {last}.")
@@ -345,11 +344,6 @@ def _facts_in(message: str) -> dict[str, str]:
         facts["symptom"] = "piling" if "zero_grad()" in summary else "rate"
     advice = re.sub(r" \(.*\)", "", message[len(summary) :], flags=re.DOTALL)
     return facts | {"redacted": facts["summary"] + advice}
-
-
-def _is_silent(attempt: Attempt) -> bool:
-    most = SILENT_SECONDS if attempt.heartbeat is None else SILENT_HEARTBEATS * attempt.heartbeat
-    return not -_AHEAD_SECONDS <= time.time() - attempt.updated <= most
 
 
 def _record(kind: type[T], text: str) -> T:

@@ -153,6 +153,7 @@ class Archive(Consumer):
             "objective": judge.objective,
             "objective_value": judge.purpose.objective and judge.purpose.objective.latest,
             "settings": dict(self._settings),
+            "stall_limit": judge.stall_limit,
         }
         if course.failure is not None:
             progress |= {"error_type": course.failure.type, "error_message": course.failure.message}
