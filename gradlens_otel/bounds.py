@@ -134,7 +134,7 @@ class _AsTyped(yaml.SafeLoader):
 for _tag in ("int", "float"):
     _Decimal.add_constructor(f"tag:yaml.org,2002:{_tag}", _Decimal.number)
 for _tag in ("int", "float", "bool", "timestamp"):
-    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsTyped.construct_yaml_str)
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: loader.construct_scalar(node))
 
 
 def parse_yaml(text: str, as_typed: bool = False) -> object:

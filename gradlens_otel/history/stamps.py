@@ -1,17 +1,21 @@
 """Whether a checkpoint's files still are what was saved. Every call here may block on the disk."""
 
-import hashlib
+import functools
 import json
 import os
-import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
+from gradlens_otel.history.digests import digest_of, sampled_digest, zip_digest
 from gradlens_otel.records import Checkpoint, FileState
 
 _MOST_FILES = 20_000  # of a folder
+_MOST_SAMPLED = 1024  # files; a folder with more is known by their sizes and times alone
+_MOST_NAMED = 64  # files whose names a stamp holds, to tell them from later ones when all have been touched
+_SAMPLES, _LEAST_SAMPLES = 256, 4  # of a checkpoint, and of each of its files
 _WRITTEN_LATER = 60  # seconds, allowing for a file server's clock
 
 
@@ -26,12 +30,23 @@ class Listing(NamedTuple):
     def newest(self) -> int:
         return max((written for _, written in self.files.values()), default=0)
 
-    def stamp(self) -> str:
-        return json.dumps([self.place, self.newest, self.digest(self.newest), self.contents])
+    @property
+    def version(self) -> str:
+        return self.digest(self.newest)
+
+    def stamp(self, sampled: bool = False) -> str:
+        """With `sampled` it reads pieces of the files, by which they are still known when their times have changed."""
+        stamp: list[object] = [self.place, self.newest, self.version, self.contents]
+        if sampled and not self.contents:
+            names = tuple(self.files) if len(self.files) <= _MOST_NAMED else None
+            with suppress(OSError):
+                if fingerprint := _fingerprint(self.place, names, self.version):
+                    stamp += [fingerprint, names]
+        return json.dumps(stamp)
 
     def digest(self, until: int) -> str:
         """Files that were added to a folder later do not count."""
-        return _digest(sorted((name, *marks) for name, marks in self.files.items() if marks[1] <= until))
+        return digest_of(sorted((name, *marks) for name, marks in self.files.items() if marks[1] <= until))
 
     def has_only_grown(self, before: "Listing") -> bool:
         """As a checkpoint does while other ranks, or a thread, are still writing it."""
@@ -48,20 +63,24 @@ def listing_of(place: str) -> Listing | None:
             files = dict(islice(_files_in(place), _MOST_FILES))
             return Listing(place, files, "") if files else None
         found = os.stat(place)
-        contents = _contents(place) if os.path.isfile(place) else ""
+        contents = zip_digest(place) if os.path.isfile(place) else ""
         return Listing(place, {"": (found.st_size, found.st_mtime_ns)}, contents)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
 
 
 def state_of(stamp: str, same_host: bool = True) -> FileState:
-    place, newest, digest, contents = json.loads(stamp)
+    place, newest, digest, contents, *sampled = json.loads(stamp)
     try:
         if (now := listing_of(place)) is None:
             return "deleted" if same_host or os.path.isdir(os.path.dirname(place)) else "unchecked"
+        same = now.contents == contents if contents else now.digest(newest) == digest
+        if sampled and not same:
+            fingerprint, names = sampled[:2]
+            with suppress(OSError):  # it has changed, and nothing shows that only its times have
+                same = _fingerprint(place, names and tuple(names), now.version) == fingerprint
     except OSError:
         return "unchecked"
-    same = now.contents == contents if contents else now.digest(newest) == digest
     return "present" if same else "overwritten"
 
 
@@ -103,14 +122,14 @@ def _files_in(folder: str) -> Iterator[tuple[str, tuple[int, int]]]:
             yield path[len(folder) :], (found.st_size, found.st_mtime_ns)
 
 
-def _contents(file: str) -> str:
-    try:
-        with zipfile.ZipFile(file) as archive:
-            members = [(one.filename, one.CRC) for one in archive.infolist()]
-    except (zipfile.BadZipFile, NotImplementedError):
+@functools.lru_cache(maxsize=1024)  # or a touched checkpoint would be read again at every look
+def _fingerprint(place: str, names: tuple[str, ...] | None, version: str) -> str:
+    """Of what those files hold, or all files. Empty unless they are at that `version` until they have been read."""
+    if (now := listing_of(place)) is None or not now.files.keys() >= set(names or ()):
         return ""
-    return _digest(members) if any(checksum for _, checksum in members) else ""  # torch can leave them out
-
-
-def _digest(content: object) -> str:
-    return hashlib.sha256(ascii(content).encode()).hexdigest()[:16]
+    names = names or tuple(now.files)
+    if len(names) > _MOST_SAMPLED or not all(os.path.isfile(place + name) for name in names):
+        return ""  # a pipe would block
+    samples = max(_LEAST_SAMPLES, _SAMPLES // len(names))
+    found = [(name, zip_digest(place + name) or sampled_digest(place + name, samples)) for name in names]
+    return digest_of(found) if now.version == version and listing_of(place) == now else ""

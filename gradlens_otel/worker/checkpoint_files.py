@@ -18,6 +18,7 @@ _SHARE = 0.005  # of the time, that rounds may take
 _AT_REST = 1.0  # seconds without a change, after which a checkpoint counts as written
 _AWAITED = 600.0  # seconds for which a checkpoint that is not there may still appear
 _MOST = 400
+_SAMPLING_RANKS = 8  # so that a thousand ranks do not all read from each checkpoint
 
 
 @dataclass
@@ -32,10 +33,11 @@ class _Followed:
 class CheckpointFiles:
     """`found` has the state and the stamp of each checkpoint, by its time. It is replaced as a whole."""
 
-    def __init__(self, world_size: int, guard: Guard) -> None:
+    def __init__(self, rank: int, world_size: int, guard: Guard) -> None:
         self.found: dict[float, tuple[FileState, str]] = {}
         self._guard = guard
         self._period = max(PERIOD, world_size / 10)  # every rank looks, at one file server
+        self._sampled = rank < _SAMPLING_RANKS
         self._followed: dict[str, _Followed] = {}
         self._asked: SimpleQueue[_Followed | SimpleQueue[None] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -118,18 +120,19 @@ class CheckpointFiles:
             ):
                 one.stamp = now._replace(contents="later").stamp()  # we came too late to see what was saved
             else:
-                _follow_writing(one, now)
+                _follow_writing(one, now, self._sampled)
         if one.stamp:
             state = "present" if one.growing is not None else state_of(one.stamp)
         if self.found.get(one.time) != (state, one.stamp):
             self.found = self.found | {one.time: (state, one.stamp)}
 
 
-def _follow_writing(one: _Followed, now: Listing | None) -> None:
+def _follow_writing(one: _Followed, now: Listing | None, sampled: bool) -> None:
     before = one.growing
     if now is None or (before is not None and not now.has_only_grown(before)):
         one.growing = None
     elif now != before:
-        one.stamp, one.growing, one.changed = now.stamp(), None if now.contents else now, time.monotonic()
+        one.stamp = now.stamp(sampled)
+        one.growing, one.changed = None if now.contents else now, time.monotonic()
     elif time.monotonic() - one.changed > _AT_REST:
         one.growing = None

@@ -59,7 +59,7 @@ class Judging(Consumer):
         self._identity, self._health = identity, health
         self._guard = health.guard("pipeline", background=True)
         self._judge_guard = health.guard("detectors", background=True)
-        self.files = CheckpointFiles(identity.world_size, self._guard)
+        self.files = CheckpointFiles(identity.rank, identity.world_size, self._guard)
         self._step: int | None = None
         self._last: Sample | None = None
         self._seen = 0

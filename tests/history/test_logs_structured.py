@@ -135,7 +135,8 @@ HISTORY = {"loss": [row[1] for row in ROWS] * 10, "grad_norm": [row[2] for row i
 @pytest.mark.parametrize("indent", [None, 2])
 def test_an_object_that_is_too_large_is_called_so_also_under_a_folder(tmp_path, monkeypatch, indent):
     (tmp_path / "small.jsonl").write_text(LINES)
-    assert len(figures(tmp_path / "history.json", text := json.dumps(HISTORY, indent=indent))) == 30_000
+    text = json.dumps(HISTORY, indent=indent)
+    assert len(figures(tmp_path / "history.json", text)) == 30_000
     monkeypatch.setattr(entries, "DOCUMENT_LIMIT", len(text) // 2)
     (tmp_path / "vocabulary.json").write_text(
         json.dumps({f"word{n}": n for n in range(10**5)}, indent=indent)

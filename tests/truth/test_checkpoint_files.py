@@ -38,6 +38,11 @@ def as_folder(job, monitor, path):
         monitor.checkpoint(path)
 
 
+def changed(job):
+    job.model[0].bias.data += 1e-3
+    return job
+
+
 def test_one_file_that_is_saved_over_is_offered_until_it_is():
     job = Classifier()
     with stored(job.model, "runs", serve=True, port=0, linger=0) as monitor:
@@ -66,7 +71,8 @@ CHANGES = {
     "file saved over": (Classifier.save, lambda job: torch.save(job.model.state_dict(), "2"), "overwritten"),
     "deleted folder": (as_folder, lambda job: shutil.rmtree("2"), "deleted"),
     "folder that lost a file": (as_folder, lambda job: os.remove("2/0.bias"), "overwritten"),
-    "folder saved over": (as_folder, lambda job: as_folder(job, None, "2"), "overwritten"),
+    "folder saved over": (as_folder, lambda job: as_folder(changed(job), None, "2"), "overwritten"),
+    "touched folder": (as_folder, lambda job: os.utime("2/0.bias"), "present"),
     "touched file": (Classifier.save, lambda job: os.utime("2", (1, 1)), "present"),
     "folder with a new file": (as_folder, lambda job: torch.save({}, "2/scores"), "present"),
 }
