@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from gradlens_otel.cli import main
+from gradlens_otel.history.store.reader import Reader, locate
 from gradlens_otel_exporters.outputs import endpoint
 from gradlens_otel_exporters.page import live, routes
 from gradlens_otel_exporters.page.views import VIEWS
@@ -54,14 +55,16 @@ def test_every_view_needs_the_token(tmp_path):
 @pytest.mark.parametrize("public", [True, False])
 def test_an_open_endpoint_shows_no_paths(tmp_path, monkeypatch, public):
     monkeypatch.setattr(endpoint, "on_loopback", lambda listener: not public)
+    (saved := tmp_path / "secret.pt").write_bytes(b"weights")
     with watched(tmp_path) as monitor:
         assert monitor.directory
         monitor.mark(shard="/secret/shard")
         monitor.log(1.0)
-        monitor.checkpoint("secret.pt")
+        monitor.checkpoint(saved)
         monitor.log(float("nan"))
         page = f"{monitor.url}/api/v1/page/"
         wait_for(lambda: json.loads(fetch(page + "summary")[1])["attempt"]["last_step"] == 2)
+        wait_for(lambda: Reader(locate(monitor.directory)).saved[0].stamp)
         bodies = [fetch(page + view)[1] for view in ("summary", "incident?number=1")]
     assert all("checkpoint: step 1" in body and ("secret" in body) is not public for body in bodies)
 

@@ -14,7 +14,7 @@ from gradlens_otel.groups import join_values
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.history.store.tables import ABSENT, EMPTY, Table, measured, middle
-from gradlens_otel.records import Floats, Incident, Snapshot
+from gradlens_otel.records import Checkpoint, Floats, Incident, Snapshot
 from gradlens_otel_exporters.page.curves import (
     EVERYTHING,
     MOST_SAMPLES,
@@ -78,7 +78,7 @@ def summary(reader: Reader, query: Query) -> Json:
         "thinned_until": reader.thinned_until(),
         "incidents": [_incident(one, id(one) in explained) for one in listed + minor[-_MOST_INCIDENTS:]],
         "counts": {"serious": len(serious), "info": len(minor)},
-        "checkpoints": [asdict(one) for one in reader.checkpoints()[-200:]],
+        "checkpoints": [_checkpoint(one) for one in reader.checkpoints()[-200:]],
         "marks": _marks(reader),
         "modules": reader.modules(),
         "figures": reader.figures(),
@@ -212,6 +212,11 @@ def _incident(seen: Seen, explained: bool) -> Json:
         names = ("cause", "summary", "evidence", "remedy", "outlook", "outlook_summary", "first_layer")
         content["explanation"] = {name: getattr(explanation, name) for name in names}
     return content
+
+
+def _checkpoint(checkpoint: Checkpoint) -> Json:
+    """Without its stamp, which holds the absolute path."""
+    return {name: value for name, value in asdict(checkpoint).items() if name != "stamp"}
 
 
 def _marks(reader: Reader) -> list[list[Any]]:
