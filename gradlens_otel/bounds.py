@@ -130,11 +130,14 @@ class _Decimal(yaml.SafeLoader):
 class _AsTyped(yaml.SafeLoader):
     """Numbers, dates and words such as `no` stay text."""
 
+    def text(self, node: yaml.ScalarNode) -> object:
+        return self.construct_scalar(node)
+
 
 for _tag in ("int", "float"):
     _Decimal.add_constructor(f"tag:yaml.org,2002:{_tag}", _Decimal.number)
 for _tag in ("int", "float", "bool", "timestamp"):
-    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: loader.construct_scalar(node))
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsTyped.text)
 
 
 def parse_yaml(text: str, as_typed: bool = False) -> object:

@@ -148,6 +148,7 @@ class Sample:
 
     host_memory_bytes: float | None = None  # a few times a second
     device_memory_bytes: float | None = None
+    worker_memory_bytes: float | None = None  # what the child processes have gained since they started
     # Measured on some steps only, at least once in 200 unless the user asks for less.
     layers: dict[str, Layers] = field(default_factory=dict)  # by the name of a field, or of a deep statistic
     new_round: bool = False  # of sampling, so that older figures in `layers` are out of date

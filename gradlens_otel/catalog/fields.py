@@ -127,6 +127,7 @@ COLUMNS = {"time": "wall_time", "loss": "loss", "grad_norm": "gradient_norm"} | 
     for name in (
         *("learning_rate", "step_seconds", "samples", "tokens", "gradient_cosine", "loss_scale"),
         *("skipped", "nonfinite_weights", "gradients_kept", "host_memory_bytes", "device_memory_bytes"),
+        "worker_memory_bytes",
     )
 }
 FLAGS = ("skipped", "nonfinite_weights", "gradients_kept")  # stored as 1, or not at all

@@ -1,15 +1,22 @@
 """Which memory is judged for leaks, and at which step."""
 
+import itertools
 import mmap
+import os
+import subprocess
 import sys
+import tempfile
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 import gradlens_otel as gl
 from gradlens_otel import catalog
+from gradlens_otel.collectors.system.children import Children
 from gradlens_otel.collectors.system.memory import Memory, read_memory
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Sample
@@ -48,6 +55,60 @@ def on_tmpfs(path):
 @on_linux
 def test_shared_memory_is_judged_since_kept_batches_lie_there():
     assert growth(mmap.mmap(-1, SIZE)) == pytest.approx((1, 1), abs=0.25)
+
+
+@on_linux
+@pytest.mark.parametrize("deleted", [False, True])
+def test_data_that_is_mapped_from_tmpfs_is_judged_only_if_the_process_alone_keeps_it(deleted):
+    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="torch_tokens", delete=not deleted) as file:
+        file.truncate(SIZE)
+        if deleted:
+            os.remove(file.name)
+        assert growth(mmap.mmap(file.fileno(), SIZE)) == pytest.approx((int(deleted), 1), abs=0.25)
+
+
+@on_linux
+@pytest.mark.parametrize("name", [None, "torch_123_4567890_8"], ids=["by descriptor", "by file"])
+def test_torchs_shared_tensors_are_judged(name):
+    before = read_memory(frozenset()).host
+    file = name and Path("/dev/shm", name.replace("123", str(os.getpid())))
+    try:
+        kept = torch.from_file(str(file), True, SIZE // 4) if file else torch.empty(SIZE // 4).share_memory_()
+        kept.fill_(1)
+        assert (read_memory(frozenset()).host - before) / SIZE == pytest.approx(1, abs=0.25)
+    finally:
+        if file:
+            file.unlink()
+
+
+WORKER = f"""
+import os, sys
+inherited, kept = bytearray(b"x") * {SIZE}, []
+if os.fork():
+    os.wait()
+    sys.exit()
+print(flush=True)
+for line in sys.stdin:
+    exec(line)
+    print(flush=True)
+"""
+
+
+@on_linux
+def test_what_a_grandchild_gains_counts_and_what_it_inherits_or_copies_does_not():
+    children, clock = Children(), itertools.count(0, 1000)
+
+    def gained():
+        return next(one for _ in range(1000) if (one := children.poll(next(clock))) is not None) / SIZE
+
+    with subprocess.Popen([sys.executable, "-c", WORKER], stdin=-1, stdout=-1, text=True, bufsize=1) as child:
+        child.stdout.readline()
+        seen = [gained()]
+        for line in ("inherited[::4096] = bytes(len(inherited) // 4096)", "kept.append(bytes(inherited))"):
+            print(line, file=child.stdin)
+            child.stdout.readline()
+            seen.append(gained())
+    assert [*seen, gained()] == pytest.approx([0, 0, 1, 0], abs=0.25)
 
 
 def test_a_step_that_is_judged_late_gets_the_reading_from_before_it(monkeypatch):

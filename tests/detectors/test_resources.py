@@ -98,6 +98,37 @@ def test_growth_that_is_no_leak(mebibytes):
     assert serious(memory("host_memory_bytes", mebibytes)) == []
 
 
+def workers(mebibytes, host=2000):
+    return [
+        Sample(step, host_memory_bytes=host * MIB, worker_memory_bytes=mebibytes(step) * MIB)
+        for step in range(1, 5000)
+    ]
+
+
+@pytest.mark.parametrize("mebibytes", [lambda step: step / 4, lambda step: 3 * step + 50 * (step % 7)])
+def test_a_leak_in_the_workers_is_called_theirs(mebibytes):
+    assert "of the worker processes" in only(workers(mebibytes), "memory_growth", "warning").message
+
+
+@pytest.mark.parametrize(
+    ("mebibytes", "host"),
+    [
+        (lambda step: 2 * (step % 200), 2000),
+        (lambda step: 20 * (step % 100), 2000),
+        (lambda step: 3000 * (1 - 0.98**step), 2000),
+        (lambda step: step / 4, 50_000),
+    ],
+    ids=["new in each epoch", "in short epochs", "levelling off", "little beside the rest"],
+)
+def test_workers_that_do_not_leak(mebibytes, host):
+    assert serious(workers(mebibytes, host)) == []
+
+
+def test_workers_that_gave_their_memory_back_may_take_as_much_again():
+    incident = only(workers(lambda step: 2 * (step % 600)), "memory_growth", "warning")
+    assert incident.detected_step < 600 <= incident.resolved_step < 640
+
+
 def test_a_stall_gives_the_phase_and_the_line_and_ends_with_progress():
     judge, waiting = Judge(), Activity("data", False, 100.0, "train.py:41 in main")
     judge.observe(Sample(7, 1.0))

@@ -17,7 +17,7 @@ MOST_ROWS = 100_000  # of whole-model figures; beyond that, only their extremes 
 MOST_SAMPLES = 2000  # the same for a figure of the layers
 _CURVES = (
     *("loss", "grad_norm", "learning_rate", "step_seconds", "loss_scale"),
-    *("host_memory_bytes", "device_memory_bytes"),
+    *("host_memory_bytes", "device_memory_bytes", "worker_memory_bytes"),
 )
 _UNITS = ("tokens", "samples")  # of throughput
 _MOST_METRICS = 24

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import time
 from typing import NamedTuple
 
 import psutil
@@ -19,10 +20,16 @@ _ALLOCATOR = {
     catalog.GPU_ALLOCATOR_RETRIES: "num_alloc_retries",
     catalog.GPU_OUT_OF_MEMORY: "num_ooms",
 }
+# Shared memory that has no name any more, or torch's, ends with the processes that map it.
+_OWN_MAPPING = re.compile(rb"(\w+)-(\w+) ...s .*(?:\(deleted\)$|\[anon_shmem:|/torch_\d+_\d+(?:_\d+)?$)")
+_SHARED_STEP, _SHARED_SECONDS = (
+    8 << 20,
+    10.0,
+)  # the growth, or the time, after which mappings are listed again
 
 
 class Memory(NamedTuple):
-    host: float  # resident, without the pages of mapped files, which the kernel drops when it needs room
+    host: float  # resident, without the pages of mapped files, on a disk or in tmpfs
     device: float | None  # allocated, over all devices
     series: dict[Metric, Series]
 
@@ -42,10 +49,36 @@ def read_memory(devices: frozenset[int]) -> Memory:
 
 
 def _own_bytes() -> float | None:
-    """Shared memory counts, since batches from a loader's workers lie there. Only Linux tells these apart."""
+    """Only Linux tells the kinds of resident memory apart."""
     try:
         with open("/proc/self/status", "rb") as status:
-            sizes = re.findall(rb"^Rss(?:Anon|Shmem):\s*(\d+) kB", status.read(), re.MULTILINE)
+            sizes = dict(re.findall(rb"^Rss(Anon|Shmem):\s*(\d+) kB", status.read(), re.MULTILINE))
     except FileNotFoundError:
         return None
-    return 1024.0 * sum(map(int, sizes))
+    anonymous, shared = (1024 * int(sizes.get(kind, 0)) for kind in (b"Anon", b"Shmem"))
+    return float(anonymous + _shared.own(shared))
+
+
+class _Shared:
+    """Batches from a loader's workers lie in shared memory, and so does a data set that is mapped from tmpfs.
+
+    The resident size of each mapping would take a walk over all pages, so their sizes serve as a bound.
+    """
+
+    def __init__(self) -> None:
+        self._mapped = self._resident = 0  # at the last look
+        self._looked = float("-inf")
+
+    def own(self, resident: int) -> int:
+        now = time.monotonic()
+        moved = not self._resident / 4 <= resident <= self._resident + _SHARED_STEP
+        if moved or (resident and now > self._looked + _SHARED_SECONDS):
+            with open("/proc/self/maps", "rb") as maps:
+                lines = [line for line in maps.read().split(b"\n") if b"s " in line]
+            spans = filter(None, map(_OWN_MAPPING.match, lines))
+            self._mapped = sum(int(span[2], 16) - int(span[1], 16) for span in spans)
+            self._resident, self._looked = resident, now
+        return min(resident, self._mapped)
+
+
+_shared = _Shared()

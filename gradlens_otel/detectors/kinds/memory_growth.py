@@ -1,4 +1,4 @@
-"""memory_growth: host or device memory keeps growing."""
+"""memory_growth: the memory of the host, a device or the worker processes keeps growing."""
 
 import math
 from collections import deque
@@ -8,11 +8,13 @@ from typing import ClassVar
 
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
+from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons
 from gradlens_otel.records import Sample
 
 _POINTS = 6
 _SCALES = 8  # each four times as long as the last
+_WORKERS = "Workers"
+_WORKERS_FACTOR = 4  # times `least_bytes`: they are many, and each fills its own buffers as it starts
 
 
 class _Floors:
@@ -52,41 +54,56 @@ class MemoryGrowth(Detector):
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None
-        self._floors = {"Host": _Floors(self.steps), "Device": _Floors(self.steps)}
+        self._floors = {memory: _Floors(self.steps) for memory in ("Host", "Device", _WORKERS)}
         self._leaking = ""
+        self._host = 0.0
+        self._workers_peak = self._given_back = 0.0
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         if sample.host_memory_bytes is not None:
+            self._host = sample.host_memory_bytes
             self._read("Host", sample.host_memory_bytes, sample.step)
         if sample.device_memory_bytes is not None:
             self._read("Device", sample.device_memory_bytes, sample.step)
+        if (gained := sample.worker_memory_bytes) is not None:
+            if gained < self._workers_peak / 2:  # they have started anew, as a loader's do with each epoch
+                self._given_back, self._workers_peak = max(self._given_back, self._workers_peak), gained
+            self._workers_peak = max(self._workers_peak, gained)
+            self._read(_WORKERS, gained, sample.step)
         return self._finding
 
     def _read(self, memory: str, value: float, step: int) -> None:
         floors = self._floors[memory]
         if not floors.add(value, step):
             return
+        beside = self._host if memory == _WORKERS else 0.0
         if self._finding is not None:
             if memory == self._leaking:
                 self._finding.worsen(value, step)
-                if not any(self._grows(scale, value, 0.1) for scale in floors.scales):
+                if not any(self._grows(scale, value, beside, 0.1) for scale in floors.scales):
                     self._finding = None
-        elif scale := next((scale for scale in floors.scales if self._grows(scale, value, 1)), None):
-            before, onset = scale[0]
-            message = (
-                f"{memory} memory grew steadily from {before / 2**20:,.0f} MiB at step {onset:,} "
-                f"to {value / 2**20:,.0f} MiB at step {step:,}."
-            )
-            self._finding, self._leaking = Finding("warning", onset, message, None, value, step), memory
+            return
+        for scale in floors.scales:
+            if self._grows(scale, value, beside, 1) and (memory != _WORKERS or self._is_leak(scale, value)):
+                self._finding, self._leaking = _finding(memory, *scale[0], value, step), memory
+                return
 
-    def _grows(self, scale: deque[tuple[float, int]], now: float, strictness: float) -> bool:
+    def _is_leak(self, scale: deque[tuple[float, int]], gained: float) -> bool:
+        """Workers grow as they start, ever more slowly, and what earlier ones gave back is known to do no harm."""
+        first, last = scale[2][0] - scale[0][0], scale[-1][0] - scale[-3][0]
+        return last >= 0.7 * first and gained >= max(
+            _WORKERS_FACTOR * self.least_bytes, 1.5 * self._given_back
+        )
+
+    def _grows(self, scale: deque[tuple[float, int]], now: float, beside: float, strictness: float) -> bool:
+        """The growth is a share of the memory at the start, and of what is in use `beside` it."""
         if len(scale) < _POINTS:
             return False
         floors = [floor for floor, _ in scale]
         total = floors[-1] - floors[0]
         least = strictness * total / (_POINTS - 1) / 3
         return (
-            total >= strictness * max(self.growth * floors[0], self.least_bytes)
+            total >= strictness * max(self.growth * (floors[0] + beside), self.least_bytes)
             and now > floors[-1]
             and all(after - before >= least for before, after in pairwise(floors))
         )
@@ -96,8 +113,26 @@ class MemoryGrowth(Detector):
             "A memory leak: something is kept from every step.",
             "Look for tensors kept in a list or summed without detach(), and for caches with no bound.",
         ),
+        "worker_leak": Cause(
+            "A memory leak in processes that the script started, such as a data loader's workers.",
+            "Look for samples that the data set or its transforms keep, and for caches with no bound there.",
+        ),
     }
 
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:
-        yield "memory_leak", ""
+        yield "worker_leak" if evidence.facts.get("symptom") == "workers" else "memory_leak", ""
+
+
+def _finding(memory: str, before: float, onset: int, now: float, step: int) -> Finding:
+    if memory == _WORKERS:
+        message = (
+            f"The memory of the worker processes grew steadily, by {(now - before) / 2**20:,.0f} MiB "
+            f"from step {onset:,} to step {step:,}."
+        )
+        return Finding("warning", onset, message, None, now, step, clues=Clues(symptom="workers"))
+    message = (
+        f"{memory} memory grew steadily from {before / 2**20:,.0f} MiB at step {onset:,} "
+        f"to {now / 2**20:,.0f} MiB at step {step:,}."
+    )
+    return Finding("warning", onset, message, None, now, step)

@@ -8,6 +8,7 @@ from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
 from gradlens_otel.collectors.hooks.internals import has_peers
 from gradlens_otel.collectors.requests import LoopState
+from gradlens_otel.collectors.system.children import Children
 from gradlens_otel.collectors.system.memory import Memory, read_memory
 from gradlens_otel.collectors.system.nvml import Gpus
 from gradlens_otel.collectors.system.waits import Waits, collectives_entered
@@ -23,14 +24,17 @@ class System(Consumer):
         self._memory_guard = health.guard("memory", background=True)
         self._memory: Memory | None = None
         self._memory_read = float("-inf")
-        self._readings: deque[tuple[float, float, float | None]] = deque(maxlen=4096)
+        self._readings: deque[tuple[float, float, float | None, float | None]] = deque(maxlen=4096)
+        self._children = Children()
         self._collectives: int | None = None
 
     def stamp(self, samples: Sequence[Sample]) -> None:
         """Give each reading of memory to the first step after it, which on a device may be judged much later."""
         for sample in samples:
             while self._readings and self._readings[0][0] <= (sample.time or 0):
-                _, sample.host_memory_bytes, sample.device_memory_bytes = self._readings.popleft()
+                _, sample.host_memory_bytes, sample.device_memory_bytes, workers = self._readings.popleft()
+                if workers is not None:
+                    sample.worker_memory_bytes = workers
 
     def tick(self, now: float) -> None:
         loop = self._loop()
@@ -38,7 +42,8 @@ class System(Consumer):
         if now - self._memory_read >= 0.1:
             self._memory, self._memory_read = self._memory_guard(read_memory, loop.devices), now
             if self._memory is not None:  # timed after the read, during which steps may have passed
-                self._readings.append((time.monotonic(), self._memory.host, self._memory.device))
+                workers = self._memory_guard(self._children.poll, now)
+                self._readings.append((time.monotonic(), self._memory.host, self._memory.device, workers))
         if has_peers():
             self._guard(self._waits.look, loop.thread, now)
             self._collectives = self._guard(collectives_entered)
