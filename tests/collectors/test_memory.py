@@ -123,6 +123,21 @@ def test_a_step_that_is_judged_late_gets_the_reading_from_before_it(monkeypatch)
     assert taken == [(None, None), (10, 100), (None, None), (40, 400), (50, 500)]
 
 
+def test_a_leak_in_the_workers_reaches_the_store_and_the_explanation(monkeypatch):
+    model, gained, polls = mlp(), [0.0], threading.Semaphore(0)
+    monkeypatch.setattr(Children, "poll", lambda children, now: (gained[0], polls.release())[0])
+    with watch(model, store=True, detectors={"memory_growth": {"steps": 1}}) as monitor:
+        for step in range(10):
+            gained[0] = step * 2.0**30
+            while polls.acquire(blocking=False):
+                pass
+            assert all(polls.acquire(timeout=20) for _ in range(2))
+            train(model, monitor, 1)
+    run = gl.open_run(monitor.directory)
+    assert run.steps()["worker_memory_bytes"].tolist() == [step * 2.0**30 for step in range(10)]
+    assert [one.cause for one in run.explain()] == ["worker_leak"]
+
+
 def test_memory_is_judged_while_the_figures_lag(monkeypatch):
     device, model, reads = fake_device(monkeypatch), mlp(), threading.Semaphore(0)
     monkeypatch.setattr(system, "read_memory", lambda devices: (reads.release(), read_memory(devices))[1])

@@ -46,6 +46,7 @@ def seeded_run(directory):
     run = gl.open_run(monitor.directory)
     for name, column in run.steps().items():
         found[f"stored {name}"] = 0 if any(word in name for word in BY_THE_CLOCK) else float(column[-1])
+    found.pop("stored worker_memory_bytes", None)  # it is there if another test has left a child process
     for figure in run.figures:
         steps, layers, values = run.layers(figure)
         row = steps.tolist().index(31)
