@@ -32,8 +32,9 @@ from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.distributed.identity import identify
 from gradlens_otel.guard import Health
 from gradlens_otel.process.exits import UnseenExit
-from gradlens_otel.process.failures import failure_of, state_after, without_secrets
+from gradlens_otel.process.failures import failure_of, state_after
 from gradlens_otel.protection.protector import Protector
+from gradlens_otel.redaction import without_secrets
 from gradlens_otel.worker.analysis import Analysis
 from gradlens_otel.worker.judging import Judging
 from gradlens_otel.worker.series.efficiency import Efficiency

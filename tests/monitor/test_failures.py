@@ -6,7 +6,7 @@ import pytest
 
 import gradlens_otel as gl
 from gradlens_otel.process.failures import failure_of
-from tests.support.training import python
+from tests.support.training import mlp, python, train, watch
 
 SCRIPT = """
 import os, signal, sys, threading, time
@@ -66,3 +66,28 @@ def test_secrets_leave_a_message(text, kept):
 )
 def test_a_plain_message_stays_whole(text):
     assert failure_of(ValueError(text)).message == text
+
+
+def test_a_secret_that_an_older_release_stored_stays_in_its_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradlens_otel.process.failures.without_secrets", str)
+    with pytest.raises(OSError, match="hunter22"), watch(mlp(), store=True, directory=tmp_path, run="a"):
+        raise OSError("s3://me:hunter22@host/x")
+    assert any(b"hunter22" in file.read_bytes() for file in (tmp_path / "a").iterdir())
+    assert gl.open_run(tmp_path / "a").verdict.failure.message == "s3://***@host/x"
+
+
+def test_a_checkpoints_address_loses_its_signature(tmp_path):
+    with watch(model := mlp(), store=True, directory=tmp_path, run="a") as monitor:
+        train(model, monitor, 3)
+        monitor.checkpoint("https://me:hunter22@host/step-3?X-Amz-Signature=hunter22")
+    assert [one.path for one in gl.open_run(tmp_path / "a").checkpoints()] == ["https://***@host/step-3?***"]
+
+
+def test_dropped_steps_leave_the_verdict_unknown():
+    with watch(mlp()) as monitor:
+        with monitor._session.worker._lock:
+            for _ in range(1100):
+                monitor.log(1.0)
+        verdict = monitor.explain().verdict
+    assert verdict.level == "unknown"
+    assert "76 of the steps" in verdict.detail
