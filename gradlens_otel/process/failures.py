@@ -1,25 +1,10 @@
 """What an exception says about how a run ended. Its text travels far, so it loses its secrets here."""
 
-import re
-
 from gradlens_otel.catalog import State
 from gradlens_otel.records import Failure
+from gradlens_otel.redaction import without_secrets
 
 _LONGEST_MESSAGE = 300
-_SECRET = r"[\w.-]*(?:password|passwd|pwd|secret|token|signature|credential|api[_-]?key|access[_-]?key|account_?key)s?"
-_REDACTIONS = tuple(
-    (re.compile(pattern, re.IGNORECASE), replacement)
-    for pattern, replacement in (
-        (r"(?<=://)[^\s/@]*@(?:[^\s/@]*@)*", "***@"),  # user and password
-        (r"(?<=://)[^\s/@:]*:(?!\d+(?:/|\s|$))[^\s@]*@", "***@"),  # the same, with a slash in the password
-        (r"(?<=\S)[?#](?=[\w.%-]*=)[^\s'\"]*", "?***"),  # a query, which signs an address under any name
-        (r"(hooks\.slack\.com/|/webhooks?\w*/)[^\s'\"]+", r"\1***"),
-        (r"\b(Bearer|Basic) [\w.~+/=-]{16,}", r"\1 ***"),
-        (rf"(?<![\w.-])({_SECRET}=)(?=[^\s'\"&;,)]{{6}})(?!\d+\b)[^\s'\"&;,)]+", r"\1***"),
-        (rf"(['\"]{_SECRET}['\"]: b?['\"])[^'\"]{{6,}}", r"\1***"),
-        (r"\b(hf_|ghp_|github_pat_|xox[abp]-|sk-)[\w-]{20,}", r"\1***"),
-    )
-)
 
 
 class Answered(Exception):
@@ -50,10 +35,3 @@ def failure_of(error: BaseException) -> Failure:
         text = ""
     short = text if len(text) <= _LONGEST_MESSAGE else f"{text[: _LONGEST_MESSAGE - 3]}..."
     return Failure(type(error).__name__[:100], short)
-
-
-def without_secrets(text: str) -> str:
-    """Without the passwords, signatures and tokens that addresses, headers and settings hold."""
-    for pattern, replacement in _REDACTIONS:
-        text = pattern.sub(replacement, text)
-    return text

@@ -14,7 +14,7 @@ from gradlens_otel.groups import join_values
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.history.store.tables import ABSENT, EMPTY, Table, measured, middle
-from gradlens_otel.records import Floats, Incident, Snapshot
+from gradlens_otel.records import Checkpoint, Floats, Incident, Snapshot
 from gradlens_otel_exporters.page.curves import (
     EVERYTHING,
     MOST_SAMPLES,
@@ -78,7 +78,7 @@ def summary(reader: Reader, query: Query) -> Json:
         "thinned_until": reader.thinned_until(),
         "incidents": [_incident(one, id(one) in explained) for one in listed + minor[-_MOST_INCIDENTS:]],
         "counts": {"serious": len(serious), "info": len(minor)},
-        "checkpoints": [asdict(one) for one in reader.checkpoints()[-200:]],
+        "checkpoints": [_checkpoint(one) for one in reader.checkpoints()[-200:]],
         "marks": _marks(reader),
         "modules": reader.modules(),
         "figures": reader.figures(),
@@ -158,10 +158,8 @@ def incident(reader: Reader, query: Query) -> Json:
 def recording(seen: Seen) -> Json:
     reader, one = seen.reader, seen.stored.incident
     tables = reader.recording(one.number)
-    whole = tables.get(STEPS) or reader.standing(
-        STEPS, span=(one.step - 200, one.detected_step + 50), most_rows=5000
-    )
-    whole = whole.only(("loss", "grad_norm", "learning_rate"))
+    drawn, span = ("loss", "grad_norm", "learning_rate"), (one.step - 200, one.detected_step + 50)
+    whole = (tables.get(STEPS) or reader.standing(STEPS, drawn, span, most_rows=5000)).only(drawn)
     pieces = [Curve(*cut_down(whole.steps, values, 2000)) for values in whole.values]
     norms = in_model_order(reader, tables.get("gradient_norm", EMPTY))
     return {
@@ -182,7 +180,7 @@ def ranks(reader: Reader, query: Query) -> Json:
         row |= {name: middle(recent.column(name)) for name in ("loss", "step_seconds")}
         row["incidents"] = sum(one.incident.severity != "info" for one in peer.incidents())
         if place < _DRAWN_RANKS:
-            found = curves(peer, points=600)
+            found = curves(peer, points=600, most_metrics=0)
             row["curves"] = [[name, _curves(found.get(name, []))] for name in ("loss", "step_seconds")]
         rows.append(row)
     return {"ranks": rows}
@@ -214,6 +212,11 @@ def _incident(seen: Seen, explained: bool) -> Json:
         names = ("cause", "summary", "evidence", "remedy", "outlook", "outlook_summary", "first_layer")
         content["explanation"] = {name: getattr(explanation, name) for name in names}
     return content
+
+
+def _checkpoint(checkpoint: Checkpoint) -> Json:
+    """Without its stamp, which holds the absolute path."""
+    return {name: value for name, value in asdict(checkpoint).items() if name != "stamp"}
 
 
 def _marks(reader: Reader) -> list[list[Any]]:
