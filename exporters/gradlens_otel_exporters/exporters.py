@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from gradlens_otel.config import SettingError, Settings
 from gradlens_otel.guard import Guard, Health
@@ -51,6 +52,7 @@ class Exporters:
         snapshot: Callable[[], Snapshot],
         health: Health,
         place: Callable[[], tuple[Path, int] | None] = lambda: None,
+        connect: Callable[[], Any] = lambda: None,
     ) -> None:
         self._pid: int | None = os.getpid()  # None once closed
         self._outputs: dict[Guard, Output] = {}
@@ -61,7 +63,7 @@ class Exporters:
             guard = health.guard(name, background=True)
             try:
                 make = pkgutil.resolve_name(f"gradlens_otel_exporters.outputs.{where}")
-                context = Context(settings, identity, snapshot, place, health, guard, started)
+                context = Context(settings, identity, snapshot, place, health, guard, started, connect)
                 self._outputs[guard] = started[name] = make(context)
             except SettingError:
                 raise

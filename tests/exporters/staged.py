@@ -30,14 +30,14 @@ def context(snapshot=None, **settings):
 
 
 class StagedRun:
-    def __init__(self, run="staged", rank=0, series=None, **settings):
+    def __init__(self, run="staged", rank=0, series=None, world=0, connect=lambda: None, **settings):
         self.health = Health()
         self.snapshot = Snapshot("running", series or {catalog.STEP: {(): 7}})
         self._enter("running")
         self.show({catalog.RUN_START: {(): time.time()}, catalog.HEARTBEAT: {(): time.time() + 0.001}})
-        identity = Identity(run, "localhost", rank, rank, rank + 1)
+        identity = Identity(run, "localhost", rank, rank, world or rank + 1)
         settings = load_settings({"port": 0, "linger": 0} | settings)
-        self.exporters = Exporters(settings, identity, lambda: self.snapshot, self.health)
+        self.exporters = Exporters(settings, identity, lambda: self.snapshot, self.health, connect=connect)
         self.url = self.exporters.url
 
     def show(self, series):

@@ -14,12 +14,14 @@ from tests.support.tools import wait_for
 from tests.support.web import Receiver, free_port
 
 
-def deliver(url, *incidents):
+def deliver(url, *incidents, until=lambda: True):
     """Post with short pauses, to the end, and give the guard."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(webhook, "RETRY_AFTER_SECONDS", (0.01, 0.01, 0.01))
+        patch.setattr(webhook, "CLOSING_RETRY_SECONDS", 0.01)
         output = Webhook(given := context(webhook=url))
         output.publish(Update([], [Change(incident, True, NO_VERDICT) for incident in incidents]))
+        wait_for(until)
         output.close(time.monotonic() + 20)
     return given.guard
 
@@ -39,15 +41,43 @@ def test_an_incident_is_posted_as_it_opens_and_ends_but_not_one_that_is_only_inf
 
 
 @pytest.mark.parametrize(
-    ("statuses", "posts", "errors"),
-    [([503, 429, 408], 4, 0), ([500] * 9, 4, 1), ([404], 1, 1), ([302], 1, 1)],
+    ("statuses", "posts", "reason"),
+    [([503, 429, 408, 500] * 5, 21, ""), ([404], 1, "errors"), ([302], 1, "errors")],
 )
-def test_only_passing_trouble_is_retried_and_only_three_times(receiver, statuses, posts, errors):
+def test_only_passing_trouble_is_retried_and_for_as_long_as_it_lasts(receiver, statuses, posts, reason):
     receiver.statuses = list(statuses)
     before = random.getstate()
-    guard = deliver(receiver.url, EXPLOSION)
+    guard = deliver(receiver.url, EXPLOSION, until=lambda: len(receiver.posts) >= posts)
     assert random.getstate() == before
-    assert (len(receiver.posts), guard.errors, guard.reason) == (posts, errors, "errors" * errors)
+    assert (len(receiver.posts), guard.errors, guard.reason) == (posts, len(statuses), reason)
+
+
+def test_a_run_that_has_ended_gives_up(receiver):
+    receiver.statuses = [503] * 1000
+    assert deliver(receiver.url, EXPLOSION).reason == "errors"
+    assert receiver.statuses
+
+
+@pytest.mark.parametrize(("status", "order"), [(503, [1, 1, 1, 2]), (500, [1, 2, 1, 1])])
+def test_only_a_post_that_may_itself_break_the_receiver_lets_other_incidents_pass(receiver, status, order):
+    receiver.statuses = [status]
+    incidents = (EXPLOSION, replace(EXPLOSION, resolved_step=90), replace(EXPLOSION, number=2))
+    deliver(receiver.url, *incidents, until=lambda: len(receiver.posts) == 4)
+    assert [post.body["number"] for post in receiver.posts] == order
+    assert [post.body["status"] for post in receiver.posts if post.body["number"] == 1][-1] == "resolved"
+
+
+def test_a_long_outage_costs_past_incidents_and_never_an_open_one(start, receiver):
+    receiver.answering.clear()
+    run = start(serve=False, webhook=receiver.url)
+    for number in range(1, MAX_WAITING + 20):
+        run.open(replace(EXPLOSION, number=number))
+        if number not in (3, MAX_WAITING + 19):
+            run.open(replace(EXPLOSION, number=number, resolved_step=90))
+    receiver.answering.set()
+    wait_for(lambda: len(receiver.posts) > MAX_WAITING - 1 and receiver.posts[-1].body["status"] == "firing")
+    last = {post.body["number"]: post.body["status"] for post in receiver.posts}
+    assert [number for number, status in last.items() if status == "firing"] == [3, MAX_WAITING + 19]
 
 
 def test_failures_never_switch_the_webhook_off(receiver):
@@ -60,7 +90,7 @@ def test_failures_never_switch_the_webhook_off(receiver):
 def test_the_address_is_never_logged(receiver, caplog, path):
     caplog.set_level("DEBUG")
     receiver.close()
-    assert deliver(receiver.url + path, EXPLOSION).errors == 1
+    assert deliver(receiver.url + path, EXPLOSION).reason == "errors"
     assert "was not delivered: " + ("Connection refused" if path[0] == "/" else "Location") in caplog.text
     assert "secret" not in caplog.text
 
@@ -69,7 +99,7 @@ def test_nor_is_it_logged_when_a_retry_works(receiver, caplog):
     caplog.set_level("DEBUG")
     receiver.statuses = [503]
     deliver(receiver.url + "/secret", EXPLOSION)
-    assert (len(receiver.posts), caplog.text) == (2, "")
+    assert (len(receiver.posts), "secret" in caplog.text) == (2, False)
 
 
 @pytest.mark.parametrize("bypassed", [False, True])
@@ -90,8 +120,8 @@ def test_a_proxy_sees_only_the_host_of_an_https_address(receiver, monkeypatch):
     monkeypatch.setenv("https_proxy", receiver.url)
     monkeypatch.setenv("no_proxy", "example.org")
     host = f"127.0.0.1:{free_port()}"
-    assert deliver(f"https://{host}/secret", EXPLOSION).errors == 1
-    assert receiver.tunnels == [host] * 4
+    assert deliver(f"https://{host}/secret", EXPLOSION).reason == "errors"
+    assert set(receiver.tunnels) == {host}
 
 
 def test_an_address_that_hangs_blocks_neither_announcing_nor_closing(start, receiver):

@@ -91,6 +91,7 @@ class Receiver:
     def __init__(self):
         self.posts = []
         self.statuses = []
+        self.body = b""  # of every answer
         self.tunnels = []  # what it was asked for as a proxy, and refused
         self.answering = threading.Event()  # clear it for an address that hangs
         self.answering.set()
@@ -103,8 +104,9 @@ class Receiver:
                 receiver.answering.wait()
                 self.send_response(receiver.statuses.pop(0) if receiver.statuses else 200)
                 self.send_header("Location", receiver.url)
-                self.send_header("Content-Length", "0")
+                self.send_header("Content-Length", str(len(receiver.body)))
                 self.end_headers()
+                self.wfile.write(receiver.body)
 
             def do_CONNECT(self):
                 receiver.tunnels.append(self.path)

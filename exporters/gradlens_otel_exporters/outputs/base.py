@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gradlens_otel.config import Settings
 from gradlens_otel.guard import Guard, Health
@@ -35,3 +35,4 @@ class Context(NamedTuple):
     health: Health
     guard: Guard  # the output's own
     outputs: Mapping[str, Output]  # those that have started, by name
+    connect: Callable[[], Any] = lambda: None  # to the key-value store that the ranks share, if there is one

@@ -12,6 +12,7 @@ from gradlens_otel.catalog import METRICS, Metric
 from gradlens_otel.records import Update
 from gradlens_otel_exporters.otel.instruments import Instruments, Points, recorder
 from gradlens_otel_exporters.outputs.base import Context, Output
+from gradlens_otel_exporters.outputs.randomness import own_random
 
 FINAL_STATE_SECONDS = 150.0  # two turns of a reader at OpenTelemetry's default interval, and some
 
@@ -47,7 +48,8 @@ class Guest(Output):
         self._record = recorder(context, partial(self._host.instruments.record, self._points))
 
     def publish(self, update: Update) -> None:
-        self._record(update)
+        with own_random():  # a provider may sample exemplars
+            self._record(update)
 
     def observe(self, metric: Metric) -> list[Observation]:
         if not self._present():

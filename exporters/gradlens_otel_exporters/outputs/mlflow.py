@@ -4,7 +4,6 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from gradlens_otel.records import Change, Update
@@ -33,20 +32,25 @@ class MLflow(Tracker):
     def find(self) -> Any:
         return self._run_id
 
-    def send(self, run: Any, points: dict[str, Point], changes: Sequence[Change]) -> None:
+    def send(self, run: Any, points: dict[str, Point]) -> None:
         from mlflow import MlflowClient
-        from mlflow.entities import Metric, RunTag
+        from mlflow.entities import Metric
 
         now = int(1000 * time.time())
         metrics = [
             Metric(_REFUSED.sub("_", name)[:_LONGEST_NAME], value, now, step)
             for name, (step, value) in points.items()
         ]
-        tags = {
-            f"gradlens.incident.{one.incident.number}.{one.incident.kind}": told(one)[:4000]
-            for one in changes
-        }
-        MlflowClient().log_batch(run, metrics, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
+        MlflowClient().log_batch(run, metrics, synchronous=True)
+
+    def tell(self, run: Any, change: Change) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import RunTag
+
+        tag = RunTag(
+            f"gradlens.incident.{change.incident.number}.{change.incident.kind}", told(change)[:4000]
+        )
+        MlflowClient().log_batch(run, tags=[tag], synchronous=True)
 
     def _look(self) -> None:
         stacks: Any = getattr(sys.modules.get("mlflow.tracking.fluent"), "_active_run_stack", None)

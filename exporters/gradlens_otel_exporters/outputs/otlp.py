@@ -2,7 +2,6 @@
 
 import logging
 import os
-import random
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -56,10 +55,6 @@ class Otlp(Repeater):
         self._snapshot = context.snapshot
         self._new_exporter = exporter_class()
         self._modules = [name for name in list(sys.modules) if name.startswith(_PACKAGE)]
-        for name in self._modules:
-            # They draw their retries' jitter from Python's global generator, which belongs to training.
-            if vars(sys.modules[name]).get("random") is random:
-                vars(sys.modules[name])["random"] = random.Random()
         self._variables = _variables()
         self._first = model = self._new_exporter()  # also does its imports, which must not overlap a fork
         # In SDK 1.30, the exporter's explicit buckets would replace ours.

@@ -3,7 +3,8 @@
 import sys
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from gradlens_otel.heap import instances
@@ -15,7 +16,11 @@ _MODULES = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
 
 
 class TensorBoard(Tracker):
-    """A second event file in their folder would make TensorBoard stop reading theirs."""
+    """A second event file in their folder would make TensorBoard stop reading theirs.
+
+    The user's `add_scalar` waits during a flush, and while the writer's queue of ten events is full. So the figures
+    of a step are one event, and we flush only once training is over.
+    """
 
     how_to_start = "no SummaryWriter was open"
 
@@ -33,20 +38,29 @@ class TensorBoard(Tracker):
                 self._writer = weakref.ref(min(writers, key=_is_for_evaluation))
         return writer if _is_open(writer := self._writer()) else None
 
-    def send(self, run: Any, points: dict[str, Point], changes: Sequence[Change]) -> None:
+    def send(self, run: Any, points: dict[str, Point]) -> None:
+        library = next(
+            sys.modules[kind.__module__] for kind in type(run).__mro__ if kind.__module__ in _MODULES
+        )
+        steps = defaultdict(list)
         for name, (step, value) in points.items():
-            if _is_open(run):  # writing would open it again
-                run.add_scalar(name, value, step)
-        for change in changes:
-            if _is_open(run):
-                text = " ".join(told(change).split())
-                # Indented, so that Markdown leaves it as it is.
-                run.add_text(
-                    f"{PREFIX}{change.incident.kind}",
-                    f"    {text}",
-                    change.incident.resolved_step or change.incident.step,
-                )
-        run.flush()
+            steps[step].append(library.scalar(name, value))
+        for step, (summary, *others) in steps.items():
+            for other in others:
+                summary.MergeFrom(other)
+            if (file := run.file_writer) is not None:  # or it has been closed
+                file.add_summary(summary, step)
+
+    def tell(self, run: Any, change: Change) -> None:
+        incident, text = change.incident, " ".join(told(change).split())
+        if _is_open(run):  # writing would open it again
+            # Indented, so that Markdown leaves it as it is.
+            run.add_text(f"{PREFIX}{incident.kind}", f"    {text}", incident.resolved_step or incident.step)
+
+    def _send_last(self) -> None:
+        super()._send_last()
+        if _is_open(writer := self._writer()):
+            writer.flush()
 
 
 def _is_open(writer: Any) -> bool:

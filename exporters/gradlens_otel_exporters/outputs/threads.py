@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Update
 from gradlens_otel_exporters.outputs.base import Output
+from gradlens_otel_exporters.outputs.randomness import own_random
 
 LEAST_GAP_SECONDS = 1.0  # between two early turns, however many incidents change
 
@@ -65,7 +66,8 @@ class Repeater(Output):
 
     def _turn(self, action: Callable[[], object]) -> None:
         try:
-            action()
+            with own_random():
+                action()
         except Exception as error:
             self._guard.count(error)
             self._guard.reason = "errors"

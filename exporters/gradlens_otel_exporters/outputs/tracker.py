@@ -100,7 +100,10 @@ class Tracker(Repeater):
         """The user's active run, or None. It is called on the tracker's own thread."""
         raise NotImplementedError
 
-    def send(self, run: Any, points: dict[str, Point], changes: Sequence[Change]) -> None:
+    def send(self, run: Any, points: dict[str, Point]) -> None:
+        raise NotImplementedError
+
+    def tell(self, run: Any, change: Change) -> None:
         raise NotImplementedError
 
     def can_take_figures(self, run: Any) -> bool:
@@ -110,11 +113,14 @@ class Tracker(Repeater):
         if self._active:
             with self._lock:
                 self._stretch.add(update.samples)
-            self._changes += (one for one in update.changes if one.incident.severity != "info")
+                self._changes += (one for one in update.changes if one.incident.severity != "info")
 
     def _send_if_due(self) -> None:
         now = time.monotonic()
-        if self._changes or now - self._sent >= min(LONGEST_GAP, (now - self._began) / 100):
+        due = now - self._sent >= min(LONGEST_GAP, (now - self._began) / 100)
+        if (
+            due or self._changes or self._guard.reason
+        ):  # a turn that tries nothing would pass for one that works
             self._sent = now
             self._send(last=False)
 
@@ -126,14 +132,20 @@ class Tracker(Repeater):
     def _send(self, last: bool) -> None:
         if not self._active or (run := self.find()) is None:
             return
-        self._run_of_user, points = run, {}
-        if last or self.can_take_figures(run):
-            with self._lock:
-                stretch, self._stretch = self._stretch, Stretch()
-            points = stretch.points()
-        changes = [self._changes.popleft() for _ in range(len(self._changes))]
-        if points or changes:
-            self.send(run, points, changes)
+        self._run_of_user = run
+        try:
+            while self._changes:
+                change = self._changes[0]  # which stays until the tracker has taken it
+                self.tell(run, change)
+                with self._lock:
+                    if self._changes[0] is change:
+                        self._changes.popleft()
+        finally:
+            if last or self.can_take_figures(run):
+                with self._lock:
+                    stretch, self._stretch = self._stretch, Stretch()
+                if points := stretch.points():
+                    self.send(run, points)
 
 
 def told(change: Change) -> str:

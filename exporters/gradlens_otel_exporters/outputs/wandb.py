@@ -1,12 +1,13 @@
 """Metrics and alerts, in the user's Weights & Biases run."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from gradlens_otel.records import Change
 from gradlens_otel_exporters.outputs.base import Context
 from gradlens_otel_exporters.outputs.tracker import PREFIX, Point, Tracker, told
+
+_LEAST_WAIT = 0.001  # seconds in which W&B drops an alert of the same title; it takes 0 for a minute
 
 
 class WeightsAndBiases(Tracker):
@@ -25,28 +26,19 @@ class WeightsAndBiases(Tracker):
         return getattr(sys.modules.get("wandb"), "run", None)
 
     def can_take_figures(self, run: Any) -> bool:
-        return (run.id, run.step) != self._row
+        return _row_of(run) != self._row
 
-    def send(self, run: Any, points: dict[str, Point], changes: Sequence[Change]) -> None:
-        if points:
-            self._log(run, points)
-        for change in changes:
-            incident = change.incident
-            level = (
-                "INFO"
-                if incident.resolved_step is not None
-                else "ERROR"
-                if incident.severity == "critical"
-                else "WARN"
-            )
-            run.alert(f"{incident.kind} at step {incident.step}", told(change)[:4000], level, 0)
+    def tell(self, run: Any, change: Change) -> None:
+        incident = change.incident
+        news = incident.severity if incident.resolved_step is None else "ended"
+        level = {"critical": "ERROR", "ended": "INFO"}.get(news, "WARN")
+        run.alert(f"{incident.kind} at step {incident.step}: {news}", told(change)[:4000], level, _LEAST_WAIT)
 
-    def _log(self, run: Any, points: dict[str, Point]) -> None:
+    def send(self, run: Any, points: dict[str, Point]) -> None:
         figures: dict[str, float] = {}
         if (
-            run.id,
-            run.step,
-        ) == self._row:  # the last figures go into a row that has some already, whose peaks must stay
+            _row_of(run) == self._row
+        ):  # the last figures go into a row that has some already, whose peaks must stay
             peaks = {name: one for name, one in self._unfinished.items() if name.endswith("_max")}
             points = points | {
                 name: one for name, one in peaks.items() if one.value > points.get(name, one).value
@@ -61,4 +53,10 @@ class WeightsAndBiases(Tracker):
                 run.define_metric(name.replace("*", "_"), step_metric=axis, step_sync=False)
             figures |= {name.replace("*", "_"): value, axis: step}
         run.log(figures, commit=False)
-        self._row, self._unfinished = (run.id, run.step), points
+        self._row, self._unfinished = _row_of(run), points
+
+
+def _row_of(run: Any) -> tuple[str, int]:
+    """In shared mode the server numbers the rows, and `step` raises. The process still counts its own."""
+    shared = hasattr(run, "_local_step") and run.settings.mode == "shared"
+    return run.id, run._local_step if shared else run.step

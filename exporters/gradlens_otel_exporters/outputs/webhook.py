@@ -1,35 +1,21 @@
 """Posts incidents to a Slack-compatible or generic JSON address, for users with no Prometheus."""
 
-import base64
 import html
-import queue
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import asdict
-from urllib.parse import unquote
-from urllib.request import getproxies, proxy_bypass
-
-import urllib3
-from urllib3.util import Url, parse_url
 
 from gradlens_otel import catalog
-from gradlens_otel._version import __version__
 from gradlens_otel.records import Identity, Incident, Snapshot, Update, Verdict
 from gradlens_otel_exporters.encoding import to_json
 from gradlens_otel_exporters.outputs.base import Context, Output
-from gradlens_otel_exporters.outputs.threads import held_back, joined, started
+from gradlens_otel_exporters.outputs.posting import post_json
+from gradlens_otel_exporters.outputs.speaker import Post, Speaker
+from gradlens_otel_exporters.outputs.threads import joined, started
 
-RETRY_AFTER_SECONDS = (1.0, 4.0, 15.0)
-TIMEOUT_SECONDS = 10.0
-CLOSING_RETRY_SECONDS = 0.3
+RETRY_AFTER_SECONDS = (1.0, 4.0, 10.0)  # and the last from then on
+CLOSING_RETRY_SECONDS, CLOSING_TRIES = 0.3, 4
 MAX_WAITING = 100
-
-_PASSING = {408, 429, *range(500, 600)}
-# What these log holds the address.
-_LOGGERS = [
-    f"urllib3.{name}" for name in ("connection", "connectionpool", "poolmanager", "response", "util.retry")
-]
 
 
 class DeliveryError(Exception):
@@ -38,7 +24,7 @@ class DeliveryError(Exception):
 
 def payload(
     incident: Incident, verdict: Verdict, identity: Identity, cause: tuple[str, str] | None = None
-) -> dict[str, object]:
+) -> Post:
     """Slack shows `text` and ignores the rest, which is for programs."""
     if incident.resolved_step is None:
         layer = f", layer {incident.layer}" if incident.layer else ""
@@ -52,7 +38,7 @@ def payload(
     return _post_of(f"{text} {incident.message}{rest}", "resolved", verdict, identity) | asdict(incident)
 
 
-def last_payload(snapshot: Snapshot, identity: Identity) -> dict[str, object]:
+def last_payload(snapshot: Snapshot, identity: Identity) -> Post:
     """Of a bad end. It has an incident's fields too, so that a receiver of those can read it."""
     verdict, step = snapshot.verdict, int(snapshot.series.get(catalog.STEP, {}).get((), 0))
     ending = asdict(Incident("stall", "critical", step, step, str(verdict))) | {"kind": "run_ended"}
@@ -64,7 +50,7 @@ def _where(identity: Identity) -> str:
     return f"run {identity.run}" + (f", rank {identity.rank}" if identity.world_size > 1 else "")
 
 
-def _post_of(text: str, status: str, verdict: Verdict, identity: Identity) -> dict[str, object]:
+def _post_of(text: str, status: str, verdict: Verdict, identity: Identity) -> Post:
     return {
         "text": html.escape(text, quote=False),  # to Slack, <...> is markup
         "status": status,
@@ -78,87 +64,82 @@ def _post_of(text: str, status: str, verdict: Verdict, identity: Identity) -> di
 
 
 class Webhook(Output):
-    """Delivers in order, on its own thread."""
+    """Delivers in order, on its own thread, and outwaits an outage of any length."""
 
     def __init__(self, context: Context) -> None:
         self._context, self._guard = context, context.guard
-        self._waiting: queue.SimpleQueue[dict[str, object] | None] = queue.SimpleQueue()
-        self._closing = threading.Event()
-        self._abandoned = False
+        self._waiting: list[Post] = []  # but for the one that is being tried
+        self._changed = threading.Condition()
+        self._tried = 0  # the highest number of an incident
+        self._closing = self._abandoned = False
+        self._speaker = Speaker(context, self._queue) if context.identity.world_size > 1 else None
+        self._offer = self._queue if self._speaker is None else self._speaker.offer
         self._thread = started(self._guard, self._run)
 
     def publish(self, update: Update) -> None:
         for change in (one for one in update.changes if one.incident.severity != "info"):
-            if self._waiting.qsize() < MAX_WAITING:
-                self._waiting.put(
-                    payload(change.incident, change.verdict, self._context.identity, change.cause)
-                )
-            else:
-                self._guard.count(DeliveryError(f"{MAX_WAITING} incidents are already waiting"))
+            self._offer(payload(change.incident, change.verdict, self._context.identity, change.cause))
 
     def end(self) -> None:
         if (snapshot := self._context.snapshot()).verdict.level == "critical":
-            self._waiting.put(last_payload(snapshot, self._context.identity))
+            self._offer(last_payload(snapshot, self._context.identity))
+        if self._speaker is not None:
+            self._speaker.end()
 
     def close(self, deadline: float) -> None:
         """Give what is waiting a last, short chance: the fault that ends a run matters most."""
-        self._closing.set()
-        self._waiting.put(None)
+        if self._speaker is not None:
+            self._speaker.close(deadline)
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
         if not joined(self._thread, deadline):
             self._abandoned = True
             self._guard.count(DeliveryError("the run ended before the address answered"))
 
+    def _queue(self, post: Post) -> None:
+        with self._changed:
+            self._waiting.append(post)
+            if full := len(self._waiting) > MAX_WAITING:
+                self._waiting.remove(min(self._waiting, key=self._weight))
+            self._changed.notify()
+        if full:
+            self._guard.count(DeliveryError(f"{MAX_WAITING} posts are already waiting"))
+
+    def _weight(self, post: Post) -> tuple[bool, bool]:
+        """The last word on an incident counts for more than earlier ones, and most if it is open or known."""
+        last = post is next(one for one in reversed(self._waiting) if one["number"] == post["number"])
+        told = post["number"] <= self._tried  # so its beginning is out, and its end is owed
+        return last, told or post["status"] == "firing"
+
     def _run(self) -> None:
-        with held_back(_LOGGERS):
-            while (post := self._waiting.get()) is not None and not self._abandoned:
-                self._guard(self._deliver, post)
+        while not self._abandoned:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._closing)
+                if not self._waiting:
+                    return
+                post = self._waiting.pop(0)
+                self._tried = max(self._tried, post["number"])
+            self._guard(self._deliver, post)
 
-    def _deliver(self, post: dict[str, object]) -> None:
-        try:
-            status = _post(str(self._context.settings.webhook), to_json(post), self._pause)
-            cause = None if 200 <= status < 300 else f"HTTP status {status}"
-        except Exception as error:  # its own text may quote the address
-            reason = getattr(error, "reason", error)
-            cause = getattr(reason.__context__, "strerror", None) or type(reason).__name__
-        if cause is None:
-            self._guard.available()
-        else:
-            self._guard.count(DeliveryError(f"{post['kind']} was not delivered: {cause}"))
-            self._guard.reason = "errors"  # until a delivery works; the next incident is tried all the same
+    def _deliver(self, post: Post) -> None:
+        pauses, last_tries = iter(RETRY_AFTER_SECONDS), CLOSING_TRIES
+        while (failure := post_json(str(self._context.settings.webhook), to_json(post))) is not None:
+            self._guard.count(DeliveryError(f"{post['kind']} was not delivered: {failure.cause}"))
+            self._guard.reason = "errors"  # until a delivery works
+            last_tries -= self._closing
+            if not failure.may_pass or not last_tries or self._abandoned:
+                return
+            with self._changed:
+                hurried = self._changed.wait_for(lambda: self._closing, next(pauses, RETRY_AFTER_SECONDS[-1]))
+                if failure.status == 500 and not hurried and self._let_others_pass(post):
+                    return
+            time.sleep(CLOSING_RETRY_SECONDS * hurried)
+        self._guard.available()
 
-    def _pause(self, seconds: float) -> None:
-        if self._closing.wait(seconds):
-            time.sleep(min(seconds, CLOSING_RETRY_SECONDS))
-        if self._abandoned:
-            raise TimeoutError
-
-
-def _post(address: str, body: bytes, pause: Callable[[float], None]) -> int:
-    """The last status. The connection is closed, so that there is none for a forked worker to inherit."""
-
-    class Retry(urllib3.Retry):
-        def sleep(self, response: object = None) -> None:
-            pause(RETRY_AFTER_SECONDS[len(self.history) - 1])
-
-    retries = Retry(
-        len(RETRY_AFTER_SECONDS), allowed_methods=["POST"], status_forcelist=_PASSING, raise_on_status=False
-    )
-    url, headers = _split(address.strip(), "Authorization")
-    headers |= {"Content-Type": "application/json", "User-Agent": f"gradlens-otel/{__version__}"}
-    pool = urllib3.PoolManager(retries=retries, timeout=TIMEOUT_SECONDS)
-    if (name := getproxies().get(str(url.scheme))) and not proxy_bypass(str(url.netloc)):
-        proxy, login = _split(name if "://" in name else f"http://{name}", "Proxy-Authorization")
-        pool = urllib3.ProxyManager(proxy.url, proxy_headers=login, retries=retries, timeout=TIMEOUT_SECONDS)
-    with pool:
-        answer = pool.urlopen(
-            "POST", url.url, redirect=False, body=body, headers=headers, preload_content=False
-        )
-        answer.close()
-    return answer.status
-
-
-def _split(address: str, header: str) -> tuple[Url, dict[str, str]]:
-    """The address without its user and password, and those as a header."""
-    url = parse_url(address)
-    credentials = base64.b64encode(unquote(url.auth or "").encode()).decode()
-    return url._replace(auth=None), {header: f"Basic {credentials}"} if credentials else {}
+    def _let_others_pass(self, post: Post) -> bool:
+        """A receiver may fail on this post alone, and for good."""
+        if all(one["number"] == post["number"] for one in self._waiting):
+            return False
+        self._waiting = sorted([post, *self._waiting], key=lambda one: one["number"] == post["number"])
+        return True
