@@ -116,5 +116,6 @@ class Scope:
 
 
 every_run = Scope(f'job=~"$job"{_INSTANCE},namespace=~"$namespace"')
-# PromQL takes what is between backticks as it is. None of Grafana's formats escapes both quotes and backslashes.
+# PromQL takes what is between backticks as it is. None of Grafana's formats escapes both quotes and backslashes,
+# so the label `run` never holds a backtick.
 this_run = Scope(every_run.selector + ",run=`${run:raw}`")

@@ -7,6 +7,15 @@ route:
   group_interval: 1m
   repeat_interval: 4h
   routes:
+    # These stop firing when they expire, with the run as dead as before, so their end is not sent.
+    - matchers: ['alertname=~"GradlensRunDied|GradlensCrashLoop|GradlensEndUnseen"']
+      routes:
+        - matchers: ['severity="critical"']
+          receiver: pagerduty-no-end
+          continue: true
+        - receiver: slack-no-end
+          continue: true
+        - receiver: webhook-no-end
     - matchers: ['severity="critical"']
       receiver: pagerduty
       continue: true
@@ -32,22 +41,35 @@ inhibit_rules:
 receivers:
   - name: webhook
     webhook_configs:
-      - url: http://127.0.0.1:5001/
+      - &webhook
+        url: http://127.0.0.1:5001/
 
   - name: slack
     slack_configs:
-      - api_url_file: /etc/alertmanager/secrets/slack-url
+      - &slack
+        api_url_file: /etc/alertmanager/secrets/slack-url
         send_resolved: true
-        title: "[{{ .Status }}] {{ or .GroupLabels.run .CommonLabels.alertname }}"
+        # An alert also ends when its run does, so nothing here says "resolved" or is green. To Slack, <...> is markup.
+        color: '{{ if eq .Status "firing" }}danger{{ end }}'
+        title: &title '[{{ if ne .Status "firing" }}no longer {{ end }}firing] {{ or .GroupLabels.run .CommonLabels.alertname | reReplaceAll "&" "&amp;" | reReplaceAll "<" "&lt;" | reReplaceAll ">" "&gt;" }}'
+        fallback: *title
         text: |-
-          {{ range .Alerts }}*{{ .Labels.alertname }}* ({{ .Status }}): {{ .Annotations.description }}
+          {{ range .Alerts }}*{{ .Labels.alertname }}* ({{ if ne .Status "firing" }}no longer {{ end }}firing): {{ .Annotations.description | reReplaceAll "&" "&amp;" | reReplaceAll "<" "&lt;" | reReplaceAll ">" "&gt;" }}
           Dashboard: {{ .Annotations.dashboard_url }}
           Runbook: {{ .Annotations.runbook_url }}
           {{ end }}
 
   - name: pagerduty
     pagerduty_configs:
-      - routing_key_file: /etc/alertmanager/secrets/pagerduty-key
+      - &pagerduty
+        routing_key_file: /etc/alertmanager/secrets/pagerduty-key
         severity: critical
         # PagerDuty refuses an event without a summary, and nothing is firing in a resolve.
-        description: "{{ range .Alerts.Firing }}{{ .Annotations.description }} {{ else }}Resolved:{{ range .Alerts }} {{ .Labels.alertname }}{{ end }}{{ end }}"
+        description: "{{ range .Alerts.Firing }}{{ .Annotations.description }} {{ else }}No longer firing:{{ range .Alerts }} {{ .Labels.alertname }}{{ end }}{{ end }}"
+
+  - name: webhook-no-end
+    webhook_configs: [{<<: *webhook, send_resolved: false}]
+  - name: slack-no-end
+    slack_configs: [{<<: *slack, send_resolved: false}]
+  - name: pagerduty-no-end
+    pagerduty_configs: [{<<: *pagerduty, send_resolved: false}]

@@ -86,6 +86,7 @@ groups:
       and changes(max by (run, namespace, job) (gradlens_run_start_timestamp_seconds{rank="0"})[1201s:15s]) > 0
       unless on (run, namespace, job) max_over_time(gradlens_run_state{rank="0",state=~"finished|stopped"}[1h]) == 1
       unless on (run, namespace, job) (max by (run, namespace, job) (last_over_time(gradlens_first_step{rank="0"}[1h])) <= 1
+        and on (run, namespace, job) (group by (run, namespace, job) (last_over_time(gradlens_collector_up{reason="rare_scrapes"}[1h])) and on (run, namespace, job) idelta(gradlens_heartbeat_timestamp_seconds[1h]) > 30)
         unless on (run, namespace, job) max_over_time(gradlens_run_state{rank="0",state="failed"}[1h]) == 1)), "kind", "crash_loop", "", "")
     labels:
       severity: critical
@@ -369,7 +370,13 @@ groups:
           last_over_time(gradlens_heartbeat_timestamp_seconds[6h])
           < on (run, namespace, job) group_left () max by (run, namespace, job) (last_over_time(gradlens_run_start_timestamp_seconds[6h]))
         )
-        unless on (run, namespace, job, state) label_replace(abs(max by (run, namespace, job) (last_over_time(gradlens_heartbeat_timestamp_seconds{rank="0"}[6h])) - on () group_left () max(last_over_time(gradlens:rules:outage_start[6h]))) < 45, "state", "running", "", "")
+        unless on (run, namespace, job, state) label_replace(abs(max by (run, namespace, job) (last_over_time(gradlens_heartbeat_timestamp_seconds{rank="0"}[6h])) - on () group_left () max(last_over_time(gradlens:rules:outage_start[6h]))) < 45 or ((group by (run, namespace, job) (last_over_time(gradlens_collector_up{reason="rare_scrapes"}[6h])) and on (run, namespace, job) idelta(gradlens_heartbeat_timestamp_seconds[6h]) > 30) unless on (run, namespace, job) (gradlens_run_state{state="running"} == 1 or
+        last_over_time(gradlens_run_state{state=~"failed"}[6h]) == 1
+        unless on (run, namespace, job, rank) gradlens_run_state{state="running"} == 1
+        unless ignoring (state) (
+          last_over_time(gradlens_heartbeat_timestamp_seconds[6h])
+          < on (run, namespace, job) group_left () max by (run, namespace, job) (last_over_time(gradlens_run_start_timestamp_seconds[6h]))
+        ))), "state", "running", "", "")
       ))
     for: 5m
     labels:
@@ -390,19 +397,27 @@ groups:
         {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensEndUnseen
     expr: |-
-      topk by (run, namespace, job) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (  last_over_time(gradlens_run_state{state=~"running",rank="0"}[6h]) == 1
-        unless on (run, namespace, job, rank) gradlens_run_state{state="running",rank="0"} == 1
+      topk by (run, namespace, job) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (  last_over_time(gradlens_run_state{state=~"running"}[6h]) == 1
+        unless on (run, namespace, job, rank) gradlens_run_state{state="running"} == 1
         unless ignoring (state) (
-          last_over_time(gradlens_heartbeat_timestamp_seconds{rank="0"}[6h])
-          < on (run, namespace, job) group_left () max by (run, namespace, job) (last_over_time(gradlens_run_start_timestamp_seconds{rank="0"}[6h]))
+          last_over_time(gradlens_heartbeat_timestamp_seconds[6h])
+          < on (run, namespace, job) group_left () max by (run, namespace, job) (last_over_time(gradlens_run_start_timestamp_seconds[6h]))
         )))
-      and on (run, namespace, job) abs(max by (run, namespace, job) (last_over_time(gradlens_heartbeat_timestamp_seconds{rank="0"}[6h])) - on () group_left () max(last_over_time(gradlens:rules:outage_start[6h]))) < 45
+      and on (run, namespace, job) (abs(max by (run, namespace, job) (last_over_time(gradlens_heartbeat_timestamp_seconds{rank="0"}[6h])) - on () group_left () max(last_over_time(gradlens:rules:outage_start[6h]))) < 45 or ((group by (run, namespace, job) (last_over_time(gradlens_collector_up{reason="rare_scrapes"}[6h])) and on (run, namespace, job) idelta(gradlens_heartbeat_timestamp_seconds[6h]) > 30) unless on (run, namespace, job) (gradlens_run_state{state="running"} == 1 or
+        last_over_time(gradlens_run_state{state=~"failed"}[6h]) == 1
+        unless on (run, namespace, job, rank) gradlens_run_state{state="running"} == 1
+        unless ignoring (state) (
+          last_over_time(gradlens_heartbeat_timestamp_seconds[6h])
+          < on (run, namespace, job) group_left () max by (run, namespace, job) (last_over_time(gradlens_run_start_timestamp_seconds[6h]))
+        ))))
     for: 5m
     labels:
       severity: warning
     annotations:
-      summary: A run ended while Prometheus was down.
-      description: Run {{ $labels.run }} ended while Prometheus was down, so it may have finished or died.
+      summary: A run has ended, and Prometheus could not see how.
+      description: |-
+        Run {{ $labels.run }} ended {{ with printf `(group by (run, namespace, job) (last_over_time(gradlens_collector_up{reason="rare_scrapes",run=%[1]q,namespace=%[2]q,job=%[3]q}[6h])) and on (run, namespace, job) idelta(gradlens_heartbeat_timestamp_seconds{run=%[1]q,namespace=%[2]q,job=%[3]q}[6h]) > 30)` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
+        {{ with first . }}between two scrapes, which are too far apart to tell a stop from a kill.{{ end }}{{ else }}while Prometheus was down, so it may have finished or died.{{ end }}
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=969794
       dashboard_url: |-
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(max(last_over_time(gradlens_heartbeat_timestamp_seconds{run=%[1]q,namespace=%[2]q,job=%[3]q}[6h])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}

@@ -1,6 +1,6 @@
 # For a Prometheus that mounts the folder in which the ranks announce themselves.
 global:
-  scrape_interval: 15s # a stopped rank may have only 30 s to be scraped in, and one that is not pages as dead
+  scrape_interval: 15s # a stopped rank may have only 30 s to be scraped in, or a stop looks like a kill
   evaluation_interval: 15s
 
 rule_files:

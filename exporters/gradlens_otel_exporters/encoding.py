@@ -10,6 +10,11 @@ def encodable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
+def run_label(name: str) -> str:
+    """Grafana can quote any name for PromQL but one with a backtick, so that takes its full-width form."""
+    return encodable(name).replace("`", "\N{FULLWIDTH GRAVE ACCENT}")
+
+
 def to_json(content: object) -> bytes:
     """Strict JSON, in which NaN and infinity are null."""
     return json.dumps(_plain(content), allow_nan=False).encode()

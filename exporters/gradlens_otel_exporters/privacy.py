@@ -16,7 +16,7 @@ _FILE = re.compile(r"""(['"])[^'"]*[/\\][^'"]*\1|\S*[/\\]\S*|(?<![\w.-])[\w.-]+\
 _WITHHELD = "(path withheld)"
 
 
-def without_paths(snapshot: Snapshot) -> Snapshot:
+def without_paths(snapshot: Snapshot, exception_text: bool = True) -> Snapshot:
     def twin(text: str) -> str:
         return _PATH.sub(_WITHHELD, snapshot.redacted.get(text, ""))
 
@@ -31,7 +31,8 @@ def without_paths(snapshot: Snapshot) -> Snapshot:
             for (kind, layer, message), value in series[INCIDENT_INFO].items()
         }
     if verdict.failure is not None:
-        failure = Failure(verdict.failure.type, _FILE.sub(_WITHHELD, verdict.failure.message))
+        text = _FILE.sub(_WITHHELD, verdict.failure.message) if exception_text else ""
+        failure = Failure(verdict.failure.type, text)
         verdict, series[RUN_FAILURE] = replace(verdict, failure=failure), {(failure.type, failure.message): 1}
     return replace(snapshot, series=series, incidents=incidents, verdict=verdict)
 

@@ -1,8 +1,8 @@
-"""Prometheus and Alertmanager for one host, with the shipped rules, and a receiver that prints what they send."""
+"""Prometheus and Alertmanager for one user's runs on one host, with the shipped rules."""
 
 import json
 import shutil
-import socket
+import socketserver
 import subprocess
 import tempfile
 import threading
@@ -10,12 +10,16 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import urllib3
 import yaml
+
+from gradlens_otel.checkup.front import Front, Login
+from gradlens_otel.checkup.relay import TEST_ALERT, Relay
+from gradlens_otel_exporters.outputs.local_targets import own_folder
 
 _START_SECONDS = 120.0  # Prometheus replays its data first
 _INSTALL = (
@@ -34,10 +38,10 @@ class Servers(ExitStack):
         super().__init__()
         self._directory, self._shipped, self._say = directory.absolute(), shipped, say
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._fronts: dict[str, Front] = {}
 
-    def start(
-        self, prometheus_port: int, alertmanager_port: int, slack: str | None, webhook: str | None
-    ) -> None:
+    def start(self, ports: Mapping[str, int], addresses: Mapping[str, str], token: str | None) -> None:
+        """The ports are by server, the addresses by receiver, and the token is the runs'."""
         programs = {
             name: shutil.which(name) or shutil.which(f"prometheus-{name}")
             for name in ("alertmanager", "prometheus")
@@ -45,101 +49,112 @@ class Servers(ExitStack):
         if missing := [name for name, path in programs.items() if path is None]:
             raise PagingError(f"There is no {missing[0]} on the PATH. {_INSTALL}")
         self._directory.mkdir(parents=True, exist_ok=True)
-        private = Path(
-            self.enter_context(tempfile.TemporaryDirectory())
-        )  # the receivers' addresses are secrets
-        (private / "alerts.yml").write_bytes(self._shipped[Path("deploy/prometheus/alerts.yml")])
-        scraping = yaml.safe_load(self._shipped[Path("deploy/prometheus/prometheus.yml")])
-        scraping["alerting"]["alertmanagers"][0]["static_configs"][0]["targets"] = [
-            f"127.0.0.1:{alertmanager_port}"
-        ]
+        self._login = Login(self._private("login"))
+        for name, port in ports.items():
+            try:
+                self._fronts[name] = self.enter_context(Front(port, self._login))
+            except OSError as error:
+                raise PagingError(
+                    f"Port {port} cannot be used: {error.strerror}. Pass another --{name}-port."
+                ) from None
+        relay = self.enter_context(Relay(addresses, self._login.header, self._holds, self._say))
+        self._serve(relay)
+        files = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        (files / "alerts.yml").write_bytes(self._shipped[Path("deploy/prometheus/alerts.yml")])
+        (files / "web.yml").write_text(yaml.safe_dump(self._login.for_servers))
         setups = {
-            "alertmanager": (
-                self._routing(slack, webhook),
-                alertmanager_port,
-                "--cluster.listen-address=",
-                "--storage.path",
-            ),
-            "prometheus": (scraping, prometheus_port, "--log.level=warn", "--storage.tsdb.path"),
+            "alertmanager": (self._routing(relay), "--cluster.listen-address=", "--storage.path"),
+            "prometheus": (self._scraping(token), "--log.level=warn", "--storage.tsdb.path"),
         }
-        for name, (config, port, flag, storage) in setups.items():
-            (private / f"{name}.yml").write_text(yaml.safe_dump(config))
-            flags = [f"--config.file={private / name}.yml", flag, f"{storage}={self._directory / name}"]
-            self._launch(name, [str(programs[name]), *flags, f"--web.listen-address=127.0.0.1:{port}"], port)
+        for name, (config, flag, storage) in setups.items():
+            (files / f"{name}.yml").write_text(yaml.safe_dump(config))
+            (self._directory / name).mkdir(exist_ok=True)
+            (self._directory / name).chmod(0o700)
+            flags = [f"--config.file={files / name}.yml", flag, f"{storage}={self._directory / name}"]
+            self._launch(name, [str(programs[name]), *flags, f"--web.config.file={files / 'web.yml'}"])
 
-    def send_test(self, alertmanager_port: int) -> None:
+    def send_test(self) -> None:
         alert = {
             "labels": {
-                "alertname": "GradlensTest",
+                "alertname": TEST_ALERT,
                 "run": f"test-{time.strftime('%H%M%S')}",
                 "severity": "critical",
             },
             "annotations": {"description": "This is a test. A run's alerts arrive the same way."},
             "endsAt": (datetime.now(UTC) + timedelta(minutes=1)).isoformat(),
         }
-        urllib3.request(
-            "POST", f"http://127.0.0.1:{alertmanager_port}/api/v2/alerts", json=[alert], timeout=10
-        )
+        if self._ask("alertmanager", "/api/v2/alerts", [alert]) is None:
+            raise PagingError(
+                f"Alertmanager did not take the test. See {self._directory / 'alertmanager.log'}."
+            )
 
     def wait(self) -> None:
-        """Raises once a server has ended."""
+        """Raises once a server has ended, or the folder of targets is no longer the user's own."""
         while True:
             self._check()
+            own_folder()
             time.sleep(1)
 
-    def _routing(self, slack: str | None, webhook: str | None) -> dict[str, Any]:
+    def _scraping(self, token: str | None) -> dict[str, Any]:
+        """Only what the user's own runs announce, since anyone's process may have the usual port."""
+        config: dict[str, Any] = yaml.safe_load(self._shipped[Path("deploy/prometheus/prometheus.yml")])
+        target = {"targets": [f"127.0.0.1:{self._fronts['alertmanager'].inner_port}"]}
+        config["alerting"]["alertmanagers"] = [{"static_configs": [target], **self._login.for_clients}]
+        (job,) = config["scrape_configs"]
+        del job["static_configs"]
+        if token:
+            job["authorization"] = {"credentials": token}
+        job["file_sd_configs"][0]["files"] = [str(own_folder() / "gradlens-*.json")]
+        return config
+
+    def _routing(self, relay: Relay) -> dict[str, Any]:
         config: dict[str, Any] = yaml.safe_load(self._shipped[Path("deploy/alertmanager/alertmanager.yml")])
-        (in_slack,) = next(one["slack_configs"] for one in config["receivers"] if "slack_configs" in one)
-        del in_slack["api_url_file"], config["route"]["routes"]
-        hooks = [{"url": address} for address in (self._listen(), webhook) if address]
-        slacks = [in_slack | {"api_url": slack}] if slack else []
-        receiver = {"name": config["route"]["receiver"], "webhook_configs": hooks, "slack_configs": slacks}
-        return config | {"receivers": [receiver]}
+        del config["route"]["routes"]
+        hooks = [{"url": url, "http_config": self._login.for_clients} for url in relay.urls]
+        return config | {"receivers": [{"name": config["route"]["receiver"], "webhook_configs": hooks}]}
 
-    def _listen(self) -> str:
-        say = self._say
+    def _holds(self, query: str) -> bool:
+        answer = self._ask("prometheus", "/api/v1/query?" + urlencode({"query": query}))
+        return bool(answer and json.loads(answer)["data"]["result"])
 
-        class Printer(BaseHTTPRequestHandler):
-            def do_POST(self) -> None:
-                for alert in json.loads(self.rfile.read(int(self.headers["Content-Length"])))["alerts"]:
-                    labels, text = alert["labels"], alert["annotations"].get("description", "")
-                    state = labels.get("severity") if alert["status"] == "firing" else "resolved"
-                    line = f"{time.strftime('%H:%M:%S')} [{state}] {labels['alertname']}: {text}"
-                    say("".join(one if one.isprintable() else " " for one in line))
-                self.send_response_only(204)
-                self.end_headers()
+    def _ask(self, name: str, path: str, content: object = None) -> bytes | None:
+        """None unless the server answers with 200."""
+        url = f"http://127.0.0.1:{self._fronts[name].inner_port}{path}"
+        method, body = ("GET", None) if content is None else ("POST", json.dumps(content))
+        headers = {"Authorization": self._login.header, "Content-Type": "application/json"}
+        with urllib3.PoolManager(retries=False, timeout=10) as pool, suppress(urllib3.exceptions.HTTPError):
+            answer = pool.request(method, url, body=body, headers=headers)
+            return answer.data if answer.status == 200 else None
+        return None
 
-        server = self.enter_context(HTTPServer(("127.0.0.1", 0), Printer))
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    def _private(self, name: str) -> Path:
+        (file := self._directory / name).touch(0o600)
+        file.chmod(0o600)
+        return file
+
+    def _serve(self, server: socketserver.BaseServer) -> None:
+        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
         self.callback(server.shutdown)
-        return f"http://127.0.0.1:{server.server_port}/"
 
-    def _launch(self, name: str, command: list[str], port: int) -> None:
-        try:
-            socket.create_server(("127.0.0.1", port)).close()
-        except OSError as error:
-            raise PagingError(
-                f"Port {port} cannot be used: {error.strerror}. Pass another --{name}-port."
-            ) from None
-        with (self._directory / f"{name}.log").open("wb") as log:
+    def _launch(self, name: str, command: list[str]) -> None:
+        front = self._fronts[name]
+        command += [
+            f"--web.listen-address=127.0.0.1:{front.inner_port}",
+            f"--web.external-url=http://127.0.0.1:{front.server_port}",
+        ]
+        with self._private(f"{name}.log").open("wb") as log:
             process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         self._processes[name] = self.enter_context(process)
         self.callback(process.terminate)
         deadline = time.monotonic() + _START_SECONDS
-        while time.monotonic() < deadline:
+        while self._ask(name, "/-/ready") is None:
             self._check()
-            with suppress(urllib3.exceptions.HTTPError):
-                if (
-                    urllib3.request(
-                        "GET", f"http://127.0.0.1:{port}/-/ready", retries=False, timeout=5
-                    ).status
-                    == 200
-                ):
-                    return
+            if time.monotonic() > deadline:
+                raise PagingError(
+                    f"{name} is not ready after {_START_SECONDS:.0f} seconds. See {self._directory / name}.log."
+                )
             time.sleep(0.2)
-        raise PagingError(
-            f"{name} is not ready after {_START_SECONDS:.0f} seconds. See {self._directory / name}.log."
-        )
+        self._serve(front)
 
     def _check(self) -> None:
         for name, process in self._processes.items():

@@ -14,6 +14,7 @@ from gradlens_otel.checkup import Result
 from gradlens_otel.config import Settings
 from gradlens_otel.rules.alerts import alert_rules
 from gradlens_otel.rules.options import RuleOptions
+from gradlens_otel_exporters.encoding import run_label
 
 TIMEOUT_SECONDS = 10
 MAX_BYTES = 200_000_000
@@ -85,7 +86,9 @@ def _scraping(url: str, process: Process | None) -> Result:
     found = [one["metric"] for one in _api(url, "query", query=f"{catalog.RUN_STATE} == 1")["result"]]
     if process:
         found = [
-            one for one in found if (one.get("run"), one.get("rank")) == (process.run, str(process.rank))
+            one
+            for one in found
+            if (one.get("run"), one.get("rank")) == (run_label(process.run), str(process.rank))
         ]
     if found:
         runs = sorted({one.get("run", "") for one in found})
@@ -133,6 +136,10 @@ def _alertmanager(urls: list[str]) -> Result:
         try:
             _get(base, "/-/ready")
         except OSError as error:
+            if isinstance(error, _Refused) and error.status == 401:
+                return Result(
+                    "alertmanager", "ok", f"Prometheus sends alerts to {shown}, which asks for a login"
+                )
             detail = f"Prometheus sends alerts to {shown}, which does not answer from here: {error}"
             fix = (
                 "Start it. If only Prometheus can reach it, check its prometheus_notifications_errors_total."

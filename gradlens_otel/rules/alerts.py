@@ -21,6 +21,7 @@ from gradlens_otel.rules.promql import (
     lag,
     missing_ranks,
     one_per_run,
+    rarely_scraped,
     select,
     unseen_ends,
 )
@@ -110,7 +111,11 @@ def _run_ended(options: RuleOptions) -> Iterator[Rule]:
         dead_processes(options.selector, window, "running|failed"),
         unseen_ends(options.selector, window),
     )
-    excused = f'label_replace({unseen}, "state", "running", "", "")'
+    # A stop ends all ranks, and raises on none.
+    running = select(catalog.RUN_STATE, options.selector, 'state="running"')
+    failed = dead_processes(options.selector, window, "failed")
+    stopped = f"({rarely_scraped(options.selector, window)} unless on ({RUN}) ({running} == 1 or\n{failed}))"
+    excused = f'label_replace({unseen} or {stopped}, "state", "running", "", "")'
     yield _rule(
         options,
         "GradlensRunDied",
@@ -121,14 +126,13 @@ def _run_ended(options: RuleOptions) -> Iterator[Rule]:
         options.died_after,
         since=since,
     )
-    first = ",".join(filter(None, ['rank="0"', options.selector]))
     yield _rule(
         options,
         "GradlensEndUnseen",
-        f"{one_per_run(dead_processes(first, window, 'running'))}\nand on ({RUN}) {unseen}",
+        f"{one_per_run(dead_processes(options.selector, window, 'running'))}\nand on ({RUN}) ({unseen} or {stopped})",
         "warning",
-        "A run ended while Prometheus was down.",
-        "Run {{ $labels.run }} ended while Prometheus was down, so it may have finished or died.",
+        "A run has ended, and Prometheus could not see how.",
+        descriptions.end_unseen(options),
         "5m",  # for the targets to be scraped again
         since=since,
     )

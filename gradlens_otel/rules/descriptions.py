@@ -5,7 +5,7 @@ import json
 from gradlens_otel import catalog
 from gradlens_otel.catalog import BLOW_UPS, IncidentKind, Metric
 from gradlens_otel.rules.options import RuleOptions
-from gradlens_otel.rules.promql import dead_processes, select
+from gradlens_otel.rules.promql import dead_processes, rarely_scraped, select
 
 _FIRST = 'rank="0"'
 _EXCEPTION = " The exception was {{ .Labels.exception }}{{ with .Labels.message }}: {{ . }}{{ end }}"
@@ -76,6 +76,14 @@ def died(options: RuleOptions) -> str:
     return text + lookup(
         f"{last(catalog.RUN_FAILURE)} and ignoring (state, exception, message) ({dead})",
         _EXCEPTION,
+    )
+
+
+def end_unseen(options: RuleOptions) -> str:
+    return "Run {{ $labels.run }} ended " + lookup(
+        rarely_scraped(this_run(options), options.died_window),
+        "between two scrapes, which are too far apart to tell a stop from a kill.",
+        "while Prometheus was down, so it may have finished or died.",
     )
 
 

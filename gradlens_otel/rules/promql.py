@@ -69,6 +69,13 @@ def unseen_ends(selector: str, window: str) -> str:
     return f"abs({heartbeat} - on () group_left () max(last_over_time({OUTAGE}[{window}]))) < 45"
 
 
+def rarely_scraped(selector: str, window: str) -> str:
+    """Runs whose launcher may kill them, after a stop, before this Prometheus comes again."""
+    said = select(catalog.COLLECTOR_UP, selector, 'reason="rare_scrapes"')
+    gaps = f"idelta({select(catalog.HEARTBEAT, selector)}[{window}])"
+    return f"(group by ({RUN}) (last_over_time({said}[{window}])) and on ({RUN}) {gaps} > 30)"
+
+
 def crash_loops(selector: str, window: str, recent: str) -> str:
     """Three restarts that began at the step at which the one before did, the last lately, and no good end.
 
@@ -87,8 +94,9 @@ def crash_loops(selector: str, window: str, recent: str) -> str:
         f"({restarts} - ({changes(catalog.FIRST_STEP, window)} or 0 * {restarts})) >= 3\n"
         f"and {changes(catalog.RUN_START, recent)} > 0\n"
         f"unless on ({RUN}) max_over_time({good}[{window}]) == 1\n"
-        # A run that counts from 1 each time shows no progress, so there a kill may be a mere pre-emption.
+        # A run that counts from 1 each time shows no progress, and here its stops may look like kills.
         f"unless on ({RUN}) (max by ({RUN}) (last_over_time({first(catalog.FIRST_STEP)}[{window}])) <= 1\n"
+        f"  and on ({RUN}) {rarely_scraped(selector, window)}\n"
         f"  unless on ({RUN}) max_over_time({failed}[{window}]) == 1)"
     )
 

@@ -1,37 +1,23 @@
 """What real Alertmanager sends to PagerDuty and Slack from the shipped templates."""
 
-import json
+import contextlib
 import subprocess
-import threading
 from datetime import UTC, datetime
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import yaml
 
 from tests.deploy.test_chart import EVERYTHING, render
 from tests.support.stack import SHIPPED_ALERTMANAGER
-from tests.support.tools import running, tool, wait_for
-from tests.support.web import answers, free_port
-
-
-class Slack(BaseHTTPRequestHandler):
-    """Alertmanager takes any other answer for a failure, and then sends no resolve."""
-
-    def do_POST(self):
-        self.server.posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        self.send_response_only(200)
-        self.end_headers()
-        self.wfile.write(b"ok")
+from tests.support.tools import output_of, running, tool, wait_for
+from tests.support.web import Receiver, answers, free_port
 
 
 @pytest.fixture
 def slack():
-    with HTTPServer(("127.0.0.1", 0), Slack) as server:
-        server.posts, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    with contextlib.closing(Receiver()) as server:
+        server.body = b"ok"  # Alertmanager takes any other answer for a failure
         yield server
-        server.shutdown()
 
 
 def from_the_file():
@@ -40,7 +26,7 @@ def from_the_file():
 
 
 def from_the_chart():
-    everything, critical = render(*EVERYTHING)["AlertmanagerConfig"][0]["spec"]["receivers"]
+    everything, critical, *_ = render(*EVERYTHING)["AlertmanagerConfig"][0]["spec"]["receivers"]
     return critical["pagerdutyConfigs"][0], everything["slackConfigs"][0]
 
 
@@ -50,7 +36,11 @@ def test_a_page_and_its_resolve_both_say_what_they_are_about(tmp_path, receiver,
     both = {
         "pagerduty_configs": [{"url": receiver.url, "routing_key": "a", "description": pager["description"]}],
         "slack_configs": [
-            {"api_url": slack.url, "send_resolved": True, "title": chat["title"], "text": chat["text"]}
+            {
+                "api_url": slack.url,
+                "send_resolved": True,
+                **{name: chat[name] for name in ("title", "text", "fallback", "color")},
+            }
         ],
     }
     route = {"receiver": "both", "group_by": ["run"], "group_wait": "0s", "group_interval": "1s"}
@@ -64,7 +54,7 @@ def test_a_page_and_its_resolve_both_say_what_they_are_about(tmp_path, receiver,
         f"--web.listen-address={address}",
     ]
     add = [tool("alertmanager", "amtool"), f"--alertmanager.url=http://{address}", "alert", "add"]
-    add += ["alertname=GradlensRunDied", "run=tune", "--annotation=description=Gone"]
+    add += ["alertname=GradlensNonFinite", "run=<!here>", "--annotation=description=a<b&c"]
     with running(command, tmp_path / "log", lambda: answers(f"http://{address}/-/ready")):
         subprocess.run(add, check=True)
         wait_for(lambda: receiver.posts and slack.posts)
@@ -73,6 +63,53 @@ def test_a_page_and_its_resolve_both_say_what_they_are_about(tmp_path, receiver,
     summaries = {
         post.body["event_action"]: post.body["payload"]["summary"].strip() for post in receiver.posts
     }
-    assert summaries == {"trigger": "Gone", "resolve": "Resolved: GradlensRunDied"}
-    [resolved] = slack.posts[-1]["attachments"]
-    assert (resolved["title"], "Gone" in resolved["text"]) == ("[resolved] tune", True)
+    assert summaries == {"trigger": "a<b&c", "resolve": "No longer firing: GradlensNonFinite"}
+    [first], [last] = (post.body["attachments"] for post in slack.posts)
+    assert (first["title"], last["title"]) == ("[firing] &lt;!here&gt;", "[no longer firing] &lt;!here&gt;")
+    assert (first["color"], last.get("color", ""), "a&lt;b&amp;c" in last["text"]) == ("danger", "", True)
+    assert "<" not in str((first, last))
+
+
+def routing_of_the_chart():
+    """In Alertmanager's own words, as the operator would write it."""
+    spec = render(*EVERYTHING)["AlertmanagerConfig"][0]["spec"]
+    routes = [
+        one | {"matchers": [f'{m["name"]}{m["matchType"]}"{m["value"]}"' for m in one.get("matchers", ())]}
+        for one in spec["route"]["routes"]
+    ]
+    ends = {
+        one["name"]: [each["sendResolved"] for key in one if key != "name" for each in one[key]]
+        for one in spec["receivers"]
+    }
+    return {
+        "route": {"receiver": "everything", "routes": routes},
+        "receivers": [{"name": one} for one in ends],
+    }, ends
+
+
+def routing_of_the_file():
+    config = yaml.safe_load(SHIPPED_ALERTMANAGER.read_text())
+    return config, {
+        one["name"]: [each.get("send_resolved", True) for key in one if key != "name" for each in one[key]]
+        for one in config["receivers"]
+    }
+
+
+@pytest.mark.parametrize("routing", [routing_of_the_file, routing_of_the_chart])
+@pytest.mark.parametrize(
+    ("alert", "severity", "ends"),
+    [
+        ("RunDied", "critical", [False] * 3),
+        ("CrashLoop", "critical", [False] * 3),
+        ("EndUnseen", "warning", [False] * 2),
+        ("NonFinite", "critical", [True] * 3),
+    ],
+)
+def test_no_receiver_hears_that_the_alert_of_an_ended_run_has_expired(
+    tmp_path, routing, alert, severity, ends
+):
+    config, sends_ends = routing()
+    (file := tmp_path / "config.yml").write_text(yaml.safe_dump(config))
+    test = (tool("alertmanager", "amtool"), "config", "routes", "test", f"--config.file={file}")
+    names = output_of(*test, f"alertname=Gradlens{alert}", f"severity={severity}").strip().split(",")
+    assert [one for name in names for one in sends_ends[name]] == ends

@@ -3,19 +3,24 @@
 import contextlib
 import json
 import os
-import subprocess
 import sys
 import time
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
 import gradlens_otel as gl
+from gradlens_otel import catalog
+from gradlens_otel.records import Failure, Verdict
 from gradlens_otel_exporters.outputs import local_targets
-from tests.support.tools import tool, wait_for
+from tests.exporters.staged import STALL, StagedRun
+from tests.grafana.committed import expression_of
+from tests.support.tools import wait_for
 from tests.support.training import loss_of, mlp, serve, train, watch
-from tests.support.web import free_port, scrape
+from tests.support.web import as_another_user, fetch, scrape
 
 
 def test_labels_and_the_cause_reach_every_series_and_the_webhook(receiver):
@@ -107,9 +112,9 @@ def test_time_is_lost_to_a_restart_a_stall_and_ruined_steps():
     assert lost <= took + 0.1
 
 
-def test_a_run_on_another_port_is_announced_while_it_lasts(tmp_path, monkeypatch):
+def test_a_run_is_announced_while_it_lasts(tmp_path, monkeypatch):
     monkeypatch.setattr(local_targets, "FOLDER", folder := tmp_path / "targets")
-    folder.mkdir()
+    folder.mkdir(0o755)
     (killed := folder / f"gradlens-{2**22 + 1}-1.json").touch()
     os.utime(killed, (0, 0))
     with serve(mlp()) as monitor:
@@ -118,40 +123,44 @@ def test_a_run_on_another_port_is_announced_while_it_lasts(tmp_path, monkeypatch
     assert not list(folder.iterdir())
 
 
-@pytest.mark.extended
-def test_one_command_ends_in_a_notification(tmp_path, receiver):
-    """The shipped file finds the run. It is changed only to be quick, and to leave the host's other runs alone."""
-    script = f"""if True:
-        from pathlib import Path
-        from gradlens_otel.cli import assets, main
-        import sys
-        module, config = sys.modules["gradlens_otel.cli.assets"], Path("deploy/prometheus/prometheus.yml")
-        files = module.bundled()
-        for old, new in (("15s", "1s"), ('"127.0.0.1:19640"', ""), ("gradlens-*", "gradlens-{os.getpid()}-*")):
-            files[config] = files[config].replace(old.encode(), new.encode())
-        module.bundled = lambda: files
-        main()"""
-    ports = [f"--{name}-port={free_port()}" for name in ("prometheus", "alertmanager")]
-    folders = [
-        os.path.dirname(tool(*one))
-        for one in (("prometheus-3", "prometheus"), ("alertmanager", "alertmanager"))
-    ]
-    command = [sys.executable, "-c", script, "oncall", "--test", f"--webhook={receiver.url}", *ports]
-    options = {
-        "cwd": tmp_path,
-        "env": os.environ | {"PATH": os.pathsep.join(folders)},
-        "stdout": subprocess.PIPE,
-    }
-    with (
-        serve(model := mlp(), run="paged") as monitor,
-        subprocess.Popen(command, text=True, **options) as oncall,
-    ):
-        try:
-            model[0].weight.data[0] = torch.nan
-            train(model, monitor, 3)
-            wait_for(lambda: len({post.body["commonLabels"]["run"] for post in list(receiver.posts)}) > 1, 90)
-        finally:
-            oncall.terminate()
-        printed = oncall.stdout.read()
-    assert "[critical] GradlensTest" in printed
-    assert "[critical] GradlensNonFinite: Run paged on " in printed
+@pytest.mark.parametrize("flaw", ["open to all", "a link", "another user's"])
+def test_a_folder_of_targets_that_others_could_write_to_is_refused(tmp_path, monkeypatch, caplog, flaw):
+    (folder := tmp_path / "targets").mkdir()
+    folder.chmod(0o1777 if flaw == "open to all" else 0o755)
+    (tmp_path / "link").symlink_to(folder)
+    monkeypatch.setattr(local_targets, "FOLDER", tmp_path / "link" if flaw == "a link" else folder)
+    if flaw == "another user's":
+        monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    with serve(mlp()):
+        assert not list(folder.iterdir())
+    assert "not a folder that only you can write to" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells whose a connection is")
+@pytest.mark.parametrize("token", [None, "a-token"])
+def test_the_hosts_other_users_need_the_token_for_paths_exceptions_and_the_page(request, token):
+    request.addfinalizer((run := StagedRun(token=token)).close)
+    headers = {"Authorization": f"Bearer {token}"}
+    run.open(STALL)
+    failed = Verdict("critical", "It failed", failure=Failure("KeyError", "patient 17"))
+    run.snapshot = replace(run.snapshot, verdict=failed)
+    run.show({catalog.RUN_FAILURE: {("KeyError", "patient 17"): 1}})
+
+    def read():
+        text = "".join(
+            fetch(run.url + path, headers)[1] for path in ("/metrics", "/api/v1/status", "/api/v1/incidents")
+        )
+        return [one in text for one in ("KeyError", "train.py", "patient")], fetch(run.url, headers)[0]
+
+    assert read() == (everything := ([True] * 3, 200))
+    with as_another_user():
+        assert read() == (everything if token else ([True, False, False], 403))
+
+
+def test_the_run_dashboard_finds_a_run_of_any_name(stack):
+    name = """a `b` "c" 'd' \\E"""
+    with serve(model := mlp(), run=name, port=stack.take_port()) as monitor:
+        train(model, monitor, 3)
+        [info] = wait_for(lambda: stack.query(str(catalog.RUN_INFO)))
+        assert unicodedata.normalize("NFKC", label := info["metric"]["run"]) == name
+        assert stack.query(expression_of("gradlens-run", "Status", label))

@@ -9,7 +9,7 @@ ALERTS = {  # the dashboard that each links to, and its summary
     "GradlensLossDivergence": ("run", "The loss has risen and is staying high."),
     "GradlensRunStalled": ("ranks", "A run is alive but makes no progress."),
     "GradlensCrashLoop": ("run", "A run keeps failing and restarting without progress."),
-    "GradlensEndUnseen": ("run", "A run ended while Prometheus was down."),
+    "GradlensEndUnseen": ("run", "A run has ended, and Prometheus could not see how."),
     "GradlensBadResume": ("run", "A resumed run does not continue where it left off."),
     "GradlensVanishingGradients": ("layers", "Gradients are too small for some layers to learn."),
     "GradlensOscillatingGradients": ("run", "Gradients reverse direction from step to step."),

@@ -54,13 +54,37 @@ def test_three_restarts_from_one_step_are_a_crash_loop_until_they_stop(check, fi
     ("first_steps", "final"),
     [
         ([1, 101, 201, 201, 301, 401], "running"),
-        ([1] * 6, "running"),
+        ([1] * 6, "stopped"),
         ([1] * 6, "finished"),
         ([9] * 6, "stopped"),
     ],
 )
 def test_preemptions_with_progress_and_reruns_are_no_crash_loop(check, first_steps, final):
     check(attempts(first_steps, final), silent(10, 13, 16, 20))
+
+
+def rare_scrapes(last, rank="0", instance="one"):
+    labels = {"run": "a", "rank": rank, "instance": instance, "collector": "last_scrape"}
+    return [series("gradlens_collector_up", f"_ 0x{last - 1} stale", reason="rare_scrapes", **labels)]
+
+
+@pytest.mark.parametrize("stops_are_seen", [True, False])
+def test_kills_of_a_run_that_counts_from_1_are_a_crash_loop_unless_they_may_be_stops(check, stops_are_seen):
+    inputs = attempts([1] * 4, "running") + ([] if stops_are_seen else rare_scrapes(2, instance="pod0"))
+    check(inputs, [count(13, int(stops_are_seen))])
+
+
+@pytest.mark.parametrize(
+    ("others_last", "others_final", "pages"),
+    [(10, "running", False), (10, "stopped", False), (10, "failed", True), (30, "running", True)],
+)
+def test_an_end_that_may_be_a_stop_between_rare_scrapes_is_a_warning(check, others_last, others_final, pages):
+    inputs = process(0, others_last, others_final) + process(0, 10, rank="1", instance="two")
+    text = "Run a ended between two scrapes, which are too far apart to tell a stop from a kill."
+    unseen = firing(17, "GradlensEndUnseen", text, since=-20 + 1 / 60, run="a", severity="warning")
+    alert = 'ALERTS{alertname="GradlensRunDied",alertstate="firing",run="a",severity="critical"}'
+    dead = {"eval_time": "17m", "expr": alert, "exp_samples": [{"labels": alert, "value": 1}]}
+    check(inputs + rare_scrapes(10, "1", "two"), [dead if pages else unseen, count(17, 1)])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Reading an endpoint, and receiving webhooks, on loopback."""
 
 import contextlib
+import ctypes
 import itertools
 import json
 import os
@@ -12,6 +13,7 @@ import urllib.error
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+from unittest import mock
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -44,6 +46,20 @@ def fetch(url, headers=None, method="GET"):
         response = error
     with response:
         return response.status, response.read().decode()
+
+
+@contextlib.contextmanager
+def as_another_user():
+    """This thread's new sockets are another user's. Only root can do that, so others pretend the reverse."""
+    if os.geteuid():
+        with mock.patch("os.geteuid", return_value=os.geteuid() + 1):
+            yield
+        return
+    ctypes.CDLL(None).setfsuid(65534)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).setfsuid(0)
 
 
 def answers(url):

@@ -18,7 +18,7 @@ podMonitor:
   enabled: true
   # The most processes in one pod. The ports gradlens-0, gradlens-1 and so on are scraped where a pod has them.
   localRanks: 8
-  # A stopped rank may have only 30 seconds to be scraped in, and one that is not pages as dead.
+  # A stopped rank may have only 30 seconds to be scraped in, or a stop looks like a kill.
   interval: 15s
   # Where to look for pods, besides where the chart's own job is. Empty is everywhere.
   namespaces: []

@@ -10,22 +10,24 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from gradlens_otel.guard import logger
+from gradlens_otel.guard import Health
 
 MAX_CLIENTS = 32
 MAX_AUTOMATIC_LINGER_SECONDS = 75.0
 ASSUMED_INTERVAL_SECONDS = 60.0  # Prometheus's default, until a second scrape tells the real one
 FIRST_SCRAPE_SECONDS = 22.0  # to be discovered and then scraped, with the shipped configuration
-LAUNCHER_SECONDS = 30  # from SIGTERM to SIGKILL, by the defaults of torchrun and Slurm
+LAUNCHER_SECONDS = 30  # from SIGTERM to SIGKILL, by the defaults of torchrun, Slurm and Kubernetes
 
 
 def seconds_to_stop() -> float:
     """How long the launcher lets a stopped rank live."""
+    if "SLURM_JOB_ID" in os.environ:  # scancel and a pre-emption, whatever torchrun is given
+        return LAUNCHER_SECONDS
     if "TORCHELASTIC_RUN_ID" in os.environ:
         with contextlib.suppress(KeyError, ValueError):
             return float(os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"])
         return LAUNCHER_SECONDS
-    return LAUNCHER_SECONDS if "SLURM_JOB_ID" in os.environ else math.inf
+    return LAUNCHER_SECONDS if "KUBERNETES_SERVICE_HOST" in os.environ else math.inf
 
 
 @dataclass
@@ -50,33 +52,43 @@ class _Client:
 class Scrapers:
     """The recent clients of /metrics."""
 
-    def __init__(self) -> None:
+    def __init__(self, health: Health) -> None:
+        self._health = health
         self._clients: dict[Hashable, _Client] = {}
         self._changed = threading.Condition()
-        self._seconds_to_stop = seconds_to_stop()  # infinite once it has been warned of
+        self._seconds_to_stop = seconds_to_stop()
 
-    def served(self, who: Hashable, *, declared: bool, state_at: float) -> None:
+    def asked(self, who: Hashable, *, declared: bool) -> None:
         with self._changed:
             client = self._clients.pop(who, None) or _Client(declared)
             client.times.append(time.monotonic())
-            client.seen = state_at
             self._clients[who] = client
             if len(self._clients) > MAX_CLIENTS:
                 del self._clients[next(iter(self._clients))]
-            self._changed.notify_all()
             gaps = client.gaps()
-        if declared and len(gaps) > 1 and min(gaps) > (most := self._seconds_to_stop) + 1:
-            self._seconds_to_stop = math.inf
-            logger.warning(
-                f"gradlens-otel: this run is scraped every {min(gaps):.0f} seconds, and its launcher kills it "
-                f"{most:.0f} seconds after a stop, which may then page as a death. Scrape it every 15 seconds."
+        if declared and gaps and min(gaps) > (most := self._seconds_to_stop) + 1:
+            # The rules look for this reason.
+            self._health.guard("last_scrape").unavailable(
+                "rare_scrapes",
+                f"this run is scraped every {min(gaps):.0f} seconds, and its launcher may kill it {most:.0f} "
+                "seconds after a stop. Prometheus then cannot tell a stop from a kill, and only warns of either. "
+                "Scrape it every 15 seconds.",
             )
+
+    def served(self, who: Hashable, state_at: float) -> None:
+        with self._changed:
+            if who in self._clients:
+                self._clients[who].seen = state_at
+            self._changed.notify_all()
 
     def wait_for_first_scrape(self, linger: float | None, ended: float) -> None:
         """For a process whose whole life may fall between two scrapes, and whose news must get out."""
         left = ended + (FIRST_SCRAPE_SECONDS if linger is None else linger) - time.monotonic()
         with self._changed:
-            self._changed.wait_for(lambda: self._clients, min(left, threading.TIMEOUT_MAX))
+            self._changed.wait_for(
+                lambda: any(one.seen > -math.inf for one in self._clients.values()),
+                min(left, threading.TIMEOUT_MAX),
+            )
 
     def wait_for_last_scrape(self, linger: float | None, ended: float) -> None:
         """Wait until each regular scraper has seen the state after `ended`; both of a redundant pair must."""

@@ -12,7 +12,7 @@ from gradlens_otel._version import __version__
 from gradlens_otel.catalog import STEP_DURATION, Counter, Histogram, Metric
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Identity, Series, Update
-from gradlens_otel_exporters.encoding import encodable
+from gradlens_otel_exporters.encoding import encodable, run_label
 from gradlens_otel_exporters.outputs.base import Context
 
 
@@ -28,7 +28,7 @@ class Points:
     def __init__(self, identity: Identity, guard: Guard, empty_labels: bool = False) -> None:
         self._guard, self._empty_labels = guard, empty_labels
         # On the points and not the resource, so that they are labels on every path to Prometheus.
-        self.common = {"run": encodable(identity.run), "rank": str(identity.rank)}
+        self.common = {"run": run_label(identity.run), "rank": str(identity.rank)}
         self.common |= {name: encodable(value) for name, value in identity.labels.items()}
 
     def observe(self, metric: Metric, series: Series) -> list[Observation]:

@@ -2,11 +2,10 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from ipaddress import ip_address
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from gradlens_otel.config import Settings
 from gradlens_otel.records import Update
 from gradlens_otel_exporters.http.access import read_token, tls_context
 from gradlens_otel_exporters.http.cache import BodyCache
@@ -31,7 +30,8 @@ class Endpoint(Output):
             context.guard,
         )
         token, tls = read_token(settings), tls_context(settings)
-        self._exposition, self._cache, self._scrapers = Exposition(context), BodyCache(), Scrapers()
+        self._exposition, self._scrapers = Exposition(context), Scrapers(context.health)
+        self._caches = own_cache, others_cache = BodyCache(), BodyCache()
         self._linger, self._looping = settings.linger, False
         listener = listen(settings.host, settings.port, identity.local_rank, guard)
         try:
@@ -43,29 +43,33 @@ class Endpoint(Output):
             page = page_routes(
                 identity.run, Live(identity, snapshot, context.place, public), guard, live=True
             )
-            source = Source(identity, shown, self._exposition, self._cache, self._scrapers, guard)
-            self._server = BackgroundServer(create_app(source, page, token), listener, tls, guard)
+            source = Source(identity, shown, self._exposition, own_cache, self._scrapers, guard)
+            others = replace(
+                source, snapshot=lambda: without_paths(snapshot(), exception_text=False), cache=others_cache
+            )
+            app = create_app(source, page, token, None if token or public else others)
+            self._server = BackgroundServer(app, listener, tls, guard)
         except BaseException:
             listener.close()
             raise
         self._announced: Path | None = None
-        if not settings.file_sd and urlsplit(self.url).port != Settings.port:
-            try:
-                self._announced = announce(self.url, ip_address(self.bound_to).is_unspecified)
-            except OSError as error:
-                message = f"a Prometheus on this host will not find {self.url} by itself: {error}"
-                guard.say_once("announce", message, logging.WARNING if settings.port else logging.INFO)
+        try:
+            self._announced = announce(self.url, ip_address(self.bound_to).is_unspecified)
+        except OSError as error:
+            local = ip_address(self.bound_to).is_loopback and not settings.file_sd
+            message = f"`gradlens-otel oncall` will not find {self.url}: {error}"
+            guard.say_once("announce", message, logging.WARNING if local else logging.INFO)
 
     def publish(self, update: Update) -> None:
         self._exposition.publish(update)
         if update.changes:
-            self._cache.expire()
+            self._expire()
             for incident in (change.incident for change in update.changes):
                 if incident.kind == "crash_loop":
                     self._looping = incident.resolved_step is None
 
     def end(self) -> None:
-        self._cache.expire()
+        self._expire()
 
     def linger(self, ended: float) -> None:
         if self._looping:
@@ -77,3 +81,7 @@ class Endpoint(Output):
             with suppress(OSError):
                 self._announced.unlink()
         self._server.stop(deadline)
+
+    def _expire(self) -> None:
+        for cache in self._caches:
+            cache.expire()

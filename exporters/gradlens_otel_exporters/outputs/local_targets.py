@@ -1,34 +1,47 @@
-"""Tells a Prometheus on this host of an endpoint that is not on the usual port. It needs no setting."""
+"""Tells the user's own Prometheus on this host of an endpoint. It needs no setting."""
 
 import contextlib
 import os
-import tempfile
+import stat
 import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
 
+from gradlens_otel.paths import replacing
 from gradlens_otel_exporters.encoding import to_json
 
-FOLDER = Path("/tmp/gradlens-otel-targets")  # not TMPDIR, since deploy/prometheus/prometheus.yml names it
+# Not TMPDIR, which differs between a job and a shell, and not the home, which hosts may share.
+FOLDER = Path(f"/tmp/gradlens-otel-targets-{os.geteuid() if os.name == 'posix' else 0}")
 _STALE_SECONDS = 600.0
 
 
-def announce(url: str, everywhere: bool) -> Path:
-    """The folder is shared by the host's users, as /tmp is. The caller removes the file that this gives."""
+def own_folder() -> Path:
+    """Makes it, and removes what killed runs left there. Raises `OSError` if another user could write to it."""
     with contextlib.suppress(FileExistsError):
-        FOLDER.mkdir()
-        FOLDER.chmod(0o1777)
-    parts = urlsplit(url)
-    target = f"127.0.0.1:{parts.port}" if everywhere else parts.netloc
-    with tempfile.NamedTemporaryFile(dir=FOLDER, suffix=".tmp", delete=False) as file:
-        file.write(to_json([{"targets": [target], "labels": {"__scheme__": parts.scheme}}]))
-        os.chmod(file.name, 0o644)  # the reader runs as another user
+        FOLDER.mkdir(0o755)
+        FOLDER.chmod(0o755)  # it holds only ports, and a Prometheus of the system's may read it
+    found = FOLDER.lstat()
+    if os.name == "posix" and (
+        found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o022
+    ):
+        raise PermissionError(f"{FOLDER} is not a folder that only you can write to. Have it removed.")
     for other in FOLDER.glob("gradlens-*-*.json"):
-        with contextlib.suppress(OSError, ValueError, OverflowError):  # it is another user's, or is gone
+        with contextlib.suppress(OSError, ValueError, OverflowError):  # it is gone, or is not ours
             if time.time() - other.stat().st_mtime > _STALE_SECONDS and not psutil.pid_exists(
                 int(other.stem.split("-")[1])
             ):
                 other.unlink()
-    return Path(file.name).replace(FOLDER / f"gradlens-{os.getpid()}-{parts.port}.json")
+    return FOLDER
+
+
+def announce(url: str, everywhere: bool) -> Path:
+    """The caller removes the file that this gives."""
+    parts = urlsplit(url)
+    target = f"127.0.0.1:{parts.port}" if everywhere else parts.netloc
+    path = own_folder() / f"gradlens-{os.getpid()}-{parts.port}.json"
+    with replacing(path) as partial:
+        partial.write_bytes(to_json([{"targets": [target], "labels": {"__scheme__": parts.scheme}}]))
+        partial.chmod(0o644)
+    return path

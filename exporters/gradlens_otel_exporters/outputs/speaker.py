@@ -139,7 +139,10 @@ class Speaker:
                 self._store = store
             answers.put(answer)
 
-        started(self._guard, ask, self._store)
+        try:
+            started(self._guard, ask, self._store)
+        except RuntimeError:  # Python 3.12 starts none at exit
+            return None
         began, answer = time.monotonic(), None
         while time.monotonic() - began < self._shortened(PATIENCE_SECONDS):
             with contextlib.suppress(queue.Empty):

@@ -20,13 +20,23 @@ spec:
     groupWait: 10s
     groupInterval: 1m
     repeatInterval: 4h
-    {{- if .pagerduty.secretName }}
     routes:
-      - receiver: critical
-        matchers: [{name: severity, matchType: "=", value: critical}]
+      # These stop firing when they expire, with the run as dead as before, so their end is not sent.
+      {{- $expiring := `{name: alertname, matchType: "=~", value: GradlensRunDied|GradlensCrashLoop|GradlensEndUnseen}` }}
+      {{- $critical := `{name: severity, matchType: "=", value: critical}` }}
+      {{- if .pagerduty.secretName }}
+      - receiver: critical-no-end
+        matchers: [{{ $expiring }}, {{ $critical }}]
         continue: true
+      {{- end }}
+      - receiver: everything-no-end
+        matchers: [{{ $expiring }}]
+      {{- if .pagerduty.secretName }}
+      - receiver: critical
+        matchers: [{{ $critical }}]
+        continue: true
+      {{- end }}
       - receiver: everything
-    {{- end }}
   inhibitRules:
     - sourceMatch:
         - {name: alertname, matchType: "=~", value: Gradlens.+}
@@ -35,34 +45,47 @@ spec:
         - {name: alertname, matchType: "=~", value: Gradlens.+}
         - {name: severity, matchType: "=", value: warning}
       equal: [run, namespace, job]
-    - sourceMatch: [{name: alertname, matchType: "=~", value: GradlensNonFinite|GradlensExplodingGradients}]
+    - sourceMatch:
+        - {name: alertname, matchType: "=~", value: GradlensNonFinite|GradlensExplodingGradients}
+        - {name: severity, matchType: "=", value: critical}
       targetMatch: [{name: alertname, matchType: "=", value: GradlensLossDivergence}]
       equal: [run, namespace, job]
     - sourceMatch: [{name: alertname, matchType: "=", value: GradlensRunDied}]
       targetMatch: [{name: alertname, matchType: "=", value: GradlensRunStalled}]
       equal: [run, namespace, job]
+  {{- /* An alert also ends when its run does, so nothing here says "resolved" or is green. To Slack, <...> is markup. */}}
+  {{- $state := `{{ if ne .Status "firing" }}no longer {{ end }}firing` }}
+  {{- $escaped := `| reReplaceAll "&" "&amp;" | reReplaceAll "<" "&lt;" | reReplaceAll ">" "&gt;"` }}
+  {{- $title := printf "[%s] {{ or .GroupLabels.run .CommonLabels.alertname %s }}" $state $escaped }}
+  {{- $config := . }}
   receivers:
-    - name: everything
+    {{- range $suffix := list "" "-no-end" }}
+    {{- with $config }}
+    - name: everything{{ $suffix }}
       {{- if .slack.secretName }}
       slackConfigs:
         - apiURL: {name: {{ quote .slack.secretName }}, key: {{ quote .slack.key }}}
-          sendResolved: true
-          title: {{ quote "[{{ .Status }}] {{ or .GroupLabels.run .CommonLabels.alertname }}" }}
-          text: {{ quote "{{ range .Alerts }}*{{ .Labels.alertname }}* ({{ .Status }}): {{ .Annotations.description }}\n{{ .Annotations.dashboard_url }}\n{{ end }}" }}
+          sendResolved: {{ not $suffix }}
+          color: {{ quote `{{ if eq .Status "firing" }}danger{{ end }}` }}
+          title: {{ quote $title }}
+          fallback: {{ quote $title }}
+          text: {{ printf "{{ range .Alerts }}*{{ .Labels.alertname }}* (%s): {{ .Annotations.description %s }}\n{{ .Annotations.dashboard_url }}\n{{ end }}" $state $escaped | quote }}
       {{- end }}
       {{- if .webhook.secretName }}
       webhookConfigs:
         - urlSecret: {name: {{ quote .webhook.secretName }}, key: {{ quote .webhook.key }}}
-          sendResolved: true
+          sendResolved: {{ not $suffix }}
       {{- end }}
     {{- if .pagerduty.secretName }}
-    - name: critical
+    - name: critical{{ $suffix }}
       pagerdutyConfigs:
         - routingKey: {name: {{ quote .pagerduty.secretName }}, key: {{ quote .pagerduty.key }}}
-          sendResolved: true
+          sendResolved: {{ not $suffix }}
           severity: critical
           {{- /* PagerDuty refuses an event without a summary, and nothing is firing in a resolve. */}}
-          description: {{ quote "{{ range .Alerts.Firing }}{{ .Annotations.description }} {{ else }}Resolved:{{ range .Alerts }} {{ .Labels.alertname }}{{ end }}{{ end }}" }}
+          description: {{ quote "{{ range .Alerts.Firing }}{{ .Annotations.description }} {{ else }}No longer firing:{{ range .Alerts }} {{ .Labels.alertname }}{{ end }}{{ end }}" }}
+    {{- end }}
+    {{- end }}
     {{- end }}
 {{- end }}
 {{- end }}
