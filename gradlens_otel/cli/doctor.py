@@ -36,7 +36,8 @@ def _address(_context: click.Context, _option: click.Parameter, text: str | None
 def doctor(endpoint: str | None, prometheus: str | None, as_json: bool) -> None:
     """Check this environment and, given addresses, the way from a run to a page.
 
-    Contacts only the addresses that you give, and the Alertmanager that Prometheus names. Exits with 1 if a check failed.
+    Contacts only the addresses that you give, and the Alertmanager that Prometheus names.
+    Exits with 1 if a check failed.
     """
     results = []
     for result in _results(endpoint, prometheus):
