@@ -60,6 +60,7 @@ def oncall(tmp_path_factory):
         )
         started.callback(process.wait)
         started.callback(process.terminate)
+        wait_for(lambda: log.read_text().count(" took GradlensTest") == 2, what="both to take the test")
         started.enter_context(pytest.MonkeyPatch.context()).setattr(
             local_targets, "FOLDER", folder / "targets"
         )
@@ -69,7 +70,6 @@ def oncall(tmp_path_factory):
 
 
 def test_the_test_says_who_took_it_and_who_did_not(oncall):
-    wait_for(lambda: oncall.printed().count(" took GradlensTest") == 2)
     assert "[critical] GradlensTest" in oncall.printed()
     assert "Slack did not take GradlensTest: HTTP status 503" in oncall.printed()
     assert oncall.printed().count("The webhook did not take GradlensTest: HTTP status 404") == 1
@@ -109,7 +109,6 @@ def test_only_an_alert_whose_run_is_seen_to_go_on_is_called_resolved(oncall):
 
 
 def test_the_addresses_are_nowhere_to_be_read(oncall):
-    wait_for(lambda: "did not take" in oncall.printed())
     process = psutil.Process(oncall.pid)
     seen = [oncall.printed(), fetch(f"{oncall.alertmanager}/api/v2/status")[1]]
     seen += [file.read_text() for file in oncall.folder.glob("*/*.log")]
