@@ -30,6 +30,7 @@ from gradlens_otel.config import Settings
 from gradlens_otel.detectors.goal import Goal
 from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.distributed.identity import identify
+from gradlens_otel.distributed.store import connect
 from gradlens_otel.guard import Health
 from gradlens_otel.process.exits import UnseenExit
 from gradlens_otel.process.failures import failure_of, state_after
@@ -90,7 +91,7 @@ class Session:
         )
         self.collection.hand_over = self.worker.inbox.put
 
-        self.exporters = Exporters(settings, identity, self.worker.snapshot, health, self.place)
+        self.exporters = Exporters(settings, identity, self.worker.snapshot, health, self.place, connect)
         self.guard = self.health.guard("monitor")
         self.live = True
         self.abandoned = False

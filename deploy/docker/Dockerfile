@@ -21,7 +21,7 @@ RUN python3 -m pip install --no-cache-dir "$(ls /built/*.whl)[otlp]" \
 
 USER 65532:65532
 WORKDIR /work
-ENV HOME=/work USER=trainer GRADLENS_HOST=0.0.0.0 GRADLENS_PORT=19640 GRADLENS_HANDLE_SIGTERM=1
+ENV HOME=/work USER=trainer GRADLENS_HOST=0.0.0.0 GRADLENS_PORT=19640
 EXPOSE 19640
 HEALTHCHECK --start-period=2m --timeout=10s CMD ["python3", "-c", "import http.client, os; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['GRADLENS_PORT'])); c.request('GET', '/healthz'); assert c.getresponse().status == 200"]
 CMD ["gradlens-otel", "demo"]

@@ -24,7 +24,6 @@ spec:
                 - {name: gradlens-1, containerPort: 19641}
               env:
                 - {name: GRADLENS_HOST, value: 0.0.0.0}
-                - {name: GRADLENS_HANDLE_SIGTERM, value: "1"}
                 - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "55"} # or torchrun kills its ranks after 30 s
                 - name: GRADLENS_RUN
                   valueFrom: {fieldRef: {fieldPath: "metadata.labels['training.kubeflow.org/job-name']"}}

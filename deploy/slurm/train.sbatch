@@ -13,7 +13,6 @@ set -euo pipefail
 export GRADLENS_HOST=0.0.0.0
 export GRADLENS_PORT=0 # any free port, since jobs may share a node and each rank announces its own
 export GRADLENS_FILE_SD="${GRADLENS_FILE_SD:-/shared/gradlens-targets}" # the folder in prometheus.yml
-export GRADLENS_HANDLE_SIGTERM=1 # scancel and the time limit are then a stop, not a death
 export GRADLENS_RUN="${GRADLENS_RUN:-$SLURM_JOB_NAME-$SLURM_JOB_ID}" # the same after a requeue
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-115}" # or torchrun kills its ranks after 30 s
 
