@@ -29,8 +29,7 @@ class CrashLoop(Detector):
         """The last of `attempts` is this process's, and has made its first step."""
         *earlier, this = attempts[-self.attempts - 1 :]
         step = this.first_step or 0
-        # A run that counts from 1 each time shows no progress, so there a kill may be a mere pre-emption.
-        endings = ("failed", "lost") if step > 1 else ("failed",)
+        endings = ("failed", "lost")  # a pre-emption reads `stopped`
         stuck = all(one.state in endings and one.first_step in (step, None) for one in earlier)
         pause = max((later.started - one.updated for one, later in pairwise([*earlier, this])), default=0)
         unattended = pause < (_LONGEST_PAUSE if by_launcher or step > 1 else _BY_A_PROGRAM)
