@@ -23,20 +23,47 @@ class _Calls(threading.local):
     open = False  # whether this thread is inside a guard
 
 
+class Status:
+    """Whether one part of the monitor gives its figures, and what the user has been told about it."""
+
+    def __init__(self) -> None:
+        self.failing = False  # so its guard rests it
+        self._unavailable = ""
+        self._said: set[str] = set()
+
+    @property
+    def reason(self) -> str:
+        """Why it gives no figures, as a short label value. Empty while it does."""
+        return "errors" if self.failing else self._unavailable
+
+    def unavailable(self, reason: str, message: str = "", level: int = logging.WARNING) -> None:
+        """It can give no true figures for now. The user is told `message`, if there is one."""
+        self._unavailable = reason
+        if message:
+            self.say_once(reason, message, level)
+
+    def available(self) -> None:
+        self._unavailable = ""
+
+    def say_once(self, topic: str, message: str, level: int = logging.WARNING) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            logger.log(level, "gradlens-otel: %s", message)
+
+
 class Guard:
-    """Times one component, counts its errors, rests it after repeats, and says so."""
+    """The way into one part of the monitor: it takes the call's time, and keeps its errors from the caller."""
 
     def __init__(self, name: str, clock: Callable[[], float], calls: _Calls | None = None) -> None:
         self.name = name
+        self.status = Status()
         self.enabled = True
         self.errors = 0
         self.seconds = 0.0
-        self.reason = ""  # why the component gives no figures; empty while it does
         self.nested_seconds = 0.0  # the part of `seconds` that another guard has counted too
         self._clock = clock
         self._calls = calls or _Calls()
         self._streaks: dict[object, int] = {}  # by function, or one that works would excuse one that fails
-        self._said: set[str] = set()
         self._rest = self._rest_until = 0.0
 
     def __call__(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -71,16 +98,16 @@ class Guard:
             return
         self._streaks[key] = self._streaks.get(key, 0) + 1
         if self._streaks[key] >= MAX_ERRORS_IN_A_ROW:
-            self.unavailable("errors", f"{self.name} is off after repeated errors, until it works again.")
+            self.status.say_once("errors", f"{self.name} is off after repeated errors, until it works again.")
             self._rest = min(2 * self._rest or FIRST_REST, LONGEST_REST)
-            self.enabled, self.reason, self._rest_until = False, "errors", time.monotonic() + self._rest
+            self.enabled, self.status.failing, self._rest_until = False, True, time.monotonic() + self._rest
 
     def worked(self, key: object) -> None:
         if self._streaks.pop(key, 0) >= MAX_ERRORS_IN_A_ROW and not self._is_failing():
-            self.enabled, self.reason, self._rest = True, "", 0.0
+            self.enabled, self.status.failing, self._rest = True, False, 0.0
 
     def has_rested(self) -> bool:
-        """Switch the component on for another try, if that is due. Its `reason` stays until the try works."""
+        """Switch the component on for another try, if that is due. It is `failing` until the try works."""
         self.enabled = self.enabled or time.monotonic() >= self._rest_until
         return self.enabled
 
@@ -99,23 +126,10 @@ class Guard:
         """Count an error that is no reason to give up, such as a dead collector."""
         pass_on_interrupt(error)
         self.errors += 1
-        self.say_once("error", f"{self.name} failed, and training goes on: {type(error).__name__}: {error}")
+        self.status.say_once(
+            "error", f"{self.name} failed, and training goes on: {type(error).__name__}: {error}"
+        )
         logger.debug("%s failed", self.name, exc_info=error)
-
-    def unavailable(self, reason: str, message: str, level: int = logging.WARNING) -> None:
-        """Say that this set-up cannot be read truly. `reason` is a short label value."""
-        if self.enabled:
-            self.reason = reason
-            self.say_once(reason, message, level)
-
-    def available(self) -> None:
-        if self.enabled and not self._is_failing():
-            self.reason = ""
-
-    def say_once(self, topic: str, message: str, level: int = logging.WARNING) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            logger.log(level, "gradlens-otel: %s", message)
 
     def _is_failing(self) -> bool:
         return max(self._streaks.values(), default=0) >= MAX_ERRORS_IN_A_ROW

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakSet
 
+from gradlens_otel.collectors.system.stacks import callers_variable
 from gradlens_otel.guard import logger
 from gradlens_otel.process.exits import ExitWatch
 from gradlens_otel.process.failures import failure_of
@@ -198,10 +199,7 @@ def _close_if_child_failed() -> None:
 
     That is a variable of the frame that ran the child, which is among the callers here.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_qualname != "BaseProcess._bootstrap":
-        frame = frame.f_back
-    if frame is not None and (status := frame.f_locals.get("exitcode")):
+    if status := callers_variable("exitcode", lambda code: code.co_qualname == "BaseProcess._bootstrap"):
         _close_all(SystemExit(status))
 
 

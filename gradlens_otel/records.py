@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gradlens_otel.catalog import Kind, Level, Metric, Severity, State, Training
 
 Floats: TypeAlias = NDArray[np.float64]
+Facts: TypeAlias = Mapping[str, Any]  # what is known of an incident and is no figure by step
 
 # A metric's series: label values, in the catalogue's order, to the value. An empty label is left out.
 Series: TypeAlias = Mapping[tuple[str, ...], float]

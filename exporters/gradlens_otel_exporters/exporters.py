@@ -71,7 +71,9 @@ class Exporters:
                 pass_on_interrupt(error)
                 guard.errors += 1
                 cause = f"{type(error).__name__}: {error}"
-                guard.unavailable("errors", f"the {name} output did not start, and training goes on: {cause}")
+                guard.status.unavailable(
+                    "errors", f"the {name} output did not start, and training goes on: {cause}"
+                )
         self.url: str | None = getattr(started.get("server"), "url", None)
 
     def publish(self, update: Update) -> None:

@@ -31,6 +31,8 @@ class IncidentKind(NamedTuple):
     heading: str = ""  # if its name makes a poor one
     explained_by: tuple[Kind, ...] = ()  # it waits, unreported, while one of these is open
     own_past: bool = False  # its detector needs no shared baseline, so it carries on when those start again
+    may_settle: bool = False  # if it lasts and does the loss no harm, it becomes the new baseline
+    shows_after: int = 0  # steps after a restart, until which its detector's silence says nothing
     near_zero: bool = False  # its layer's gradient is taken apart, to see what shrinks it
     trainings: tuple[Training, ...] = TRAININGS  # those that it applies to
 
@@ -48,6 +50,7 @@ _DECLARED = (
         "Gradients have grown far past their usual size.",
         "rise",
         _PAGES,
+        may_settle=True,
     ),
     IncidentKind(
         "nonfinite",
@@ -70,6 +73,7 @@ _DECLARED = (
         "A run keeps failing and restarting without progress.",
         "process",
         _PAGES,
+        shows_after=2,
         own_past=True,
     ),
     IncidentKind(
@@ -78,6 +82,7 @@ _DECLARED = (
         "A resumed run does not continue where it left off.",
         "harm",
         _PAGES,
+        own_past=True,
     ),
     IncidentKind(
         "vanishing_gradients",

@@ -127,7 +127,7 @@ class Collection:
         early = tracker.awaits_backward
         if early and getattr(loss, "requires_grad", False):
             message = "log() came before any backward(). Call it last, or steps show the gradients of the one before."
-            self.guard.say_once("order", message)
+            self.guard.status.say_once("order", message)
         step.weights_before, gradients.weights_before = gradients.weights_before, None
         if urgent := requests.sample or (type(value) is float and not math.isfinite(value)):
             requests.sample, step.weights_after = False, self._weights()
@@ -185,7 +185,7 @@ class Collection:
         pass_on_interrupt(error)
         self.guard.errors += 1
         if self.guard.errors <= _MOST_COMPLAINTS:
-            self.guard.say_once(argument, f"log() ignores {argument}: {str(error)[:300]}")
+            self.guard.status.say_once(argument, f"log() ignores {argument}: {str(error)[:300]}")
 
     def _weights(self) -> Soundness | None:
         return self.gradients.check_weights() if threading.get_ident() == self._hook.thread else None
@@ -199,6 +199,8 @@ class Collection:
         if self.devices and has_peers() and world_size() > 1:
             waits = self._health.guard("stragglers")
             if self._tracker.engine.name == "ddp":
-                waits.available()
+                waits.status.available()
             else:
-                waits.unavailable("engine", "on GPUs, a straggler is found only under DDP.", logging.INFO)
+                waits.status.unavailable(
+                    "engine", "on GPUs, a straggler is found only under DDP.", logging.INFO
+                )

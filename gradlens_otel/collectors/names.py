@@ -8,7 +8,7 @@ def shortened(text: str, what: str, guard: Guard) -> str:
     """As `abbreviated`, with a warning."""
     if len(text) <= NAME_CHARACTERS:
         return text
-    guard.say_once(
+    guard.status.say_once(
         f"long {what}", f"{what} are shortened to {NAME_CHARACTERS:,} characters, such as {text[:40]!r}..."
     )
     return abbreviated(text, NAME_CHARACTERS)
@@ -27,5 +27,5 @@ class NameLimit:
         if name in self.kept or len(self.kept) < self._most:
             return self.kept.setdefault(name, name)
         message = f"only the first {self._most:,} {self._what} are kept, so {name[:40]!r} is not."
-        self._guard.say_once(f"many {self._what}", message)
+        self._guard.status.say_once(f"many {self._what}", message)
         return None

@@ -71,7 +71,7 @@ class Phases:
         if name in self.position.seconds or len(self.position.seconds) < MOST_PHASES:
             return name
         message = f"there may be {MOST_PHASES} phases, so {name[:40]!r} and later ones count as {OTHER!r}."
-        self._guard.say_once("phases", message)
+        self._guard.status.say_once("phases", message)
         return OTHER
 
     def _move(self, progress: bool) -> None:

@@ -39,7 +39,7 @@ class Tags:
                 live[name] = value
             except (TypeError, ValueError, RuntimeError) as error:
                 pass_on_interrupt(error)
-                self._guard.say_once("tag", f"mark() ignores {name[:40]!r}: {str(error)[:200]}.")
+                self._guard.status.say_once("tag", f"mark() ignores {name[:40]!r}: {str(error)[:200]}.")
         self.live = live
         return live != before
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradlens_otel.history.store.batch import Facts, Recording
+from gradlens_otel.history.store.batch import Recording
 from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.history.store.tables import EMPTY, Table, measured, middle, nonfinite
-from gradlens_otel.records import Floats, Incident
+from gradlens_otel.records import Facts, Floats, Incident
 
 RATE_JUMP = 2.5  # from one step to the next; a linear warm-up doubles at most
 _RATE_MEMORY = 100  # steps before the onset in which a change of the rate may still be its cause

@@ -3,15 +3,19 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, TypedDict
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypedDict
 
 from gradlens_otel.catalog import Severity
 from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.baselines.trail import Trail
 from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.records import Layers, Origin, Sample, named
+from gradlens_otel.history.store.batch import Attempt
+from gradlens_otel.records import Activity, Origin, Sample, named
 
+if TYPE_CHECKING:
+    from gradlens_otel.detectors.baselines.excursion import Excursion
+
+USUAL_TIME_LIMIT = 600.0  # seconds
 Reasons = Iterator[tuple[str, str]]  # the name of a cause, and a sentence, which is empty if others say it
 
 
@@ -52,27 +56,47 @@ class Finding:
             self.peak, self.peak_step = value, step
 
 
-class Limits(NamedTuple):
-    loss: float = math.inf
-    gradient_norm: float = math.inf
-    layers: Layers = Layers((), np.empty(0))  # of each one's gradient norm
-
-
 class Detector:
-    """A dataclass whose arguments are its thresholds."""
+    """A dataclass whose arguments are its thresholds. It overrides the events that it needs."""
 
     causes: ClassVar[Mapping[str, Cause]] = {}  # those that it alone names
+    on_the_clock: ClassVar[bool] = False  # it gets `on_tick`, and never starts again
+    high: "Excursion | None" = (
+        None  # the rise that it is counting, which casts doubt before it is an incident
+    )
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    @property
+    def time_limit(self) -> float:
+        """Of one that runs on the clock: the seconds for which it lets the loop be silent."""
+        return USUAL_TIME_LIMIT
+
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         return None
 
-    def conclude(self, step: int, past: Baselines) -> Finding | None:
-        """At the run's end: trouble that was waiting for more evidence, which will not come."""
+    def on_tick(self, now: float, activity: Activity, step: int) -> Finding | None:
         return None
 
-    def limits(self, past: Baselines) -> Limits:
-        """Those above which the next step may count toward a page."""
-        return Limits()
+    def on_bad_weights(self, origin: Origin, step: int, past: Baselines) -> Finding | None:
+        """A look at the weights between two steps has found NaN or infinity."""
+        return None
+
+    def on_resume(self, trail: Trail, step: int, known: bool, blown_up: bool) -> None:
+        """The coming sample is `step`, which is the run's own count if that is `known`."""
+
+    def on_restart(self, attempts: Sequence[Attempt], by_launcher: bool) -> Finding | None:
+        """The last of `attempts` is this process's, and has made its first step."""
+        return None
+
+    def on_end(self, step: int, past: Baselines) -> Finding | None:
+        """Gives trouble that was waiting for more evidence, which will not come."""
+        return None
+
+    def state(self) -> dict[str, Any]:
+        """What the run's next process should know, as JSON, under names of its own."""
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """`state` holds that of all detectors, and may lack this one's."""
 
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:

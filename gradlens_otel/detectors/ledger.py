@@ -4,12 +4,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from gradlens_otel.catalog import BLOW_UPS, HARMFUL, KINDS, SEVERITIES, Kind, Severity
-from gradlens_otel.detectors.baselines.unrest import Unrest
-from gradlens_otel.detectors.checkpoints import Checkpoints
+from gradlens_otel.checkpoints.advice import is_outdated, written
+from gradlens_otel.checkpoints.health import Checkpoints
 from gradlens_otel.detectors.finding import Finding
-from gradlens_otel.history.advice import is_outdated, written
-from gradlens_otel.history.store.batch import Facts
-from gradlens_otel.records import Checkpoint, Incident
+from gradlens_otel.records import Checkpoint, Facts, Incident
 
 KEPT = 1000
 
@@ -24,7 +22,11 @@ class Ledger:
         self.facts: dict[int, Facts] = {}  # what each incident's message is written from
         self._count = 0
         self.checkpoints = Checkpoints()
-        self.unrest = Unrest()
+
+    @property
+    def paged(self) -> dict[Kind, Finding]:
+        """The blow-up that has, if one is open."""
+        return {} if self.leader is None else {self.leader: self.open[self.leader][0]}
 
     @property
     def harmed(self) -> bool:
@@ -60,10 +62,18 @@ class Ledger:
                 changed.append(new)
         return changed
 
-    def incident(self, number: int) -> Incident | None:
-        return self._incidents.get(number)
+    def facts_of(self, incident: Incident) -> Facts:
+        """Its detector's clues, and the `redacted` message. They belong with the other facts that are stored."""
+        return self.facts.get(incident.number, {})
+
+    def as_it_stands(self, incident: Incident) -> Incident:
+        """The same change, with the latest advice."""
+        now = self._incidents.get(incident.number) or incident
+        same = now.severity == incident.severity and now.resolved_step == incident.resolved_step
+        return now if same else incident
 
     def incidents(self) -> list[Incident]:
+        """Oldest first. Beyond a thousand, old `info` ones go first."""
         for kind in self.open:
             self._refresh(kind)
         return list(self._incidents.values())
@@ -111,8 +121,8 @@ class Ledger:
             self.leader = self.leader or kind
         self.open[kind] = (finding, number)
         if severity != "info" and kind in HARMFUL:
-            self.checkpoints.spoil(
-                self.unrest.first_doubted(finding.step) if kind in BLOW_UPS else finding.step
+            (self.checkpoints.spoil_before_blow_up if kind in BLOW_UPS else self.checkpoints.spoil)(
+                finding.step
             )
         self._write(
             Incident(kind, severity, finding.step, step, "", finding.layer, number=number), finding.facts

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from gradlens_otel.catalog import BLOW_UPS, HARMFUL, OF_THE_PROCESS, Kind
+from gradlens_otel.catalog import BLOW_UPS, HARMFUL, KINDS, OF_THE_PROCESS, Kind
 from gradlens_otel.detectors.baselines.recovery import LOSSES, Recovery
 from gradlens_otel.records import Incident, Sample
 
@@ -32,7 +32,7 @@ class Probation:
 
     def _is_over(self, incident: Incident, found: Collection[Kind]) -> bool:
         if incident.kind in OF_THE_PROCESS:
-            return incident.kind != "crash_loop" or (self._steps > 1 and "crash_loop" not in found)
+            return self._steps >= KINDS[incident.kind].shows_after and incident.kind not in found
         # What was slow to show takes as long to show again.
         if self._steps < min(max(LOSSES, 2 * (incident.detected_step - incident.step)), _LONGEST):
             return False

@@ -60,13 +60,18 @@ DETECTORS: dict[Kind, type[Any]] = {
 }
 
 
-def thresholds(overrides: Mapping[str, Any]) -> dict[Kind, dict[str, float]]:
+def thresholds(
+    overrides: Mapping[str, Any], stall_after: float | None = None
+) -> dict[Kind, dict[str, float]]:
     """The detectors that are on, each with the thresholds that the user changed."""
     for kind in overrides:
         known(kind, DETECTORS, "detectors: there is no detector")
-    return {
+    chosen = {
         kind: _checked(kind, given) for kind in DETECTORS if (given := overrides.get(kind, True)) is not False
     }
+    if stall_after is not None and "stall" in chosen:
+        chosen["stall"]["fixed"] = stall_after
+    return chosen
 
 
 def _checked(kind: Kind, given: object) -> dict[str, float]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gradlens_otel.catalog import KINDS, SEVERITIES, Kind
-from gradlens_otel.history.advice import way_back
+from gradlens_otel.checkpoints.advice import way_back
 from gradlens_otel.records import Checkpoint, Failure, Incident, Verdict, named
 
 # How torch says that another rank has stopped answering.

@@ -1,12 +1,11 @@
 """What a Hugging Face or TRL trainer shows of its training, found without importing either."""
 
 import re
-import sys
 from collections.abc import Mapping
-from traceback import walk_stack
 from typing import Any
 
 from gradlens_otel.catalog import Training
+from gradlens_otel.collectors.system.stacks import callers_variable
 
 _POLICIES = re.compile(r"\w*(GRPO|RLOO|PPO|PPOv2|OnlineDPO|SDPO)Trainer")
 _PAIRS = re.compile(r"(DPO|Reward)Trainer")  # which stack the chosen answers on the rejected ones
@@ -15,11 +14,11 @@ _MEASURED = ("loss", "grad_norm", "learning_rate")  # by the monitor; the Traine
 
 def calling_trainer() -> Any:
     """Callbacks are shown neither the Trainer, nor its batches, nor its loss."""
-    for frame, _ in walk_stack(sys._getframe(1)):
-        method = frame.f_code.co_name == "train" and frame.f_code.co_varnames[:1] == ("self",)
-        if method and hasattr(owner := frame.f_locals.get("self"), "training_step"):
-            return owner
-    return None
+    return callers_variable(
+        "self",
+        lambda code: code.co_name == "train" and code.co_varnames[:1] == ("self",),
+        lambda owner: hasattr(owner, "training_step"),
+    )
 
 
 def training_of(trainer: object) -> Training | None:

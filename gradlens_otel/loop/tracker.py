@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from gradlens_otel.collectors import copier as copiers
 from gradlens_otel.collectors.copier import HostCopier, is_readable
 from gradlens_otel.collectors.engines import engine_for
-from gradlens_otel.collectors.engines.base import UNKNOWN, Engine, uses_compiled_autograd
+from gradlens_otel.collectors.engines.base import UNKNOWN, Engine
 from gradlens_otel.collectors.engines.pieces import LocalGradients, Unavailable
 from gradlens_otel.collectors.engines.plain import Plain
 from gradlens_otel.collectors.hooks.backward import BackwardHooks
@@ -27,6 +27,7 @@ from gradlens_otel.collectors.hooks.internals import (
     is_transformed,
     unobserved,
     untraced,
+    uses_compiled_autograd,
 )
 from gradlens_otel.collectors.model.layout import Layout
 from gradlens_otel.collectors.model.optimizers import OptimizerMask, Optimizers

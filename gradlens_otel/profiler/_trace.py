@@ -11,15 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradlens_otel.collectors.hooks.internals import TorchDispatchMode, current_node, next_node_number
 from gradlens_otel.profiler import _formulas
 from gradlens_otel.profiler._records import ROOT, ProfileError, Shape
 from gradlens_otel.profiler._running import Example, backward, following
 from gradlens_otel.profiler._values import Values
 from gradlens_otel.tensors import bytes_of, tensors_in
-
-_C: Any = torch._C
 
 
 @dataclass
@@ -101,7 +99,7 @@ class Trace(TorchDispatchMode):
         elif self._stack or torch.is_grad_enabled():
             return result  # checkpointing runs the forward pass again, which is no work of the model's
         else:
-            node = _C._current_autograd_node()
+            node = current_node()
             layer = self._owners[bisect_right(self._numbers, node._sequence_nr()) - 1] if node else ""
         tally, macs = self.tallies[layer], _formulas.count(func, args, result)
         if macs is None:
@@ -137,7 +135,7 @@ class Trace(TorchDispatchMode):
                 tally.output_bytes += tensor.untyped_storage().nbytes() if storage else bytes_of(tensor)
 
     def _mark(self) -> None:
-        self._numbers.append(_C._autograd._get_sequence_nr())
+        self._numbers.append(next_node_number())
         self._owners.append(self._stack[-1] if self._stack else "")
 
     def _save(self, tensor: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ class Protector(Subscriber):
 
     def end_step(self, step: Step) -> Sequence[Action]:
         if self._active and (why := self._why_not()):
-            self._guard.unavailable("engine", f"protect is off, since {why}.")
+            self._guard.status.unavailable("engine", f"protect is off, since {why}.")
             self.detach()
         if not self._active:
             return ()
@@ -155,7 +155,7 @@ class Protector(Subscriber):
             self._rollback = self._rollback and Rollback(self._given)
         outliers = self._optimizers.setdefault(optimizer, Outliers())
         if unknown:
-            return self._guard.say_once(
+            return self._guard.status.say_once(
                 "unknown", "protect lets an update pass, since its gradient is not known."
             )
         norm = math.sqrt(square)
@@ -220,7 +220,9 @@ class Protector(Subscriber):
                 logger.warning("gradlens-otel: at step %s, %s", f"{step.number:,}", action.told)
         if rollback.given_up:
             why = "a snapshot failed" if failed else "the trouble came back, or came before any snapshot"
-            self._guard.say_once("given_up", f"protect stops rolling back at step {step.number:,}: {why}.")
+            self._guard.status.say_once(
+                "given_up", f"protect stops rolling back at step {step.number:,}: {why}."
+            )
 
     def _take(self, step: int) -> Snapshot | None:
         def take() -> Snapshot:

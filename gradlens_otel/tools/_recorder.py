@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
+from gradlens_otel.collectors.hooks.internals import current_backward, without_dispatch_modes
 from gradlens_otel.guard import logger
 from gradlens_otel.tensors import bytes_of, map_tensors, tensors_in
 from gradlens_otel.tools._choice import layers
@@ -79,10 +79,10 @@ class Recorder(Mapping[str, list[Any]]):
         self.remove()
 
     def _record(self, name: str, _: nn.Module, value: Any) -> None:
-        if not self._kind.endswith("gradient") and torch._C._current_graph_task_id() != -1:
+        if not self._kind.endswith("gradient") and current_backward() != -1:
             return  # checkpointing runs the forward pass again
         # Selective checkpointing replays operations by their order, so ours must pass it by.
-        with torch.no_grad(), _disable_current_modes():
+        with torch.no_grad(), without_dispatch_modes():
             if self._condition is None or self._condition(name, value):
                 self._keep(self._records[name], value)
 

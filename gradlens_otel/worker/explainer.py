@@ -71,7 +71,7 @@ class Explainer:
         recordings = self._archive.recordings
         if not (facts := recordings.facts.get(incident.number)):
             return None
-        facts, recording = {**facts, **self._judge.facts(incident)}, recordings.get(incident.number)
+        facts, recording = {**facts, **self._judge.ledger.facts_of(incident)}, recordings.get(incident.number)
         latest = recordings.latest() if latest is None else latest
         told = explain(Evidence(incident, facts, recording, latest, self._rank, ended=ended))
         if incident.number in self._waiting and self._loop().active:

@@ -75,7 +75,7 @@ class Interpreter:
         if gradient.reading.unknown_scale:
             sample.skipped = not math.isfinite(norm)
             message = "a gradient figure is absent: there are several GradScalers. Pass yours as scaler=."
-            self._health.guard("gradients").say_once("scaler", message)
+            self._health.guard("gradients").status.say_once("scaler", message)
         return not gradient.reading.unknown_scale
 
     def _select(self, selection: Selection) -> None:

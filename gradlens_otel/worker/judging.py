@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric, State
+from gradlens_otel.checkpoints.file_watch import CheckpointFiles
 from gradlens_otel.collectors.phases import PAUSED, TRAIN
 from gradlens_otel.collectors.requests import LoopState, Requests
 from gradlens_otel.collectors.step import Ended, Rebaseline, Saved, Step
@@ -26,7 +27,6 @@ from gradlens_otel.records import (
     Series,
     Verdict,
 )
-from gradlens_otel.worker.checkpoint_files import CheckpointFiles
 from gradlens_otel.worker.consumer import Consumer
 from gradlens_otel.worker.explainer import Explainer
 from gradlens_otel.worker.series.incidents import IncidentSeries
@@ -115,7 +115,7 @@ class Judging(Consumer):
     def note(self, changes: Sequence[Incident]) -> None:
         if any(one.severity != "info" for one in changes):
             self._guard(self.follow_files, afresh=True)
-        for incident in map(self.judge.as_it_stands, changes):
+        for incident in map(self.judge.ledger.as_it_stands, changes):
             news, grave = (
                 self._incidents.add(incident, time.monotonic(), self._suspects),
                 incident.severity != "info",
@@ -140,7 +140,7 @@ class Judging(Consumer):
         checkpoints.follow_files(self.files.found)
         if checkpoints.saved != self._advised_by:
             self._advised_by = list(checkpoints.saved)
-            for incident in self.judge.advise_again():
+            for incident in self.judge.ledger.advise_again():
                 self._incidents.reword(incident)
                 self._archive.note(incident, False, None)
 
@@ -161,7 +161,7 @@ class Judging(Consumer):
         return verdict_of(self.course(), self.judge.incidents())
 
     def redacted(self, incidents: Sequence[Incident], verdict: Verdict) -> dict[str, str]:
-        twins = {one.message: self.judge.facts(one)["redacted"] for one in incidents}
+        twins = {one.message: self.judge.ledger.facts_of(one)["redacted"] for one in incidents}
         return twins | {verdict.detail: verdict_of(self.course(), incidents, paths=False).detail}
 
     def _look_back(self) -> None:
@@ -176,7 +176,7 @@ class Judging(Consumer):
 
     def _doubt(self) -> str | None:
         for guard in self._health.guards:
-            if guard.name in _JUDGING and guard.reason == "errors":
+            if guard.name in _JUDGING and guard.status.reason == "errors":
                 return f"The monitor's part {guard.name} is failing."
         loop = self._loop()
         if loop.position.phase == PAUSED and self._step is not None and loop.step > self._step:
@@ -199,7 +199,7 @@ class Judging(Consumer):
             if unseen := judge.purpose.unseen():
                 names = " or ".join(map(repr, unseen))
                 message = f"no metric called {names} was logged, so objective or limits judged nothing by it."
-                self._judge_guard.say_once("unseen", message)
+                self._judge_guard.status.say_once("unseen", message)
         if ruined:
             self.note(judge.weights_ruined(ruined))
 

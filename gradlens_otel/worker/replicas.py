@@ -72,11 +72,11 @@ class Comparisons:
             while self._asked.popleft() is not answered:
                 pass
             step.sampled = [*step.sampled, _Answer(self._judge(answered))]
-            guard.available()
+            guard.status.available()
         elif time.monotonic() - self._asked[0].since > KEPT_SECONDS:
             self._asked.popleft()
             message = "replicas are not compared, since not every rank's monitor answers."
-            guard.unavailable("no_answer", message, logging.INFO)
+            guard.status.unavailable("no_answer", message, logging.INFO)
 
     def _judge(self, asked: _Asked) -> Replication:
         total, own, ranks = asked.ticket.total, asked.ticket.terms["sum"], asked.fingerprint.ranks

@@ -108,13 +108,13 @@ class Shards:
         self._summed, guard = True, self._health.guard("ranks")
         if gradient.lacking:
             message = "some layers' gradient norms are absent, and so the whole one: partial sums too large to send."
-            guard.unavailable("partial_gradient", message)
+            guard.status.unavailable("partial_gradient", message)
         else:
-            guard.available()
+            guard.status.available()
 
     def _judge_alone(self, gradient: Gradient) -> bool:
         message = "gradient figures are absent: the model is sharded, and not every rank's monitor answers."
-        self._health.guard("ranks").unavailable("no_answer", message)
+        self._health.guard("ranks").status.unavailable("no_answer", message)
         self._summed = bool(self._summed)
         if self._summed:
             return not np.isfinite(gradient.squares).all()

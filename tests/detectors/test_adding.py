@@ -18,7 +18,7 @@ class Unlucky(Detector):
     step: int = 13
     causes = {"superstition": Cause("It is that step.", "Touch wood.")}
 
-    def observe(self, sample, past):
+    def on_step(self, sample, past):
         if sample.step >= self.step:
             return Finding("warning", self.step, "Bad luck.", clues={"symptom": "omen"})
 

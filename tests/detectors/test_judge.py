@@ -164,7 +164,7 @@ def test_a_damaged_state_is_refused_and_changes_nothing(damage):
 
 
 def test_a_broken_detector_is_switched_off_and_the_others_go_on(monkeypatch):
-    monkeypatch.setattr(Slowdown, "observe", lambda *_: 1 / 0)
+    monkeypatch.setattr(Slowdown, "on_step", lambda *_: 1 / 0)
     health = Health()
     assert [incident.step for incident in serious(blow_up(), Judge(health=health))] == [400]
     assert [(guard.name, guard.enabled) for guard in health.guards] == [("detector_slowdown", False)]

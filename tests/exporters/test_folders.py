@@ -68,10 +68,10 @@ def test_a_folder_that_cannot_be_written_warns_once_and_may_come_back(start, tmp
     (tmp_path / "folder").touch()
     run = start(**{output: tmp_path / "folder"})
     guard = run.health.guard(output)
-    wait_for(lambda: guard.reason == "errors")
+    wait_for(lambda: guard.status.reason == "errors")
     (tmp_path / "folder").unlink()
     run.open(STALL)
-    wait_for(lambda: not guard.reason)
+    wait_for(lambda: not guard.status.reason)
     assert len(list((tmp_path / "folder").iterdir())) == len(caplog.records) == 1
 
 

@@ -89,7 +89,7 @@ def test_an_output_that_fails_spares_the_others_and_is_still_closed(calls, start
     for _ in range(9):
         run.took([1])
     assert calls.count(("sound", "publish")) == 9
-    assert run.health.guard("broken").reason == "errors"
+    assert run.health.guard("broken").status.reason == "errors"
     calls.clear()
     run.close()
     assert calls == [(name, call) for call in ("end", "linger") for name in ("broken", "sound")] + [

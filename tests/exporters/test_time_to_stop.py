@@ -37,7 +37,7 @@ def test_scrapes_too_rare_to_see_a_stop_are_told_to_the_user_and_the_rules(
     for _ in range(6):
         clients.asked("prometheus", declared=True)
     assert caplog.text.count("cannot tell a stop from a kill") == warnings
-    assert [guard.reason for guard in health.guards] == ["rare_scrapes"] * warnings
+    assert [guard.status.reason for guard in health.guards] == ["rare_scrapes"] * warnings
 
 
 @pytest.mark.parametrize(("state", "seconds"), [("stopped", 20), ("finished", 65)])

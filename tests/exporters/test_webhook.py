@@ -49,12 +49,12 @@ def test_only_passing_trouble_is_retried_and_for_as_long_as_it_lasts(receiver, s
     before = random.getstate()
     guard = deliver(receiver.url, EXPLOSION, until=lambda: len(receiver.posts) >= posts)
     assert random.getstate() == before
-    assert (len(receiver.posts), guard.errors, guard.reason) == (posts, len(statuses), reason)
+    assert (len(receiver.posts), guard.errors, guard.status.reason) == (posts, len(statuses), reason)
 
 
 def test_a_run_that_has_ended_gives_up(receiver):
     receiver.statuses = [503] * 1000
-    assert deliver(receiver.url, EXPLOSION).reason == "errors"
+    assert deliver(receiver.url, EXPLOSION).status.reason == "errors"
     assert receiver.statuses
 
 
@@ -83,14 +83,14 @@ def test_a_long_outage_costs_past_incidents_and_never_an_open_one(start, receive
 def test_failures_never_switch_the_webhook_off(receiver):
     receiver.statuses = [404] * 7
     guard = deliver(receiver.url, *[EXPLOSION] * 8)
-    assert (len(receiver.posts), guard.errors, guard.reason) == (8, 7, "")
+    assert (len(receiver.posts), guard.errors, guard.status.reason) == (8, 7, "")
 
 
 @pytest.mark.parametrize("path", ["/secret", "/secret with a space", "/secret-é", "0000/secret"])
 def test_the_address_is_never_logged(receiver, caplog, path):
     caplog.set_level("DEBUG")
     receiver.close()
-    assert deliver(receiver.url + path, EXPLOSION).reason == "errors"
+    assert deliver(receiver.url + path, EXPLOSION).status.reason == "errors"
     assert "was not delivered: " + ("Connection refused" if path[0] == "/" else "Location") in caplog.text
     assert "secret" not in caplog.text
 
@@ -120,7 +120,7 @@ def test_a_proxy_sees_only_the_host_of_an_https_address(receiver, monkeypatch):
     monkeypatch.setenv("https_proxy", receiver.url)
     monkeypatch.setenv("no_proxy", "example.org")
     host = f"127.0.0.1:{free_port()}"
-    assert deliver(f"https://{host}/secret", EXPLOSION).reason == "errors"
+    assert deliver(f"https://{host}/secret", EXPLOSION).status.reason == "errors"
     assert set(receiver.tunnels) == {host}
 
 

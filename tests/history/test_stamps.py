@@ -7,8 +7,8 @@ import shutil
 import numpy as np
 import pytest
 
-from gradlens_otel.history import stamps
-from gradlens_otel.history.stamps import listing_of, state_of
+from gradlens_otel.checkpoints import file_state as stamps
+from gradlens_otel.checkpoints.file_state import listing_of, state_of
 
 
 def stamp(path):

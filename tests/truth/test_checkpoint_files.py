@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import gradlens_otel as gl
-from gradlens_otel.history import stamps
-from gradlens_otel.worker import checkpoint_files
+from gradlens_otel.checkpoints import file_state as stamps
+from gradlens_otel.checkpoints import file_watch as checkpoint_files
 from tests.support.classifier import Classifier
 from tests.support.stored import stored
 from tests.support.tools import wait_for

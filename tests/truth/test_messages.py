@@ -134,7 +134,7 @@ def test_nan_in_running_statistics_is_called_that_and_put_down_to_a_batch(in_a_s
         judge.weights_ruined(origin)
     [incident] = judge.incidents()
     assert (incident.severity, incident.layer, incident.resolved_step) == ("critical", "norm", None)
-    told = explain(Evidence(incident, judge.facts(incident), {}))
+    told = explain(Evidence(incident, judge.ledger.facts_of(incident), {}))
     assert (told.cause, "running statistics" in told.outlook_summary) == ("bad_batch", True)
     assert "Running statistics hold NaN" in incident.message
     assert "evaluation and checkpoints are ruined" in incident.message

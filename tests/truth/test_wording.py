@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 import gradlens_otel as gl
+from gradlens_otel.checkpoints import advice
 from gradlens_otel.detectors.finding import Finding
-from gradlens_otel.history import advice
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel_exporters.outputs import endpoint
 from tests.support.classifier import Classifier, serious

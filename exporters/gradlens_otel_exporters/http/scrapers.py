@@ -68,7 +68,7 @@ class Scrapers:
             gaps = client.gaps()
         if declared and gaps and min(gaps) > (most := self._seconds_to_stop) + 1:
             # The rules look for this reason.
-            self._health.guard("last_scrape").unavailable(
+            self._health.guard("last_scrape").status.unavailable(
                 "rare_scrapes",
                 f"this run is scraped every {min(gaps):.0f} seconds, and its launcher may kill it {most:.0f} "
                 "seconds after a stop. Prometheus then cannot tell a stop from a kill, and only warns of either. "

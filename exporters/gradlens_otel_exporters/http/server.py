@@ -114,7 +114,7 @@ class BackgroundServer:
                 self._loop.run_until_complete(self._server.serve([self._listener]))
         except (Exception, SystemExit) as error:
             self._guard.count(error)
-            self._guard.unavailable("errors", "the endpoint has stopped, and training goes on.")
+            self._guard.status.unavailable("errors", "the endpoint has stopped, and training goes on.")
         finally:
             self._listener.close()
             self._loop.close()

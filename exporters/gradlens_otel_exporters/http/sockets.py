@@ -80,7 +80,7 @@ def listen(host: str, port: int, local_rank: int, guard: Guard) -> socket.socket
             listener = bind(host, 0)
         except OSError as cause:
             raise OSError(f"cannot listen on host {host!r}: {cause.strerror or cause}") from None
-        guard.say_once(
+        guard.status.say_once(
             "port",
             f"port {wanted} cannot be used ({getattr(error, 'strerror', error)}), so the endpoint is on port "
             f"{listener.getsockname()[1]}. Point Prometheus there, or set another port.",
@@ -88,7 +88,7 @@ def listen(host: str, port: int, local_rank: int, guard: Guard) -> socket.socket
     cluster = {"KUBERNETES_SERVICE_HOST": "Kubernetes", "SLURM_JOB_ID": "Slurm"}
     for variable, name in cluster.items():
         if os.environ.get(variable) and on_loopback(listener):
-            guard.say_once(
+            guard.status.say_once(
                 "loopback",
                 f"this job runs under {name}, but its endpoint is on loopback, which Prometheus cannot reach "
                 "from elsewhere. Set GRADLENS_HOST=0.0.0.0.",

@@ -58,7 +58,7 @@ class Endpoint(Output):
         except OSError as error:
             local = ip_address(self.bound_to).is_loopback and not settings.file_sd
             message = f"`gradlens-otel oncall` will not find {self.url}: {error}"
-            guard.say_once("announce", message, logging.WARNING if local else logging.INFO)
+            guard.status.say_once("announce", message, logging.WARNING if local else logging.INFO)
 
     def publish(self, update: Update) -> None:
         self._exposition.publish(update)

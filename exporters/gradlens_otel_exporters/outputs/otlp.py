@@ -126,7 +126,7 @@ def _interval(guard: Guard) -> float:
         seconds = 0
     if seconds > 0:
         return seconds
-    guard.say_once(
+    guard.status.say_once(
         "interval", f"OTEL_METRIC_EXPORT_INTERVAL must be milliseconds above 0, so {text!r} is ignored."
     )
     return DEFAULT_INTERVAL_SECONDS

@@ -70,10 +70,10 @@ class Repeater(Output):
                 action()
         except Exception as error:
             self._guard.count(error)
-            self._guard.reason = "errors"
+            self._guard.status.unavailable("errors")
         else:
-            if self._guard.reason == "errors":
-                self._guard.available()
+            if self._guard.status.reason == "errors":
+                self._guard.status.available()
 
 
 @contextlib.contextmanager

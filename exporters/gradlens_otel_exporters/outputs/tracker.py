@@ -119,7 +119,7 @@ class Tracker(Repeater):
         now = time.monotonic()
         due = now - self._sent >= min(LONGEST_GAP, (now - self._began) / 100)
         if (
-            due or self._changes or self._guard.reason
+            due or self._changes or self._guard.status.reason
         ):  # a turn that tries nothing would pass for one that works
             self._sent = now
             self._send(last=False)
@@ -127,7 +127,9 @@ class Tracker(Repeater):
     def _send_last(self) -> None:
         self._send(last=True)
         if self._active and self._run_of_user is None:
-            self._guard.say_once("none", f"nothing was sent to {self._guard.name}: {self.how_to_start}.")
+            self._guard.status.say_once(
+                "none", f"nothing was sent to {self._guard.name}: {self.how_to_start}."
+            )
 
     def _send(self, last: bool) -> None:
         if not self._active or (run := self.find()) is None:

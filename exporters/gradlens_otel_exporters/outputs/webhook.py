@@ -126,7 +126,7 @@ class Webhook(Output):
         pauses, last_tries = iter(RETRY_AFTER_SECONDS), CLOSING_TRIES
         while (failure := post_json(str(self._context.settings.webhook), to_json(post))) is not None:
             self._guard.count(DeliveryError(f"{post['kind']} was not delivered: {failure.cause}"))
-            self._guard.reason = "errors"  # until a delivery works
+            self._guard.status.unavailable("errors")  # until a delivery works
             last_tries -= self._closing
             if not failure.may_pass or not last_tries or self._abandoned:
                 return
@@ -135,7 +135,7 @@ class Webhook(Output):
                 if failure.status == 500 and not hurried and self._let_others_pass(post):
                     return
             time.sleep(CLOSING_RETRY_SECONDS * hurried)
-        self._guard.available()
+        self._guard.status.available()
 
     def _let_others_pass(self, post: Post) -> bool:
         """A receiver may fail on this post alone, and for good."""

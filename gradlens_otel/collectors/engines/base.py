@@ -1,6 +1,5 @@
 """What an engine is: the way in which a training library computes, holds and applies a model's gradients."""
 
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, Protocol
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from gradlens_otel.collectors.engines.pieces import LocalGradients, Replicas, Sharding, Unavailable
 from gradlens_otel.collectors.hooks.backward import BackwardHooks
-from gradlens_otel.collectors.hooks.internals import can_follow_backward
+from gradlens_otel.collectors.hooks.internals import can_follow_backward, uses_compiled_autograd
 from gradlens_otel.collectors.hooks.patches import Patches
 from gradlens_otel.collectors.model.layout import Layout
 from gradlens_otel.guard import Guard
@@ -123,10 +122,3 @@ class Engine:
     def _changed(self, error: Exception) -> Unavailable:
         detail = f"{type(error).__name__}: {error}"
         return Unavailable("engine_version", f"this {self.name} keeps them in an unknown way ({detail})")
-
-
-def uses_compiled_autograd() -> bool:
-    config, module = map(sys.modules.get, ("torch._dynamo.config", "torch._dynamo.compiled_autograd"))
-    return bool(
-        getattr(config, "compiled_autograd", False) or getattr(module, "compiled_autograd_enabled", False)
-    )

@@ -92,7 +92,7 @@ class GradientFollower(Subscriber):
             self.weights_before = reading.weights
         if self._absent and reading.sharding.doubt is None:
             self._absent = False
-            self.guard.available()
+            self.guard.status.available()
 
     def after_update(self, optimizer: Optimizer, trained: OptimizerMask | None) -> None:
         if trained is not None:
@@ -146,14 +146,14 @@ class GradientFollower(Subscriber):
             message = (
                 f"{self._unlogged} steps were made with no call of log(), so the loss and speed are unknown."
             )
-            self.guard.say_once("unlogged", message)
+            self.guard.status.say_once("unlogged", message)
         step = Step(self._tracker.step + 1, time.monotonic(), parts, self._around.copier.sent)
         step.weights_before, self.weights_before = self.weights_before, None
         self._hand_over(step)
 
     def _say_absent(self, trouble: Unavailable) -> None:
         self._absent = True
-        self.guard.unavailable(trouble.reason, f"gradient figures are absent: {trouble.why}.")
+        self.guard.status.unavailable(trouble.reason, f"gradient figures are absent: {trouble.why}.")
 
 
 def _was_skipped(reading: Reading, now: Scale | None, parts: list[Part]) -> bool:

@@ -11,12 +11,14 @@ from traceback import walk_stack
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 from gradlens_otel.interrupts import pass_on_interrupt
 
 F = TypeVar("F", bound=Callable[..., Any])
+without_dispatch_modes = _disable_current_modes
 
 _C: Any = torch._C
 
@@ -205,6 +207,18 @@ def unobserved(function: F) -> F:
                 _C._set_grad_enabled(grad)
 
     return cast(F, call)
+
+
+def next_node_number() -> int:
+    """The sequence number that autograd's next node will get."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def uses_compiled_autograd() -> bool:
+    config, module = map(sys.modules.get, ("torch._dynamo.config", "torch._dynamo.compiled_autograd"))
+    return bool(
+        getattr(config, "compiled_autograd", False) or getattr(module, "compiled_autograd_enabled", False)
+    )
 
 
 def compiler_has_run() -> bool:

@@ -1,18 +1,19 @@
 """Finds the GradScaler that the loop uses, and reads its factor without waiting for the device."""
 
 import math
-import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
 from gradlens_otel.collectors.copier import Capturing, HostCopier
-from gradlens_otel.collectors.system.stacks import is_ours, stack_of
+from gradlens_otel.collectors.system.stacks import callers_variable, is_ours, stack_of
 from gradlens_otel.heap import instances
 from gradlens_otel.records import Floats
 
 GradScaler = torch.amp.GradScaler
+_FRAMES = 20  # between a scaler's step and us: our own, torch's wrappers and a framework's
 
 
 class Scale(NamedTuple):
@@ -87,18 +88,14 @@ class ScalerFinder:
             or (known is not None and id(optimizer) in getattr(known, "_per_optimizer_states", ()))
         ):
             return False
-        found = None
-        frame: Any = sys._getframe(1)
-        for _ in range(20):  # enough for our own frames, torch's wrappers and a framework's
-            # Only these frames' locals are looked at: looking keeps a frame's tensors alive.
-            if frame.f_code.co_name == "step" and "_per_optimizer_states" in frame.f_code.co_names:
-                found = frame.f_locals.get("self")
-                break
-            if (frame := frame.f_back) is None:
-                break
+        found = callers_variable("self", _is_a_scalers_step, most=_FRAMES)
         changed = found is not known or self.ambiguous
         self.scaler, self.ambiguous, self.searched = found, False, True
         return changed
+
+
+def _is_a_scalers_step(code: CodeType) -> bool:
+    return code.co_name == "step" and "_per_optimizer_states" in code.co_names
 
 
 def _in_use(scaler: Any) -> bool:

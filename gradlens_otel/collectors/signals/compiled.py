@@ -92,8 +92,8 @@ class CompiledActivations(Activations):
         events.optimizer = (lambda trained: None) if self._taps else None  # so that the step is ended
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
-        if self._entries and self._guard.reason == "compiled":
-            self._guard.available()
+        if self._entries and self._guard.status.reason == "compiled":
+            self._guard.status.available()
         return super().finish(layout)
 
     def discard(self) -> None:
@@ -159,7 +159,7 @@ class CompiledActivations(Activations):
         synced = any(isinstance(one, nn.SyncBatchNorm) for _, one in layout.modules.values())
         if has_peers() and world_size() > 1 and (split or synced or layout.flat.units):
             message = "eager_activations is off, since this model's forward needs other ranks."
-            self._guard.say_once("eager", message, logging.WARNING)
+            self._guard.status.say_once("eager", message, logging.WARNING)
             return False
         return True
 

@@ -102,7 +102,7 @@ class AttentionAndRouters(Signal):
             self._empty += 1
         elif self._hook.is_compiled() or compiler_has_run():
             message = "attention and router figures are absent, since looking would compile the code again."
-            self._guard.unavailable("compiled", message, logging.INFO)
+            self._guard.status.unavailable("compiled", message, logging.INFO)
         else:
             self._steps, events.wanted = round.steps, True
             self._watch.attach()
@@ -122,9 +122,9 @@ class AttentionAndRouters(Signal):
             self._empty += 1
             if self._opaque:
                 message = "attention figures are absent, since the model's kernel hides its logits."
-                self._guard.unavailable("hidden", message, logging.INFO)
+                self._guard.status.unavailable("hidden", message, logging.INFO)
             return []
-        self._guard.available()
+        self._guard.status.available()
         self._empty, self._last = 0, None if self._fixed else seen
         return [seen]
 

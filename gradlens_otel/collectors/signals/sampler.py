@@ -158,7 +158,7 @@ class Sampler(Subscriber):
         if scripted or (self._hook.compiled and not self._hook.tapped):
             reason = "scripted" if scripted else "compiled"
             message = f"activation figures are absent, since hooks cannot see into {reason} code."
-            self._health.guard("activations").unavailable(reason, message, logging.INFO)
+            self._health.guard("activations").status.unavailable(reason, message, logging.INFO)
 
     def _on_call(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         self.guard(self._follow_call, layer, module, inputs, output)

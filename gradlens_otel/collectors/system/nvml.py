@@ -60,7 +60,7 @@ class Gpus:
             # By UUID, since NVML's own numbers ignore CUDA_VISIBLE_DEVICES.
             properties = torch.cuda.get_device_properties(device)
             if not hasattr(properties, "uuid"):
-                return guard.unavailable(
+                return guard.status.unavailable(
                     "torch_version", "GPU figures need torch 2.5 or later.", logging.INFO
                 )
             uuid = f"{'MIG' if 'MIG' in properties.name else 'GPU'}-{properties.uuid}"
@@ -79,12 +79,14 @@ class Gpus:
             import pynvml
         except ImportError:
             message = "GPU utilisation, power and temperature are absent: nvidia-ml-py is not installed."
-            guard.unavailable("not_installed", message, logging.INFO)
+            guard.status.unavailable("not_installed", message, logging.INFO)
             return False
         try:
             pynvml.nvmlInit()  # never shut down, since torch may be using it too
         except pynvml.NVMLError as error:
-            guard.unavailable("no_driver", f"GPU utilisation, power and temperature are absent: {error}.")
+            guard.status.unavailable(
+                "no_driver", f"GPU utilisation, power and temperature are absent: {error}."
+            )
             return False
         self._nvml = pynvml
         return True

@@ -4,10 +4,10 @@ import gc
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, chain, islice, repeat, takewhile
 from operator import call, methodcaller
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from gradlens_otel import guard
@@ -33,6 +33,23 @@ def stack_of(thread: int, most: int | None = None) -> list[FrameType]:
     except BaseException:
         gc.enable()
         raise
+
+
+def callers_variable(
+    name: str,
+    chosen: Callable[[CodeType], bool],
+    wanted: Callable[[Any], bool] = lambda value: True,
+    most: int = 1000,
+) -> Any:
+    """From the nearest caller that is `chosen`. No other frame's locals are looked at: that keeps its tensors alive."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(most):
+        if frame is None:
+            break
+        if chosen(frame.f_code) and wanted(value := frame.f_locals.get(name)):
+            return value
+        frame = frame.f_back
+    return None
 
 
 def is_ours(frame: FrameType) -> bool:

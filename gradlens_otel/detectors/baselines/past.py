@@ -14,6 +14,8 @@ from gradlens_otel.records import Floats, Sample
 _ALIGNED = 0.85
 _LEAP = 5.0  # times the highest learning rate that the run has trained at
 _TRIES = 5  # steps that show what a leap has done
+_UNUSUAL_LOSS = 0.3  # share by which it is above its level
+_UNUSUAL_GRADIENT = 10.0  # times its median
 _SCALARS = (
     "gradient_early",
     "gradient_highest",
@@ -48,7 +50,8 @@ class Baselines:
         self.since_restart = WINDOW * 4  # steps since the learning rate went back up to an earlier value
         self.since_rate_drop = WINDOW * 4
         self.leap: tuple[int, float, float] | None = None  # of the rate, while untried: step, from, to
-        self.outdated = False  # the loss has been given other weights, so its past says nothing
+        self.outdated = False  # a detector has found that this past no longer says what is usual
+        self.frozen = False  # a rise is open, so it learns nothing
         self.idle: frozenset[str] = frozenset()  # layers that the optimizer leaves alone
         self._idle_mask = np.empty(0, dtype=bool)
         self._rate = 0.0
@@ -80,6 +83,14 @@ class Baselines:
         """The newest losses are below nearly all of the older ones."""
         losses = self.losses
         return bool(losses.version) and sorted(losses.values[-5:])[2] < losses.low
+
+    def suspect_since(self, step: int) -> int | None:
+        """If this step is unusual, the first whose weights may be harmed. A loss measures those of the step before."""
+        losses, loss = self.losses, self.loss
+        high = loss is not None and losses.version and loss > losses.top and self.purpose.minimises
+        if high and (loss or 0) > losses.level + _UNUSUAL_LOSS * self.loss_size:
+            return step - 1
+        return step if (self.gradient or 0) > _UNUSUAL_GRADIENT * self.gradients.median > 0 else None
 
     def read(self, sample: Sample) -> None:
         """Take this step's figures, without yet counting them as usual."""
@@ -132,7 +143,7 @@ class Baselines:
     def restore(self, state: dict[str, Any]) -> None:
         for name in ("losses", "gradients", "layers"):
             getattr(self, name).restore(state[name])
-        if "sizes" in state:  # release 0.1 has none
+        if "sizes" in state:  # older stores have none
             self.sizes.restore(state["sizes"])
         for name in _SCALARS:
             setattr(self, name, type(getattr(self, name))(state[name]))

@@ -57,7 +57,7 @@ class Trail:
             self.stretches = [*map(_joined, old[::2], old[1::2]), *old[len(old) // 2 * 2 :], newest]
             self._span = max(self._span, (newest.last - old[0].first) // _MOST_STRETCHES)
 
-    def around(self, step: int) -> list[Stretch]:
+    def near(self, step: int) -> list[Stretch]:
         """The stretches that hold `step` and the one before, or else the last."""
         lasts = [one.last for one in self.stretches]
         return (

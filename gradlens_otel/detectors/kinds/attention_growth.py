@@ -29,7 +29,7 @@ class AttentionGrowth(Detector):
         self._first: dict[str, tuple[float, float]] = {}
         self._calm: dict[str, int] = {}  # the last step at which each was under half of `least_logit`
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if not sample.layers or (logits := sample.layers.get("attention_logit_max")) is None:
             return self._finding
         grown, self._began = {}, self._began or sample.step

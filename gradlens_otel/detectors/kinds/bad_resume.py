@@ -9,7 +9,7 @@ from typing import ClassVar
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.trail import Trail
 from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Detector, Finding, Limits, Reasons
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
 from gradlens_otel.records import Sample
 
 _LOSSES = 5  # one batch may be a hard one
@@ -18,7 +18,7 @@ _PLANNED_DECAY = 10.0  # a schedule may drop by this much at the very step at wh
 
 @dataclass
 class BadResume(Detector):
-    """Silent until `expect` is called. It then judges the first steps only."""
+    """It judges the first steps after a resume, and no others."""
 
     lost_share: float = 0.25  # of the fall in the loss that the run had achieved
     rate_factor: float = 2.0
@@ -34,11 +34,11 @@ class BadResume(Detector):
         self._resumed = ""
         self._by_loss = False
 
-    def expect(self, trail: Trail, step: int, known: bool, blown_up: bool) -> None:
+    def on_resume(self, trail: Trail, step: int, known: bool, blown_up: bool) -> None:
         """The coming sample is `step`. Unless that is `known` to be the run's own count, only the loss tells."""
         if not trail.stretches:
             return
-        near = trail.around(step) if known else trail.stretches[-1:]
+        near = trail.near(step) if known else trail.stretches[-1:]
         sound = [one for one in trail.stretches if one.last <= near[-1].last and math.isfinite(one.loss)]
         self._left, self._onset = self.steps, step
         self._resumed = f"The run resumed at step {step:,}" if known else "The launcher restarted the run"
@@ -63,10 +63,11 @@ class BadResume(Detector):
                 least, most = 0.0, math.inf if rising else most
             self._rates = (near[-1].highest_rate, 0.0 if blown_up else least, most)  # a lower one is the cure
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if not self._left:
             return None
         self._left -= 1
+        was_open = self._finding is not None
         if self._rates is not None and (rate := sample.learning_rate) is not None:
             (was, least, most), self._rates = self._rates, None
             if not least <= rate <= most:
@@ -85,10 +86,9 @@ class BadResume(Detector):
                 self._left = max(self._left, 1)
         elif self._by_loss:
             self._left = max(self._left, 1)
+        # The old baselines would page for the same fault again, as a rise.
+        past.outdated |= self._finding is not None and not was_open
         return self._finding if self._left else None
-
-    def limits(self, past: Baselines) -> Limits:
-        return Limits(-math.inf) if self._left and self._finding is None else Limits()
 
     def _open(self, symptom: str, sign: str) -> None:
         what = "scheduler's state" if symptom == "rate" else "checkpoint"

@@ -27,7 +27,7 @@ class Collapse(Detector):
         self._epoch = self._epoch_began = 0
         self._limit = -math.inf
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         loss, losses, finding = past.loss, past.losses, self._finding
         epoch = sample.custom.get("epoch", math.nan) if sample.custom else math.nan
         if math.isfinite(epoch) and math.ceil(epoch) != self._epoch:

@@ -17,7 +17,7 @@ _LONGEST_PAUSE = 3600.0
 
 @dataclass
 class CrashLoop(Detector):
-    """Silent until `expect` is called. It ends once the run is clearly past where those attempts failed."""
+    """It opens as an attempt begins, and ends once the run is clearly past where those attempts failed."""
 
     attempts: int = 3
 
@@ -25,8 +25,7 @@ class CrashLoop(Detector):
         self._finding: Finding | None = None
         self._furthest = 0.0
 
-    def expect(self, attempts: Sequence[Attempt], by_launcher: bool) -> Finding | None:
-        """The last of `attempts` is this process's, and has made its first step."""
+    def on_restart(self, attempts: Sequence[Attempt], by_launcher: bool) -> Finding | None:
         *earlier, this = attempts[-self.attempts - 1 :]
         step = this.first_step or 0
         endings = ("failed", "lost")  # a pre-emption reads `stopped`
@@ -44,7 +43,7 @@ class CrashLoop(Detector):
             self._finding = Finding("critical", step, message)
         return self._finding
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if sample.step > self._furthest:
             self._finding = None
         return self._finding

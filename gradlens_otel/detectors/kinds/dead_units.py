@@ -28,7 +28,7 @@ class DeadUnits(Detector):
         self._alive: dict[str, int] = {}  # where the last window began that found the layer well
         self._first: int | None = None
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if self._first is None:
             self._first = sample.step
         if sample.new_round:

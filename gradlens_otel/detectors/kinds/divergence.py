@@ -9,7 +9,7 @@ from gradlens_otel.detectors.baselines.parts import LossParts
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.runaway import runaway_limit
 from gradlens_otel.detectors.baselines.series import LAG, RECENT, WINDOW
-from gradlens_otel.detectors.finding import Detector, Finding, Limits
+from gradlens_otel.detectors.finding import Detector, Finding
 from gradlens_otel.detectors.reasons import blow_up
 from gradlens_otel.records import Sample
 
@@ -36,7 +36,7 @@ class Divergence(Detector):
     recovery: int = 30
 
     def __post_init__(self) -> None:
-        self.high = Excursion()
+        self.high: Excursion = Excursion()
         self._parts = LossParts()
         self._version = 0
         self._limit = math.inf
@@ -45,7 +45,7 @@ class Divergence(Detector):
         self._sunk = False  # the open finding is about the loss's size
         self._before = math.inf  # the last loss that was not high
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         loss, high = past.loss, self.high
         if loss is None:
             return high.finding
@@ -54,7 +54,7 @@ class Divergence(Detector):
             return high.follow(abs(loss) if self._sunk else loss, sample.step, self.recovery)
         found = self._judge(loss, sample, past)
         if found and not self._sunk and self._parts.reweighted(found.step, sample.step):
-            high.finding, past.outdated = None, True
+            high.finding, past.outdated = None, past.outdated or not past.frozen
         return high.finding
 
     def _judge(self, loss: float, sample: Sample, past: Baselines) -> Finding | None:
@@ -96,12 +96,6 @@ class Divergence(Detector):
             f"reached {high.peak:.4g} by step {sample.step:,} and stayed high"
         )
         return high.open(message, self._limit, piling=piling_up(past, high.onset))
-
-    def limits(self, past: Baselines) -> Limits:
-        if not past.purpose.minimises:
-            return Limits() if self.high.finding else Limits(self._size_limit(past))
-        stale = past.losses.version != self._version and not self.high.length
-        return Limits() if self.high.finding else Limits(self._jump_limit(past) if stale else self._limit)
 
     def _size_limit(self, past: Baselines) -> float:
         if past.purpose.minimises:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradlens_otel.detectors.baselines.accumulation import GROWTH, Accumulation, piling_up
+from gradlens_otel.detectors.baselines.accumulation import Accumulation, piling_up
 from gradlens_otel.detectors.baselines.culprit import Culprit, WeightJumps, culprit
 from gradlens_otel.detectors.baselines.excursion import GROSS, Excursion
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.runaway import runaway_limit
 from gradlens_otel.detectors.baselines.series import RECENT, WINDOW
-from gradlens_otel.detectors.finding import Detector, Finding, Limits, times
+from gradlens_otel.detectors.finding import Detector, Finding, times
 from gradlens_otel.detectors.reasons import blow_up
 from gradlens_otel.records import Floats, Layers, Sample
 
@@ -38,7 +38,7 @@ class Exploding(Detector):
     recovery: int = 30
 
     def __post_init__(self) -> None:
-        self.high = Excursion()
+        self.high: Excursion = Excursion()
         self._accumulation = Accumulation()
         self._weights = WeightJumps()
         self._version = self._layers_version = 0
@@ -51,7 +51,7 @@ class Exploding(Detector):
         self._sinking = range(0)  # the last steps in a row whose loss ran away below zero
         self._loss_then = math.inf  # when the gradient was last near its lowest
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if (weights := sample.layers.get("weight_norm")) is not None:
             self._weights.observe(weights, sample.step)
         norm, high = past.gradient, self.high
@@ -82,20 +82,6 @@ class Exploding(Detector):
         else:
             high.length = 0
         return None if past.row is None else self._one_layer(past.row, past)
-
-    def limits(self, past: Baselines) -> Limits:
-        if self.high.finding is not None:
-            return Limits()
-        if not past.purpose.minimises:
-            return Limits(gradient_norm=runaway_limit(past.gradients, self.leap_factor, self.growth_factor))
-        norms, names = past.gradients, tuple(past.layers.names)
-        whole = min(self.factor, GROWTH - 1) * norms.median or self._whole_limit(past)
-        if past.aligned:
-            whole = min(whole, GROWTH * self._accumulation.before or whole)
-        limits = self._by_layer(past)
-        if past.idle:  # their gradients are never cleared, and count for nothing
-            whole, limits = math.inf, np.where([name in past.idle for name in names], np.inf, limits)
-        return Limits(gradient_norm=whole, layers=Layers(names, limits))
 
     def _ran_away(self, norm: float, sample: Sample, past: Baselines) -> Finding | None:
         norms, high = past.gradients, self.high

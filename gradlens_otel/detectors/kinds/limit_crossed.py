@@ -30,7 +30,7 @@ class LimitCrossed(Detector):
     def __post_init__(self) -> None:
         self._episodes: dict[Severity, _Episode] = {}
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         step = sample.step
         for name, limit in past.purpose.limits.items():
             if (value := value_of(name, sample)) is None or math.isnan(value):

@@ -59,7 +59,7 @@ class MemoryGrowth(Detector):
         self._host = 0.0
         self._workers_peak = self._given_back = 0.0
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if sample.host_memory_bytes is not None:
             self._host = sample.host_memory_bytes
             self._read("Host", sample.host_memory_bytes, sample.step)

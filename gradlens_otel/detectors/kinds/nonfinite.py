@@ -45,7 +45,7 @@ class NonFinite(Detector):
         self._last_loss = 0.0
         self._scales: deque[tuple[int, float]] = deque(maxlen=20)
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         loss = sample.loss is not None and past.loss is None
         gradient = sample.gradient_norm is not None and not math.isfinite(sample.gradient_norm)
         if sample.time is None and sample.loss is not None and (hidden := self._hidden(sample, past)):
@@ -90,6 +90,12 @@ class NonFinite(Detector):
         if self._finding is not None:
             self._finding.worsen(max(self._streak, self._skips), sample.step)
         return self._finding
+
+    def on_bad_weights(self, origin: Origin, step: int, past: Baselines) -> Finding | None:
+        spread = origin.source == "weight" and self._finding and not self._finding.fatal  # it began elsewhere
+        return self.on_step(
+            Sample(step, time=0.0, nonfinite_weights=True, origin=None if spread else origin), past
+        )
 
     def _hidden(self, sample: Sample, past: Baselines) -> Finding | None:
         """Transformers' Trainer leaves NaN out of its mean, so a ruined run logs a loss of exactly 0."""

@@ -38,7 +38,7 @@ class NotLearning(Detector):
         self._no_signal: tuple[int, int] | None = None  # a policy's whole gradient is 0
         self._had_signal = self._optimized = False
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if sample.setup is not None:
             self._unheld, self._copies = sample.setup.unheld, sample.setup.copies
             self._optimized = sample.setup.optimizers > 0

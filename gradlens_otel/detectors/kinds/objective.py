@@ -21,7 +21,7 @@ class _Worsening(Detector):
         self._version: object = None
         self._since = 0
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         objective = past.purpose.objective
         if objective is None or self._version == (version := (objective.name, objective.version)):
             return self._finding
@@ -83,10 +83,15 @@ class Overfitting(_Worsening):
     def _is_sure(self, objective: Objective) -> bool:
         return (objective.count <= FEW and objective.worsening > 1) or super()._is_sure(objective)
 
-    def conclude(self, step: int, past: Baselines) -> Finding | None:
+    def on_end(self, step: int, past: Baselines) -> Finding | None:
         """One bad value may be a blip, but not once it is the last, and so the model's that is kept."""
         objective = past.purpose.objective
-        if objective is None or not 1 < objective.count <= FEW or not self._applies(objective, past):
+        if (
+            self._finding
+            or not objective
+            or not 1 < objective.count <= FEW
+            or not self._applies(objective, past)
+        ):
             return None
         return self._tell(objective, step) if objective.lost > 2 * self._least(objective) else None
 

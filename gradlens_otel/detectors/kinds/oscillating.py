@@ -20,7 +20,7 @@ class Oscillating(Detector):
         self._total = 0.0
         self._count = self._onset = 0
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         cosine = sample.gradient_cosine
         if cosine is None or not -2 < cosine < 2:
             return self._finding

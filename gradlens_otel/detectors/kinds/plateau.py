@@ -27,7 +27,7 @@ class Plateau(Detector):
         self._best = math.inf
         self._first: float | None = None
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         losses = past.losses
         if self._first is None:
             self._first = past.loss

@@ -9,7 +9,7 @@ from gradlens_otel.records import Sample
 
 @dataclass
 class Protection(Detector):
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if not sample.actions:
             return None
         return Finding(

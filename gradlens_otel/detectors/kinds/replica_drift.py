@@ -25,7 +25,7 @@ class ReplicaDrift(Detector):
         self._finding: Finding | None = None
         self._agreed: int | None = None  # the last step at which they did
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if (found := sample.replication) is None:
             return self._finding
         if not found.layers:

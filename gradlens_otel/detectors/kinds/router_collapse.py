@@ -23,7 +23,7 @@ class RouterCollapse(Detector):
         ] = {}  # samples in a row, and the step after the one before them
         self._sampled = 0
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if (
             not sample.layers
             or (found := sample.layers.get("expert_concentration")) is None

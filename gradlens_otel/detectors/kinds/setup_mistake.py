@@ -30,7 +30,7 @@ class SetupMistake(Detector):
         self._setup: Setup | None = None
         self._rate = 0.0
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         setup = self._setup = sample.setup or self._setup
         if setup is not None:
             self._judge_loop(setup, sample, past)
@@ -43,10 +43,10 @@ class SetupMistake(Detector):
             self._finding = next(iter(self._signs.values()), None)
         return self._finding
 
-    def conclude(self, step: int, past: Baselines) -> Finding | None:
+    def on_end(self, step: int, past: Baselines) -> Finding | None:
         objective = past.purpose.objective
         never = objective is not None and objective.held_out and objective.unusable and not objective.count
-        return _broken_evaluation(objective) if objective and never else None
+        return _broken_evaluation(objective) if objective and never and not self._finding else None
 
     def _judge_loop(self, setup: Setup, sample: Sample, past: Baselines) -> None:
         step = sample.step

@@ -74,7 +74,7 @@ class Slowdown(Detector):
         self._bursts: _Stretches | None = None  # those that the finding rests on
         self._calm = 0
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         seconds = sample.step_seconds
         if seconds is not None and 0 < seconds < math.inf:
             if not self._block:

@@ -24,7 +24,7 @@ class Spike(Detector):
         self._loss_limit = self._gradient_limit = math.inf
         self._figure = ""
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         losses, norms, high = past.losses, past.gradients, self._high
         if losses.version + norms.version != self._versions:
             self._versions = losses.version + norms.version

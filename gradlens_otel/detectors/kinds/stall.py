@@ -1,12 +1,14 @@
 """stall: the training thread shows no sign of life. The only detector that runs on the clock."""
 
 from collections import deque
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Mapping
+from dataclasses import InitVar, dataclass
+from typing import Any, ClassVar
 
+from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons
-from gradlens_otel.records import Activity
+from gradlens_otel.detectors.finding import USUAL_TIME_LIMIT, Cause, Clues, Detector, Finding, Reasons
+from gradlens_otel.records import Activity, Sample
 
 _HABIT = 3  # stalls of like length, after which such a gap is part of the loop
 _MEMORY = 100  # times its length, for which a gap counts
@@ -16,12 +18,16 @@ _MEMORY = 100  # times its length, for which a gap counts
 class Stall(Detector):
     """The limit follows the longest recent gap that was no stall, unless the setting `stall_after` fixes it."""
 
-    least_seconds: float = 600.0
+    least_seconds: float = USUAL_TIME_LIMIT
     gap_factor: float = 5.0
     declared_factor: float = 6.0  # start-up, compilation and declared phases get this many limits
+    fixed: InitVar[float | None] = None
+    on_the_clock: ClassVar = True
 
-    def __post_init__(self) -> None:
-        self.fixed: float | None = None
+    def __post_init__(self, fixed: float | None) -> None:
+        self._fixed = fixed
+        self._ticked = 0.0
+        self._stepped = False  # since the last tick
         self._gaps: list[tuple[float, float]] = []  # each with the seconds for which it still counts
         self._stalls: deque[float] = deque(maxlen=20)
         self._last: Activity | None = None
@@ -29,17 +35,24 @@ class Stall(Detector):
         self._finding: Finding | None = None
 
     @property
-    def longest_gap(self) -> float:
-        return max(self._gaps, default=(0.0, 0.0))[0]
+    def time_limit(self) -> float:
+        return self._fixed or max(self.least_seconds, self.gap_factor * self._longest_gap())
 
-    def remember(self, gap: float) -> None:
-        self._gaps = [*(one for one in self._gaps if one[0] > gap), (gap, _MEMORY * gap)]
+    def state(self) -> dict[str, Any]:
+        return {"longest_gap": self._longest_gap()}
 
-    @property
-    def limit(self) -> float:
-        return self.fixed or max(self.least_seconds, self.gap_factor * self.longest_gap)
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._remember(float(state.get("longest_gap", 0)))
 
-    def tick(self, now: float, activity: Activity, step: int) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
+        """The next tick would end a stall too, but many steps later."""
+        if self._finding is None:
+            return None
+        self._stepped |= bool(sample.step_seconds) and (sample.time or 0) > self._ticked
+        return None if self._stepped else self._finding
+
+    def on_tick(self, now: float, activity: Activity, step: int) -> Finding | None:
+        self._ticked, self._stepped = now, False
         last, self._last = self._last, activity
         if activity.phase == "paused":
             self._resumed, self._finding = now, None
@@ -49,7 +62,9 @@ class Stall(Detector):
                 self._learn(activity.progress - max(last.progress, self._resumed))
             self._finding = None
         waited = now - max(activity.progress, self._resumed)
-        if self._finding is None and waited > self.limit * (self.declared_factor if activity.declared else 1):
+        if self._finding is None and waited > self.time_limit * (
+            self.declared_factor if activity.declared else 1
+        ):
             span = f"{waited / 60:.0f} minutes" if waited >= 120 else f"{waited:.3g} seconds"
             when = f"after step {step:,}" if step else "before the first step"
             message = f"No progress for {span} {when}, in phase {activity.phase}."
@@ -59,13 +74,19 @@ class Stall(Detector):
             self._finding.worsen(waited, step)
         return self._finding
 
+    def _longest_gap(self) -> float:
+        return max(self._gaps, default=(0.0, 0.0))[0]
+
+    def _remember(self, gap: float) -> None:
+        self._gaps = [*(one for one in self._gaps if one[0] > gap), (gap, _MEMORY * gap)]
+
     def _learn(self, gap: float) -> None:
-        stalled = gap > self.limit
+        stalled = gap > self.time_limit
         self._gaps = [(one, left - gap) for one, left in self._gaps if left > gap]
         if stalled:
             self._stalls.append(gap)
         if not stalled or sum(gap / 2 <= one <= 2 * gap for one in self._stalls) >= _HABIT:
-            self.remember(gap)
+            self._remember(gap)
 
     causes: ClassVar = {
         "hung_phase": Cause(

@@ -30,7 +30,7 @@ class Vanishing(Detector):
         self._since: tuple[int, int] | None = None  # count and step
         self._best_shares: Floats = np.empty(0)
 
-    def observe(self, sample: Sample, past: Baselines) -> Finding | None:
+    def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if past.layers.version != self._version:
             self._version = past.layers.version
             self._judge_layers(sample.step, past)

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from gradlens_otel.history.store.tables import Table
-from gradlens_otel.records import Checkpoint, Incident
+from gradlens_otel.records import Checkpoint, Facts, Incident
 
 Recording: TypeAlias = Mapping[str, Table]  # by series
-Facts: TypeAlias = Mapping[str, Any]  # what is known of an incident and is no figure by step
 
 
 class Module(NamedTuple):

@@ -99,7 +99,7 @@ class RankFile:
                 self._release()
                 why = why or "a newer release wrote"
         if why:
-            self._guard.say_once("twin", f"{why} {usual}, so this one is stored in {folder}.")
+            self._guard.status.say_once("twin", f"{why} {usual}, so this one is stored in {folder}.")
         return writer
 
     def _claimed(self, path: Path) -> Path:
@@ -164,7 +164,9 @@ class RankFile:
         path.rename(aside)
         with suppress(FileNotFoundError):
             schema.journal_of(path).rename(schema.journal_of(aside))
-        self._guard.say_once("damaged", f"a damaged run store is now {aside}, and a new one begins. {error}")
+        self._guard.status.say_once(
+            "damaged", f"a damaged run store is now {aside}, and a new one begins. {error}"
+        )
 
     def _drop_writer(self) -> None:
         writer, self.writer = self.writer, None

@@ -16,15 +16,15 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast, get_args, get_orig
 
 import numpy as np
 
-from gradlens_otel.history.advice import is_outdated, shown, written
-from gradlens_otel.history.stamps import as_they_are_now
-from gradlens_otel.history.store.batch import Attempt, Facts, Module, Past
+from gradlens_otel.checkpoints.advice import is_outdated, shown, written
+from gradlens_otel.checkpoints.file_state import as_they_are_now
+from gradlens_otel.history.store.batch import Attempt, Module, Past
 from gradlens_otel.history.store.blocks import gathered
 from gradlens_otel.history.store.life import as_it_is_now
 from gradlens_otel.history.store.reading import Overtaken, reading
 from gradlens_otel.history.store.schema import SEALED, STEPS, Columns, StoreError
 from gradlens_otel.history.store.tables import Table, joined, unpacked
-from gradlens_otel.records import Checkpoint, Incident
+from gradlens_otel.records import Checkpoint, Facts, Incident
 from gradlens_otel.redaction import without_secrets
 
 T = TypeVar("T", Attempt, Incident, Checkpoint)

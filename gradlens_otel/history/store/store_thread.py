@@ -58,7 +58,7 @@ class StoreThread:
 
     @property
     def working(self) -> bool:
-        return not self._guard.reason
+        return not self._guard.status.reason
 
     def start(self) -> None:
         self._thread.start()
@@ -93,7 +93,7 @@ class StoreThread:
                 batch, later = (other, batch) if newest else (batch, other)
                 batch.absorb(later)
                 if batch.shed(_BACKLOG_BYTES, _BACKLOG_ENTRIES):
-                    self._guard.reason = "unwritable"
+                    self._guard.status.unavailable("unwritable")
             self._pending = batch
 
     def _run(self) -> None:
@@ -161,9 +161,9 @@ class StoreThread:
                     return False
                 raise
             self._file.attempt, self.place = batch.attempt, (writer.path, writer.number)
-        self._guard.available()
+        self._guard.status.available()
         if writer.over_limit:
-            self._guard.say_once(
+            self._guard.status.say_once(
                 "limit", f"{writer.path} is above store_megabytes: incidents are never dropped."
             )
         return not self._file.is_displaced()
@@ -171,7 +171,7 @@ class StoreThread:
     def _trouble(self, cause: str) -> None:
         self._guard.errors += 1
         message = f"the run cannot be stored in {self._file.folder} for now, and training goes on: {cause}."
-        self._guard.unavailable("unwritable", message)
+        self._guard.status.unavailable("unwritable", message)
 
 
 def _is_read_only(error: Exception) -> bool:

@@ -74,7 +74,7 @@ class Efficiency(Consumer):
         if self._peak is not None:
             if speed > self._peak:
                 hint = "peak_flops and the flops_per_* settings count single operations, such as 312e12"
-                self._guard.say_once("above", f"MFU is above 100%, so a figure is wrong: {hint}.")
+                self._guard.status.say_once("above", f"MFU is above 100%, so a figure is wrong: {hint}.")
             series |= {catalog.PEAK_FLOPS: {(): self._peak}, catalog.MFU: {(): speed / self._peak}}
         return series
 
@@ -119,10 +119,10 @@ class Efficiency(Consumer):
         if self._peak is None:
             self._absent(*self._why_no_peak)
         else:
-            self._guard.available()
+            self._guard.status.available()
 
     def _absent(self, reason: str, why: str) -> None:
         asked_for = self._given or self._settings.peak_flops or self._settings.precision
-        self._guard.unavailable(
+        self._guard.status.unavailable(
             reason, f"MFU is absent: {why}", logging.WARNING if asked_for else logging.INFO
         )

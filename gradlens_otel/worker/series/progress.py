@@ -71,7 +71,7 @@ class Progress(Consumer):
                 if name in self._custom or len(self._custom) < MOST_CUSTOM:
                     self._custom[name] = value
                 else:
-                    self._guard.say_once(
+                    self._guard.status.say_once(
                         "custom", f"only the first {MOST_CUSTOM} names in metrics= are exported."
                     )
             norm, second = sample.gradient_norm, int(sample.time or 0)

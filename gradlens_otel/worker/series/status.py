@@ -45,5 +45,7 @@ def health_series(health: Health) -> dict[Metric, Series]:
     return {
         catalog.OVERHEAD: {(): health.seconds},
         catalog.ERRORS: {(guard.name,): guard.errors for guard in guards},
-        catalog.COLLECTOR_UP: {(guard.name, guard.reason): int(not guard.reason) for guard in guards},
+        catalog.COLLECTOR_UP: {
+            (guard.name, guard.status.reason): int(not guard.status.reason) for guard in guards
+        },
     }

@@ -161,11 +161,14 @@ class Archive(Consumer):
         attempt = replace(self._attempt, updated=time.time(), goodput=self.goodput(now), **progress)
         batch = Batch(attempt, recorder.take_tables(), marks=recorder.take_marks())
         if recorder.too_many_metrics:
-            self._guard.say_once("metrics", f"only the first {MOST_METRICS} names in metrics= are stored.")
-        incidents = self._changed | {incident.number: incident for incident in judge.open_incidents()}
+            self._guard.status.say_once(
+                "metrics", f"only the first {MOST_METRICS} names in metrics= are stored."
+            )
+        incidents = self._changed | {incident.number: incident for incident in judge.ledger.open_incidents()}
         facts = self.recordings.facts
         batch.incidents = {
-            number: (one, {**facts.get(number, {}), **judge.facts(one)}) for number, one in incidents.items()
+            number: (one, {**facts.get(number, {}), **judge.ledger.facts_of(one)})
+            for number, one in incidents.items()
         }
         batch.recordings = self.recordings.take_changed()
         batch.checkpoints = {checkpoint.time: checkpoint for checkpoint in emptied(judge.checkpoints.changed)}

@@ -14,11 +14,12 @@ class LostTime:
         self._stalled = 0.0
 
     def add(self, samples: Sequence[Sample]) -> None:
-        if self._judge.harmed:
+        if self._judge.ledger.harmed:
             self.seconds["ruined"] += sum(one.step_seconds or 0.0 for one in samples)
 
     def tick(self) -> None:
-        before, self._stalled = self._stalled, self._judge.stalled_for
+        stall = self._judge.detectors.findings.get("stall")
+        before, self._stalled = self._stalled, (stall and stall.peak) or 0.0
         self.seconds["stall"] += max(0.0, self._stalled - before)
 
     def resume(self, last: Attempt, before_last: Attempt | None, now: float, redone: float) -> None:

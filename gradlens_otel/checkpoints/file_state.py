@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from gradlens_otel.history.digests import digest_of, sampled_digest, zip_digest
+from gradlens_otel.checkpoints.digests import digest_of, sampled_digest, zip_digest
 from gradlens_otel.records import Checkpoint, FileState
 
 _MOST_FILES = 20_000  # of a folder

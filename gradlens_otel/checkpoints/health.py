@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gradlens_otel.history.advice import usable
+from gradlens_otel.checkpoints.advice import usable
 from gradlens_otel.records import Checkpoint, FileState
 
 _KEPT = 200
@@ -17,6 +17,7 @@ class Checkpoints:
         self.changed: deque[Checkpoint] = deque(maxlen=1000)  # for the run store to take
         self.gaps: deque[float] = deque(maxlen=5)  # seconds for which the latest ones were waited
         self.since = 0.0  # of the last one, or of this process's start, on the monotonic clock
+        self._unusual = range(0)  # the latest run of unusual steps, and the few that may follow it
 
     def add(self, checkpoint: Checkpoint, now: float) -> None:
         """A path that is written again no longer holds what it did."""
@@ -36,6 +37,15 @@ class Checkpoints:
         for place, one in enumerate(self.saved):
             if one.time in found and last_at[one.path] == one.time:
                 self._change(place, file=found[one.time][0], stamp=found[one.time][1])
+
+    def note_unusual(self, suspect: int, step: int, gap: int) -> None:
+        """`step` was unusual, and puts the weights from `suspect` on in doubt. It joins those up to `gap` before it."""
+        joins = self._unusual.stop - 1 - gap <= step < self._unusual.stop
+        self._unusual = range(self._unusual.start if joins and self._unusual else suspect, step + gap + 1)
+
+    def spoil_before_blow_up(self, onset: int) -> None:
+        """The unusual steps that led up to it, such as the few before a NaN, count as part of it."""
+        self.spoil(min(self._unusual.start, onset) if onset < self._unusual.stop else onset)
 
     def spoil(self, onset: int) -> None:
         """Trouble is found some steps after it begins, and a checkpoint may have been saved in between."""

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
+from gradlens_otel.checkpoints.file_state import Listing, listing_of, state_of
 from gradlens_otel.guard import Guard
-from gradlens_otel.history.stamps import Listing, listing_of, state_of
 from gradlens_otel.records import Checkpoint, FileState
 
 PERIOD = 2.0  # seconds between two rounds, at least

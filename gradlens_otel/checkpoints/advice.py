@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradlens_otel.catalog import OF_THE_PROCESS
-from gradlens_otel.history.store.batch import Facts
-from gradlens_otel.records import Checkpoint, Incident
+from gradlens_otel.records import Checkpoint, Facts, Incident
 
 
 def usable(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
