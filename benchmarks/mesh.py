@@ -8,16 +8,16 @@ import numpy as np
 import torch.distributed as dist
 
 from gradlens_otel import catalog
-from gradlens_otel.collectors.copier import Gathered
-from gradlens_otel.collectors.engines.pieces import Sharding, Stage
-from gradlens_otel.collectors.gradients.reading import Part, Reading, Selection
-from gradlens_otel.collectors.model.layout import LayerNames
-from gradlens_otel.collectors.signals.base import ByLayer
+from gradlens_otel.collectors.gradients.reading import AppliedGradient, Reading, Selection
+from gradlens_otel.collectors.signals.base import LayerValues
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.distributed.tree import Node
 from gradlens_otel.guard import Health
+from gradlens_otel.loop.engines.pieces import Sharding, Stage
+from gradlens_otel.torch_access.copier import Gathered
+from gradlens_otel.torch_access.model.layout import LayerNames
 from gradlens_otel.worker.gradient import assemble
-from gradlens_otel.worker.interpreter import Interpreter
+from gradlens_otel.worker.sample_builder import SampleBuilder
 from gradlens_otel.worker.series.layers import LayerFigures
 from gradlens_otel.worker.sums import Sums
 
@@ -55,22 +55,22 @@ class Rank:
         self.selection = Selection(self.names, *np.ones((2, len(layers)), bool))
         self.sums, self.number = Sums(), number
 
-    def begin(self, number, legends):
+    def begin(self, number, manifests):
         ones = Gathered(size := len(self.names.layers), [(slice(None), np.ones(size))])
         reading = Reading(self.selection, ones, None, [], self.sharding, number, 0.0)
-        sampled = [ByLayer(catalog.LAYER_ACTIVATION_RMS, list(self.names.layers), ones)]
-        self.step = Step(number, 0.0, [Part(reading)], wall_time=0.0, sampled=sampled)
+        sampled = [LayerValues(catalog.LAYER_ACTIVATION_RMS, list(self.names.layers), ones)]
+        self.step = Step(number, 0.0, [AppliedGradient(reading)], wall_time=0.0, sampled=sampled)
         self.gradient = assemble(self.step.gradient)
-        self.terms = self.sums.terms(self.step, self.gradient, legends)
+        self.terms = self.sums.terms(self.step, self.gradient, manifests)
         return self.terms
 
-    def end(self, total, legends):
-        assert self.sums.complete(self.step, self.gradient, self.terms, total, legends)
+    def end(self, total, manifests):
+        assert self.sums.complete(self.step, self.gradient, self.terms, total, manifests)
 
     def figures(self):
         """The whole norm, and the number of series of layers."""
         health = Health()
-        (sample,) = Interpreter(health).read([(self.step, self.gradient)])
+        (sample,) = SampleBuilder(health).read([(self.step, self.gradient)])
         layers = LayerFigures(None, self.number == 0, lambda: self, health.guard("sampling"))
         layers.add([sample])
         return sample.gradient_norm, sum(map(len, layers.series(0.0).values()))
@@ -78,7 +78,7 @@ class Rank:
 
 def simulate(data, tensor, pipeline, blocks=10, rounds=10):
     """Through a real store. `blocks` is for each stage. The first round, which learns the names, is not timed."""
-    size, legends = data * tensor * pipeline, {}
+    size, manifests = data * tensor * pipeline, {}
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     nodes = [Node(server, "mesh", index, size) for index in range(size)]
     ranks = [Rank(number, data, tensor, pipeline, blocks) for number in range(size)]
@@ -88,11 +88,11 @@ def simulate(data, tensor, pipeline, blocks=10, rounds=10):
         totals = {}
         for rank in reversed(ranks):  # sums go up, and then totals come down
             began = time.thread_time()
-            nodes[rank.number].add((step, step), rank.begin(step, legends), 0.0)
+            nodes[rank.number].add((step, step), rank.begin(step, manifests), 0.0)
             totals[rank.number] = nodes[rank.number].turn(0.0)
         for rank in ranks:
             (total,) = (totals[rank.number] or nodes[rank.number].turn(0.0)).values()
-            rank.end(total, legends)
+            rank.end(total, manifests)
             own += (time.thread_time() - began) * (rank.number == 0)
     store = time.process_time() - time.thread_time() - store
     norms, series = zip(*(rank.figures() for rank in ranks), strict=True)

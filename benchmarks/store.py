@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import gradlens_otel as gl
-from gradlens_otel.worker.storing.archive import Archive
+from gradlens_otel.worker.storing.feeder import StoreFeeder
 from tests.support.browser import chromium, serving
 from tests.support.stored import Job, MadeUp
 
@@ -34,7 +34,7 @@ def cost(steps=30_000):
 
         return call
 
-    Archive.add, Archive.flush = timed(Archive.add), timed(Archive.flush)
+    StoreFeeder.add, StoreFeeder.flush = timed(StoreFeeder.add), timed(StoreFeeder.flush)
     job = Job()
     with tempfile.TemporaryDirectory() as directory:
         began = time.perf_counter()

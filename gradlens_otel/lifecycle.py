@@ -15,11 +15,11 @@ from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakSet
 
-from gradlens_otel.collectors.system.stacks import callers_variable
+from gradlens_otel.failures import failure_of
 from gradlens_otel.guard import logger
-from gradlens_otel.process.exits import ExitWatch
-from gradlens_otel.process.failures import failure_of
 from gradlens_otel.sigterm import Listener, die_of_sigterm
+from gradlens_otel.torch_access.exits import ExitWatch
+from gradlens_otel.torch_access.stacks import callers_variable
 
 GRACE = 1.0  # seconds in which the main thread may come to a SIGTERM by itself
 _OF_THREAD = "_gradlens_sessions"

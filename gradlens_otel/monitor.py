@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from gradlens_otel.catalog import LAYER_DEAD_UNITS
 from gradlens_otel.collectors.gradients.clipping import Clipper
-from gradlens_otel.collectors.hooks.internals import untraced
-from gradlens_otel.collectors.model.layout import roots_of
-from gradlens_otel.collectors.phases import DATA, PAUSED
 from gradlens_otel.collectors.signals.deep import KINDS, Deep
 from gradlens_otel.config import load_settings, suggestion
 from gradlens_otel.diagnosis.explanation import Explanations
+from gradlens_otel.loop.phases import DATA, PAUSED
 from gradlens_otel.records import NO_VERDICT, Incident, StopTraining
 from gradlens_otel.session import Session
+from gradlens_otel.torch_access.hooks.internals import no_compile
+from gradlens_otel.torch_access.model.layout import roots_of
 from gradlens_otel.tracked import Tracked
 from gradlens_otel.worker.inbox import emptied
 from gradlens_otel.worker.series.history import History
@@ -80,13 +80,13 @@ class Monitor:
     @property
     def directory(self) -> Path | None:
         """The stored run's folder, for `open_run`; None if the run is not being stored."""
-        if self._session is None or (keeper := self._session.store) is None:
+        if self._session is None or (store_thread := self._session.store) is None:
             return None
-        if not keeper.opened.is_set():
-            keeper.opened.wait(LONGEST_WAIT)
-        return None if keeper.place is None else keeper.place[0].parent
+        if not store_thread.opened.is_set():
+            store_thread.opened.wait(LONGEST_WAIT)
+        return None if store_thread.place is None else store_thread.place[0].parent
 
-    @untraced
+    @no_compile
     def log(
         self,
         loss: SupportsFloat | Mapping[str, SupportsFloat] | None,
@@ -104,25 +104,25 @@ class Monitor:
         session = self._session
         if session is None or not session.live:
             return
-        collection, tracker = session.collection, session.tracker
+        recorder, tracker = session.recorder, session.tracker
         tracker.step += 1
         if step is not None:
-            collection.renumber(step)
+            recorder.renumber(step)
         if not self._paused:
             self._last_logged = tracker.step
-            if collection.guard(collection.log, loss, metrics, samples, tokens):
+            if recorder.guard(recorder.log, loss, metrics, samples, tokens):
                 session.guard(session.worker.catch_up)
         if session.requests.incidents:
             self._call_back(session)
 
-    @untraced
+    @no_compile
     def log_metrics(self, metrics: Mapping[str, SupportsFloat]) -> None:
         """Note figures that belong to no training step, such as a held-out loss or an episode's return.
 
         They are filed under the step last logged. No step ends.
         """
         if (session := self._session) is not None and session.live:
-            session.collection.guard(session.collection.log_metrics, metrics)
+            session.recorder.guard(session.recorder.log_metrics, metrics)
 
     def get_stats(self) -> dict[str, Any]:
         """The figures of the step just logged. On a GPU this waits for that step, which `log` never does."""
@@ -146,7 +146,7 @@ class Monitor:
         """The run's incidents, oldest first."""
         if self._session is None:
             return []
-        return self._session.worker.read(self._session.judging.incidents)
+        return self._session.worker.read(self._session.live_detection.incidents)
 
     def explain(self, layer: str | None = None) -> Explanations:
         """The verdict, and each incident above `info` with its evidence, cause and remedy. Print the result.
@@ -156,14 +156,14 @@ class Monitor:
         if (session := self._session) is None:
             return Explanations()
         if layer is None:
-            found = session.worker.read(lambda: session.guard(session.judging.explain))
-        elif layer in (layers := session.collection.state().names.layers):
-            found = session.worker.read(lambda: session.judging.explainer.of_layer(layer))
+            found = session.worker.read(lambda: session.guard(session.live_detection.explain))
+        elif layer in (layers := session.recorder.state().names.layers):
+            found = session.worker.read(lambda: session.live_detection.explainer.of_layer(layer))
         else:
             raise ValueError(
                 f"explain(): no layer with parameters is called {layer!r}. {suggestion(layer, layers)}"
             )
-        session.collection.sample_next()
+        session.recorder.sample_next()
         return Explanations(verdict=NO_VERDICT) if found is None else found
 
     def metric(self, kind: str) -> Callable[[Statistic], Statistic]:
@@ -181,9 +181,9 @@ class Monitor:
             if not callable(statistic):
                 raise TypeError(f"metric() needs a function, not a {type(statistic).__name__}.")
             if (session := self._session) is not None and session.live:
-                collection = session.collection
-                collection.sampler.signal(Deep).add_statistic(session.tracker.layout, kind, statistic)
-                collection.sample_next()
+                recorder = session.recorder
+                recorder.sampler.signal(Deep).add_statistic(session.tracker.layout, kind, statistic)
+                recorder.sample_next()
             return statistic
 
         return register
@@ -216,13 +216,13 @@ class Monitor:
     def mark(self, /, **tags: object) -> None:
         """Label the steps that follow, for filtering in the run store. Tags add up, and None removes one."""
         if self._session is not None and self._session.live:
-            self._session.guard(self._session.collection.mark, tags)
+            self._session.guard(self._session.recorder.mark, tags)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Declare evaluation, a checkpoint or the like: it is timed apart from the steps, and may take long."""
         session = self._session
-        if session is None or not session.live or threading.get_ident() != session.collection.state().thread:
+        if session is None or not session.live or threading.get_ident() != session.recorder.state().thread:
             yield
             return
         entered = session.tracker.phases.enter(str(name))
@@ -250,13 +250,13 @@ class Monitor:
             session.tracker.phases.leave(PAUSED)
             session.guard(session.attach)
 
-    @untraced
+    @no_compile
     def read_gradients(self) -> None:
         """Read the gradients now, in place of at the end of backward: after reducing or rescaling by hand."""
         if self._session is not None and self._session.live:
             self._session.tracker.gradients_ready([], by_hand=True)
 
-    @untraced
+    @no_compile
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip the model's gradients to this L2 norm, and give their norm before that, as torch's function does.
 

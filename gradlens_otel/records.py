@@ -171,7 +171,9 @@ class Sample:
     relu_zeros: dict[str, float] | None = None  # of nn.ReLU's outputs, as gradlens reports them
     flops: FlopCount | None = None
     blames: Sequence[dict[str, Any]] = ()
-    agreed: bool = False  # the weights' figures are sums over ranks, which keep a schedule of their own
+    summed_over_ranks: bool = (
+        False  # the weights' figures are sums over ranks, which keep a schedule of their own
+    )
     replication: Replication | None = None
     pipelined: Pipelined | None = None
 
@@ -184,7 +186,7 @@ class Sample:
     nonfinite: tuple[str, ...] = ()  # the sources that hold NaN or infinity
 
     @property
-    def is_aside(self) -> bool:
+    def is_metrics_only(self) -> bool:
         """It holds only metrics that belong to no training step, such as an evaluation's."""
         figures = (self.wall_time, self.loss, self.losses, self.gradient_norm, self.step_seconds)
         return self.custom is not None and not self.skipped and figures.count(None) == len(figures)

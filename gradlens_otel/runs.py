@@ -16,7 +16,7 @@ from gradlens_otel.history.export import write_rows
 from gradlens_otel.history.store.reader import Reader, locate, rank_files
 from gradlens_otel.history.store.rows import rows_of, step_columns
 from gradlens_otel.history.store.schema import STEPS
-from gradlens_otel.history.store.tables import Table
+from gradlens_otel.history.store.tables import StepTable
 from gradlens_otel.records import Checkpoint, Floats, Incident, Verdict
 from gradlens_otel_exporters.page.document import report
 from gradlens_otel_exporters.page.figure import overview
@@ -167,6 +167,6 @@ class Run:
         return Reader(self._file, self._attempt)
 
 
-def _by_layer(reader: Reader, table: Table) -> ByLayer:
+def _by_layer(reader: Reader, table: StepTable) -> ByLayer:
     table = in_model_order(reader, table)
     return ByLayer(table.steps.astype(np.int64), table.columns, table.values.T.copy())

@@ -12,38 +12,38 @@ from pathlib import Path
 from torch import nn
 
 from gradlens_otel import lifecycle
-from gradlens_otel.collectors.collection import Collection
-from gradlens_otel.collectors.copier import HostCopier
-from gradlens_otel.collectors.gradients.follower import GradientFollower
-from gradlens_otel.collectors.model.optimizers import optimizers_of
-from gradlens_otel.collectors.model.scaler import ScalerFinder
-from gradlens_otel.collectors.phases import PAUSED
+from gradlens_otel.collectors.gradients.collector import GradientCollector
+from gradlens_otel.collectors.recorder import StepRecorder
 from gradlens_otel.collectors.requests import Requests
-from gradlens_otel.collectors.signals.base import Surroundings
+from gradlens_otel.collectors.setup_inspector import SetupInspector
+from gradlens_otel.collectors.signals.base import CollectorContext
 from gradlens_otel.collectors.signals.deep import Deep
 from gradlens_otel.collectors.signals.sampler import Sampler
-from gradlens_otel.collectors.survey import Survey
-from gradlens_otel.collectors.system.liveness import Liveness
 from gradlens_otel.config import Settings
-from gradlens_otel.detectors.goal import Goal
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
+from gradlens_otel.detectors.task import TaskSettings
 from gradlens_otel.distributed.identity import identify
 from gradlens_otel.distributed.store import connect
+from gradlens_otel.failures import failure_of, state_after
 from gradlens_otel.guard import Health
+from gradlens_otel.loop.phases import PAUSED
 from gradlens_otel.loop.tracker import StepTracker
-from gradlens_otel.process.exits import UnseenExit
-from gradlens_otel.process.failures import failure_of, state_after
 from gradlens_otel.protection.protector import Protector
 from gradlens_otel.redaction import without_secrets
+from gradlens_otel.torch_access.copier import HostCopier
+from gradlens_otel.torch_access.exits import UnseenExit
+from gradlens_otel.torch_access.model.optimizers import optimizers_of
+from gradlens_otel.torch_access.model.scaler import ScalerFinder
 from gradlens_otel.worker.analysis import Analysis
 from gradlens_otel.worker.inbox import Inbox
-from gradlens_otel.worker.judging import Judging
+from gradlens_otel.worker.live_detection import LiveDetection
+from gradlens_otel.worker.liveness import Liveness
 from gradlens_otel.worker.series.efficiency import Efficiency
 from gradlens_otel.worker.series.history import History
 from gradlens_otel.worker.series.layers import LayerFigures
 from gradlens_otel.worker.series.progress import Progress, Totals
 from gradlens_otel.worker.series.system import System
-from gradlens_otel.worker.storing.archive import Archive
+from gradlens_otel.worker.storing.feeder import StoreFeeder
 from gradlens_otel.worker.worker import Worker
 from gradlens_otel_exporters.exporters import Exporters
 
@@ -57,7 +57,9 @@ class Session:
     def __init__(
         self, roots: Mapping[str, nn.Module], optimizer: object, scaler: object, settings: Settings
     ) -> None:
-        goal = Goal(settings.training, settings.objective, settings.direction, settings.limits)
+        task_settings = TaskSettings(
+            settings.training, settings.objective, settings.direction, settings.limits
+        )
         lifecycle.close_abandoned()
         self.health = health = Health()
         folder = settings.directory if settings.store else _NAMES
@@ -70,31 +72,33 @@ class Session:
         # On the training thread.
         self.tracker = tracker = StepTracker(roots, optimizers_of(optimizer), copier, health, thread)
         finder = ScalerFinder(scaler, copier, thread, tracker.loss_scale)
-        around = Surroundings(settings, health, copier, tracker, finder, requests)
-        gradients, sampler = GradientFollower(around, inbox.put), Sampler(around)
-        survey = Survey(tracker, health.guard("setup"))
-        self._protector = Protector(around, gradients) if settings.protect else None
-        for subscriber in filter(None, (gradients, sampler, survey, self._protector)):
+        context = CollectorContext(settings, health, copier, tracker, finder, requests)
+        gradients, sampler = GradientCollector(context, inbox.put), Sampler(context)
+        inspector = SetupInspector(tracker, health.guard("setup"))
+        self._protector = Protector(context, gradients) if settings.protect else None
+        for subscriber in filter(None, (gradients, sampler, inspector, self._protector)):
             tracker.subscribe(subscriber)
         protect = None if self._protector is None else self._protector.end_step
-        self.collection = Collection(around, gradients, sampler, survey, protect, inbox.put)
+        self.recorder = StepRecorder(context, gradients, sampler, inspector, protect, inbox.put)
         if settings.deep is not None:
             sampler.signal(Deep).choose(tracker.layout, settings.deep)
 
         # On the worker.
-        loop, liveness = self.collection.state, Liveness(tracker.phases, tracker.hook)
-        judge = Judge(settings.detectors, goal=goal, stall_after=settings.stall_after, health=health)
-        archive = Archive(judge, tracker.layout, settings, identity, health)
-        self.judging = Judging(judge, archive, liveness, loop, requests, identity, health)
-        self.store, self.history, totals = archive.keeper, History(), Totals(bool(settings.protect))
+        loop, liveness = self.recorder.state, Liveness(tracker.phases, tracker.hook)
+        detection = Detection(
+            settings.detectors, task_settings=task_settings, stall_after=settings.stall_after, health=health
+        )
+        feeder = StoreFeeder(detection, tracker.layout, settings, identity, health)
+        self.live_detection = LiveDetection(detection, feeder, liveness, loop, requests, identity, health)
+        self.store, self.history, totals = feeder.store_thread, History(), Totals(bool(settings.protect))
         self.layers = LayerFigures(settings.activations_every, identity.rank == 0, loop, sampler.guard)
         progress = Progress(health.guard("pipeline"))
         consumers = [totals, progress, Efficiency(loop, settings, health), self.layers, self.history]
         self.analysis = Analysis(
-            self.judging, archive, System(tracker.waits, loop, health), consumers, health
+            self.live_detection, feeder, System(tracker.waits, loop, health), consumers, health
         )
         self.worker = Worker(
-            self.analysis, self.judging, archive, totals, inbox, loop, settings, identity, health
+            self.analysis, self.live_detection, feeder, totals, inbox, loop, settings, identity, health
         )
 
         self.exporters = Exporters(settings, identity, self.worker.snapshot, health, self.place, connect)
@@ -115,7 +119,7 @@ class Session:
 
     def attach(self) -> None:
         self.tracker.attach()
-        self.collection.attach()
+        self.recorder.attach()
         if self._protector is not None:
             self._protector.attach()
 
@@ -123,20 +127,20 @@ class Session:
         if self._protector is not None:
             self._protector.detach()
         self.tracker.detach()
-        self.collection.detach()
+        self.recorder.detach()
 
     def rebaseline(self) -> None:
         if self._protector is not None:
             self._protector.rebaseline()
-        self.collection.rebaseline()
+        self.recorder.rebaseline()
 
     def checkpoint(self, path: object) -> None:
         text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
         text = without_secrets(text) if "://" in text else text
         # A checkpoint is known by its time, which so must rise even if the clock is set back.
         self._last_saved = max(time.time(), math.nextafter(self._last_saved, math.inf))
-        self.judging.files.follow(text, self._last_saved)
-        self.collection.checkpoint(text, self._last_saved)
+        self.live_detection.files.follow(text, self._last_saved)
+        self.recorder.checkpoint(text, self._last_saved)
 
     def place(self) -> tuple[Path, int] | None:
         """The store's file and this attempt's number in it, while it takes what it is given."""
@@ -152,12 +156,12 @@ class Session:
             self._closed, self.live = True, False
             state, worker = state_after(error), self.worker
             failure = failure_of(error) if error is not None and state == "failed" else None
-            self.judging.status_unseen = isinstance(error, UnseenExit) and not self.abandoned
-            if (keeper := self.store) is not None:
+            self.live_detection.status_unseen = isinstance(error, UnseenExit) and not self.abandoned
+            if (store_thread := self.store) is not None:
                 deadline = time.monotonic() + CLOSE_SECONDS
-                later.callback(lambda: keeper.wait(deadline - time.monotonic()))
+                later.callback(lambda: store_thread.wait(deadline - time.monotonic()))
             later.callback(setattr, self, "model", None)
-            later.callback(self.collection.release)
+            later.callback(self.recorder.release)
             later.callback(self.tracker.close)
             if self._protector is not None:
                 later.callback(self._protector.release)
@@ -167,17 +171,17 @@ class Session:
             later.callback(self.guard, worker.stop)
             later.callback(self.guard, self.detach)
             if state != "failed" and not self.abandoned:
-                self.guard(self.collection.end, by_itself=state == "finished")
+                self.guard(self.recorder.end, by_itself=state == "finished")
 
     def release_model(self) -> None:
         """The program has deleted it. The run stays open, since the program may yet fail."""
-        self.guard(self.collection.end, by_itself=True)
+        self.guard(self.recorder.end, by_itself=True)
         self.tracker.phases.enter(PAUSED)
         self.guard(self.detach)
         if self._protector is not None:
             self._protector.release()
         self.tracker.release()
-        self.collection.release()
+        self.recorder.release()
 
     def note_stop(self) -> None:
         self.worker.note_stop()

@@ -8,7 +8,7 @@ import pytest
 
 from gradlens_otel import bounds
 from gradlens_otel.config import SettingError, load_settings, suggestion
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel_exporters.http.access import read_token, tls_context
 
 
@@ -102,7 +102,7 @@ def test_what_is_within_the_limits_is_taken_as_it_is(tmp_path):
     ids=["kind", "table", "threshold", "count"],
 )
 def test_a_wrong_threshold_is_refused_briefly(detectors):
-    assert len(refusal(Judge, detectors)) < 500
+    assert len(refusal(Detection, detectors)) < 500
 
 
 @pytest.mark.parametrize(

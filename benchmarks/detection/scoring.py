@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.detection.healthy import generate
 from benchmarks.detection.published import RULES, Alarms
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.history.logs import Log
 from gradlens_otel.records import Incident, Sample
 
@@ -20,10 +20,10 @@ _QUIET_ROWS = 30  # alarms closer together than this are one page
 
 
 def judged(samples: Iterable[Sample]) -> list[Incident]:
-    judge = Judge()
+    detection = Detection()
     for sample in samples:
-        judge.observe(sample)
-    return judge.incidents()
+        detection.observe(sample)
+    return detection.incidents()
 
 
 def score_logs(folder: Path) -> tuple[Counter[tuple[str, str]], list[str]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.detection.healthy import generate
 from gradlens_otel.cli.replayed import of_log
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.history.logs import Log
 from gradlens_otel.records import Layers, Sample
 
@@ -26,7 +26,7 @@ def observe_microseconds(layers: int) -> float:
         sample.gradients = Layers(names, shares[sample.step % 100] * sample.gradient_norm)
         sample.step_seconds, sample.time, sample.gradient_cosine = 0.1, sample.step / 10, 0.0
     with np.errstate(all="ignore"):  # once for a batch, as the worker does
-        return _seconds(lambda: list(map(Judge().observe_quietly, samples))) / _ROWS * 1e6
+        return _seconds(lambda: list(map(Detection().observe_quietly, samples))) / _ROWS * 1e6
 
 
 def replay_rates() -> dict[str, float]:
@@ -45,7 +45,8 @@ def replay_rates() -> dict[str, float]:
             paths[name].write_text(text, encoding="utf-8")
         paths["TensorBoard"] = _write_events(Path(folder, "events"), rows)
         return {
-            name: _ROWS / _seconds(lambda path=path: of_log(Log(path), Judge)) for name, path in paths.items()
+            name: _ROWS / _seconds(lambda path=path: of_log(Log(path), Detection))
+            for name, path in paths.items()
         }
 
 

@@ -9,8 +9,8 @@ from unittest import mock
 
 from gradlens_otel.guard import MAX_ERRORS_IN_A_ROW
 from gradlens_otel.history.store.writer import Writer
-from gradlens_otel.worker.interpreter import Interpreter
-from gradlens_otel.worker.judging import Judging
+from gradlens_otel.worker.live_detection import LiveDetection
+from gradlens_otel.worker.sample_builder import SampleBuilder
 
 YEAR = 365 * 86400
 
@@ -55,7 +55,7 @@ def failing(owner, name):
 @contextlib.contextmanager
 def worker_switched_off(trainer):
     """A batch of steps fails as one, and timing alone may give a short stretch too few batches."""
-    with failing(Interpreter, "read"), mock.patch.object(trainer, "unbatched_steps", MAX_ERRORS_IN_A_ROW):
+    with failing(SampleBuilder, "read"), mock.patch.object(trainer, "unbatched_steps", MAX_ERRORS_IN_A_ROW):
         yield
 
 
@@ -65,7 +65,7 @@ INSIDE = {
     "write hangs": hung_write,
     "clock jumps ahead": lambda trainer: shifted_clock(YEAR),
     "clock jumps back": lambda trainer: shifted_clock(-YEAR),
-    "worker fails": lambda trainer: failing(Judging, "tick"),
+    "worker fails": lambda trainer: failing(LiveDetection, "tick"),
     "worker fails for good": worker_switched_off,
     "users' code raises": lambda trainer: mock.patch.object(trainer, "users_raise", True),
 }

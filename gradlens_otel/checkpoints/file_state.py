@@ -19,7 +19,7 @@ _SAMPLES, _LEAST_SAMPLES = 256, 4  # of a checkpoint, and of each of its files
 _WRITTEN_LATER = 60  # seconds, allowing for a file server's clock
 
 
-class Listing(NamedTuple):
+class FileListing(NamedTuple):
     """A checkpoint at one moment."""
 
     place: str  # the absolute path
@@ -48,7 +48,7 @@ class Listing(NamedTuple):
         """Files that were added to a folder later do not count."""
         return digest_of(sorted((name, *marks) for name, marks in self.files.items() if marks[1] <= until))
 
-    def has_only_grown(self, before: "Listing") -> bool:
+    def has_only_grown(self, before: "FileListing") -> bool:
         """As a checkpoint does while other ranks, or a thread, are still writing it."""
         return all(
             (now := self.files.get(name, (-1, 0))) == marks or now[0] > marks[0]
@@ -56,15 +56,15 @@ class Listing(NamedTuple):
         )
 
 
-def listing_of(place: str) -> Listing | None:
+def listing_of(place: str) -> FileListing | None:
     """None if there is nothing at that path. Raises `OSError` if that cannot be told."""
     try:
         if os.path.isdir(place):
             files = dict(islice(_files_in(place), _MOST_FILES))
-            return Listing(place, files, "") if files else None
+            return FileListing(place, files, "") if files else None
         found = os.stat(place)
         contents = zip_digest(place) if os.path.isfile(place) else ""
-        return Listing(place, {"": (found.st_size, found.st_mtime_ns)}, contents)
+        return FileListing(place, {"": (found.st_size, found.st_mtime_ns)}, contents)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
 

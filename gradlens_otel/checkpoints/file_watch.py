@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
-from gradlens_otel.checkpoints.file_state import Listing, listing_of, state_of
+from gradlens_otel.checkpoints.file_state import FileListing, listing_of, state_of
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Checkpoint, FileState
 
@@ -26,7 +26,7 @@ class _Followed:
     place: str
     time: float  # of the call of checkpoint(), by which the judge knows it
     stamp: str = ""
-    growing: Listing | None = None  # while it may still be being written
+    growing: FileListing | None = None  # while it may still be being written
     changed: float = 0.0
 
 
@@ -127,7 +127,7 @@ class CheckpointFiles:
             self.found = self.found | {one.time: (state, one.stamp)}
 
 
-def _follow_writing(one: _Followed, now: Listing | None, sampled: bool) -> None:
+def _follow_writing(one: _Followed, now: FileListing | None, sampled: bool) -> None:
     before = one.growing
     if now is None or (before is not None and not now.has_only_grown(before)):
         one.growing = None

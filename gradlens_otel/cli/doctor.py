@@ -57,14 +57,14 @@ def _results(endpoint: str | None, prometheus: str | None) -> Iterator[Result]:
     from gradlens_otel.checkup.environment import check_outputs, check_packages
     from gradlens_otel.checkup.services import check_endpoint, check_prometheus
     from gradlens_otel.config import SettingError, load_settings
-    from gradlens_otel.detectors.judge import Judge
+    from gradlens_otel.detectors.detection import Detection
     from gradlens_otel_exporters.http.access import read_token
 
     yield from check_packages()
     token = process = None
     try:
         settings = load_settings({})
-        Judge(settings.detectors)
+        Detection(settings.detectors)
     except SettingError as error:
         yield Result("settings", "failed", str(error), "Correct that setting, or watch() will raise.")
     else:

@@ -47,8 +47,8 @@ def replay(
     """
     from gradlens_otel.cli.replayed import of_log, of_stored
     from gradlens_otel.config import load_settings
-    from gradlens_otel.detectors.goal import Goal
-    from gradlens_otel.detectors.judge import Judge
+    from gradlens_otel.detectors.detection import Detection
+    from gradlens_otel.detectors.task import TaskSettings
     from gradlens_otel.history.logs import Log, LogError
     from gradlens_otel.history.store.reader import is_stored
     from gradlens_otel.history.store.schema import StoreError
@@ -59,11 +59,13 @@ def replay(
         settings = load_settings(
             {name: flags[name] for name in ("training", "objective", "direction") if flags[name]}
         )
-        goal = Goal(settings.training, settings.objective, settings.direction, settings.limits)
-        new_judge = partial(Judge, settings.detectors, goal=goal)
+        task_settings = TaskSettings(
+            settings.training, settings.objective, settings.direction, settings.limits
+        )
+        new_judge = partial(Detection, settings.detectors, task_settings=task_settings)
         new_judge()
 
-    metrics = {*filter(None, [goal.objective]), *goal.checked_limits}
+    metrics = {*filter(None, [task_settings.objective]), *task_settings.checked_limits}
     refused: list[str] = []
     severities: set[str] = set()
 
@@ -114,9 +116,9 @@ def _show(file: str, run: "Replayed", as_json: bool) -> None:
     from gradlens_otel_exporters.encoding import to_json
 
     title = click.format_filename(file) + (f", run {run.name!r}" if run.name else "")
-    judge = run.judge
+    detection = run.detection
     incidents = run.incidents()
-    notes = run.notes + [f'has no "{name}", so that is not judged.' for name in judge.purpose.unseen()]
+    notes = run.notes + [f'has no "{name}", so that is not judged.' for name in detection.task.unseen()]
     if incidents and (dropped := incidents[-1].number - len(incidents)):
         notes.append(f"{dropped:,} old incidents are not shown; the mildest went first.")
     for note in notes:
@@ -124,7 +126,7 @@ def _show(file: str, run: "Replayed", as_json: bool) -> None:
     if as_json:
         for incident in incidents:
             click.echo(
-                to_json({"file": file, "run": run.name, "training": judge.training} | asdict(incident))
+                to_json({"file": file, "run": run.name, "training": detection.training} | asdict(incident))
             )
         return
     counts = [
@@ -135,7 +137,8 @@ def _show(file: str, run: "Replayed", as_json: bool) -> None:
     click.secho(f"{title}: {run.rows:,} rows; {', '.join(counts) or 'no incidents'}", bold=True)
     click.echo(f"  Read {run.sources}.")
     click.echo(
-        f"  Judged as {judge.training} training" + (f', by "{judge.objective}".' if judge.objective else ".")
+        f"  Judged as {detection.training} training"
+        + (f', by "{detection.objective}".' if detection.objective else ".")
     )
     for incident in incidents:
         end = "the end" if incident.resolved_step is None else f"{incident.resolved_step:,}"

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gradlens_otel.catalog import TRAININGS
 from gradlens_otel.detectors.baselines.series import ARMED_AFTER
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.warm_restarts import WarmRestarts
-from gradlens_otel.history.logs import MEASURED, Log, Restarts, Run
+from gradlens_otel.history.logs import MEASURED, Log, LoggedRun, Restarts
 from gradlens_otel.history.store.reader import Reader, locate
 from gradlens_otel.history.store.samples import samples_of
 from gradlens_otel.history.store.schema import STEPS
@@ -17,7 +17,7 @@ from gradlens_otel.records import Incident, LoopEvidence
 
 @dataclass
 class Replayed:
-    judge: Judge
+    detection: Detection
     name: str | None = None  # of a run among the several in a chart
     rows: int = 0
     sources: str = ""  # what was read
@@ -25,42 +25,42 @@ class Replayed:
     warm_restarts: WarmRestarts = field(default_factory=WarmRestarts)
 
     def incidents(self) -> list[Incident]:
-        return list(map(self.warm_restarts.review, self.judge.incidents()))
+        return list(map(self.warm_restarts.review, self.detection.incidents()))
 
 
-def of_stored(folder: Path, judge: Judge) -> Replayed:
+def of_stored(folder: Path, detection: Detection) -> Replayed:
     reader = Reader(locate(folder))
     parts, thinned = reader.parts(STEPS, thinned=False), reader.thinned_until()
     for place, (attempt, table) in enumerate(parts):
         if place:
-            judge.resume(judge.state(), int(table.steps[0]), attempt.counts_on)
+            detection.resume(detection.state(), int(table.steps[0]), attempt.counts_on)
         training = next((one for one in TRAININGS if one == attempt.training), None)
         loop = LoopEvidence(training, frozenset(["density"] if attempt.annealed else []))
         for sample in samples_of(table):
             sample.loop = loop
-            judge.observe(sample)
+            detection.observe(sample)
     if parts and parts[-1][0].state == "finished":
-        judge.end()
+        detection.end()
     rows = sum(len(table.steps) for _, table in parts)
-    replayed = Replayed(judge, None, rows, "the stored whole-model figures, and none of the layers'")
+    replayed = Replayed(detection, None, rows, "the stored whole-model figures, and none of the layers'")
     if thinned is not None:
         replayed.notes.append(f"steps up to {thinned:,} were thinned to their extremes, and are left out.")
     return replayed
 
 
-def of_log(log: Log, new_judge: Callable[[], Judge]) -> list[Replayed]:
-    runs: dict[Run, tuple[Replayed, Restarts]] = {}
+def of_log(log: Log, new_judge: Callable[[], Detection]) -> list[Replayed]:
+    runs: dict[LoggedRun, tuple[Replayed, Restarts]] = {}
     for run, sample in log.by_run():
         if run not in runs:
             runs[run] = Replayed(new_judge(), run.name), Restarts()
         replayed, restarts = runs[run]
         replayed.rows += 1
         if restarts.begins(sample):
-            replayed.judge.rebaseline()
-        replayed.judge.observe(sample)
+            replayed.detection.rebaseline()
+        replayed.detection.observe(sample)
         replayed.warm_restarts.add(sample)
     for run, (replayed, restarts) in runs.items():
-        replayed.judge.end()
+        replayed.detection.end()
         replayed.sources, notes = _sources(run), replayed.notes
         if replayed.rows <= ARMED_AFTER:
             notes.append(f"has too few rows to judge a rise or a fall: a baseline takes {ARMED_AFTER}.")
@@ -79,7 +79,7 @@ def of_log(log: Log, new_judge: Callable[[], Judge]) -> list[Replayed]:
     return [runs[run][0] for run in sorted(runs, key=lambda run: run.name or "") if run.judged]
 
 
-def _sources(run: Run) -> str:
+def _sources(run: LoggedRun) -> str:
     read = [f'{figure} from "{run.columns[figure]}"' for figure in MEASURED if figure in run.columns]
     if run.parts and "loss" not in run.columns:
         parts = ", ".join(f'"{name}"' for name in run.parts[:8]) + ", ..." * (len(run.parts) > 8)

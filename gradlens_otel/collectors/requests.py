@@ -4,9 +4,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradlens_otel.collectors.model.layout import LayerNames
-from gradlens_otel.collectors.phases import Position
+from gradlens_otel.loop.phases import Position
 from gradlens_otel.records import Incident
+from gradlens_otel.torch_access.model.layout import LayerNames
 
 
 @dataclass(slots=True)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gradlens_otel.collectors.gradients.reading import Part
-from gradlens_otel.collectors.model.soundness import Soundness
+from gradlens_otel.collectors.finite_check import FiniteCheck
+from gradlens_otel.collectors.gradients.reading import AppliedGradient
 from gradlens_otel.collectors.signals.base import Pending
 from gradlens_otel.records import Action, Floats, LoopEvidence, Setup
 
@@ -16,7 +16,7 @@ Number = float | Floats  # an array stands for a number that is still on its way
 class Step:
     number: int
     time: float
-    gradient: Sequence[Part]
+    gradient: Sequence[AppliedGradient]
     ticket: int = 0
     wall_time: float | None = None  # None for a gradient or metrics from between two calls of log()
     seconds: float | None = None
@@ -32,15 +32,15 @@ class Step:
     sampled: Sequence[Pending] = ()
     new_round: bool = False  # of sampling, so that older sampled figures are out of date
     # On the host, only when something is not finite: at the end of backward, and at log().
-    weights_before: Soundness | None = None
-    weights_after: Soundness | None = None
+    weights_before: FiniteCheck | None = None
+    weights_after: FiniteCheck | None = None
 
 
 class Rebaseline(NamedTuple):
     ticket: int = 0
 
 
-class Mark(NamedTuple):
+class Tagged(NamedTuple):
     """The labels of the steps that follow."""
 
     tags: dict[str, object]
@@ -52,7 +52,7 @@ class Saved(NamedTuple):
     path: str
     time: float
     wall_time: float
-    weights: Soundness | None
+    weights: FiniteCheck | None
     ticket: int
 
 
@@ -60,8 +60,8 @@ class Ended(NamedTuple):
     """The run ends here, and not by a failure."""
 
     by_itself: bool  # and not by a signal
-    weights: Soundness | None
+    weights: FiniteCheck | None
     ticket: int
 
 
-Command = Rebaseline | Mark | Saved | Ended
+Command = Rebaseline | Tagged | Saved | Ended

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from gradlens_otel.collectors import copier as copiers
-from gradlens_otel.collectors.names import NameLimit, shortened
 from gradlens_otel.guard import Guard
 from gradlens_otel.interrupts import pass_on_interrupt
+from gradlens_otel.loop.names import NameLimit, shortened
+from gradlens_otel.torch_access import copier as copiers
 
 MOST_TAGS = 100  # names in a run, each of which is a column to a reader
 MOST_BYTES = 4096  # of all live tags, as JSON, since each mark stores them all

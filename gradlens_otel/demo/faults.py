@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from gradlens_otel.catalog import Kind
-from gradlens_otel.demo.training import Batch, Training
+from gradlens_otel.demo.training import DemoBatch, Training
 
 STALL_AFTER = 2.0  # seconds; the default of ten minutes would make a dull demo
 
 
-def _nothing(training: Training, batch: Batch) -> None:
+def _nothing(training: Training, batch: DemoBatch) -> None:
     pass
 
 
@@ -21,7 +21,7 @@ def _nothing(training: Training, batch: Batch) -> None:
 class Fault:
     story: str
     kinds: tuple[Kind, ...]  # any of these is a fair finding
-    strike: Callable[[Training, Batch], object] = _nothing
+    strike: Callable[[Training, DemoBatch], object] = _nothing
     repeats: bool = False  # on every step from then on
     from_the_start: bool = False
     sigmoid: bool = False
@@ -31,7 +31,7 @@ class Fault:
     def training(self, model: str, seed: int) -> Training:
         return Training(model, seed, sigmoid=self.sigmoid, fp16=self.fp16)
 
-    def batches(self, training: Training, steps: int, at: int) -> Iterator[Batch]:
+    def batches(self, training: Training, steps: int, at: int) -> Iterator[DemoBatch]:
         for step in range(1, steps + 1):
             batch = training.batch()
             if step == at or (self.repeats and step > at):
@@ -44,51 +44,51 @@ def _middle(training: Training) -> Any:
     return training.model.get_submodule(training.middle)
 
 
-def _raise_learning_rate(training: Training, batch: Batch) -> None:
+def _raise_learning_rate(training: Training, batch: DemoBatch) -> None:
     training.optimizer.param_groups[0]["lr"] *= 500
 
 
-def _ramp_learning_rate(training: Training, batch: Batch) -> None:
+def _ramp_learning_rate(training: Training, batch: DemoBatch) -> None:
     training.optimizer.param_groups[0]["lr"] += 4e-4
 
 
-def _spoil_batch(training: Training, batch: Batch) -> None:
+def _spoil_batch(training: Training, batch: DemoBatch) -> None:
     (batch.inputs if batch.inputs.is_floating_point() else batch.weights)[0, 0] = torch.nan
 
 
-def _spike_learning_rate(training: Training, batch: Batch) -> None:
+def _spike_learning_rate(training: Training, batch: DemoBatch) -> None:
     strikes = vars(training)["strikes"] = vars(training).get("strikes", 0) + 1
     training.optimizer.param_groups[0]["lr"] *= {1: 500, 4: 1 / 500}.get(strikes, 1)
 
 
-def _poison_weight(training: Training, batch: Batch) -> None:
+def _poison_weight(training: Training, batch: DemoBatch) -> None:
     _middle(training).weight[0, 0] = torch.nan
 
 
-def _outgrow_fp16(training: Training, batch: Batch) -> None:
+def _outgrow_fp16(training: Training, batch: DemoBatch) -> None:
     weight = _middle(training).weight
     weight.mul_(60_000 / weight.abs().max())  # each weight still fits; their sums do not
 
 
-def _kill_relus(training: Training, batch: Batch) -> None:
+def _kill_relus(training: Training, batch: DemoBatch) -> None:
     bias = _middle(training).bias
     bias[len(bias) // 4 :] = -50
 
 
-def _leave_out_layer(training: Training, batch: Batch) -> None:
+def _leave_out_layer(training: Training, batch: DemoBatch) -> None:
     left_out, group = set(_middle(training).parameters()), training.optimizer.param_groups[0]
     group["params"] = [parameter for parameter in group["params"] if parameter not in left_out]
 
 
-def _forget_zero_grad(training: Training, batch: Batch) -> None:
+def _forget_zero_grad(training: Training, batch: DemoBatch) -> None:
     training.zeroes_gradients = False
 
 
-def _hang(training: Training, batch: Batch) -> None:
+def _hang(training: Training, batch: DemoBatch) -> None:
     time.sleep(2 * STALL_AFTER)
 
 
-def _leak(training: Training, batch: Batch) -> None:
+def _leak(training: Training, batch: DemoBatch) -> None:
     vars(training).setdefault("kept", []).append(torch.ones(1 << 16))
 
 

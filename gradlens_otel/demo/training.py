@@ -14,7 +14,7 @@ MODELS = ("transformer", "mlp", "cnn")
 BATCH = 16
 
 
-class Batch(NamedTuple):
+class DemoBatch(NamedTuple):
     inputs: Tensor
     targets: Tensor
     weights: Tensor  # of each sample in the loss
@@ -53,14 +53,14 @@ class Training:
         """A hidden layer that a ReLU follows."""
         return "blocks.1.mlp.up" if isinstance(self.model, Transformer) else "layers.2"
 
-    def batch(self) -> Batch:
+    def batch(self) -> DemoBatch:
         rows = draw(self._generator)
         inputs = (
             rows[:, :-1] if isinstance(self.model, Transformer) else F.one_hot(rows[:, :-1], BYTES).float()
         )
-        return Batch(inputs, rows[:, 1:], torch.ones(BATCH, 1))
+        return DemoBatch(inputs, rows[:, 1:], torch.ones(BATCH, 1))
 
-    def step(self, batch: Batch) -> Tensor:
+    def step(self, batch: DemoBatch) -> Tensor:
         with torch.autocast("cpu", torch.float16, enabled=self.scaler.is_enabled()):
             logits = self.model(batch.inputs)
         losses = F.cross_entropy(logits.float().flatten(0, 1), batch.targets.flatten(), reduction="none")

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradlens_otel.history.store.batch import Recording
 from gradlens_otel.history.store.schema import STEPS
-from gradlens_otel.history.store.tables import EMPTY, Table, measured, middle, nonfinite
+from gradlens_otel.history.store.tables import EMPTY, StepTable, measured, middle, nonfinite
 from gradlens_otel.records import Facts, Floats, Incident
 
 RATE_JUMP = 2.5  # from one step to the next; a linear warm-up doubles at most
@@ -19,7 +19,7 @@ _WEIGHT_JUMP = 3.0
 _ALIGNED = 0.8
 
 
-class Change(NamedTuple):
+class Shift(NamedTuple):
     step: int  # at which it showed
     before: float
     after: float
@@ -38,7 +38,7 @@ class Evidence:
     incident: Incident
     facts: Facts
     recording: Recording
-    latest: Table = EMPTY  # the run's last steps
+    latest: StepTable = EMPTY  # the run's last steps
     rank: int = 0
     own_losses: Mapping[int, bool] = field(default_factory=dict)  # by rank: was its loss off at the onset?
     ended: bool = False  # the run has
@@ -60,24 +60,24 @@ class Evidence:
         return middle(self.before(column)[-50:])
 
     @cached_property
-    def rate_jump(self) -> Change | None:
+    def rate_jump(self) -> Shift | None:
         first = self.incident.step - _RATE_MEMORY
         steps, rates = self.between("learning_rate", first, self.incident.detected_step)
         jumps = np.flatnonzero((rates[1:] > RATE_JUMP * rates[:-1]) & (rates[:-1] > 0))
         if not len(jumps):
             for step, before, after, group in self.facts.get("group_jumps", ()):
                 if first < step <= self.incident.detected_step:
-                    return Change(step, before, after, group=group)
+                    return Shift(step, before, after, group=group)
             return None
-        return Change(int(steps[jumps[0] + 1]), float(rates[jumps[0]]), float(rates[jumps[0] :].max()))
+        return Shift(int(steps[jumps[0] + 1]), float(rates[jumps[0]]), float(rates[jumps[0] :].max()))
 
     @cached_property
-    def rate_climb(self) -> Change | None:
+    def rate_climb(self) -> Shift | None:
         """The rate had been rising, to a height that the recording had not seen before."""
         steps, rates = self.between("learning_rate", last=self.incident.step)
         if len(rates) < 5 or rates[-1] < rates.max() or rates[-1] <= rates[-3] or rates[-1] < 1.5 * rates[0]:
             return None
-        return Change(int(steps[0]), float(rates[0]), float(rates[-1]))
+        return Shift(int(steps[0]), float(rates[0]), float(rates[-1]))
 
     @cached_property
     def piling_since(self) -> int | None:
@@ -102,7 +102,7 @@ class Evidence:
         return len(cosines) >= 5 and (middle(cosines) or 0) < -0.5
 
     @cached_property
-    def loss_leap(self) -> Change | None:
+    def loss_leap(self) -> Shift | None:
         """The loss was as usual up to the onset, and far from it in the very next step."""
         before, during = self.before("loss")[-50:], self.during("loss")
         if len(before) < 10 or not len(during) or (usual := middle(before)) is None:
@@ -110,7 +110,7 @@ class Evidence:
         margin = max(6 * (middle(np.abs(before - usual)) or 0), 0.2 * abs(usual))
         calm = (np.abs(before[-3:] - usual) < margin).all()
         return (
-            Change(self.incident.step, usual, float(during[0]))
+            Shift(self.incident.step, usual, float(during[0]))
             if calm and during[0] > usual + margin
             else None
         )
@@ -141,7 +141,7 @@ class Evidence:
         moved = sorted(np.flatnonzero(row > 1), key=lambda place: -row[place])
         return int(later.steps[rows[0]]), [table.columns[place] for place in moved], len(table.columns)
 
-    def changes(self, series: str) -> list[Change]:
+    def changes(self, series: str) -> list[Shift]:
         """Of each layer, in model order: from its last sample before the onset to its first from then on."""
         table, found = self.recording.get(series, EMPTY), []
         for layer, values in zip(table.columns, table.values, strict=True):
@@ -150,12 +150,12 @@ class Evidence:
             after = np.flatnonzero(known & (table.steps >= self.incident.step))
             if len(before) and len(after):
                 found.append(
-                    Change(int(table.steps[after[0]]), values.item(before[-1]), values.item(after[0]), layer)
+                    Shift(int(table.steps[after[0]]), values.item(before[-1]), values.item(after[0]), layer)
                 )
         return found
 
     @cached_property
-    def weight_jump(self) -> Change | None:
+    def weight_jump(self) -> Shift | None:
         """One layer's weights grew abruptly, and most others' did not."""
         changes = [one for one in self.changes("weight_norm") if one.before > 0 and np.isfinite(one.after)]
         grown = [one for one in changes if one.factor > _WEIGHT_JUMP]
@@ -164,13 +164,13 @@ class Evidence:
         )
 
     @cached_property
-    def update_change(self) -> Change | None:
+    def update_change(self) -> Shift | None:
         """Of the median layer."""
         changes = [one for one in self.changes("update_ratio") if one.before > 0 and np.isfinite(one.after)]
         return sorted(changes, key=lambda one: one.factor)[len(changes) // 2] if changes else None
 
     @cached_property
-    def output_jump(self) -> Change | None:
+    def output_jump(self) -> Shift | None:
         return next(
             (one for one in self.changes("activation_rms") if one.before > 0 and one.factor > _MOVED), None
         )

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypedDict
 
 from gradlens_otel.catalog import Severity
+from gradlens_otel.detectors.baselines.loss_history import LossHistory
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.baselines.trail import Trail
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.history.store.batch import Attempt
 from gradlens_otel.records import Activity, Origin, Sample, named
@@ -80,7 +80,7 @@ class Detector:
         """A look at the weights between two steps has found NaN or infinity."""
         return None
 
-    def on_resume(self, trail: Trail, step: int, known: bool, blown_up: bool) -> None:
+    def on_resume(self, history: LossHistory, step: int, known: bool, blown_up: bool) -> None:
         """The coming sample is `step`, which is the run's own count if that is `known`."""
 
     def on_restart(self, attempts: Sequence[Attempt], by_launcher: bool) -> Finding | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.schema import STEPS
-from gradlens_otel.history.store.tables import Table, measured, middle
+from gradlens_otel.history.store.tables import StepTable, measured, middle
 from gradlens_otel.records import Floats
 
 _SAME = 1e-5  # as a share; another order of a sum gives less
@@ -52,7 +52,7 @@ def compare(one: Reader, other: Reader) -> Comparison:
     return Comparison(shared, parting, parting and _layer(one, other, parting.step), differing)
 
 
-def _paired(one: Table, other: Table, figure: str) -> tuple[Floats, Floats, Floats]:
+def _paired(one: StepTable, other: StepTable, figure: str) -> tuple[Floats, Floats, Floats]:
     one, other = (table.rows(measured(table.column(figure))) for table in (one, other))
     steps, ours, theirs = np.intersect1d(one.steps, other.steps, return_indices=True)
     return steps, one.column(figure)[ours], other.column(figure)[theirs]
@@ -100,7 +100,7 @@ def _layer(one: Reader, other: Reader, step: int) -> tuple[str, int, float] | No
         )
 
 
-def _settings(reader: Reader, steps: Table) -> dict[str, str]:
+def _settings(reader: Reader, steps: StepTable) -> dict[str, str]:
     attempt, modules = reader.stepped, reader.modules()
     found = {"ranks": str(attempt.world_size), "parameters": f"{sum(one.parameters for one in modules):,}"}
     found["trainable parameters"] = f"{sum(one.trainable for one in modules):,}"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.diagnosis.explanation import Explanation, explain
-from gradlens_otel.diagnosis.verdict import Course, verdict_of
+from gradlens_otel.diagnosis.verdict import RankStatus, verdict_of
 from gradlens_otel.history.store.batch import Attempt
 from gradlens_otel.history.store.life import is_frozen
 from gradlens_otel.history.store.reader import Reader, StoredIncident, rank_files
@@ -35,7 +35,7 @@ def peers_of(reader: Reader) -> list[Reader]:
         return []
     peers, began = (
         [],
-        min(reader.course[0].started, reader.attempt.updated),
+        min(reader.chain[0].started, reader.attempt.updated),
     )  # the clock may have been set back
     for rank, path in rank_files(reader.path.parent).items():
         if rank != reader.attempt.rank and rank < reader.attempt.world_size:
@@ -65,18 +65,22 @@ def stored_verdict(reader: Reader, peers: list[Reader], seen: list[Seen], paths:
     own = reader.attempt
     # A rank that ended before this one began is of an earlier attempt.
     attempts = [own, *(one.attempt for one in peers if one.attempt.updated >= min(own.started, own.updated))]
-    ranks = [_course(one) for one in sorted(attempts, key=lambda one: one.updated)]
+    ranks = [_status_of(one) for one in sorted(attempts, key=lambda one: one.updated)]
     if unread := _unreadable_rank(reader, peers):
-        ranks.append(_course(own)._replace(doubt=f"The file of rank {unread} cannot be read."))
-    course = _course(own)
+        ranks.append(_status_of(own)._replace(unknown_reason=f"The file of rank {unread} cannot be read."))
+    rank_status = _status_of(own)
     if any(one.state in ("failed", "lost") for one in ranks):  # this looks at the checkpoints' files
-        course = course._replace(checkpoints=next(filter(None, (one.saved for one in (reader, *peers))), ()))
-    verdict = verdict_of(course, [one.stored.incident for one in seen], ranks, paths=paths)
+        rank_status = rank_status._replace(
+            checkpoints=next(filter(None, (one.saved for one in (reader, *peers))), ())
+        )
+    verdict = verdict_of(rank_status, [one.stored.incident for one in seen], ranks, paths=paths)
     frozen = min(filter(is_frozen, attempts), key=lambda one: one.updated, default=None)
     if frozen is None or verdict.level == "critical":
         return verdict
     minutes = (time.time() - frozen.updated) / 60
-    return Verdict("critical", f"The run has been silent for {minutes:,.0f} minutes", frozen.doubt or "")
+    return Verdict(
+        "critical", f"The run has been silent for {minutes:,.0f} minutes", frozen.unknown_reason or ""
+    )
 
 
 def explain_stored(seen: Seen) -> Explanation:
@@ -89,10 +93,10 @@ def explain_stored(seen: Seen) -> Explanation:
     return explain(Evidence(incident, facts, recording, latest, reader.attempt.rank, own, ended))
 
 
-def _course(attempt: Attempt) -> Course:
+def _status_of(attempt: Attempt) -> RankStatus:
     failure = Failure(attempt.error_type, attempt.error_message or "") if attempt.error_type else None
     where = (attempt.rank, attempt.host)
-    return Course(attempt.state, attempt.last_step, *where, failure, attempt.doubt, heard=attempt.updated)
+    return RankStatus(attempt.state, attempt.last_step, *where, failure, attempt.doubt, heard=attempt.updated)
 
 
 def _unreadable_rank(reader: Reader, peers: list[Reader]) -> str | None:

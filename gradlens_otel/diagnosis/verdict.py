@@ -17,7 +17,7 @@ _CUT_OFF = re.compile(
 _AT_ONCE = 4.0  # seconds between a rank's writes, within which it is not known which went silent first
 
 
-class Course(NamedTuple):
+class RankStatus(NamedTuple):
     """How far one rank has come."""
 
     state: str
@@ -25,13 +25,13 @@ class Course(NamedTuple):
     rank: int = 0
     host: str = ""
     failure: Failure | None = None
-    doubt: str | None = None  # why the absence of incidents proves nothing
+    unknown_reason: str | None = None  # why the absence of incidents proves nothing
     checkpoints: Sequence[Checkpoint] = ()
     heard: float = 0.0  # when it last wrote to its store
 
 
 def verdict_of(
-    own: Course, incidents: Sequence[Incident], ranks: Sequence[Course] = (), *, paths: bool = True
+    own: RankStatus, incidents: Sequence[Incident], ranks: Sequence[RankStatus] = (), *, paths: bool = True
 ) -> Verdict:
     """`ranks` are all that are known, `own` among them, with the one that ended first at the front."""
     ranks = ranks or [own]
@@ -54,8 +54,8 @@ def verdict_of(
         )
     if own.last_step is None:
         return Verdict("unknown", "No step has been logged")
-    if doubt := next(filter(None, (one.doubt for one in ranks)), None):
-        return Verdict("unknown", "Not known to be healthy", doubt)
+    if unknown_reason := next(filter(None, (one.unknown_reason for one in ranks)), None):
+        return Verdict("unknown", "Not known to be healthy", unknown_reason)
     if serious:
         last = max(reversed(serious), key=lambda one: SEVERITIES.index(one.severity))
         count = f"{len(serious):,} incident{'s' * (len(serious) > 1)}"
@@ -73,7 +73,7 @@ def title_of(kind: Kind) -> str:
     return KINDS[kind].title if kind in KINDS else kind  # a later release may have stored it
 
 
-def _bad_ending(ranks: Sequence[Course]) -> Verdict | None:
+def _bad_ending(ranks: Sequence[RankStatus]) -> Verdict | None:
     """One rank's end takes the others with it, so the first is the one that tells the cause."""
     if failures := [one for one in ranks if one.state == "failed"]:
         failed = min(failures, key=_was_cut_off)
@@ -95,9 +95,9 @@ def _bad_ending(ranks: Sequence[Course]) -> Verdict | None:
     return None
 
 
-def _was_cut_off(course: Course) -> bool:
+def _was_cut_off(rank_status: RankStatus) -> bool:
     """Times cannot tell: a launcher also kills the others when one raises, and they last wrote before that."""
-    return bool(_CUT_OFF.search(str(course.failure)))
+    return bool(_CUT_OFF.search(str(rank_status.failure)))
 
 
 def _since(incident: Incident) -> str:
@@ -105,5 +105,7 @@ def _since(incident: Incident) -> str:
     return f"{title_of(incident.kind)} since step {incident.step:,}{layer}"
 
 
-def _when(course: Course) -> str:
-    return "before its first step" if course.last_step is None else f"after step {course.last_step:,}"
+def _when(rank_status: RankStatus) -> str:
+    return (
+        "before its first step" if rank_status.last_step is None else f"after step {rank_status.last_step:,}"
+    )

@@ -34,7 +34,7 @@ class Exchange:
 
     def __init__(self, name: str, ranks: tuple[int, ...], guard: Guard) -> None:
         self.name = name
-        self.legends: dict[str, bytes] = {}
+        self.manifests: dict[str, bytes] = {}
         self._shared: set[str] = set()  # the legends that are in the store
         self._place = (f"gradlens/{name}", ranks.index(dist.get_rank()), len(ranks))
         self._guard = guard
@@ -96,9 +96,9 @@ class Exchange:
                     ticket.total = total
 
     def _share_legends(self, terms: Terms) -> None:
-        for legend in {name.partition("/")[0] for name in terms if "/" in name} - self._shared:
-            if legend in self.legends:
-                self._store.set(_LEGENDS + legend, self.legends[legend])
+        for manifest in {name.partition("/")[0] for name in terms if "/" in name} - self._shared:
+            if manifest in self.manifests:
+                self._store.set(_LEGENDS + manifest, self.manifests[manifest])
             else:
-                self.legends[legend] = self._store.get(_LEGENDS + legend)
-            self._shared.add(legend)
+                self.manifests[manifest] = self._store.get(_LEGENDS + manifest)
+            self._shared.add(manifest)

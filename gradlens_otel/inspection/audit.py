@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.hooks.global_hooks import BEFORE_FORWARD
-from gradlens_otel.collectors.hooks.internals import eagerly
-from gradlens_otel.collectors.model.layout import Layout, roots_of
-from gradlens_otel.collectors.signals.pieces import measurable, nonzero, unit_axis
+from gradlens_otel.collectors.signals.chunked import measurable, nonzero, unit_axis
 from gradlens_otel.records import Floats
+from gradlens_otel.torch_access.hooks.global_hooks import BEFORE_FORWARD
+from gradlens_otel.torch_access.hooks.internals import eagerly
+from gradlens_otel.torch_access.model.layout import Layout, roots_of
 
 _FAINT = 0.01  # of the mean over a layer's units, below which a smooth activation's unit counts as dead
 

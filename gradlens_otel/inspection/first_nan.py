@@ -8,11 +8,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.copier import is_readable
-from gradlens_otel.collectors.hooks.global_hooks import BEFORE_FORWARD, FORWARD
-from gradlens_otel.collectors.hooks.internals import current_backward, eagerly, is_transformed, unobserved
-from gradlens_otel.collectors.model.layout import ROOT, Layout, roots_of
 from gradlens_otel.tensors import tensors_in
+from gradlens_otel.torch_access.copier import is_readable
+from gradlens_otel.torch_access.hooks.global_hooks import BEFORE_FORWARD, FORWARD
+from gradlens_otel.torch_access.hooks.internals import (
+    current_backward,
+    eagerly,
+    is_transformed,
+    no_grad_no_modes,
+)
+from gradlens_otel.torch_access.model.layout import ROOT, Layout, roots_of
 
 Source = Literal["input", "weight", "forward", "loss", "backward", "update"]
 
@@ -152,7 +157,7 @@ def _found(source: Source, layer: str | None, *details: object) -> Diagnosis:
     return Diagnosis(layer, source, _MESSAGES[source].format(shown, *details))
 
 
-@unobserved
+@no_grad_no_modes
 def _flaw(value: Any, masks: bool = False) -> str | None:
     """With `masks`, minus infinity is let pass in what needs no gradient: attention masks hold it on purpose."""
     flaw = None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gradlens_otel.integrations.automatic import Automatic
+from gradlens_otel.integrations.auto_instrumenter import AutoInstrumenter
 from gradlens_otel.monitor import Monitor
 
 __all__ = ["attach"]
@@ -15,15 +15,15 @@ def attach(accelerator: Any, **settings: Any) -> Monitor:
     if not models:
         raise ValueError("attach() found no model. Call it after accelerator.prepare().")
     model = models[0] if len(models) == 1 else {f"model{index}": one for index, one in enumerate(models)}
-    automatic = Automatic(settings)
+    instrumenter = AutoInstrumenter(settings)
     try:
-        loop = automatic.start(model, [wrapper.optimizer for wrapper in accelerator._optimizers])
+        loop = instrumenter.start(model, [wrapper.optimizer for wrapper in accelerator._optimizers])
     except BaseException:
-        automatic.close()
+        instrumenter.close()
         raise
 
     def end_training(original: Callable[[], None]) -> None:
-        automatic.close()
+        instrumenter.close()
         original()
 
     loop.patches.method(accelerator, "save_state", loop.in_phase("checkpoint", lambda path, *_, **__: path))

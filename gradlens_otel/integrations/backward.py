@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradlens_otel.collectors.hooks.patches import Patches
+from gradlens_otel.torch_access.hooks.patches import Patches
 
 
 class BackwardLosses:

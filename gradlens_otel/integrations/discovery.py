@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradlens_otel.collectors.loss_graph import leaves
-from gradlens_otel.heap import instances
+from gradlens_otel.torch_access.heap import instances
+from gradlens_otel.torch_access.loss_graph import leaves
 
 
 def optimizers() -> list[Optimizer]:

@@ -59,8 +59,8 @@ class GradlensCallback(Callback):
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if (loop := self._loop) is None or (losses := self._losses) is None:
             return
-        if (role := losses.roles.get(optimizer) or loop.guard(losses.admit, optimizer)) is not None:
-            loop.guard(losses.claim, role)
+        if (slot := losses.slots.get(optimizer) or loop.guard(losses.admit, optimizer)) is not None:
+            loop.guard(losses.claim, slot)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gradlens_otel.collectors.hooks.patches import Patches
 from gradlens_otel.detectors.training_kind import classify
 from gradlens_otel.guard import Health
 from gradlens_otel.integrations import trainers
@@ -18,6 +17,7 @@ from gradlens_otel.integrations.batches import BatchCounter
 from gradlens_otel.integrations.metrics import Metrics
 from gradlens_otel.monitor import Monitor
 from gradlens_otel.records import LoopEvidence
+from gradlens_otel.torch_access.hooks.patches import Patches
 
 
 class Loop:
@@ -45,13 +45,13 @@ class Loop:
         """Go by what a Hugging Face trainer shows, if it is one."""
         self._counter.rows_for_each = trainers.rows_for_each(trainer)
         if self._session is not None:
-            survey = self._session.collection.survey
-            survey.evidence = survey.evidence._replace(declared=trainers.training_of(trainer))
+            inspector = self._session.recorder.inspector
+            inspector.evidence = inspector.evidence._replace(declared=trainers.training_of(trainer))
 
     @property
     def is_reinforcement(self) -> bool:
         """Whether the loop itself shows that. A trainer's loop has the usual shape, whatever it trains."""
-        evidence = self._session.collection.survey.evidence if self._session else LoopEvidence()
+        evidence = self._session.recorder.inspector.evidence if self._session else LoopEvidence()
         return classify(None, evidence._replace(declared=None), None) == "reinforcement"
 
     def let_go(self) -> None:

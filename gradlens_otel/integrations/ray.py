@@ -19,13 +19,13 @@ def monitored(train_func: Callable[P, T], **settings: Any) -> Callable[P, T]:
 
     @functools.wraps(train_func)
     def train(*args: P.args, **kwargs: P.kwargs) -> T:
-        from gradlens_otel.integrations.automatic import Automatic
+        from gradlens_otel.integrations.auto_instrumenter import AutoInstrumenter
 
-        automatic = Automatic(settings, on_start=_follow_reports)
+        instrumenter = AutoInstrumenter(settings, on_start=_follow_reports)
         try:
             return train_func(*args, **kwargs)
         finally:  # Ray kills its workers, so there is no exit at which to close
-            automatic.close(sys.exception())
+            instrumenter.close(sys.exception())
 
     return train
 

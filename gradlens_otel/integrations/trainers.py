@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradlens_otel.catalog import Training
-from gradlens_otel.collectors.system.stacks import callers_variable
+from gradlens_otel.torch_access.stacks import callers_variable
 
 _POLICIES = re.compile(r"\w*(GRPO|RLOO|PPO|PPOv2|OnlineDPO|SDPO)Trainer")
 _PAIRS = re.compile(r"(DPO|Reward)Trainer")  # which stack the chosen answers on the rejected ones

@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from gradlens_otel.collectors.hooks.patches import Patches
 from gradlens_otel.config import load_settings
 from gradlens_otel.guard import logger
 from gradlens_otel.integrations.loop import Loop, planned
 from gradlens_otel.integrations.sums import added, one_value
 from gradlens_otel.integrations.trainers import calling_trainer, metrics_in
 from gradlens_otel.monitor import Monitor, watch
+from gradlens_otel.torch_access.hooks.patches import Patches
 
 if TYPE_CHECKING:
     TrainerCallback = object

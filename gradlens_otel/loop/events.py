@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlens_otel.collectors.engines.pieces import LocalGradients, Unavailable
-from gradlens_otel.collectors.model.optimizers import OptimizerMask
+from gradlens_otel.loop.engines.pieces import LocalGradients, Unavailable
+from gradlens_otel.torch_access.model.optimizers import OptimizerMask
 
 
 class Subscriber:

@@ -10,31 +10,31 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradlens_otel.collectors import copier as copiers
-from gradlens_otel.collectors.copier import HostCopier, is_readable
-from gradlens_otel.collectors.engines import engine_for
-from gradlens_otel.collectors.engines.base import UNKNOWN, Engine
-from gradlens_otel.collectors.engines.pieces import LocalGradients, Unavailable
-from gradlens_otel.collectors.engines.plain import Plain
-from gradlens_otel.collectors.hooks.backward import BackwardHooks
-from gradlens_otel.collectors.hooks.forward import ForwardHook
-from gradlens_otel.collectors.hooks.global_hooks import BEFORE_OPTIMIZER_STEP, OPTIMIZER_STEP
-from gradlens_otel.collectors.hooks.internals import (
+from gradlens_otel.guard import Health
+from gradlens_otel.loop.engines import engine_for
+from gradlens_otel.loop.engines.base import UNKNOWN, Engine
+from gradlens_otel.loop.engines.pieces import LocalGradients, Unavailable
+from gradlens_otel.loop.engines.plain import Plain
+from gradlens_otel.loop.events import Subscriber
+from gradlens_otel.loop.phases import Phases
+from gradlens_otel.torch_access import copier as copiers
+from gradlens_otel.torch_access.copier import HostCopier, is_readable
+from gradlens_otel.torch_access.hooks.backward import BackwardHooks
+from gradlens_otel.torch_access.hooks.forward import ForwardHook
+from gradlens_otel.torch_access.hooks.global_hooks import BEFORE_OPTIMIZER_STEP, OPTIMIZER_STEP
+from gradlens_otel.torch_access.hooks.internals import (
     current_backward,
     dispatch_modes,
     has_peers,
     is_capturing,
     is_transformed,
-    unobserved,
-    untraced,
+    no_compile,
+    no_grad_no_modes,
     uses_compiled_autograd,
 )
-from gradlens_otel.collectors.model.layout import Layout
-from gradlens_otel.collectors.model.optimizers import OptimizerMask, Optimizers
-from gradlens_otel.collectors.phases import Phases
-from gradlens_otel.collectors.system.waits import Waits
-from gradlens_otel.guard import Health
-from gradlens_otel.loop.events import Subscriber
+from gradlens_otel.torch_access.model.layout import Layout
+from gradlens_otel.torch_access.model.optimizers import OptimizerMask, Optimizers
+from gradlens_otel.torch_access.waits import Waits
 
 _SEARCHES = (10, 100)  # the backward passes at which an engine that is still unknown is looked for again
 _MOST_UNREAD = 16  # updates in a row with no backward pass seen, after which that is said
@@ -146,7 +146,7 @@ class StepTracker:
             self.guard(self._backward.missed)  # this reading makes up for it
         if torch.is_grad_enabled() or dispatch_modes():
             if not is_transformed():
-                self.guard(unobserved(self._read), order, by_hand)
+                self.guard(no_grad_no_modes(self._read), order, by_hand)
         else:
             self.guard(self._read, order, by_hand)
 
@@ -223,17 +223,17 @@ class StepTracker:
 
     def _emit_gradients(self, gradients: LocalGradients | Unavailable | None, order: list[int]) -> None:
         if gradients is not None:
-            self._absent = isinstance(gradients, Unavailable) or gradients.sharding.doubt is not None
+            self._absent = isinstance(gradients, Unavailable) or gradients.sharding.unknown_reason is not None
         for one in self._subscribers:
             one.gradients_ready(gradients, order)
 
-    @untraced
+    @no_compile
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         for one in self._subscribers:
             args, kwargs = one.before_update(optimizer, args, kwargs) or (args, kwargs)
         return args, kwargs
 
-    @untraced
+    @no_compile
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         counts = self.active and not self.engine.stepping and not (dispatch_modes() and is_transformed())
         self._updated(optimizer, self.guard(self._trained_by, optimizer) if counts else None)

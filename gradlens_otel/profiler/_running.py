@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.hooks.global_hooks import BEFORE_FORWARD, FORWARD
-from gradlens_otel.collectors.hooks.internals import eagerly
 from gradlens_otel.tensors import map_tensors, tensors_in
 from gradlens_otel.tools._random import kept_random_state
+from gradlens_otel.torch_access.hooks.global_hooks import BEFORE_FORWARD, FORWARD
+from gradlens_otel.torch_access.hooks.internals import eagerly
 
 
 class Example(NamedTuple):

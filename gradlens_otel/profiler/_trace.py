@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from gradlens_otel.collectors.hooks.internals import TorchDispatchMode, current_node, next_node_number
 from gradlens_otel.profiler import _formulas
 from gradlens_otel.profiler._records import ROOT, ProfileError, Shape
 from gradlens_otel.profiler._running import Example, backward, following
 from gradlens_otel.profiler._values import Values
 from gradlens_otel.tensors import bytes_of, tensors_in
+from gradlens_otel.torch_access.hooks.internals import TorchDispatchMode, current_node, next_node_number
 
 
 @dataclass

@@ -15,11 +15,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradlens_otel.catalog import Training
-from gradlens_otel.collectors.copier import settle
-from gradlens_otel.collectors.gradients.follower import GradientFollower
-from gradlens_otel.collectors.gradients.reading import Part
-from gradlens_otel.collectors.hooks.internals import is_capturing, is_transformed
-from gradlens_otel.collectors.signals.base import Surroundings
+from gradlens_otel.collectors.gradients.collector import GradientCollector
+from gradlens_otel.collectors.gradients.reading import AppliedGradient
+from gradlens_otel.collectors.signals.base import CollectorContext
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.config import SettingError
 from gradlens_otel.detectors.training_kind import classify
@@ -28,17 +26,19 @@ from gradlens_otel.loop.events import Subscriber
 from gradlens_otel.protection import ranks
 from gradlens_otel.protection.outliers import Outliers
 from gradlens_otel.protection.rollback import Rollback
-from gradlens_otel.protection.snapshots import Buffers, Snapshot, bytes_needed
+from gradlens_otel.protection.snapshots import Buffers, TrainingSnapshot, bytes_needed
 from gradlens_otel.records import Action, LoopEvidence, Sample
+from gradlens_otel.torch_access.copier import settle
+from gradlens_otel.torch_access.hooks.internals import is_capturing, is_transformed
 
 
 class Protector(Subscriber):
     """With several ranks, it enters one small collective at each optimizer's step, and for rollback one at `log()`."""
 
-    def __init__(self, around: Surroundings, gradients: GradientFollower) -> None:
-        settings = around.settings
-        self._gradients, self._copier, self._tracker = gradients, around.copier, around.tracker
-        self._guard = around.health.guard("protection")
+    def __init__(self, context: CollectorContext, gradients: GradientCollector) -> None:
+        settings = context.settings
+        self._gradients, self._copier, self._tracker = gradients, context.copier, context.tracker
+        self._guard = context.health.guard("protection")
         self._rollback = Rollback(settings.training) if settings.protect == "rollback" else None
         self._given = cast(Training | None, settings.training)
         self._loose = self._given not in (None, "supervised")
@@ -176,7 +176,7 @@ class Protector(Subscriber):
         reading, layout = self._gradients.pending(), self._tracker.layout
         if reading is None or reading.unknown_scale or reading.selection.names is not layout.names:
             return None
-        if (sharding := reading.sharding).doubt or sharding.summands or sharding.unknown:
+        if (sharding := reading.sharding).unknown_reason or sharding.partials or sharding.unknown:
             return None
         ranks.wait_for_device(self._copier)
         weights = np.zeros(len(layout.parameters))
@@ -187,7 +187,9 @@ class Protector(Subscriber):
             weights *= sharding.shares
         weights = weights[reading.selection.present]
         with np.errstate(all="ignore"):
-            norms = reading.norms.values()[weights > 0] / Part(reading, None, id(optimizer)).divisor()
+            norms = (
+                reading.norms.values()[weights > 0] / AppliedGradient(reading, None, id(optimizer)).divisor()
+            )
             return float(np.square(norms) @ weights[weights > 0]) * max(1, len(sharding.ranks))
 
     def _loss_of(self, step: Step) -> float | None:
@@ -224,17 +226,17 @@ class Protector(Subscriber):
                 "given_up", f"protect stops rolling back at step {step.number:,}: {why}."
             )
 
-    def _take(self, step: int) -> Snapshot | None:
-        def take() -> Snapshot:
+    def _take(self, step: int) -> TrainingSnapshot | None:
+        def take() -> TrainingSnapshot:
             self._check_room()
-            return Snapshot(step, self._tracker.layout, list(self._optimizers))
+            return TrainingSnapshot(step, self._tracker.layout, list(self._optimizers))
 
         began = time.perf_counter()
         snapshot = self._guard(take)
         self._snapshot_seconds, self._failed = time.perf_counter() - began, snapshot is None
         return snapshot
 
-    def _restore(self, snapshot: Snapshot) -> None:
+    def _restore(self, snapshot: TrainingSnapshot) -> None:
         self._guard(snapshot.restore, list(self._optimizers))
 
     def _device(self) -> torch.device:

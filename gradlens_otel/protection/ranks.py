@@ -5,8 +5,8 @@ import time
 import torch
 import torch.distributed as dist
 
-from gradlens_otel.collectors.copier import HostCopier
-from gradlens_otel.collectors.hooks.internals import has_peers, unobserved
+from gradlens_otel.torch_access.copier import HostCopier
+from gradlens_otel.torch_access.hooks.internals import has_peers, no_grad_no_modes
 
 _LONGEST_WAIT = 600.0  # seconds, for the device
 
@@ -24,7 +24,7 @@ def count() -> int:
     return dist.get_world_size() if has_peers() else 1
 
 
-@unobserved
+@no_grad_no_modes
 def mean_over_ranks(values: list[float], device: torch.device) -> list[float]:
     """A collective, which every rank must enter whatever has failed on it."""
     if count() == 1:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gradlens_otel.catalog import BLOW_UPS
-from gradlens_otel.detectors.goal import Goal
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.settings import DETECTORS
+from gradlens_otel.detectors.task import TaskSettings
 from gradlens_otel.protection.outliers import STREAK
-from gradlens_otel.protection.snapshots import Snapshot
+from gradlens_otel.protection.snapshots import TrainingSnapshot
 from gradlens_otel.records import Action, Sample
 
 TRIES = 3
@@ -26,7 +26,7 @@ _QUICKER: dict[str, Any] = dict.fromkeys(DETECTORS, False) | {
 
 
 class _Saved(NamedTuple):
-    snapshot: Snapshot
+    snapshot: TrainingSnapshot
     baselines: dict[str, Any]
 
 
@@ -36,7 +36,7 @@ class Rollback:
     def __init__(self, training: str | None) -> None:
         self.gap = SHORTEST_GAP
         self.given_up = False
-        self._judge = Judge(_QUICKER, goal=Goal(training))
+        self._detection = Detection(_QUICKER, task_settings=TaskSettings(training))
         self._saved: list[_Saved] = []
         self._skipped: list[Sample] = []  # the present streak
         self._streak = range(0)  # the steps of the last that ended
@@ -52,17 +52,17 @@ class Rollback:
         self,
         sample: Sample,
         skipped: bool,
-        take: Callable[[], Snapshot | None],
-        restore: Callable[[Snapshot], object],
+        take: Callable[[], TrainingSnapshot | None],
+        restore: Callable[[TrainingSnapshot], object],
     ) -> Action | None:
         if self.given_up:
             return None
-        judge = self._judge
-        changes = [change for one in self._to_judge(sample, skipped) for change in judge.observe(one)]
+        detection = self._detection
+        changes = [change for one in self._to_judge(sample, skipped) for change in detection.observe(one)]
         if trouble := [one.step for one in changes if one.kind in BLOW_UPS and one.severity == "critical"]:
             onset = self._streak.start if min(trouble) == self._streak.stop else min(trouble)
             return self._go_back(onset, sample.step, restore)
-        self._calm = 0 if skipped or judge.rising_since() is not None else self._calm + 1
+        self._calm = 0 if skipped or detection.rising_since() is not None else self._calm + 1
         if self._calm >= RECOVERED_AFTER:
             self._tries = 0
         due = not self._saved or (
@@ -71,7 +71,7 @@ class Rollback:
         if due and self._calm:
             del self._saved[:-1]
             if (snapshot := take()) is not None:
-                self._saved.append(_Saved(snapshot, judge.state(with_incidents=False)))
+                self._saved.append(_Saved(snapshot, detection.state(with_incidents=False)))
         return None
 
     def give_up(self) -> None:
@@ -88,7 +88,7 @@ class Rollback:
             self._streak = range(held[0].step, sample.step)
         return held if skipped else [sample]
 
-    def _go_back(self, onset: int, step: int, restore: Callable[[Snapshot], object]) -> Action | None:
+    def _go_back(self, onset: int, step: int, restore: Callable[[TrainingSnapshot], object]) -> Action | None:
         """The step before the first bad loss made the bad weights. A second try goes further back."""
         sound = [one for one in self._saved if one.snapshot.step < onset - 1] or self._saved[:1]
         if not sound or self._tries >= TRIES:
@@ -96,7 +96,7 @@ class Rollback:
             return None
         chosen = sound[0 if self._tries else -1]
         restore(chosen.snapshot)
-        self._judge.restore(chosen.baselines)
+        self._detection.restore(chosen.baselines)
         self._saved, self._tries, self._calm = (
             self._saved[: self._saved.index(chosen) + 1],
             self._tries + 1,

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlens_otel.collectors.hooks.internals import unobserved
-from gradlens_otel.collectors.model.layout import Layout, local
+from gradlens_otel.torch_access.hooks.internals import no_grad_no_modes
+from gradlens_otel.torch_access.model.layout import Layout, local
 
 
 def buffers_of(layout: Layout) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
@@ -52,7 +52,7 @@ class Buffers:
         self._kept: list[tuple[dict[str, Any], str, Kept]] = []
         self._versions: dict[int, int] = {}
 
-    @unobserved
+    @no_grad_no_modes
     def keep(self, layout: Layout) -> None:
         before, self._versions, self._kept = self._versions, {}, []
         for table, name, buffer in buffers_of(layout):
@@ -63,16 +63,16 @@ class Buffers:
                 if changes:
                     self._kept.append((table, name, Kept(buffer, buffer.device)))
 
-    @unobserved
+    @no_grad_no_modes
     def restore(self) -> None:
         for table, name, kept in self._kept:
             table[name] = kept.restore()
 
 
-class Snapshot:
+class TrainingSnapshot:
     """The learning rates are left out, so that the schedule goes on."""
 
-    @unobserved
+    @no_grad_no_modes
     def __init__(self, step: int, layout: Layout, optimizers: Sequence[Optimizer]) -> None:
         self.step = step
         self._weights = [Kept(one) for one in layout.parameters if one.requires_grad]
@@ -88,7 +88,7 @@ class Snapshot:
             for optimizer in optimizers
         }
 
-    @unobserved
+    @no_grad_no_modes
     def restore(self, optimizers: Sequence[Optimizer]) -> None:
         for kept in self._weights:
             kept.restore()

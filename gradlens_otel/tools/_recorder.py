@@ -9,11 +9,11 @@ from urllib.parse import quote
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.hooks.internals import current_backward, without_dispatch_modes
 from gradlens_otel.guard import logger
 from gradlens_otel.tensors import bytes_of, map_tensors, tensors_in
 from gradlens_otel.tools._choice import layers
 from gradlens_otel.tools._hooks import Hooks, Kind
+from gradlens_otel.torch_access.hooks.internals import current_backward, without_dispatch_modes
 
 
 class Recorder(Mapping[str, list[Any]]):

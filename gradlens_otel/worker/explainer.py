@@ -6,25 +6,30 @@ from dataclasses import replace
 from typing import Any
 
 from gradlens_otel.catalog import KINDS
-from gradlens_otel.collectors.phases import DATA
 from gradlens_otel.collectors.requests import LoopState, Requests
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.diagnosis.explanation import PENDING, Explanation, Explanations, explain, explain_layer
-from gradlens_otel.history.store.tables import Table
+from gradlens_otel.history.store.tables import StepTable
+from gradlens_otel.loop.phases import DATA
 from gradlens_otel.records import Incident, Sample
-from gradlens_otel.worker.storing.archive import Archive
+from gradlens_otel.worker.storing.feeder import StoreFeeder
 
 _STEPS_APART = 8  # between two notes of the wait for data
 
 
 class Explainer:
     def __init__(
-        self, judge: Judge, archive: Archive, loop: Callable[[], LoopState], requests: Requests, rank: int
+        self,
+        detection: Detection,
+        feeder: StoreFeeder,
+        loop: Callable[[], LoopState],
+        requests: Requests,
+        rank: int,
     ) -> None:
-        self._judge, self._archive, self._loop, self._requests, self._rank = (
-            judge,
-            archive,
+        self._detection, self._feeder, self._loop, self._requests, self._rank = (
+            detection,
+            feeder,
             loop,
             requests,
             rank,
@@ -51,27 +56,32 @@ class Explainer:
                 waits = [
                     (notes[-1][1] - notes[0][1]) / (notes[-1][0] - notes[0][0]) for notes in (before, after)
                 ]
-                self._archive.add_facts(incident, data_wait=waits)
+                self._feeder.add_facts(incident, data_wait=waits)
 
     def add(self, samples: Sequence[Sample]) -> None:
         if not (found := {blame["layer"]: blame for sample in samples for blame in sample.blames}):
             return
         self._blames |= found
-        for incident in self._judge.incidents():
+        for incident in self._detection.incidents():
             if self._waiting.get(incident.number) in found:
-                self._archive.add_facts(incident, blame=found[self._waiting.pop(incident.number)])
+                self._feeder.add_facts(incident, blame=found[self._waiting.pop(incident.number)])
 
     def of_incidents(self, ended: bool) -> Explanations:
-        latest = self._archive.recordings.latest()
-        grave = (one for one in self._judge.incidents() if one.severity != "info")
+        latest = self._feeder.recordings.latest()
+        grave = (one for one in self._detection.incidents() if one.severity != "info")
         return Explanations(filter(None, (self.of_incident(one, ended, latest) for one in grave)))
 
-    def of_incident(self, incident: Incident, ended: bool, latest: Table | None = None) -> Explanation | None:
+    def of_incident(
+        self, incident: Incident, ended: bool, latest: StepTable | None = None
+    ) -> Explanation | None:
         """None if an earlier process had it, so that only the store has its evidence."""
-        recordings = self._archive.recordings
+        recordings = self._feeder.recordings
         if not (facts := recordings.facts.get(incident.number)):
             return None
-        facts, recording = {**facts, **self._judge.ledger.facts_of(incident)}, recordings.get(incident.number)
+        facts, recording = (
+            {**facts, **self._detection.incident_tracker.facts_of(incident)},
+            recordings.get(incident.number),
+        )
         latest = recordings.latest() if latest is None else latest
         told = explain(Evidence(incident, facts, recording, latest, self._rank, ended=ended))
         if incident.number in self._waiting and self._loop().active:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlens_otel.collectors.gradients.reading import Part, Reading, Selection
+from gradlens_otel.collectors.gradients.reading import AppliedGradient, Reading, Selection
 from gradlens_otel.records import Floats
 
 
@@ -18,7 +18,7 @@ class Gradient:
     updated: bool  # an optimizer applied it
     whole: bool  # it is the model's gradient, and not just this rank's own
     lacking: bool = False  # some layers' norms are not known, and so neither is the whole one
-    summands: dict[int, Floats] = field(default_factory=dict)  # by position; see `Summand`
+    partials: dict[int, Floats] = field(default_factory=dict)  # by position; see `Summand`
 
     def is_finite(self) -> bool:
         return bool(np.isfinite(self.squares).all())
@@ -29,15 +29,15 @@ class Gradient:
         return next((position for position in self.reading.fired if bad[position]), int(bad.argmax()))
 
 
-def assemble(parts: Sequence[Part]) -> Gradient | None:
+def assemble(parts: Sequence[AppliedGradient]) -> Gradient | None:
     if not parts:
         return None
     last = parts[-1].reading
     updated = any(part.optimizer is not None for part in parts)
-    whole = last.sharding.doubt is None
+    whole = last.sharding.unknown_reason is None
     if len(parts) == 1 and parts[0].mask is None:
         gradient = Gradient(last.selection, _squares(parts[0]), last, updated, whole)
-        return gradient if last.summands is None else _with_summands(gradient, parts)
+        return gradient if last.partials is None else _with_partials(gradient, parts)
     names = last.selection.names
     squares = np.zeros(len(names.parameters))
     present: NDArray[np.bool_] = np.zeros(len(squares), bool)
@@ -49,21 +49,21 @@ def assemble(parts: Sequence[Part]) -> Gradient | None:
     selection = last.selection
     if not np.array_equal(present, selection.present):
         selection = selection._replace(present=present)
-    return _with_summands(Gradient(selection, squares, last, updated, whole), parts)
+    return _with_partials(Gradient(selection, squares, last, updated, whole), parts)
 
 
-def _with_summands(gradient: Gradient, parts: Sequence[Part]) -> Gradient:
+def _with_partials(gradient: Gradient, parts: Sequence[AppliedGradient]) -> Gradient:
     for part in parts:
         reading, start = part.reading, 0
-        if reading.summands is not None and reading.selection.names is gradient.selection.names:
-            for position, _, size in reading.sharding.summands:
+        if reading.partials is not None and reading.selection.names is gradient.selection.names:
+            for position, _, size in reading.sharding.partials:
                 if part.mask is None or part.mask[position]:
-                    gradient.summands[position] = reading.summands[start : start + size] / part.divisor()
+                    gradient.partials[position] = reading.partials[start : start + size] / part.divisor()
                 start += size
     return gradient
 
 
-def _squares(part: Part) -> Floats:
+def _squares(part: AppliedGradient) -> Floats:
     norms, present = part.reading.norms.values(), part.reading.selection.present
     if (divisor := part.divisor()) != 1.0:
         norms = norms / divisor

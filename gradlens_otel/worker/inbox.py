@@ -6,11 +6,11 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import TypeVar
 
-from gradlens_otel.collectors.copier import HostCopier
-from gradlens_otel.collectors.step import Command, Mark, Step
+from gradlens_otel.collectors.step import Command, Step, Tagged
 from gradlens_otel.guard import Health
+from gradlens_otel.torch_access.copier import HostCopier
 from gradlens_otel.worker.gradient import assemble
-from gradlens_otel.worker.interpreter import Interpreter
+from gradlens_otel.worker.sample_builder import SampleBuilder
 from gradlens_otel.worker.series.progress import Totals
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Inbox:
         self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None only wakes the worker
         self._steps: deque[Step | Command] = deque()
         self._excess: deque[Step | Command] = deque()  # until their figures have come from the device
-        self._interpreter = Interpreter(health)
+        self._builder = SampleBuilder(health)
         self._guard = health.guard("throughput")
 
     def __len__(self) -> int:
@@ -65,10 +65,10 @@ class Inbox:
 
     def _shed(self, step: Step | Command) -> None:
         full = len(self._steps) >= 2 * CAPACITY
-        if isinstance(step, Mark) and full and isinstance(self._steps[-1], Mark):
+        if isinstance(step, Tagged) and full and isinstance(self._steps[-1], Tagged):
             self._steps.pop()  # the steps between the two were dropped
         elif isinstance(step, Step) and len(self._steps) >= CAPACITY:
-            samples = self._interpreter.read([(step, assemble(step.gradient))])
+            samples = self._builder.read([(step, assemble(step.gradient))])
             if full or not (samples[0].nonfinite or samples[0].actions):
                 self.totals.add(samples)
                 self.dropped += 1

@@ -2,15 +2,15 @@
 
 import math
 
-from gradlens_otel.collectors.hooks.internals import has_peers
-from gradlens_otel.collectors.model.soundness import Soundness
+from gradlens_otel.collectors.finite_check import FiniteCheck
 from gradlens_otel.collectors.signals.weights import WeightNorms
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.records import Origin, Sample
+from gradlens_otel.torch_access.hooks.internals import has_peers
 from gradlens_otel.worker.gradient import Gradient
 
 
-class Tracer:
+class NanOriginFinder:
     def __init__(self) -> None:
         self._was_bad = False
         self._statistics: Origin | None = None  # ruined running statistics, which stay so until seen sound
@@ -43,14 +43,14 @@ class Tracer:
     def _read_weights(self, step: Step, sample: Sample) -> tuple[bool, Origin | None]:
         """Whether the weights were seen sound before the update, and where they were not."""
         seen = (step.weights_before, *step.sampled)
-        before = next((one for one in seen if isinstance(one, Soundness | WeightNorms)), None)
-        ruined = before and before.ruined("weight")
-        if ruined or (step.weights_after and step.weights_after.ruined("weight")):
+        before = next((one for one in seen if isinstance(one, FiniteCheck | WeightNorms)), None)
+        ruined = before and before.first_nonfinite("weight")
+        if ruined or (step.weights_after and step.weights_after.first_nonfinite("weight")):
             sample.nonfinite_weights = True
             sample.nonfinite += ("weight",)
         for check in (*seen, step.weights_after):
-            if isinstance(check, Soundness) and check.places[-1].source == "statistics":
-                self._statistics = check.ruined("statistics")
+            if isinstance(check, FiniteCheck) and check.places[-1].source == "statistics":
+                self._statistics = check.first_nonfinite("statistics")
         return before is not None and not ruined, ruined or None
 
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradlens_otel.collectors.hooks.internals import has_peers
 from gradlens_otel.collectors.signals.fingerprints import Fingerprint
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.distributed.exchange import Exchange, Ticket
 from gradlens_otel.distributed.tree import KEPT_SECONDS
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Floats, Replication, Sample
+from gradlens_otel.torch_access.hooks.internals import has_peers
 
 _PRIME = 65521  # small enough for the sums below to be exact over a million ranks' floats
 

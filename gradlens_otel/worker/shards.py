@@ -9,11 +9,11 @@ from weakref import WeakSet
 
 import numpy as np
 
-from gradlens_otel.collectors.model.layout import LayerNames
 from gradlens_otel.collectors.step import Command, Rebaseline, Step
 from gradlens_otel.distributed.exchange import Exchange, Ticket
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Identity
+from gradlens_otel.torch_access.model.layout import LayerNames
 from gradlens_otel.worker.gradient import Gradient
 from gradlens_otel.worker.replicas import Comparisons
 from gradlens_otel.worker.sums import Sums
@@ -27,7 +27,7 @@ class _Held(NamedTuple):
     step: Step | Command
     gradient: Gradient | None
     ticket: Ticket | None
-    legends: Mapping[str, bytes]
+    manifests: Mapping[str, bytes]
     since: float
 
 
@@ -55,12 +55,12 @@ class Shards:
         if isinstance(step, Step) and gradient is not None and gradient.reading.sharding.ranks:
             gradient.whole = False
             ticket = self._health.guard("ranks", background=True)(self._send, step, gradient)
-        legends = self._exchange.legends if self._exchange else {}
-        self._held.append(_Held(step, gradient, ticket, legends, time.monotonic()))
+        manifests = self._exchange.manifests if self._exchange else {}
+        self._held.append(_Held(step, gradient, ticket, manifests, time.monotonic()))
 
     def take(self, give_up: bool) -> Iterator[tuple[Step | Command, Gradient | None]]:
         while self._held:
-            step, gradient, ticket, legends, since = self._held[0]
+            step, gradient, ticket, manifests, since = self._held[0]
             if ticket and ticket.total is None and not give_up and time.monotonic() - since < PATIENCE:
                 return
             self._held.popleft()
@@ -69,7 +69,7 @@ class Shards:
                 if (
                     ticket
                     and total
-                    and guard(self._sums.complete, step, gradient, ticket.terms, total, legends)
+                    and guard(self._sums.complete, step, gradient, ticket.terms, total, manifests)
                 ):
                     if self._summed is False:  # what was usual for one shard is not usual for the sum
                         yield Rebaseline(), None
@@ -100,7 +100,7 @@ class Shards:
                     self._exchange.stop(0)
                 self._exchange = Exchange(name, sharding.ranks, self._health.guard("ranks", background=True))
             self._members = (names, sharding.ranks)
-        terms = self._sums.terms(step, gradient, self._exchange.legends)
+        terms = self._sums.terms(step, gradient, self._exchange.manifests)
         # With both numbers in the key, ranks that log or pause differently give no sum, not a wrong one.
         return self._exchange.add((step.number, gradient.reading.number), terms)
 

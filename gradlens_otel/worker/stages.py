@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlens_otel.collectors.engines.pieces import Sharding
 from gradlens_otel.collectors.gradients.reading import Selection
-from gradlens_otel.collectors.model.layout import ROOT, LayerNames
+from gradlens_otel.loop.engines.pieces import Sharding
 from gradlens_otel.records import Pipelined, Sample
+from gradlens_otel.torch_access.model.layout import ROOT, LayerNames
 
 
 def legend_of(selection: Selection, sharding: Sharding) -> tuple[str, bytes]:
@@ -23,21 +23,21 @@ def legend_of(selection: Selection, sharding: Sharding) -> tuple[str, bytes]:
     rows = zip(
         names.parameters, names.owners.tolist(), selection.trainable.tolist(), sharding.shares, strict=True
     )
-    legend = {
+    manifest = {
         "layers": {layer: stage.later.get(layer, stage.index) for layer in names.measured},
         "parameters": [
             [name, names.layers[owner], trained] if share else None for name, owner, trained, share in rows
         ],
     }
-    text = json.dumps(legend).encode()
+    text = json.dumps(manifest).encode()
     return hashlib.sha256(text).hexdigest()[:16], text
 
 
 class Stages:
     """The whole model in the order of its stages. If two use one name, all names begin with their stage."""
 
-    def __init__(self, legends: Mapping[str, bytes], own: str, leads: bool) -> None:
-        parsed: dict[str, Any] = {key: json.loads(text) for key, text in sorted(legends.items())}
+    def __init__(self, manifests: Mapping[str, bytes], own: str, leads: bool) -> None:
+        parsed: dict[str, Any] = {key: json.loads(text) for key, text in sorted(manifests.items())}
         uses = Counter(
             layer for one in parsed.values() for layer in {row[1] for row in one["parameters"] if row}
         )

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradlens_otel import catalog
-from gradlens_otel.collectors.copier import settle
 from gradlens_otel.collectors.gradients.reading import Selection
-from gradlens_otel.collectors.model.layout import LayerNames
-from gradlens_otel.collectors.signals.weights import Change, WeightNorms
+from gradlens_otel.collectors.signals.weights import WeightChange, WeightNorms
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.distributed.tree import Terms
 from gradlens_otel.records import Floats, Layers, Sample
+from gradlens_otel.torch_access.copier import settle
+from gradlens_otel.torch_access.model.layout import LayerNames
 from gradlens_otel.worker.gradient import Gradient
 from gradlens_otel.worker.stages import Stages, legend_of
 
@@ -37,7 +37,7 @@ class WholeWeights(NamedTuple):
         for field, values in figures.items():
             known = np.flatnonzero(np.isfinite(values))
             sample.layers[field.series] = Layers(tuple(self.names.layers[i] for i in known), values[known])
-        sample.agreed = True
+        sample.summed_over_ranks = True
 
 
 class Sums:
@@ -49,26 +49,26 @@ class Sums:
         self._stages: Stages | None = None
         self._selection: Selection | None = None
 
-    def terms(self, step: Step, gradient: Gradient, legends: dict[str, bytes]) -> Terms:
+    def terms(self, step: Step, gradient: Gradient, manifests: dict[str, bytes]) -> Terms:
         sharding, selection = gradient.reading.sharding, gradient.selection
         assert sharding.shares is not None
         terms: dict[str, Any] = {"gradient": gradient.squares * sharding.shares}
-        for position, piece, _ in sharding.summands:
-            if position in gradient.summands:
+        for position, piece, _ in sharding.partials:
+            if position in gradient.partials:
                 terms["gradient"][position] = 0
-                terms[f"{position}:{piece}"] = gradient.summands[position] * sharding.shares[position]
+                terms[f"{position}:{piece}"] = gradient.partials[position] * sharding.shares[position]
         if sharding.unknown:
             terms["gradient"][list(sharding.unknown)] = 0
             terms["unknown"] = np.isin(np.arange(len(sharding.shares)), sharding.unknown)
         shares = sharding.shares if sharding.weight_shares is None else sharding.weight_shares
         for pending in step.sampled:
-            if isinstance(pending, WeightNorms | Change) and pending.names is selection.names:
+            if isinstance(pending, WeightNorms | WeightChange) and pending.names is selection.names:
                 terms |= {name: values * shares for name, values in pending.terms().items()}
         if sharding.stage is None:
             return {name: np.append(values, 1.0) for name, values in terms.items()}
         if self._described[0] is not selection or self._described[1] is not sharding:
             self._described, self._legend = (selection, sharding), legend_of(selection, sharding)
-        key, legends[key] = self._legend[0], self._legend[1]
+        key, manifests[key] = self._legend[0], self._legend[1]
         if (absent := selection.trainable & ~selection.present).any():
             terms["absent"] = absent
         terms = {f"{key}/{name}": np.append(values, 1.0) for name, values in terms.items()}
@@ -77,7 +77,7 @@ class Sums:
         return terms
 
     def complete(
-        self, step: Step, gradient: Gradient, own: Terms, total: Terms, legends: Mapping[str, bytes]
+        self, step: Step, gradient: Gradient, own: Terms, total: Terms, manifests: Mapping[str, bytes]
     ) -> bool:
         """Make the step and its gradient the whole model's. False if the ranks' stages do not fit together."""
         sharding, selection = gradient.reading.sharding, gradient.selection
@@ -96,7 +96,7 @@ class Sums:
             stages = self._stages
             if stages is None or stages.places.keys() != grouped.keys():
                 mine = next(iter(own)).partition("/")[0]
-                texts = {key: legends[key] for key in grouped}
+                texts = {key: manifests[key] for key in grouped}
                 stages = self._stages = Stages(texts, mine, leads=0 in sharding.stage.ranks)
             sums, names, trainable = _joined(by_legend, stages), stages.names, stages.trainable
             present = trainable & (sums.get("absent", 0) == 0)

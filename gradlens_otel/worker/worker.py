@@ -21,12 +21,12 @@ from gradlens_otel.records import NO_VERDICT, Failure, Identity, Incident, Serie
 from gradlens_otel.worker.analysis import Analysis, Item
 from gradlens_otel.worker.gradient import assemble
 from gradlens_otel.worker.inbox import Inbox, emptied
-from gradlens_otel.worker.judging import Judging
+from gradlens_otel.worker.live_detection import LiveDetection
 from gradlens_otel.worker.series import status
 from gradlens_otel.worker.series.incidents import log_incident
 from gradlens_otel.worker.series.progress import Totals, total_series
 from gradlens_otel.worker.shards import Shards
-from gradlens_otel.worker.storing.archive import Archive
+from gradlens_otel.worker.storing.feeder import StoreFeeder
 
 T = TypeVar("T")
 
@@ -46,8 +46,8 @@ class Worker:
     def __init__(
         self,
         analysis: Analysis,
-        judging: Judging,
-        archive: Archive,
+        live_detection: LiveDetection,
+        feeder: StoreFeeder,
         totals: Totals,
         inbox: Inbox,
         loop: Callable[[], LoopState],
@@ -55,7 +55,12 @@ class Worker:
         identity: Identity,
         health: Health,
     ) -> None:
-        self._analysis, self._judging, self._archive, self._totals = analysis, judging, archive, totals
+        self._analysis, self._live_detection, self._feeder, self._totals = (
+            analysis,
+            live_detection,
+            feeder,
+            totals,
+        )
         self._loop = loop
         self._identity = identity
         self._total_steps = settings.total_steps
@@ -75,12 +80,12 @@ class Worker:
 
     def start(self, publish: Callable[[Update], None]) -> None:
         self._publish = publish
-        if (keeper := self._archive.keeper) is not None:
-            keeper.start()
+        if (store_thread := self._feeder.store_thread) is not None:
+            store_thread.start()
         self._thread.start()
 
     def note_stop(self) -> None:
-        if self._judging.state == "running":
+        if self._live_detection.state == "running":
             self._stopped_at = time.monotonic()
         self._enter("stopped", None)
         self.inbox.wake()
@@ -88,31 +93,31 @@ class Worker:
     def end(self, state: State, failure: Failure | None = None, for_now: bool = False) -> None:
         """Stop the clocks. Safe in a finalizer, since it takes no lock."""
         self._enter(state, failure)
-        self._for_now = for_now and self._judging.state == state
+        self._for_now = for_now and self._live_detection.state == state
         self._ended = self._ended or time.monotonic()
 
     def stop(self) -> None:
         deadline = time.monotonic() + LONGEST_WAIT
         try:
-            self.read(lambda: self._guard(self._judging.follow_files, afresh=True))
+            self.read(lambda: self._guard(self._live_detection.follow_files, afresh=True))
         finally:
             self._stopping = True
             self._jobs.put(None)
-            self._judging.files.stop()
+            self._live_detection.files.stop()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(max(0.0, deadline - time.monotonic()))
         self._shards.stop(max(0.0, deadline - time.monotonic()))
 
     def store_last(self) -> None:
         """Hand the store its last batch, with the run's final state."""
-        if (keeper := self._archive.keeper) is not None:
+        if (store_thread := self._feeder.store_thread) is not None:
             try:
-                with self._turn(0.5) as ours:
+                with self._draining(0.5) as ours:
                     if ours:
                         ended = self._ended or time.monotonic()
-                        self._guard(self._archive.flush, ended, self._judging.course(), final=True)
+                        self._guard(self._feeder.flush, ended, self._live_detection.rank_status(), final=True)
             finally:
-                keeper.end()
+                store_thread.end()
 
     def after_fork(self) -> None:
         self._forked = True
@@ -135,19 +140,19 @@ class Worker:
         series: dict[Metric, Series] = {}
         incidents: list[Incident] = []
         verdict, redacted = NO_VERDICT, {NO_VERDICT.detail: NO_VERDICT.detail}
-        with self._turn(0.5) as ours:
+        with self._draining(0.5) as ours:
             now = time.monotonic()
             if ours:  # otherwise those figures are absent, not old
                 series = self._guard(self._analysis.series, now) or {}
-                incidents = self._guard(self._judging.judge.incidents) or []
-                verdict = self._guard(self._judging.verdict) or verdict
-                redacted |= self._guard(self._judging.redacted, incidents, verdict) or {}
-            state = self._judging.state
+                incidents = self._guard(self._live_detection.detection.incidents) or []
+                verdict = self._guard(self._live_detection.verdict) or verdict
+                redacted |= self._guard(self._live_detection.redacted, incidents, verdict) or {}
+            state = self._live_detection.state
             series |= total_series(self._totals, self.inbox.totals)
         self._send(with_changes=False)
         series[catalog.ENGINE_INFO] = {(self._loop().engine,): 1}
         series |= status.run_series(
-            self._identity, self._judging.judge.training, state, self._started, self._heartbeat
+            self._identity, self._live_detection.detection.training, state, self._started, self._heartbeat
         )
         series |= status.verdict_series(verdict)
         series |= status.phase_series(self._loop().position, self._ended or now)
@@ -159,16 +164,16 @@ class Worker:
 
     def _enter(self, state: State, failure: Failure | None) -> None:
         """The first end is the one that counts."""
-        if self._judging.state == "running" or (self._for_now and state == "failed"):
-            self._judging.failure, self._judging.state = failure, state
+        if self._live_detection.state == "running" or (self._for_now and state == "failed"):
+            self._live_detection.failure, self._live_detection.state = failure, state
 
     def _take_back_stop(self) -> None:
         """A program that handles SIGTERM and trains on is running, and its later death must not pass for a stop."""
         if (
-            self._judging.state == "stopped"
-            and self._judging.last_step_time > self._stopped_at + STOP_SECONDS
+            self._live_detection.state == "stopped"
+            and self._live_detection.last_step_time > self._stopped_at + STOP_SECONDS
         ):
-            self._judging.state = "running"
+            self._live_detection.state = "running"
 
     def _ask(self, work: Callable[[], T], patience: float) -> list[T]:
         """Have the worker do `work`. Gives its result, or nothing if that failed or took too long."""
@@ -189,14 +194,14 @@ class Worker:
             return []
 
     def _work_off(self) -> None:
-        with self._turn(WAIT_FOR_VERDICT):
+        with self._draining(WAIT_FOR_VERDICT):
             pass
 
     def _read(self, getter: Callable[[], T]) -> T:
         began = time.monotonic()
         while True:
             waited = time.monotonic() - began
-            with self._turn(LONGEST_WAIT - waited, give_up=waited >= WAIT_FOR_RANKS) as ours:
+            with self._draining(LONGEST_WAIT - waited, give_up=waited >= WAIT_FOR_RANKS) as ours:
                 waiting = len(self.inbox) or len(self._shards) or self._analysis.held
                 if not ours or not waiting or waited >= LONGEST_WAIT:
                     result = getter()
@@ -207,7 +212,7 @@ class Worker:
         return result
 
     @contextmanager
-    def _turn(self, patience: float, give_up: bool = False) -> Iterator[bool]:
+    def _draining(self, patience: float, give_up: bool = False) -> Iterator[bool]:
         if not self._lock.acquire(timeout=max(0.0, patience)):
             yield False
             return
@@ -230,21 +235,25 @@ class Worker:
                 self._shards.put(step, gradient)
             else:
                 items.append((step, gradient))
-        self._judging.dropped = self.inbox.dropped
+        self._live_detection.dropped = self.inbox.dropped
         self._analysis.add([*items, *self._shards.take(give_up)], at_once=give_up)
 
     def _work(self) -> None:
-        interval = min(INTERVAL, self._judging.judge.stall_limit / 8)
+        interval = min(INTERVAL, self._live_detection.detection.stall_limit / 8)
         uneven = itertools.cycle((0.61, 1.13, 0.83, 1.37, 1.07))  # or the turns could fall in with the steps
         while not self._stopping:
             try:
-                with self._turn(LONGEST_WAIT) as ours:
+                with self._draining(LONGEST_WAIT) as ours:
                     if ours:
                         if self._ended is None and not self._stopping:
                             self._take_back_stop()
                             self._analysis.tick(time.monotonic())
                         if not self._stopping:
-                            self._guard(self._archive.flush_if_due, time.monotonic(), self._judging.course())
+                            self._guard(
+                                self._feeder.flush_if_due,
+                                time.monotonic(),
+                                self._live_detection.rank_status(),
+                            )
                         self._heartbeat = time.time()
                 self._send()
             except Exception as error:
@@ -262,7 +271,7 @@ class Worker:
                 self._behind = False
 
     def _send(self, with_changes: bool = True) -> None:
-        changes = list(emptied(self._judging.changes)) if with_changes else []
+        changes = list(emptied(self._live_detection.changes)) if with_changes else []
         self._guard(self._publish, Update(list(emptied(self._analysis.samples)), changes))
         for incident, news, *_ in changes:
             self._guard(log_incident, incident, news, self._identity.rank)

@@ -48,8 +48,8 @@ def test_a_signal_takes_three_files_and_an_engine_two(tmp_path, monkeypatch):
     insert("catalog/fields.py", "FIELDS =", field)
     (package / "collectors/signals/means.py").write_text(signal)
     insert("collectors/signals/sampler.py", r"SIGNALS.* = \[", "from .means import *\n", "OutputMeans,")
-    (package / "collectors/engines/main_grad.py").write_text(engine)
-    insert("collectors/engines/__init__.py", r"ENGINES.* = \[", "from .main_grad import *\n", "MainGrad,")
+    (package / "loop/engines/main_grad.py").write_text(engine)
+    insert("loop/engines/__init__.py", r"ENGINES.* = \[", "from .main_grad import *\n", "MainGrad,")
     monkeypatch.chdir(tmp_path)
     result = python(JOB, PYTHONPATH=os.pathsep.join(map(str, (tmp_path, ROOT, ROOT / "exporters"))))
     assert result.returncode == 0, result.stderr

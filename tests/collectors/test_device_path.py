@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import gradlens_otel as gl
-from gradlens_otel.collectors import copier
 from gradlens_otel.collectors.signals import pieces, statistics
+from gradlens_otel.torch_access import copier
 from tests.support.device import Operations, fake_device, needs_gpu
 from tests.support.training import assert_norms, float64_norms, loss_of, mlp, python, serve, train, watch
 from tests.support.web import scrape

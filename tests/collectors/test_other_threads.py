@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 import gradlens_otel as gl
-from gradlens_otel.integrations.automatic import Automatic
+from gradlens_otel.integrations.auto_instrumenter import AutoInstrumenter
 from gradlens_otel.integrations.ray import monitored
 from tests.support.process import on_another_thread, torchs_state
 from tests.support.training import counting_backend, loss_of, mlp, serve, train, watch
@@ -216,7 +216,7 @@ def test_the_tools_see_their_own_thread_only():
 def test_an_unchanged_loop_logs_no_other_threads_loss_or_step():
     model, other, losses = mlp(), mlp(1), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    with contextlib.closing(Automatic(SETTINGS)) as automatic:
+    with contextlib.closing(AutoInstrumenter(SETTINGS)) as automatic:
         monitor = automatic.start(model, [optimizer]).monitor
         theirs = torch.optim.SGD(other.parameters(), lr=0.01)
         for _ in range(3):
@@ -230,7 +230,7 @@ def test_an_unchanged_loop_logs_no_other_threads_loss_or_step():
 def test_an_unchanged_loop_is_followed_to_the_thread_that_trains():
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    with contextlib.closing(Automatic(SETTINGS)) as automatic:
+    with contextlib.closing(AutoInstrumenter(SETTINGS)) as automatic:
         monitor = automatic.start(model, [optimizer]).monitor
         on_another_thread(lambda: [(loss_of(model).backward(), optimizer.step()) for _ in range(3)])
     assert len(monitor.get_history()["loss"]) == 2  # the first step shows the thread

@@ -8,14 +8,14 @@ import weakref
 
 import pytest
 
-from gradlens_otel.collectors.system.stacks import stack_of
+from gradlens_otel.torch_access.stacks import stack_of
 from tests.support.training import ROOT, loss_of, mlp, python, watch
 
 # Freeing a `threading.local` takes the lock that `sys._current_frames()` holds. The thresholds move the
 # collection through every allocation of the call.
 GARBAGE_AT_EVERY_MOMENT = """
     import faulthandler, gc, threading
-    from gradlens_otel.collectors.system.stacks import stack_of
+    from gradlens_otel.torch_access.stacks import stack_of
 
     faulthandler.dump_traceback_later(30, exit=True)
     gc.freeze()

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradlens_otel.collectors.hooks import backward
-from gradlens_otel.collectors.hooks.backward import THIN_AFTER
+from gradlens_otel.torch_access.hooks import backward
+from gradlens_otel.torch_access.hooks.backward import THIN_AFTER
 from tests.support.training import assert_norms, float64_norms, loss_of, mlp, train, watch
 
 
@@ -41,7 +41,7 @@ def thinned(request):
     with watch(model) as monitor:
         for _ in range(THIN_AFTER + 3):
             assert_norms(monitor, step(model, monitor, model()))
-        assert monitor._session.collection.gradients._hooks.thin
+        assert monitor._session.recorder.gradients._hooks.thin
         yield model, monitor
     assert not any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
 

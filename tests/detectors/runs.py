@@ -3,7 +3,7 @@
 import numpy as np
 
 from gradlens_otel.catalog import FIELDS
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.records import Layers, Sample
 
 NAMES = ("embed", "blocks.0", "blocks.1", "head")
@@ -52,15 +52,15 @@ def assign(samples, **figures):
                 setattr(sample, figure, value)
 
 
-def judged(samples, judge=None, **overrides):
-    judge = judge or Judge(overrides)
+def judged(samples, detection=None, **overrides):
+    detection = detection or Detection(overrides)
     for sample in samples:
-        judge.observe(sample)
-    return judge.incidents()
+        detection.observe(sample)
+    return detection.incidents()
 
 
-def serious(samples, judge=None, **overrides):
-    return [incident for incident in judged(samples, judge, **overrides) if incident.severity != "info"]
+def serious(samples, detection=None, **overrides):
+    return [incident for incident in judged(samples, detection, **overrides) if incident.severity != "info"]
 
 
 def only(samples, kind, severity, **overrides):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from tests.detectors.runs import assign, during, healthy, scale
 from tests.support.training import mlp, train, watch
 
@@ -56,11 +56,11 @@ def test_weights_that_became_nan_around_the_save(poisoned, expected):
 
 def named_by(samples):
     """With a checkpoint after every step."""
-    judge = Judge()
+    detection = Detection()
     for sample in samples:
-        judge.observe(sample)
-        judge.checkpoint(sample.step, f"{sample.step}.pt", 1.0)
-    return next(one.checkpoint_step for one in judge.incidents() if one.severity == "critical")
+        detection.observe(sample)
+        detection.checkpoint(sample.step, f"{sample.step}.pt", 1.0)
+    return next(one.checkpoint_step for one in detection.incidents() if one.severity == "critical")
 
 
 def test_a_usual_loss_vouches_for_the_weights_that_gave_it():

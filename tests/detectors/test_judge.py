@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradlens_otel.config import SettingError
-from gradlens_otel.detectors.judge import SETTLE, Judge
+from gradlens_otel.detectors.detection import SETTLE, Detection
+from gradlens_otel.detectors.incident_tracker import KEPT
 from gradlens_otel.detectors.kinds.slowdown import Slowdown
-from gradlens_otel.detectors.ledger import KEPT
 from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Activity, Sample
@@ -39,12 +39,12 @@ def test_ruined_weights_page_even_after_their_cause_did():
 
 
 def test_observe_gives_each_opening_escalation_and_end_once():
-    run, judge = healthy(), Judge()
+    run, detection = healthy(), Detection()
     assign(during(run, 400, 409), loss=nan)
     news = [
         (sample.step, incident.number, incident.severity, incident.resolved_step)
         for sample in run
-        for incident in judge.observe(sample)
+        for incident in detection.observe(sample)
     ]
     assert news == [(400, 1, "warning", None), (402, 1, "critical", None), (429, 1, "critical", 429)]
 
@@ -66,18 +66,18 @@ def test_a_level_that_keeps_rising_never_becomes_the_baseline():
 
 
 def test_rebaseline_ends_incidents_and_the_detectors_arm_again():
-    run, judge = healthy(), Judge()
+    run, detection = healthy(), Detection()
     scale(during(run, 400), "loss", 3)
     scale(during(run, 650), "loss", 3)
-    judged(run[:420], judge)
-    assert [incident.resolved_step for incident in judge.rebaseline()] == [420]
-    assert [incident.step for incident in serious(run[420:], judge)] == [400, 650]
+    judged(run[:420], detection)
+    assert [incident.resolved_step for incident in detection.rebaseline()] == [420]
+    assert [incident.step for incident in serious(run[420:], detection)] == [400, 650]
 
 
 def test_a_detector_can_be_switched_off():
     assert only(blow_up(), "loss_divergence", "critical", exploding_gradients=False).step == 410
     assert judged(blow_up(), **dict.fromkeys(DETECTORS, False)) == []
-    assert not Judge({"stall": False}).tick(1e9, Activity("train", False, 0.0))
+    assert not Detection({"stall": False}).tick(1e9, Activity("train", False, 0.0))
 
 
 def test_a_threshold_can_be_changed():
@@ -100,7 +100,7 @@ def test_a_threshold_can_be_changed():
 )
 def test_a_wrong_setting_is_refused_by_name(overrides, words):
     with pytest.raises(SettingError, match=words):
-        Judge(overrides)
+        Detection(overrides)
 
 
 def test_the_manual_gives_every_threshold_with_its_default():
@@ -114,18 +114,18 @@ def test_the_manual_gives_every_threshold_with_its_default():
 
 
 def test_memory_is_bounded_and_a_page_outlasts_many_spikes():
-    run, judge = healthy(60_000), Judge({"loss_plateau": False})
+    run, detection = healthy(60_000), Detection({"loss_plateau": False})
     scale(during(run, 400, 420), "loss", 5)
     scale(run[1000::20], "gradient_norm", 100)
-    judged(run[:30_000], judge)
-    half_way = len(pickle.dumps(judge))
-    incidents = judged(run[30_000:], judge)
-    assert len(pickle.dumps(judge)) < 1.05 * half_way
+    judged(run[:30_000], detection)
+    half_way = len(pickle.dumps(detection))
+    incidents = judged(run[30_000:], detection)
+    assert len(pickle.dumps(detection)) < 1.05 * half_way
     assert (len(incidents), incidents[0].severity, incidents[-1].step) == (KEPT, "critical", 59_981)
 
 
 def test_a_restored_judge_knows_the_baseline_at_once():
-    run, before, after = blow_up(), Judge(), Judge()
+    run, before, after = blow_up(), Detection(), Detection()
     run[199].loss *= 10
     judged(run[:399], before)
     after.restore(json.loads(json.dumps(before.state(), allow_nan=False)))
@@ -134,7 +134,7 @@ def test_a_restored_judge_knows_the_baseline_at_once():
 
 
 def test_trouble_that_outlasts_a_restart_is_found_again():
-    run, before, after = blow_up(), Judge(), Judge()
+    run, before, after = blow_up(), Detection(), Detection()
     judged(run[:420], before)
     after.restore(before.state())
     ended, found = serious(run[420:], after)
@@ -154,19 +154,19 @@ def test_trouble_that_outlasts_a_restart_is_found_again():
     ],
 )
 def test_a_damaged_state_is_refused_and_changes_nothing(damage):
-    run, judge = blow_up(), Judge()
-    judged(run[:399], judge)
-    state = judge.state()
+    run, detection = blow_up(), Detection()
+    judged(run[:399], detection)
+    state = detection.state()
     damage(state)
     with pytest.raises((KeyError, TypeError, ValueError)):
-        judge.restore(state)
-    assert judged(run[399:], judge) == judged(run)
+        detection.restore(state)
+    assert judged(run[399:], detection) == judged(run)
 
 
 def test_a_broken_detector_is_switched_off_and_the_others_go_on(monkeypatch):
     monkeypatch.setattr(Slowdown, "on_step", lambda *_: 1 / 0)
     health = Health()
-    assert [incident.step for incident in serious(blow_up(), Judge(health=health))] == [400]
+    assert [incident.step for incident in serious(blow_up(), Detection(health=health))] == [400]
     assert [(guard.name, guard.enabled) for guard in health.guards] == [("detector_slowdown", False)]
 
 
@@ -178,13 +178,13 @@ NORMS = st.none() | st.tuples(*[st.sampled_from([0.0, 1e-300, 1e-9, 1.0, 1e9, 1e
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.sampled_from([1, 6, 40, 130]), FIGURE, FIGURE, FIGURE, NORMS), max_size=8))
 def test_no_figures_raise_or_spoil_the_state(stretches):
-    judge, step = Judge(), 0
+    detection, step = Detection(), 0
     for length, loss, norm, other, norms in stretches:
         by_layer = norms and layers(*norms)
         for _ in range(length):
             step += 1
             sample = Sample(step, loss, norm, other, other, gradients=by_layer, gradient_cosine=other)
             sample.layers = {"update_ratio": by_layer, "weight_norm": by_layer} if by_layer else {}
-            judge.observe(sample)
-    assert all(incident.step <= incident.detected_step for incident in judge.incidents())
-    Judge().restore(json.loads(json.dumps(judge.state())))
+            detection.observe(sample)
+    assert all(incident.step <= incident.detected_step for incident in detection.incidents())
+    Detection().restore(json.loads(json.dumps(detection.state())))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from gradlens_otel import SettingError
-from gradlens_otel.detectors.goal import Goal
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
+from gradlens_otel.detectors.task import TaskSettings
 from gradlens_otel.records import Sample
 from tests.detectors.runs import assign, during, healthy, scale, serious
 
@@ -22,7 +22,9 @@ def with_metric(samples, name, values, every=1):
 
 
 def kinds(samples, **goal):
-    return [(one.kind, one.severity) for one in serious(samples, Judge(goal=Goal(**goal)))]
+    return [
+        (one.kind, one.severity) for one in serious(samples, Detection(task_settings=TaskSettings(**goal)))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -39,9 +41,9 @@ def kinds(samples, **goal):
     ],
 )
 def test_names_show_the_kind_and_the_objective(names, training, objective):
-    judge = Judge()
-    judge.observe(Sample(1, 1.0, custom=dict.fromkeys(names.split(), 1.0)))
-    assert (judge.training, judge.objective) == (training, objective)
+    detection = Detection()
+    detection.observe(Sample(1, 1.0, custom=dict.fromkeys(names.split(), 1.0)))
+    assert (detection.training, detection.objective) == (training, objective)
 
 
 @pytest.mark.parametrize("every", [1, 20])
@@ -59,16 +61,16 @@ def test_a_reward_that_is_lost_warns_and_one_that_is_only_noisy_does_not(start, 
 
 
 def test_overfitting_names_the_best_step_and_its_own_checkpoint_also_after_a_resume():
-    judge, run = Judge(), healthy(1000)
+    detection, run = Detection(), healthy(1000)
     scale(run, "loss", np.linspace(1, 0.3, 1000))
     for sample in with_metric(run, "val_loss", lambda step: 2 + ((step - 300) / 500) ** 2, 100):
-        judge.observe(sample)
+        detection.observe(sample)
         if sample.custom:
-            judge.checkpoint(sample.step, f"at-{sample.step}.pt", sample.step)
+            detection.checkpoint(sample.step, f"at-{sample.step}.pt", sample.step)
         if sample.custom and sample.step == 400:
-            state, judge = json.loads(json.dumps(judge.state())), Judge()
-            judge.resume(state, 401, known=True)
-    (found,) = serious([], judge)
+            state, detection = json.loads(json.dumps(detection.state())), Detection()
+            detection.resume(state, 401, known=True)
+    (found,) = serious([], detection)
     assert (found.kind, found.step, found.checkpoint_path) == ("overfitting", 300, "at-300.pt")
     assert found.message.startswith("val_loss was best at step 300, at 2,")
 
@@ -89,7 +91,7 @@ def test_limits_open_at_once_and_a_lasting_warning_neither_holds_nor_hides_a_cri
             "entropy": float(sample.step not in (150, 300)),
         }
     limits = {"kl": {"above": 0.2}, "entropy": {"below": "5e-2", "severity": "critical"}}
-    found = serious(run, Judge(goal=Goal(limits=limits)))
+    found = serious(run, Detection(task_settings=TaskSettings(limits=limits)))
     assert [(one.severity, one.step, one.resolved_step) for one in found] == [
         ("warning", 100, 150),
         ("critical", 150, 180),
@@ -117,7 +119,7 @@ def test_limits_open_at_once_and_a_lasting_warning_neither_holds_nor_hides_a_cri
 )
 def test_a_wrong_goal_is_refused_with_its_cause(goal, cause):
     with pytest.raises(SettingError, match=cause):
-        Goal(**goal)
+        TaskSettings(**goal)
 
 
 @pytest.mark.parametrize("training", ["reinforcement", "adversarial"])
@@ -206,12 +208,13 @@ def test_the_first_reward_of_a_sparse_task_is_no_explosion():
 
 
 def evaluated(*values, every=50, name="eval_loss"):
-    judge = Judge()
+    detection = Detection()
     serious(
-        with_metric(healthy(every * len(values)), name, lambda step: values[step // every - 1], every), judge
+        with_metric(healthy(every * len(values)), name, lambda step: values[step // every - 1], every),
+        detection,
     )
-    judge.end()
-    return [one for one in judge.incidents() if one.severity != "info"]
+    detection.end()
+    return [one for one in detection.incidents() if one.severity != "info"]
 
 
 @pytest.mark.parametrize(

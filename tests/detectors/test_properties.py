@@ -7,7 +7,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from tests.detectors.runs import assign, during, healthy, judged, scale, serious
 
 SEEDED = settings(max_examples=20, derandomize=True, deadline=None, database=None)
@@ -35,14 +35,14 @@ def outline(incidents, shift=0):
 @SEEDED
 @given(runs())
 def test_the_news_adds_up_to_the_incidents_and_a_kind_is_open_once(run):
-    judge, latest = Judge(), {}
+    detection, latest = Detection(), {}
     for sample in run:
-        for incident in judge.observe(sample):
+        for incident in detection.observe(sample):
             assert incident.number not in latest or latest[incident.number].resolved_step is None
             latest[incident.number] = incident
         open_kinds = [one.kind for one in latest.values() if one.resolved_step is None]
         assert len(open_kinds) == len(set(open_kinds))
-    incidents = judge.incidents()
+    incidents = detection.incidents()
     assert outline(incidents) == outline(latest.values())
     assert [one.number for one in incidents] == list(range(1, len(incidents) + 1))
     assert all(1 <= one.step <= one.detected_step <= (one.resolved_step or len(run)) for one in incidents)
@@ -51,13 +51,13 @@ def test_the_news_adds_up_to_the_incidents_and_a_kind_is_open_once(run):
 @SEEDED
 @given(runs(), st.integers(1, 800))
 def test_looking_at_a_judge_changes_nothing(run, every):
-    judge = Judge()
+    detection = Detection()
     for sample in run:
-        judge.observe(sample)
+        detection.observe(sample)
         if sample.step % max(every, 20) == 0:
-            json.dumps(judge.state())
-            judge.incidents()
-    assert repr(judge.incidents()) == repr(judged(run))
+            json.dumps(detection.state())
+            detection.incidents()
+    assert repr(detection.incidents()) == repr(judged(run))
 
 
 @SEEDED

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.records import Activity, Sample
 from tests.detectors.runs import during, healthy, only, scale, serious
 
@@ -130,55 +130,55 @@ def test_workers_that_gave_their_memory_back_may_take_as_much_again():
 
 
 def test_a_stall_gives_the_phase_and_the_line_and_ends_with_progress():
-    judge, waiting = Judge(), Activity("data", False, 100.0, "train.py:41 in main")
-    judge.observe(Sample(7, 1.0))
-    assert not judge.tick(700, waiting)
-    (stall,) = judge.tick(701, waiting)
+    detection, waiting = Detection(), Activity("data", False, 100.0, "train.py:41 in main")
+    detection.observe(Sample(7, 1.0))
+    assert not detection.tick(700, waiting)
+    (stall,) = detection.tick(701, waiting)
     assert (stall.kind, stall.severity, stall.step) == ("stall", "critical", 7)
     assert stall.message == "No progress for 10 minutes after step 7, in phase data, at train.py:41 in main."
-    assert not judge.tick(900, waiting)
-    judge.observe(Sample(8, 1.0))
-    (ended,) = judge.tick(901, Activity("train", False, 901.0))
+    assert not detection.tick(900, waiting)
+    detection.observe(Sample(8, 1.0))
+    (ended,) = detection.tick(901, Activity("train", False, 901.0))
     assert (ended.number, ended.resolved_step, ended.peak) == (stall.number, 8, 800)
 
 
 def test_a_stall_ends_at_the_first_step_made_after_it():
-    judge = Judge(stall_after=10)
-    judge.tick(11, Activity("train", False, 0.0))
-    assert not judge.observe(Sample(7, 1.0, step_seconds=0.1, time=0.0))  # it was still on its way
-    (ended,) = judge.observe(Sample(8, 1.0, step_seconds=12.0, time=12.0))
+    detection = Detection(stall_after=10)
+    detection.tick(11, Activity("train", False, 0.0))
+    assert not detection.observe(Sample(7, 1.0, step_seconds=0.1, time=0.0))  # it was still on its way
+    (ended,) = detection.observe(Sample(8, 1.0, step_seconds=12.0, time=12.0))
     assert ended.resolved_step == 8
-    assert not judge.tick(13, Activity("train", False, 12.0))
+    assert not detection.tick(13, Activity("train", False, 12.0))
 
 
 def test_a_declared_phase_has_a_longer_limit_but_still_pages():
-    judge, saving = Judge(stall_after=10), Activity("checkpoint", True, 0.0)
-    assert not judge.tick(60, saving)
-    assert "checkpoint" in judge.tick(61, saving)[0].message
+    detection, saving = Detection(stall_after=10), Activity("checkpoint", True, 0.0)
+    assert not detection.tick(60, saving)
+    assert "checkpoint" in detection.tick(61, saving)[0].message
 
 
 def test_the_limit_follows_the_longest_undeclared_gap():
-    judge = Judge()
+    detection = Detection()
     for now, declared in ((0, True), (3000, False), (3500, False)):
-        judge.tick(now, Activity("train", declared, now))
-    assert judge.stall_limit == 2500
+        detection.tick(now, Activity("train", declared, now))
+    assert detection.stall_limit == 2500
 
 
 def test_a_pause_is_neither_a_stall_nor_a_gap():
-    judge = Judge()
-    assert not judge.tick(1e6, Activity("paused", False, 0.0))
-    assert not judge.tick(1e6 + 5, Activity("train", False, 0.0))
-    assert not judge.tick(1e6 + 6, Activity("train", False, 1e6 + 6))
-    assert judge.stall_limit == 600
+    detection = Detection()
+    assert not detection.tick(1e6, Activity("paused", False, 0.0))
+    assert not detection.tick(1e6 + 5, Activity("train", False, 0.0))
+    assert not detection.tick(1e6 + 6, Activity("train", False, 1e6 + 6))
+    assert detection.stall_limit == 600
 
 
 def limits_after(*gaps):
-    judge, now, limits = Judge(), 0.0, []
-    judge.tick(now, Activity("train", False, now))
+    detection, now, limits = Detection(), 0.0, []
+    detection.tick(now, Activity("train", False, now))
     for gap in gaps:
         now += gap
-        judge.tick(now, Activity("train", False, now))
-        limits.append(judge.stall_limit)
+        detection.tick(now, Activity("train", False, now))
+        limits.append(detection.stall_limit)
     return limits
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.records import Layers
 from tests.detectors.runs import healthy
 from tests.support.training import serve, watch
@@ -117,12 +117,14 @@ def test_the_gradient_is_set_against_adams_moment(epsilon, swamped):
 
 
 def warnings(**series):
-    judge = Judge()
+    detection = Detection()
     for sample in healthy(600):
         if sample.step % 10 == 0:
             sample.layers = {name: Layers.of({"block": value(sample.step)}) for name, value in series.items()}
-        judge.observe(sample)
-    return [(one.kind, one.layer, one.detected_step) for one in judge.incidents() if one.severity != "info"]
+        detection.observe(sample)
+    return [
+        (one.kind, one.layer, one.detected_step) for one in detection.incidents() if one.severity != "info"
+    ]
 
 
 def test_logits_warn_when_they_grow_and_attention_narrows_and_not_for_either_alone():

@@ -24,8 +24,8 @@ from torch import nn
 
 from gradlens_otel import open_run
 from gradlens_otel.checkup.services import check_endpoint
-from gradlens_otel.collectors.hooks import patches
-from gradlens_otel.integrations.automatic import Automatic
+from gradlens_otel.integrations.auto_instrumenter import AutoInstrumenter
+from gradlens_otel.torch_access.hooks import patches
 from gradlens_otel.worker import shards
 from gradlens_otel.worker.consumer import Consumer
 from tests.support.device import fake_device
@@ -203,7 +203,7 @@ def watched(train, job, by_itself=False, **settings):
         if by_itself:
             gc.collect()  # earlier scenarios' models and monitors would be found
             settings |= {"port": 0, "store": False, "linger": 0}
-            stack.callback(Automatic(settings, lambda loop: monitors.append(loop.monitor)).close)
+            stack.callback(AutoInstrumenter(settings, lambda loop: monitors.append(loop.monitor)).close)
             turns, count = done(train, job, lambda model: NOBODY)
         else:
             turns, count = done(train, job, start)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradlens_otel.collectors.model.layout import Layout
+from gradlens_otel.torch_access.model.layout import Layout
 from tests.engines import job as jobs
 from tests.engines.job import (
     Turn,

@@ -20,7 +20,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from gradlens_otel.collectors.engines import dtensor, fsdp1
+from gradlens_otel.loop.engines import dtensor, fsdp1
 from tests.engines import job as jobs
 from tests.engines.job import (
     Job,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gradlens_otel import catalog
 from gradlens_otel.config import load_settings
-from gradlens_otel.diagnosis.verdict import Course, verdict_of
+from gradlens_otel.diagnosis.verdict import RankStatus, verdict_of
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Change, Identity, Incident, Sample, Snapshot, Update
 from gradlens_otel_exporters.exporters import Exporters
@@ -53,7 +53,7 @@ class StagedRun:
             }
         )
         self.exporters.publish(
-            Update([], [Change(incident, True, verdict_of(Course("running", 50), [incident]))])
+            Update([], [Change(incident, True, verdict_of(RankStatus("running", 50), [incident]))])
         )
 
     def took(self, seconds):

@@ -3,7 +3,7 @@ import pytest
 
 from gradlens_otel.history.store.batch import Attempt, Batch
 from gradlens_otel.history.store.reader import Reader
-from gradlens_otel.history.store.tables import Table
+from gradlens_otel.history.store.tables import StepTable
 from gradlens_otel.history.store.writer import Writer
 
 
@@ -20,7 +20,10 @@ def test_a_backlog_and_its_journal_stay_under_the_cap_and_keep_the_extremes(tmp_
     )
     names, values = tuple("abcdefg"), random.random((7, 150_000))
     tables = [
-        ("steps", Table(names, np.arange(start, start + rows, 1.0), values[:, start : start + rows].copy()))
+        (
+            "steps",
+            StepTable(names, np.arange(start, start + rows, 1.0), values[:, start : start + rows].copy()),
+        )
         for start in range(0, 150_000, rows)
     ]
     for start in range(0, len(tables), together):

@@ -15,7 +15,7 @@ import pytest
 import gradlens_otel as gl
 from gradlens_otel.history.store.batch import Attempt, Batch
 from gradlens_otel.history.store.reader import Reader
-from gradlens_otel.history.store.tables import ABSENT, Table, packed, unpacked
+from gradlens_otel.history.store.tables import ABSENT, StepTable, packed, unpacked
 from gradlens_otel.history.store.writer import Writer
 from gradlens_otel.records import Sample
 from gradlens_otel.worker.storing.recorder import PendingRows
@@ -93,7 +93,7 @@ def wide(tmp_path_factory):
     steps, values = np.arange(1.0, 20_001), np.random.default_rng(0).random((202, 20_000))
     values[0], values[1:, 12_344] = 2 - steps % 2, 50
     values[0, [99, 4999, 19_999]] = 3
-    table = Table(("mark", "loss", *(f"metric.{name}" for name in NAMES[:200])), steps, values)
+    table = StepTable(("mark", "loss", *(f"metric.{name}" for name in NAMES[:200])), steps, values)
     marks = [(1, 1, {"kind": "odd"}), (2, 2, {}), (3, 100, {"kind": "few"})]
     path = write(tmp_path_factory.mktemp("wide"), [Batch(ATTEMPT, [("steps", table)], marks=marks)])
     return Reader(path), table
@@ -138,7 +138,7 @@ def as_the_manual_says(rows, numbers, mask):
 
 
 def test_a_block_with_gaps_is_as_the_manual_says_and_a_nan_is_no_gap():
-    table = Table(("a", "b"), np.array([1.0, 2, 3]), np.array([[5, ABSENT, np.nan], [ABSENT, ABSENT, 7]]))
+    table = StepTable(("a", "b"), np.array([1.0, 2, 3]), np.array([[5, ABSENT, np.nan], [ABSENT, ABSENT, 7]]))
     blob = as_the_manual_says(3, [1, 2, 3, 5, np.nan, 7], zlib.compress(bytes([0b101_001_00])))
     for one in (blob, packed(table)):
         back = unpacked(table.columns, one)

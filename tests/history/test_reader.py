@@ -14,7 +14,7 @@ import gradlens_otel as gl
 from gradlens_otel.history.store import reader as reader_module
 from gradlens_otel.history.store.batch import Attempt, Batch
 from gradlens_otel.history.store.reader import Reader
-from gradlens_otel.history.store.tables import Table
+from gradlens_otel.history.store.tables import StepTable
 from gradlens_otel.history.store.writer import Writer
 from gradlens_otel.records import Checkpoint
 from tests.history.test_store import FIXTURE
@@ -33,7 +33,7 @@ def add_attempt(file, steps=(), incident=None, checkpoints=(), **fields):
         ATTEMPT, first_step=min(steps, default=None), last_step=max(steps, default=None), **fields
     )
     batch = Batch(attempt, checkpoints={one.time: one for one in checkpoints})
-    table = Table(("loss",), np.array(steps, float), np.ones((1, len(steps))))
+    table = StepTable(("loss",), np.array(steps, float), np.ones((1, len(steps))))
     if steps:
         batch.tables, batch.baselines = [("steps", table)], {"step": steps[0]}
     if incident:
@@ -49,7 +49,7 @@ def test_attempts_without_a_step_give_the_state_and_lead_back_to_the_steps(file)
     add_attempt(file, incident="stall", state="failed", error_type="KeyError")
     reader = Reader(file)
     assert (reader.attempt.state, reader.attempt.error_type) == ("failed", "KeyError")
-    assert [one.number for one in reader.course] == [1, 3]
+    assert [one.number for one in reader.chain] == [1, 3]
     assert (reader.standing("steps").steps.tolist(), reader.checkpoints()) == ([1, 2, 3], [saved])
     found = [one.incident for one in reader.incidents()]
     assert [(one.number, one.resolved_step) for one in found] == [(1, None), (2, None)]

@@ -15,7 +15,7 @@ from gradlens_otel import session
 from gradlens_otel.history.store import rank_file, store_thread
 from gradlens_otel.history.store.claim import Claim
 from gradlens_otel.history.store.writer import Writer
-from gradlens_otel.worker.storing import archive
+from gradlens_otel.worker.storing import feeder as archive
 from tests.history.test_trouble import last_stored, warnings
 from tests.support.stored import stored
 from tests.support.tools import wait_for

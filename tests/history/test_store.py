@@ -16,7 +16,7 @@ from click.testing import CliRunner
 import gradlens_otel as gl
 from gradlens_otel.cli import main
 from gradlens_otel.history import export
-from gradlens_otel.history.store.tables import Table
+from gradlens_otel.history.store.tables import StepTable
 from tests.support.stored import Job, MadeUp, stored
 from tests.support.training import mlp, python
 
@@ -237,7 +237,7 @@ def test_a_newer_or_damaged_file_gets_a_clear_message(tmp_path, harm, message):
 
 def test_the_limit_holds_and_spares_incidents_and_extremes(tmp_path):
     made, sizes = MadeUp(tmp_path, layers=50, limit=1e6), []
-    recording = {"gradient_norm": Table(made.names, np.arange(250.0), np.ones((50, 250)))}
+    recording = {"gradient_norm": StepTable(made.names, np.arange(250.0), np.ones((50, 250)))}
     for number in range(1, 101):
         incident = gl.Incident("nonfinite", "warning", made.step, made.step, "It hurts.", number=number)
         made.add(2000, spike=1234, incidents={number: (incident, {})}, recordings={number: recording})

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import gradlens_otel as gl
 from gradlens_otel.history.store.batch import Attempt, Batch
-from gradlens_otel.history.store.tables import Table
+from gradlens_otel.history.store.tables import StepTable
 from gradlens_otel.history.store.writer import Writer
 
 ATTEMPT = Attempt("a", 0, 1, "host", "0.1.0", "shape", 0.0, 0.0, "finished", first_step=1)
@@ -39,7 +39,7 @@ def written(batches, limit=1e9):
             for size, figure, seed in batches:
                 values = np.random.default_rng(seed).lognormal(size=(1, size))
                 values[0, seed % size] = figure
-                table = Table(("loss",), len(losses) + np.arange(1.0, size + 1), values)
+                table = StepTable(("loss",), len(losses) + np.arange(1.0, size + 1), values)
                 losses = np.append(losses, values)
                 writer.write(Batch(replace(ATTEMPT, last_step=len(losses)), [("steps", table)]))
                 largest = max(largest, file.stat().st_size)

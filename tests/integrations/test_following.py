@@ -10,7 +10,7 @@ from torch import nn
 
 import gradlens_otel as gl
 from gradlens_otel.integrations import discovery, trials
-from gradlens_otel.integrations.automatic import Automatic
+from gradlens_otel.integrations.auto_instrumenter import AutoInstrumenter
 from tests.support.process import torchs_state
 
 pytestmark = pytest.mark.extended
@@ -23,15 +23,17 @@ class Process:
         self.made, self.loops = weakref.WeakSet(), []
         every = discovery.optimizers
         monkeypatch.setattr(discovery, "optimizers", lambda: [one for one in every() if one in self.made])
-        monkeypatch.setattr("gradlens_otel.integrations.automatic.instances", lambda _: [])
-        self.automatic = Automatic({"serve": False, "directory": directory, "run": "job"}, self.loops.append)
+        monkeypatch.setattr("gradlens_otel.integrations.auto_instrumenter.instances", lambda _: [])
+        self.instrumenter = AutoInstrumenter(
+            {"serve": False, "directory": directory, "run": "job"}, self.loops.append
+        )
 
     def optimizer(self, parameters):
         self.made.add(made := torch.optim.SGD(parameters, 0.01))
         return made
 
     def runs(self):
-        self.automatic.close()
+        self.instrumenter.close()
         folders = {loop.monitor.directory.name: loop.monitor.directory for loop in self.loops}
         return {name: gl.open_run(folder) for name, folder in folders.items()}
 
@@ -46,7 +48,7 @@ class Process:
 def process(tmp_path, monkeypatch):
     before = torchs_state()["patched"]
     yield (made := Process(tmp_path, monkeypatch))
-    made.automatic.close()
+    made.instrumenter.close()
     assert torchs_state()["patched"] == before
 
 
@@ -95,7 +97,7 @@ def test_each_turn_of_a_critic_is_a_step_and_the_losses_keep_apart(process, gan,
     assert process.series("metric.loss/critic") == numbered(critic)
     assert max(process.series("loss")) == len(critic)
     assert list(process.series("metric.loss/generator").values()) == pytest.approx(generator)
-    assert process.loops[0].monitor._session.judging.judge.training == "adversarial"
+    assert process.loops[0].monitor._session.live_detection.detection.training == "adversarial"
 
 
 def test_losses_keep_apart_when_all_backward_passes_come_first(process, gan):

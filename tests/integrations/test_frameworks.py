@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 import gradlens_otel as gl
 from gradlens_otel import lifecycle
-from gradlens_otel.collectors import collection
-from gradlens_otel.collectors.phases import Phases
+from gradlens_otel.loop import tracker
+from gradlens_otel.loop.phases import Phases
 from tests.support.endings import Endings
 from tests.support.process import torchs_state
 from tests.support.training import float64_norms, mlp
@@ -216,7 +216,7 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.now = 0.0
-        monkeypatch.setattr(collection, "Phases", functools.partial(Phases, clock=lambda: self.now))
+        monkeypatch.setattr(tracker, "Phases", functools.partial(Phases, clock=lambda: self.now))
 
     def load(self, rows):
         self.now += 1

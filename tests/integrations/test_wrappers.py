@@ -5,9 +5,9 @@ import inspect
 
 import pytest
 
-from gradlens_otel.collectors.hooks.patches import Patches
 from gradlens_otel.integrations import launched
-from gradlens_otel.integrations.automatic import Automatic
+from gradlens_otel.integrations.auto_instrumenter import AutoInstrumenter
+from gradlens_otel.torch_access.hooks.patches import Patches
 from tests.integrations.test_frameworks import SETTINGS, fit, hugging_face_trainer, lightning_module
 from tests.support.training import loss_of, mlp
 
@@ -33,7 +33,9 @@ def use_every_integration(folder, monkeypatch):
     accelerator.end_training()
     made = []
     monkeypatch.setattr(
-        launched, "Automatic", lambda _, start: made.append(Automatic(SETTINGS, start)) or made[0]
+        launched,
+        "AutoInstrumenter",
+        lambda _, start: made.append(AutoInstrumenter(SETTINGS, start)) or made[0],
     )
     launched.begin()
     with contextlib.closing(made[0]):

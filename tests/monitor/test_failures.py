@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import gradlens_otel as gl
-from gradlens_otel.process.failures import failure_of
+from gradlens_otel.failures import failure_of
 from tests.support.training import mlp, python, train, watch
 
 SCRIPT = """
@@ -69,7 +69,7 @@ def test_a_plain_message_stays_whole(text):
 
 
 def test_a_secret_that_an_older_release_stored_stays_in_its_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("gradlens_otel.process.failures.without_secrets", str)
+    monkeypatch.setattr("gradlens_otel.failures.without_secrets", str)
     with pytest.raises(OSError, match="hunter22"), watch(mlp(), store=True, directory=tmp_path, run="a"):
         raise OSError("s3://me:hunter22@host/x")
     assert any(b"hunter22" in file.read_bytes() for file in (tmp_path / "a").iterdir())

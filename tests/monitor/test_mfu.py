@@ -35,7 +35,7 @@ def backward(model, x):
 def run(model, inputs, logged=lambda x: {}, step=backward, gpus=(), **settings):
     """Gives the scrape, and the FLOPs of all steps but the first, which has no duration."""
     with serve(model, **settings) as monitor:
-        monitor._session.collection.devices = frozenset(gpus)
+        monitor._session.recorder.devices = frozenset(gpus)
         for x in inputs:
             monitor.log(step(model, x), **logged(x))
         monitor.get_stats()
@@ -222,7 +222,7 @@ def test_the_peak_follows_the_precision(gpu):
 
 def scraped_on_the_gpu(ready):
     with serve(mlp()) as monitor:
-        monitor._session.collection.devices = frozenset([1])
+        monitor._session.recorder.devices = frozenset([1])
         wait_for(lambda: ready(scrape(monitor.url)))
         return scrape(monitor.url)
 

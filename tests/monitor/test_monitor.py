@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradlens_otel as gl
-from gradlens_otel.collectors.phases import Phases
+from gradlens_otel.loop.phases import Phases
 from tests.support.tools import wait_for
 from tests.support.training import loss_of, mlp, serve, train, watch
 from tests.support.web import scrape

@@ -17,12 +17,12 @@ from torch._dynamo.utils import counters
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.checkpoint import checkpoint
 
-from gradlens_otel.collectors import phases
 from gradlens_otel.collectors.gradients import norms
-from gradlens_otel.collectors.model import optimizers
 from gradlens_otel.collectors.signals import activations, dead_units, weights
-from gradlens_otel.detectors.judge import Judge
-from gradlens_otel.worker import interpreter
+from gradlens_otel.detectors.detection import Detection
+from gradlens_otel.loop import phases
+from gradlens_otel.torch_access.model import optimizers
+from gradlens_otel.worker import sample_builder as interpreter
 from gradlens_otel.worker.series import system
 from tests.support.training import loss_of, mlp, python, serve, train, watch
 from tests.support.web import scrape
@@ -127,7 +127,7 @@ def test_copies_and_files_hold_nothing_of_ours():
         (optimizers.Optimizers, "stepped", "gradients"),
         (phases.Phases, "step", "throughput"),
         (interpreter.Interpreter, "read", "pipeline"),
-        (Judge, "observe_quietly", "detectors"),
+        (Detection, "observe_quietly", "detectors"),
         (system, "read_memory", "memory"),
     ],
 )

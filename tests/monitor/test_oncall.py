@@ -14,7 +14,7 @@ import torch
 
 import gradlens_otel as gl
 from gradlens_otel import catalog
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.history.store.batch import Attempt
 from gradlens_otel.records import Failure, Verdict
 from gradlens_otel_exporters.outputs import local_targets
@@ -173,4 +173,4 @@ def test_kills_of_a_run_that_counts_from_one_are_a_crash_loop_and_stops_are_not(
     attempts = [
         Attempt("a", 0, 1, "host", "1", "", at, at + 9, state, first_step=1) for at in (0, 10, 20, 30)
     ]
-    assert [one.kind for one in Judge().restarted(attempts, False)] == ["crash_loop"] * pages
+    assert [one.kind for one in Detection().restarted(attempts, False)] == ["crash_loop"] * pages

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradlens_otel.collectors import copier
-from gradlens_otel.collectors.hooks import internals
+from gradlens_otel.torch_access import copier
+from gradlens_otel.torch_access.hooks import internals
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from gradlens_otel.history.store.batch import Attempt, Batch, Module
-from gradlens_otel.history.store.tables import Table
+from gradlens_otel.history.store.tables import StepTable
 from gradlens_otel.history.store.writer import Writer
 from tests.support.training import mlp, watch
 
@@ -66,13 +66,16 @@ class MadeUp:
         )
         values[1:3, steps == spike] = [[50], [1000]]
         tables = [
-            ("steps", Table(("time", "loss", "grad_norm", "learning_rate", "step_seconds"), steps, values))
+            (
+                "steps",
+                StepTable(("time", "loss", "grad_norm", "learning_rate", "step_seconds"), steps, values),
+            )
         ]
         sampled = steps[(steps % every == 0) | (steps == spike)]
         for name in series if len(sampled) else ():
             norms = self._random.lognormal(0, 0.1, (len(self.names), len(sampled)))
             norms[-1, sampled == spike] = 1000
-            tables.append((name, Table(self.names, sampled, norms)))
+            tables.append((name, StepTable(self.names, sampled, norms)))
         fields = vars(self.attempt) | {"first_step": 1, "last_step": self.step, "state": "finished"}
         self.writer.write(Batch(Attempt(**fields), tables, **more))
 

@@ -5,7 +5,7 @@ import pytest
 
 import gradlens_otel as gl
 from benchmarks.detection.healthy import KINDS, generate
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from tests.detectors.runs import assign, during, healthy, judged, only, scale, serious
 from tests.support.classifier import Classifier
 from tests.support.stored import stored
@@ -13,8 +13,8 @@ from tests.support.training import watch
 
 
 def doubted_steps(samples):
-    judge = Judge()
-    return [sample.step for sample in samples if [judge.observe(sample), judge.doubt][1]]
+    detection = Detection()
+    return [sample.step for sample in samples if [detection.observe(sample), detection.unknown_reason][1]]
 
 
 def test_a_leap_of_the_rate_in_the_last_step_leaves_no_green_and_no_checkpoint(tmp_path):
@@ -41,13 +41,16 @@ def test_a_leap_that_does_no_harm_is_soon_trusted_and_a_warm_up_or_restart_is_no
 @pytest.mark.parametrize("figure", ["loss", "gradient_norm"])
 @pytest.mark.parametrize(("factor", "doubted"), [(1e4, True), (1.01, False)])
 def test_one_gross_value_in_the_last_step_is_no_good_finish(figure, factor, doubted):
-    run, judge = healthy(300), Judge()
+    run, detection = healthy(300), Detection()
     scale(run[-1:], figure, factor * {"loss": 1.5, "gradient_norm": 15}[figure])
-    judged(run, judge)
-    judge.checkpoint(300, "final.pt", 1.0)
-    assert judge.doubt is None
-    judge.end()
-    assert (judge.doubt is not None, judge.checkpoints.last_healthy() is None) == (doubted, doubted)
+    judged(run, detection)
+    detection.checkpoint(300, "final.pt", 1.0)
+    assert detection.unknown_reason is None
+    detection.end()
+    assert (detection.unknown_reason is not None, detection.checkpoints.last_healthy() is None) == (
+        doubted,
+        doubted,
+    )
 
 
 def test_a_gross_rise_is_unknown_before_it_is_an_incident():
@@ -84,11 +87,11 @@ def test_a_schedule_that_ran_out_is_the_cause():
 
 @pytest.mark.parametrize("idle", [(1, 500), (2700, 3000)], ids=["a first epoch of warm-up", "the end"])
 def test_a_schedule_may_begin_or_end_at_zero(idle):
-    run, judge = healthy(3000), Judge({"loss_plateau": False})
+    run, detection = healthy(3000), Detection({"loss_plateau": False})
     assign(during(run, *idle), learning_rate=0.0)
-    assert serious(run, judge) == []
-    judge.end()
-    assert judge.doubt is None
+    assert serious(run, detection) == []
+    detection.end()
+    assert detection.unknown_reason is None
 
 
 def test_a_run_that_never_had_a_rate_is_no_good_finish():

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gradlens_otel as gl
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.records import Activity
 from gradlens_otel_exporters.exporters import Exporters
 from gradlens_otel_exporters.outputs import endpoint
@@ -135,20 +135,20 @@ def test_the_end_of_an_incident_is_posted_once_a_restart_has_shown_it(receiver):
 
 
 def test_a_restart_from_harmed_weights_ends_nothing_until_the_loss_is_back():
-    run, before, after = healthy(1000), Judge(), Judge()
+    run, before, after = healthy(1000), Detection(), Detection()
     scale(during(run, 400, 450), "loss", 5)
     scale(during(run, 451, 700), "loss", 1.2)  # too little to be found again
     judged(run[:450], before)
     after.resume(before.state(), 451, known=True)
     judged(run[450:600], after)
     after.checkpoint(600, "600.pt", 1.0)
-    assert (after.doubt is None, after.checkpoints.last_healthy()) == (False, None)
+    assert (after.unknown_reason is None, after.checkpoints.last_healthy()) == (False, None)
     [ended] = [one.step for one in run[600:] for change in after.observe(one) if change.number == 1]
-    assert (700 < ended < 730, after.doubt) == (True, None)
+    assert (700 < ended < 730, after.unknown_reason) == (True, None)
 
 
 def test_a_stall_ends_with_the_first_step_after_a_restart():
-    run, before, after = healthy(100), Judge(), Judge()
+    run, before, after = healthy(100), Detection(), Detection()
     judged(run[:50], before)
     before.tick(1e6, Activity("train", False, 0.0))
     after.resume(before.state(), 51, known=True)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import gradlens_otel as gl
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.judge import Judge
 from gradlens_otel.diagnosis.explanation import explain
 from gradlens_otel.records import Origin
 from tests.detectors import runs
@@ -124,19 +124,19 @@ def test_a_fall_after_layers_are_unfrozen_is_no_collapse(frozen_from):
 
 @pytest.mark.parametrize("in_a_step", [True, False])
 def test_nan_in_running_statistics_is_called_that_and_put_down_to_a_batch(in_a_step):
-    run, judge, origin = healthy(300, live=True), Judge(), Origin("statistics", "norm")
+    run, detection, origin = healthy(300, live=True), Detection(), Origin("statistics", "norm")
     assign(during(run, 200, 200), loss=np.nan)
     if in_a_step:
         assign(during(run, 201), nonfinite_weights=True)
         run[200].origin = origin
-    runs.judged(run if in_a_step else run[:205], judge)
+    runs.judged(run if in_a_step else run[:205], detection)
     if not in_a_step:
-        judge.weights_ruined(origin)
-    [incident] = judge.incidents()
+        detection.weights_not_finite(origin)
+    [incident] = detection.incidents()
     assert (incident.severity, incident.layer, incident.resolved_step) == ("critical", "norm", None)
-    told = explain(Evidence(incident, judge.ledger.facts_of(incident), {}))
+    told = explain(Evidence(incident, detection.incident_tracker.facts_of(incident), {}))
     assert (told.cause, "running statistics" in told.outlook_summary) == ("bad_batch", True)
     assert "Running statistics hold NaN" in incident.message
     assert "evaluation and checkpoints are ruined" in incident.message
-    judge.weights_ruined(Origin("weight", "head"))
-    assert judge.incidents()[0].message.startswith("The weights hold NaN")
+    detection.weights_not_finite(Origin("weight", "head"))
+    assert detection.incidents()[0].message.startswith("The weights hold NaN")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradlens_otel as gl
-from gradlens_otel.detectors.judge import SETTLE, Judge
+from gradlens_otel.detectors.detection import SETTLE, Detection
 from tests.detectors.runs import assign, during, healthy, judged, only, scale
 from tests.support.classifier import Classifier, serious
 from tests.support.stored import stored
@@ -102,7 +102,7 @@ def test_a_blow_up_that_began_with_nan_also_lasts_until_the_loss_is_back():
 
 
 def test_a_bad_resume_is_not_over_when_most_of_the_loss_is_made_up():
-    run, before, after = healthy(1000), Judge(), Judge()
+    run, before, after = healthy(1000), Detection(), Detection()
     judged(run[:500], before)
     after.resume(before.state(), 501, known=True)
     assign(during(run, 501, 600), loss=6.0)

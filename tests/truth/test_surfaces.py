@@ -17,7 +17,7 @@ from torch import nn
 
 import gradlens_otel as gl
 from gradlens_otel.cli import main
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel_exporters.exporters import Exporters
 from gradlens_otel_exporters.outputs import endpoint
 from tests.support.classifier import Classifier, serious
@@ -180,7 +180,7 @@ def test_there_is_no_green_without_evidence(monkeypatch):
         job.train(monitor, 5)
         assert level() == "healthy"
         with monkeypatch.context() as broken:
-            broken.setattr(Judge, "observe_quietly", wraps(Judge.observe_quietly)(lambda *_: 1 / 0))
+            broken.setattr(Detection, "observe_quietly", wraps(Detection.observe_quietly)(lambda *_: 1 / 0))
             job.train(monitor, 8)
             assert monitor.explain().verdict.detail == "The monitor's part detectors is failing."
         wait_for(lambda: job.train(monitor, 1) or monitor.explain().verdict.level == "healthy")

@@ -17,21 +17,21 @@ from gradlens_otel_exporters.outputs.randomness import own_random
 FINAL_STATE_SECONDS = 150.0  # two turns of a reader at OpenTelemetry's default interval, and some
 
 
-class _Host:
+class _SharedInstruments:
     """The instruments of one provider. It ignores a second registration, so all monitors share the first."""
 
     def __init__(self, provider: MeterProvider) -> None:
-        self.guests: dict[tuple[str, int], Guest] = {}
+        self.guests: dict[tuple[str, int], UserProviderOutput] = {}
         self.instruments = Instruments(provider, METRICS, self._observe)
 
     def _observe(self, metric: Metric) -> list[Observation]:
         return [one for guest in list(self.guests.values()) for one in guest.observe(metric)]
 
 
-_hosts: weakref.WeakKeyDictionary[MeterProvider, _Host] = weakref.WeakKeyDictionary()
+_hosts: weakref.WeakKeyDictionary[MeterProvider, _SharedInstruments] = weakref.WeakKeyDictionary()
 
 
-class Guest(Output):
+class UserProviderOutput(Output):
     """One monitor's place on a provider."""
 
     def __init__(self, context: Context) -> None:
@@ -41,7 +41,7 @@ class Guest(Output):
         self._pid = os.getpid()
         self._until = math.inf
         if provider not in _hosts:
-            _hosts[provider] = _Host(provider)
+            _hosts[provider] = _SharedInstruments(provider)
         self._host = _hosts[provider]
         staying = {key: guest for key, guest in self._host.guests.items() if guest._present()}
         self._host.guests = staying | {(identity.run, identity.rank): self}

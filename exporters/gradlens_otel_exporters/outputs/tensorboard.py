@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from gradlens_otel.heap import instances
 from gradlens_otel.records import Change
+from gradlens_otel.torch_access.heap import instances
 from gradlens_otel_exporters.outputs.base import Context
 from gradlens_otel_exporters.outputs.tracker import PREFIX, Point, Tracker, told
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.schema import METRIC, STEPS
-from gradlens_otel.history.store.tables import ABSENT, Table, extreme_rows, measured, nonfinite
+from gradlens_otel.history.store.tables import ABSENT, StepTable, extreme_rows, measured, nonfinite
 from gradlens_otel.records import Floats
 
 Span = tuple[float, float]
@@ -78,7 +78,7 @@ def labels(tags: dict[str, object]) -> list[str]:
     return [f"{name}={value}" for name, value in tags.items()]
 
 
-def heat(table: Table, columns: int) -> Table:
+def heat(table: StepTable, columns: int) -> StepTable:
     """Some of the rows, in step order, each whole: so every cell holds its own step's value.
 
     Each stretch gives the row that is furthest from usual, and other spikes are added as far as there is room.
@@ -113,7 +113,7 @@ def _distance_from_usual(values: Floats) -> Floats:
     return np.where(np.isinf(values), 1e9, away)
 
 
-def _figures(table: Table, drawn: tuple[str, ...]) -> dict[str, Floats]:
+def _figures(table: StepTable, drawn: tuple[str, ...]) -> dict[str, Floats]:
     figures = {name: table.column(name) for name in drawn if name in table.columns}
     unit = next((name for name in _UNITS if name in table.columns), "steps")
     seconds = table.column("step_seconds")

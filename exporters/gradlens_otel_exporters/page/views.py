@@ -13,7 +13,7 @@ from gradlens_otel.diagnosis.stored import Seen, explain_stored, incidents_of, p
 from gradlens_otel.groups import join_values
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.schema import STEPS
-from gradlens_otel.history.store.tables import ABSENT, EMPTY, Table, measured, middle
+from gradlens_otel.history.store.tables import ABSENT, EMPTY, StepTable, measured, middle
 from gradlens_otel.records import Checkpoint, Floats, Incident, Snapshot
 from gradlens_otel_exporters.page.curves import (
     EVERYTHING,
@@ -72,7 +72,7 @@ def summary(reader: Reader, query: Query) -> Json:
         "cause": meant and _incident(meant, explained=True),
         "restarts": [
             {"step": one.first_step, "number": one.number}
-            for one in reader.course[1:]
+            for one in reader.chain[1:]
             if one.first_step is not None
         ],
         "thinned_until": reader.thinned_until(),
@@ -191,7 +191,7 @@ VIEWS: dict[str, Callable[[Reader, Query], Json]] = {
 }
 
 
-def in_model_order(reader: Reader, table: Table) -> Table:
+def in_model_order(reader: Reader, table: StepTable) -> StepTable:
     places = {module.name: place for place, module in enumerate(reader.modules())}
     return table.only(sorted(table.columns, key=lambda name: places.get(name, len(places))))
 
@@ -221,7 +221,7 @@ def _checkpoint(checkpoint: Checkpoint) -> Json:
 
 def _marks(reader: Reader) -> list[list[Any]]:
     """Each label with the spans of steps that it covers."""
-    marks, ends = reader.marks()[-_MOST_SPANS:], {one.number: one.last_step or 0 for one in reader.course}
+    marks, ends = reader.marks()[-_MOST_SPANS:], {one.number: one.last_step or 0 for one in reader.chain}
     spans: dict[str, list[list[int]]] = {}
     for mark, following in zip(marks, [*marks[1:], None], strict=False):
         last = following.step - 1 if following and following.attempt == mark.attempt else ends[mark.attempt]
@@ -245,7 +245,7 @@ def _curves(pieces: list[Curve]) -> list[Json]:
     ]
 
 
-def _matrix(table: Table) -> Json:
+def _matrix(table: StepTable) -> Json:
     most = np.finfo(np.float32).max
     values = np.where(np.isinf(table.values), table.values, table.values.clip(-most, most))
     return {"layers": table.columns, "x": _encoded(table.steps), "z": _encoded(values, "<f4")}

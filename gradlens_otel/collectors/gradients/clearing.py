@@ -6,13 +6,13 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlens_otel.collectors.copier import HostCopier
-from gradlens_otel.collectors.hooks.internals import is_capturing
-from gradlens_otel.collectors.hooks.taps import Taps
-from gradlens_otel.collectors.model.layout import local
 from gradlens_otel.guard import Guard
-from gradlens_otel.heap import instances
 from gradlens_otel.records import Floats
+from gradlens_otel.torch_access.copier import HostCopier
+from gradlens_otel.torch_access.heap import instances
+from gradlens_otel.torch_access.hooks.internals import is_capturing
+from gradlens_otel.torch_access.hooks.taps import Taps
+from gradlens_otel.torch_access.model.layout import local
 
 
 class Clearing:

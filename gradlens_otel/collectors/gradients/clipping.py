@@ -9,16 +9,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors import copier as copiers
-from gradlens_otel.collectors.copier import HostCopier
-from gradlens_otel.collectors.engines import engine_for
 from gradlens_otel.collectors.gradients.norms import Norms
-from gradlens_otel.collectors.hooks.backward import BackwardHooks
-from gradlens_otel.collectors.hooks.internals import has_peers, is_capturing, unobserved, world_size
-from gradlens_otel.collectors.model.layout import Layout, is_a
-from gradlens_otel.collectors.system.waits import Waits
 from gradlens_otel.guard import Health
 from gradlens_otel.interrupts import pass_on_interrupt
+from gradlens_otel.loop.engines import engine_for
+from gradlens_otel.torch_access import copier as copiers
+from gradlens_otel.torch_access.copier import HostCopier
+from gradlens_otel.torch_access.hooks.backward import BackwardHooks
+from gradlens_otel.torch_access.hooks.internals import has_peers, is_capturing, no_grad_no_modes, world_size
+from gradlens_otel.torch_access.model.layout import Layout, is_a
+from gradlens_otel.torch_access.waits import Waits
 
 Measured = tuple[list[Tensor], float | Tensor]  # the gradients, and the norm of them all
 
@@ -67,7 +67,7 @@ class Clipper:
     def _parameters(self) -> list[Tensor]:
         return list({id(p): p for root in self._live_roots() for p in root.parameters()}.values())
 
-    @unobserved
+    @no_grad_no_modes
     def _measure(self, parameters: list[Tensor]) -> Measured | None:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if are_plain(gradients):
@@ -85,7 +85,7 @@ def are_plain(gradients: list[Tensor]) -> bool:
     return set(map(type, gradients)) == {Tensor} and (copiers.on_host(gradients[0]) or not is_capturing())
 
 
-@unobserved
+@no_grad_no_modes
 def _scale(gradients: list[Tensor], total: float | Tensor, max_norm: float) -> Tensor:
     """With the margin that torch uses, and with its results for NaN and infinity."""
     dtype = torch.float64 if gradients[0].dtype is torch.float64 else torch.float32

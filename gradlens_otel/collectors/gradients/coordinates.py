@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradlens_otel.collectors import copier as copiers
 from gradlens_otel.records import Floats
+from gradlens_otel.torch_access import copier as copiers
 
 _COORDINATES = 256
 

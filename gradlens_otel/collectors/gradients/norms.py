@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from gradlens_otel.collectors import copier as copiers
-from gradlens_otel.collectors.copier import Gathered, HostCopier, widest_float
 from gradlens_otel.interrupts import pass_on_interrupt
 from gradlens_otel.records import Floats
+from gradlens_otel.torch_access import copier as copiers
+from gradlens_otel.torch_access.copier import Gathered, HostCopier, widest_float
 
 # torch's CPU norm sums in float32, and is 0.4% low at 50M elements. So it gets no more than this at a time.
 ROW = 4096

@@ -10,16 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradlens_otel.collectors import copier as copiers
-from gradlens_otel.collectors.copier import Gathered, HostCopier, settle
-from gradlens_otel.collectors.engines.pieces import LocalGradients, Sharding
+from gradlens_otel.collectors.finite_check import FiniteCheck, is_plain
 from gradlens_otel.collectors.gradients.clearing import Clearing
 from gradlens_otel.collectors.gradients.coordinates import CoordinateSample
 from gradlens_otel.collectors.gradients.norms import Norms
-from gradlens_otel.collectors.model.layout import LayerNames, Layout
-from gradlens_otel.collectors.model.scaler import Scale
-from gradlens_otel.collectors.model.soundness import Soundness, is_plain
+from gradlens_otel.loop.engines.pieces import LocalGradients, Sharding
 from gradlens_otel.records import Floats, Origin
+from gradlens_otel.torch_access import copier as copiers
+from gradlens_otel.torch_access.copier import Gathered, HostCopier, settle
+from gradlens_otel.torch_access.model.layout import LayerNames, Layout
+from gradlens_otel.torch_access.model.scaler import Scale
 
 is_present = partial(is_not, None)
 
@@ -43,15 +43,15 @@ class Reading:
     sharding: Sharding
     number: int  # counts the readings
     kept: float | Floats  # above 0 if it was added to the last update's gradient
-    weights: Soundness | None = None  # on a device
+    weights: FiniteCheck | None = None  # on a device
     scale: Scale | None = None
     unknown_scale: bool = False
     held: NDArray[np.bool_] | None = None  # the parameters of which this rank has a piece, unless that is all
-    summands: Floats | None = None  # the elements of the sharding's, end to end
+    partials: Floats | None = None  # the elements of the sharding's, end to end
 
 
 @dataclass(slots=True)
-class Part:
+class AppliedGradient:
     """A reading, committed for some of the parameters."""
 
     reading: Reading
@@ -105,10 +105,10 @@ class GradientReader:
         reading = Reading(self._selection, norms, coordinates, fired, gradients.sharding, self.readings, kept)
         if gradients.sharding.ranks:
             reading.held = self._held
-            if terms := [tensors[one.position] for one in gradients.sharding.summands]:
-                reading.summands = self._copier.fetch(torch.cat([one.flatten() for one in terms]))  # type: ignore[union-attr]
+            if terms := [tensors[one.position] for one in gradients.sharding.partials]:
+                reading.partials = self._copier.fetch(torch.cat([one.flatten() for one in terms]))  # type: ignore[union-attr]
         if self._weights:
-            reading.weights = Soundness(self._origins, norms._replace(span=slice(len(present), None)))
+            reading.weights = FiniteCheck(self._origins, norms._replace(span=slice(len(present), None)))
         return reading
 
     def _select(self, layout: Layout, tensors: list[Tensor | None], present: list[Tensor]) -> None:

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from gradlens_otel import catalog
-from gradlens_otel.collectors import copier as copiers
-from gradlens_otel.collectors.copier import Gathered
 from gradlens_otel.collectors.gradients.norms import ROW
-from gradlens_otel.collectors.model.layout import Layout
-from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
-from gradlens_otel.collectors.signals.pieces import count, extremes, measurable, unit_axis
+from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
+from gradlens_otel.collectors.signals.chunked import count, extremes, measurable, unit_axis
 from gradlens_otel.records import Layers, Origin, Sample
+from gradlens_otel.torch_access import copier as copiers
+from gradlens_otel.torch_access.copier import Gathered
+from gradlens_otel.torch_access.model.layout import Layout
 
 _SATURATED = 0.99  # of the way from the middle of the range to either end
 
@@ -61,8 +61,8 @@ class Activations(Signal):
 
     name = "activations"
 
-    def __init__(self, around: Surroundings) -> None:
-        self._copier, self._hook = around.copier, around.tracker.hook
+    def __init__(self, context: CollectorContext) -> None:
+        self._copier, self._hook = context.copier, context.tracker.hook
         self.discard()
 
     def start(self, round: Round, events: Events) -> None:

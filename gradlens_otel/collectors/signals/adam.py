@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from gradlens_otel import catalog
-from gradlens_otel.collectors.model.layout import Layout, is_whole
-from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
+from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
 from gradlens_otel.records import Floats, Layers, Sample
+from gradlens_otel.torch_access.model.layout import Layout, is_whole
 
 _COORDINATES = 128  # of each layer's first parameter
 
@@ -51,11 +51,11 @@ class AdamState(Signal):
 
     name = "optimizer_state"
 
-    def __init__(self, around: Surroundings) -> None:
+    def __init__(self, context: CollectorContext) -> None:
         self._copier, self._hook, self._optimizers = (
-            around.copier,
-            around.tracker.hook,
-            around.tracker.optimizers,
+            context.copier,
+            context.tracker.hook,
+            context.tracker.optimizers,
         )
         self._found: list[Pending] = []
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gradlens_otel.collectors.hooks.functions import Handler
-from gradlens_otel.collectors.hooks.internals import unobserved
+from gradlens_otel.torch_access.hooks.functions import Handler
+from gradlens_otel.torch_access.hooks.internals import no_grad_no_modes
 
 _ROWS, _SEQUENCES = 32, 2
 _MOST_LOGITS = 1 << 19  # of one call, as far as fewer rows can help
@@ -43,7 +43,7 @@ class AttentionReader:
         self._calls.clear()
         self._waiting.clear()
 
-    @unobserved
+    @no_grad_no_modes
     def reduce(self) -> None:
         for (shape, device, scale, causal), calls in self._waiting.items():
             logits = torch.stack([logits for _, logits in calls]) * scale
@@ -138,7 +138,7 @@ class AttentionReader:
         )
         return plain and self._calls[layer] <= _MOST_CALLS
 
-    @unobserved
+    @no_grad_no_modes
     def _project(
         self,
         layer: str,
@@ -167,7 +167,7 @@ class AttentionReader:
             None,
         )
 
-    @unobserved
+    @no_grad_no_modes
     def _multiply(
         self,
         layer: str,
@@ -204,7 +204,7 @@ class AttentionReader:
             self.reduce()
 
 
-@unobserved
+@no_grad_no_modes
 def _sampled(logits: Tensor) -> Tensor:
     logits = logits[:_SEQUENCES] if logits.ndim > 3 else logits[: 16 * _SEQUENCES]
     return logits[..., _rows(logits, logits.shape[-1]), :].to(torch.float32, copy=True)

@@ -10,21 +10,21 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradlens_otel.catalog import Field
-from gradlens_otel.collectors.copier import Gathered, HostCopier
-from gradlens_otel.collectors.engines.base import Engine
-from gradlens_otel.collectors.engines.pieces import Sharding
-from gradlens_otel.collectors.model.layout import Layout
-from gradlens_otel.collectors.model.scaler import ScalerFinder
 from gradlens_otel.collectors.requests import Requests
 from gradlens_otel.config import Settings
 from gradlens_otel.guard import Health
+from gradlens_otel.loop.engines.base import Engine
+from gradlens_otel.loop.engines.pieces import Sharding
 from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.records import Layers, Sample
+from gradlens_otel.torch_access.copier import Gathered, HostCopier
+from gradlens_otel.torch_access.model.layout import Layout
+from gradlens_otel.torch_access.model.scaler import ScalerFinder
 
 GradientOf = Callable[[Tensor], Tensor | None]  # a parameter's gradient, if this rank holds the whole of it
 
 
-class Surroundings(NamedTuple):
+class CollectorContext(NamedTuple):
     """What the parts on the training thread share."""
 
     settings: Settings
@@ -64,7 +64,7 @@ class Pending(Protocol):
     def write(self, sample: Sample) -> None: ...
 
 
-class ByLayer(NamedTuple):
+class LayerValues(NamedTuple):
     """The usual `Pending`. NaN stands for a layer whose figure turned out not to be known."""
 
     field: Field
@@ -85,7 +85,7 @@ class Signal(Protocol):
     budgeted: bool = True  # its time counts toward the budget that spaces the rounds
     due: float = math.inf  # the count of logged steps after which it needs a step, round or no round
 
-    def __init__(self, around: Surroundings) -> None: ...
+    def __init__(self, context: CollectorContext) -> None: ...
 
     def start(self, round: Round, events: Events) -> None:
         """Subscribe, or leave this step alone."""

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.copier import Gathered
-from gradlens_otel.collectors.hooks.taps import Taps, carrier_of
-from gradlens_otel.collectors.model.layout import Layout
-from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
-from gradlens_otel.collectors.signals.pieces import measurable, unit_axis, wide_norm
+from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
+from gradlens_otel.collectors.signals.chunked import measurable, unit_axis, wide_norm
 from gradlens_otel.records import Sample
+from gradlens_otel.torch_access.copier import Gathered
+from gradlens_otel.torch_access.hooks.taps import Taps, carrier_of
+from gradlens_otel.torch_access.model.layout import Layout
 
 _NEAR_ZERO = 0.02  # the factors' product, above which there is nothing to blame
 _FLOOR = 1e-30
@@ -93,10 +93,10 @@ class Blame(Signal):
 
     name, budgeted = "deep", False
 
-    def __init__(self, around: Surroundings) -> None:
+    def __init__(self, context: CollectorContext) -> None:
         self.layers: list[str] = []
-        self._copier, self._asked = around.copier, around.requests.probes
-        self._taps = Taps(around.health.guard(self.name))
+        self._copier, self._asked = context.copier, context.requests.probes
+        self._taps = Taps(context.health.guard(self.name))
         self._norms: dict[tuple[str, str], tuple[Tensor, float]] = {}
         self._seeking: dict[str, tuple[object, int]] = {}  # a layer's autograd node, and calls left to look
 

@@ -9,24 +9,24 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from gradlens_otel.collectors.hooks.global_hooks import FORWARD
-from gradlens_otel.collectors.hooks.internals import (
+from gradlens_otel.collectors.signals.activations import Activations
+from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round
+from gradlens_otel.collectors.signals.chunked import measurable
+from gradlens_otel.tensors import map_tensors
+from gradlens_otel.torch_access.hooks.global_hooks import FORWARD
+from gradlens_otel.torch_access.hooks.internals import (
     current_backward,
     eagerly,
     has_peers,
     is_capturing,
     is_transformed,
     never_compiled_alone,
+    no_compile,
+    no_grad_no_modes,
     on_autograd_thread,
-    unobserved,
-    untraced,
     world_size,
 )
-from gradlens_otel.collectors.model.layout import Layout, is_a, is_compiled, is_whole
-from gradlens_otel.collectors.signals.activations import Activations
-from gradlens_otel.collectors.signals.base import Events, Pending, Round, Surroundings
-from gradlens_otel.collectors.signals.pieces import measurable
-from gradlens_otel.tensors import map_tensors
+from gradlens_otel.torch_access.model.layout import Layout, is_a, is_compiled, is_whole
 
 _MOST_CALLS = 64  # of one block in one step
 _CALL = "_compiled_call_impl"  # what torch calls in place of a module, if that is set
@@ -68,11 +68,11 @@ class CompiledActivations(Activations):
     """Gives each compiled block's output. With `eager_activations`, a model that is compiled whole is run once
     more on sampled steps, as it is written, and then gives every layer's."""
 
-    def __init__(self, around: Surroundings) -> None:
-        self._guard = around.health.guard(self.name)
-        self._may_run_again = around.settings.eager_activations
+    def __init__(self, context: CollectorContext) -> None:
+        self._guard = context.health.guard(self.name)
+        self._may_run_again = context.settings.eager_activations
         self._taps: list[_Tap] = []
-        super().__init__(around)
+        super().__init__(context)
 
     def start(self, round: Round, events: Events) -> None:
         hook = self._hook
@@ -114,18 +114,18 @@ class CompiledActivations(Activations):
                 and next(calls, None) is not None
                 and (output := measurable(outputs)) is not None
             ):
-                unobserved(self._add_output)(layer, output)
+                no_grad_no_modes(self._add_output)(layer, output)
 
-        return untraced(lambda outputs: self._guard(measure, outputs))
+        return no_compile(lambda outputs: self._guard(measure, outputs))
 
     def _rerun_of(self, module: nn.Module) -> Callable[..., None]:
         calls = iter(range(1))
 
         def rerun(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if self._is_training() and current_backward() == -1 and next(calls, None) is not None:
-                unobserved(self._rerun)(module, args, kwargs)
+                no_grad_no_modes(self._rerun)(module, args, kwargs)
 
-        return untraced(lambda args, kwargs: self._guard(rerun, args, kwargs))
+        return no_compile(lambda args, kwargs: self._guard(rerun, args, kwargs))
 
     def _rerun(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """On copies of the inputs, the buffers and the random state, so that training goes on as it would have."""
@@ -133,7 +133,7 @@ class CompiledActivations(Activations):
             module = next(module.children())
         modules = self._hook.layout.modules
 
-        @untraced
+        @no_compile
         def listen(called: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
             if (known := modules.get(id(called))) is not None:
                 self._observe_output(known[0], called, output)

@@ -15,19 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from gradlens_otel import catalog
-from gradlens_otel.collectors import copier as copiers
-from gradlens_otel.collectors.copier import Gathered
-from gradlens_otel.collectors.model.layout import Layout, is_a
 from gradlens_otel.collectors.signals.base import (
-    ByLayer,
+    CollectorContext,
     Events,
     GradientOf,
+    LayerValues,
     Pending,
     Round,
     Signal,
-    Surroundings,
 )
-from gradlens_otel.collectors.signals.pieces import CONVOLUTIONS, measurable, unit_axis
+from gradlens_otel.collectors.signals.chunked import CONVOLUTIONS, measurable, unit_axis
+from gradlens_otel.torch_access import copier as copiers
+from gradlens_otel.torch_access.copier import Gathered
+from gradlens_otel.torch_access.model.layout import Layout, is_a
 
 ROWS = 256  # with fewer, units that fire rarely look dead
 # GELU, SiLU and their gates never give exactly 0. A unit is dead if its peak is this share of the mean peak...
@@ -53,9 +53,9 @@ class FiringWindows(Signal):
 
     name = "dead_units"
 
-    def __init__(self, around: Surroundings) -> None:
-        self._copier = around.copier
-        self._fixed_pace = around.settings.activations_every is not None
+    def __init__(self, context: CollectorContext) -> None:
+        self._copier = context.copier
+        self._fixed_pace = context.settings.activations_every is not None
         self._windows: dict[str, _Window] = {}
         self._done: set[str] = set()
         self._hooked: set[str] = set()
@@ -78,7 +78,7 @@ class FiringWindows(Signal):
         self._done.update(full)
         self.due = 0 if self._windows and self._fed_now and not self._fixed_pace else math.inf
         shares = [(list(some), self._copier.fetch(_shares(list(some.values())))) for some in alike.values()]
-        return [ByLayer(catalog.LAYER_DEAD_UNITS, full, Gathered(len(full), shares))] if full else []
+        return [LayerValues(catalog.LAYER_DEAD_UNITS, full, Gathered(len(full), shares))] if full else []
 
     def _observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if (

@@ -9,12 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from gradlens_otel.collectors.copier import Gathered
-from gradlens_otel.collectors.hooks.taps import Taps
-from gradlens_otel.collectors.model.layout import Layout, is_whole
-from gradlens_otel.collectors.names import NameLimit
-from gradlens_otel.collectors.signals.base import Events, GradientOf, Pending, Round, Signal, Surroundings
-from gradlens_otel.collectors.signals.pieces import measurable
+from gradlens_otel.collectors.signals.base import CollectorContext, Events, GradientOf, Pending, Round, Signal
+from gradlens_otel.collectors.signals.chunked import measurable
 from gradlens_otel.collectors.signals.statistics import (
     channel_axis,
     implicit_rate,
@@ -24,7 +20,11 @@ from gradlens_otel.collectors.signals.statistics import (
 )
 from gradlens_otel.collectors.signals.weights import form_of
 from gradlens_otel.config import SettingError, suggestion
+from gradlens_otel.loop.names import NameLimit
 from gradlens_otel.records import Layers, Sample
+from gradlens_otel.torch_access.copier import Gathered
+from gradlens_otel.torch_access.hooks.taps import Taps
+from gradlens_otel.torch_access.model.layout import Layout, is_whole
 
 EVERY = 100  # steps between two samples, unless a setting says otherwise
 KINDS = ("input", "output", "weight", "gradient", "output_gradient")
@@ -63,13 +63,13 @@ class Deep(Signal):
 
     name, budgeted = "deep", False
 
-    def __init__(self, around: Surroundings) -> None:
-        health, settings = around.health, around.settings
+    def __init__(self, context: CollectorContext) -> None:
+        health, settings = context.health, context.settings
         self._every = settings.deep_every or settings.activations_every or EVERY
         self._begun = 0
         self.layers: frozenset[str] = frozenset()
         self.statistics: dict[str, list[Statistic]] = {kind: [] for kind in KINDS}
-        self._copier, self._scaler, self._health = around.copier, around.scaler, health
+        self._copier, self._scaler, self._health = context.copier, context.scaler, health
         self._taps = Taps(health.guard("deep"))
         self._names = NameLimit("names of statistics", _MOST_NAMES, health.guard("deep"))
         self._found: dict[tuple[str, str], dict[str, Tensor]] = {}  # by kind and layer

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradlens_otel.collectors.copier import Gathered
-from gradlens_otel.collectors.engines.base import Engine
-from gradlens_otel.collectors.engines.pieces import Sharding
-from gradlens_otel.collectors.hooks.internals import has_peers
-from gradlens_otel.collectors.model.layout import Layout
-from gradlens_otel.collectors.model.soundness import is_plain
-from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
+from gradlens_otel.collectors.finite_check import is_plain
+from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
+from gradlens_otel.loop.engines.base import Engine
+from gradlens_otel.loop.engines.pieces import Sharding
 from gradlens_otel.records import Sample
+from gradlens_otel.torch_access.copier import Gathered
+from gradlens_otel.torch_access.hooks.internals import has_peers
+from gradlens_otel.torch_access.model.layout import Layout
 
 EVERY = 50  # steps
 
@@ -34,9 +34,9 @@ class Fingerprints(Signal):
 
     name, budgeted = "fingerprints", False
 
-    def __init__(self, around: Surroundings) -> None:
-        self._copier = around.copier
-        self._wanted = around.settings.detectors.get("replica_drift") is not False
+    def __init__(self, context: CollectorContext) -> None:
+        self._copier = context.copier
+        self._wanted = context.settings.detectors.get("replica_drift") is not False
         self._found: list[Pending] = []
         self._next = 0
 

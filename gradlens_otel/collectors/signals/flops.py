@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.hooks.internals import (
+from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
+from gradlens_otel.collectors.signals.node_flops import Formula, formula_of
+from gradlens_otel.records import FlopCount, Sample
+from gradlens_otel.tensors import tensors_in
+from gradlens_otel.torch_access.hooks.internals import (
     current_backward,
     never_compiled_alone,
 )
-from gradlens_otel.collectors.model.layout import Layout
-from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
-from gradlens_otel.collectors.signals.products import Formula, formula_of
-from gradlens_otel.records import FlopCount, Sample
-from gradlens_otel.tensors import tensors_in
+from gradlens_otel.torch_access.model.layout import Layout
 
 FIRST_COUNTS = 3
 BUDGET = 0.0005  # share of the training time
@@ -38,11 +38,11 @@ class FlopCounter(Signal):
 
     name, budgeted = "mfu", False
 
-    def __init__(self, around: Surroundings) -> None:
-        settings = around.settings
+    def __init__(self, context: CollectorContext) -> None:
+        settings = context.settings
         given = settings.flops_per_token or settings.flops_per_sample or settings.flops_per_step
         self._wanted = not (given and (settings.peak_flops or settings.precision))
-        self._guard, self._hook = around.health.guard(self.name), around.tracker.hook
+        self._guard, self._hook = context.health.guard(self.name), context.tracker.hook
         self._counts = 0
         self._shapeless = False
         self._began = self._cost_before = 0.0

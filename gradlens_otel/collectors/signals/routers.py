@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gradlens_otel.collectors.hooks.functions import Handler
-from gradlens_otel.collectors.hooks.internals import unobserved
+from gradlens_otel.torch_access.hooks.functions import Handler
+from gradlens_otel.torch_access.hooks.internals import no_grad_no_modes
 
 _MOST_EXPERTS = 1024
 
@@ -78,7 +78,7 @@ class RouterReader:
                 self._unconfirmed.append((layer, k, experts, chosen))
                 self._scores = None  # a second choice from the same scores is no second router
 
-    @unobserved
+    @no_grad_no_modes
     def _count(self, layer: str, k: int, experts: int, chosen: Tensor) -> None:
         """Not with bincount, which waits for the device. The model may have changed `chosen` since."""
         places = chosen.flatten().clamp(0, experts - 1)

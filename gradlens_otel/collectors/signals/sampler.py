@@ -10,31 +10,31 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.engines.pieces import LocalGradients, Unavailable
-from gradlens_otel.collectors.hooks.global_hooks import FORWARD
-from gradlens_otel.collectors.hooks.internals import (
+from gradlens_otel.collectors.signals.activations import Activations
+from gradlens_otel.collectors.signals.adam import AdamState
+from gradlens_otel.collectors.signals.attention_routers import AttentionAndRouters
+from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
+from gradlens_otel.collectors.signals.blame import Blame
+from gradlens_otel.collectors.signals.compiled import CompiledActivations
+from gradlens_otel.collectors.signals.dead_units import FiringWindows
+from gradlens_otel.collectors.signals.deep import Deep
+from gradlens_otel.collectors.signals.fingerprints import Fingerprints
+from gradlens_otel.collectors.signals.flops import FlopCounter
+from gradlens_otel.collectors.signals.schedule import Schedule
+from gradlens_otel.collectors.signals.weights import Weights
+from gradlens_otel.loop.engines.pieces import LocalGradients, Unavailable
+from gradlens_otel.loop.events import Subscriber
+from gradlens_otel.torch_access.hooks.global_hooks import FORWARD
+from gradlens_otel.torch_access.hooks.internals import (
     compiler_has_run,
     current_backward,
     is_capturing,
     is_inferring_shapes,
     is_transformed,
-    unobserved,
+    no_grad_no_modes,
 )
-from gradlens_otel.collectors.model.layout import Layout, is_whole
-from gradlens_otel.collectors.model.optimizers import OptimizerMask
-from gradlens_otel.collectors.signals.activations import Activations
-from gradlens_otel.collectors.signals.adam import AdamState
-from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
-from gradlens_otel.collectors.signals.blame import Blame
-from gradlens_otel.collectors.signals.compiled import CompiledActivations
-from gradlens_otel.collectors.signals.dead_units import FiringWindows
-from gradlens_otel.collectors.signals.deep import Deep
-from gradlens_otel.collectors.signals.early import AttentionAndRouters
-from gradlens_otel.collectors.signals.fingerprints import Fingerprints
-from gradlens_otel.collectors.signals.flops import FlopCounter
-from gradlens_otel.collectors.signals.schedule import Schedule
-from gradlens_otel.collectors.signals.weights import Weights
-from gradlens_otel.loop.events import Subscriber
+from gradlens_otel.torch_access.model.layout import Layout, is_whole
+from gradlens_otel.torch_access.model.optimizers import OptimizerMask
 
 S = TypeVar("S", bound=Signal)
 
@@ -56,17 +56,17 @@ _MOST_CALLS = 64  # of one module in one step, which bounds the cost of a long l
 class Sampler(Subscriber):
     """Between sampled steps, nothing here is called: `log()` only looks at `busy`, `next_due` and the schedule."""
 
-    def __init__(self, around: Surroundings) -> None:
-        self.guard = around.health.guard("sampling")
-        self.schedule = Schedule(around.settings.activations_every)
+    def __init__(self, context: CollectorContext) -> None:
+        self.guard = context.health.guard("sampling")
+        self.schedule = Schedule(context.settings.activations_every)
         self.busy = False  # this step is sampled
         self.next_due = math.inf
         self.cost = 0.0  # of all rounds so far, in seconds
         self.rows: float | None = None
-        self._tracker = around.tracker
-        self._hook, self._health, self._copier = around.tracker.hook, around.health, around.copier
+        self._tracker = context.tracker
+        self._hook, self._health, self._copier = context.tracker.hook, context.health, context.copier
         self._guards = {
-            signal: around.health.guard(signal.name) for signal in (kind(around) for kind in SIGNALS)
+            signal: context.health.guard(signal.name) for signal in (kind(context) for kind in SIGNALS)
         }
         self._listening: dict[Signal, Events] = {}
         self._calls: Counter[int] = Counter()
@@ -110,7 +110,7 @@ class Sampler(Subscriber):
 
     def after_update(self, optimizer: object, trained: OptimizerMask | None) -> None:
         if self.busy and trained is not None:
-            self.guard(self._tell_unobserved, "optimizer", trained.mask)
+            self.guard(self._tell_without_grad, "optimizer", trained.mask)
 
     def _after_backward(self, layout: Layout, gradients: LocalGradients) -> None:
         def gradient_of(parameter: Tensor) -> Tensor | None:
@@ -123,8 +123,8 @@ class Sampler(Subscriber):
         self._tell("gradients", layout, gradient_of)
         self._tell("engine", layout, self._tracker.engine, gradients.sharding, self._tracker.readings)
 
-    @unobserved
-    def turn(self, layout: Layout, seconds: float | None, urgent: bool) -> tuple[Sequence[Pending], bool]:
+    @no_grad_no_modes
+    def end_step(self, layout: Layout, seconds: float | None, urgent: bool) -> tuple[Sequence[Pending], bool]:
         """End a step and prepare the next. Gives the step's figures, and whether a round began with it."""
         began = time.perf_counter()
         if self.busy and is_capturing():
@@ -168,9 +168,9 @@ class Sampler(Subscriber):
             return
         self._tell("calls", layer, module, output)
         if torch.is_grad_enabled() and self._counts(module):
-            self._tell_unobserved("forward", layer, module, inputs, output)
+            self._tell_without_grad("forward", layer, module, inputs, output)
 
-    _tell_unobserved = unobserved(_tell)
+    _tell_without_grad = no_grad_no_modes(_tell)
 
     def _counts(self, module: nn.Module) -> bool:
         """Whether a call is part of training, and not one that was already measured."""

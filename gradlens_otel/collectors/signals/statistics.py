@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from gradlens_otel.collectors.signals.pieces import count, extremes, variance_and_mean
+from gradlens_otel.collectors.signals.chunked import count, extremes, variance_and_mean
 
 QUANTILES = {"p05": 0.05, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p95": 0.95}
 MOST_SORTED = 1 << 18  # elements; a larger tensor's quantiles come from an even sample of this size

@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from gradlens_otel import catalog
-from gradlens_otel.collectors.copier import Gathered
-from gradlens_otel.collectors.engines.base import Engine
-from gradlens_otel.collectors.engines.pieces import Sharding
+from gradlens_otel.collectors.finite_check import FiniteCheck, check_weights, is_plain
 from gradlens_otel.collectors.gradients.norms import Norms, flat
-from gradlens_otel.collectors.hooks.internals import has_peers, is_capturing
-from gradlens_otel.collectors.model.layout import LayerNames, Layout, is_whole
-from gradlens_otel.collectors.model.soundness import Soundness, check_weights, is_plain
-from gradlens_otel.collectors.signals.base import Events, Pending, Round, Signal, Surroundings
+from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
 from gradlens_otel.collectors.signals.schedule import next_agreed
+from gradlens_otel.loop.engines.base import Engine
+from gradlens_otel.loop.engines.pieces import Sharding
 from gradlens_otel.records import Floats, Layers, Origin, Sample
+from gradlens_otel.torch_access.copier import Gathered
+from gradlens_otel.torch_access.hooks.internals import has_peers, is_capturing
+from gradlens_otel.torch_access.model.layout import LayerNames, Layout, is_whole
 
 # The copy takes at most this much, and this share of the model on top. Smaller models are copied whole.
 _COPY_BYTES = 24 << 20
@@ -51,7 +51,7 @@ class WeightNorms(NamedTuple):
             norms = np.sqrt(self.names.by_layer(self.squares()))
             sample.layers[catalog.LAYER_WEIGHT_NORM.series] = _layers(self.names, self.positions, norms)
 
-    def ruined(self, source: str = "weight") -> Origin | None:
+    def first_nonfinite(self, source: str = "weight") -> Origin | None:
         """Frozen parameters are left out: some hold infinite masks on purpose."""
         bad = np.flatnonzero(~np.isfinite(self.norms.values()) & np.array(self.trainable, bool))
         return (
@@ -61,7 +61,7 @@ class WeightNorms(NamedTuple):
         )
 
 
-class Change(NamedTuple):
+class WeightChange(NamedTuple):
     before: WeightNorms
     changes: list[tuple[list[int], list[float], Gathered]]  # positions, 1 / share sampled, the sample's norm
 
@@ -94,7 +94,7 @@ def _layers(names: LayerNames, positions: list[int], values: Floats) -> Layers:
     return Layers(tuple(names.layers[place] for place in places), values[places])
 
 
-class _Held(NamedTuple):
+class _HeldWeight(NamedTuple):
     position: int
     parameter: Tensor
     stride: int
@@ -107,12 +107,12 @@ class Weights(Signal):
 
     name = "weights"
 
-    def __init__(self, around: Surroundings) -> None:
-        self._copier, self._optimizers = around.copier, around.tracker.optimizers
-        self._norms = Norms(around.copier)
+    def __init__(self, context: CollectorContext) -> None:
+        self._copier, self._optimizers = context.copier, context.tracker.optimizers
+        self._norms = Norms(context.copier)
         self._found: list[Pending] = []
         self._measure = self._logged = False
-        self._every = around.settings.activations_every
+        self._every = context.settings.activations_every
         self._steps = 0
         self._agreed: float = 0  # the next such count of steps
         self.discard()
@@ -130,9 +130,9 @@ class Weights(Signal):
         return found
 
     def discard(self) -> None:
-        self._change: Change | None = None
+        self._change: WeightChange | None = None
         self._stepped = False  # an optimizer has, even if this rank holds nothing of what it trains
-        self._copies: list[tuple[list[_Held], Tensor]] = []
+        self._copies: list[tuple[list[_HeldWeight], Tensor]] = []
         self._waiting: set[int] = set()  # positions
 
     def _after_backward(self, layout: Layout, engine: Engine, sharding: Sharding, passes: int) -> None:
@@ -147,7 +147,7 @@ class Weights(Signal):
         self._measure = False
         given = (
             [one if is_whole(one) else None for one in layout.parameters]
-            if sharding.doubt
+            if sharding.unknown_reason
             else engine.weights()
         )
         pieces = {i: one for i, one in enumerate(given) if one is not None and is_plain(one)}
@@ -159,7 +159,7 @@ class Weights(Signal):
         trainable = [layout.parameters[position].requires_grad for position in pieces]
         norms = self._norms(list(pieces.values()))
         before = WeightNorms(layout.names, list(pieces), trainable, norms, unread if sharding.ranks else None)
-        statistics: Soundness | None = check_weights(layout, self._copier, ())
+        statistics: FiniteCheck | None = check_weights(layout, self._copier, ())
         self._found += [before] if statistics is None else [before, statistics]
         if self._change is None or not self._stepped:
             self._hold({i: one for i, one in pieces.items() if layout.parameters[i].requires_grad}, before)
@@ -167,9 +167,11 @@ class Weights(Signal):
     def _hold(self, trainable: dict[int, Tensor], before: WeightNorms) -> None:
         self.discard()
         limit = _bytes_for_each([parameter.nbytes for parameter in trainable.values()])
-        held = [_Held(place, one, _stride(one, limit), form_of(one)) for place, one in trainable.items()]
+        held = [
+            _HeldWeight(place, one, _stride(one, limit), form_of(one)) for place, one in trainable.items()
+        ]
         self._copies = [(group, torch.cat(list(map(_sample, group)))) for group in _groups(held)]
-        self._change, self._waiting, self._logged = Change(before, []), set(trainable), False
+        self._change, self._waiting, self._logged = WeightChange(before, []), set(trainable), False
 
     def _compare(self, mask: NDArray[np.bool_]) -> None:
         if self._change is None or len(mask) != len(self._change.before.names.parameters):
@@ -215,9 +217,9 @@ def form_of(parameter: Tensor) -> object:
     return parameter.shape, parameter.stride(), parameter.dtype, parameter.device
 
 
-def _groups(held: list[_Held]) -> Iterator[list[_Held]]:
+def _groups(held: list[_HeldWeight]) -> Iterator[list[_HeldWeight]]:
     """Those whose samples `cat` can join."""
-    alike: defaultdict[object, list[_Held]] = defaultdict(list)
+    alike: defaultdict[object, list[_HeldWeight]] = defaultdict(list)
     for one in held:
         alike[
             one.parameter.dtype, one.parameter.device, one.parameter.shape[1:] if one.stride == 1 else ()
@@ -249,7 +251,7 @@ def _stride(parameter: Tensor, limit: float) -> int:
     return stride
 
 
-def _sample(held: _Held) -> Tensor:
+def _sample(held: _HeldWeight) -> Tensor:
     parameter, stride = held.parameter, held.stride
     if stride == 1:
         return parameter if parameter.ndim else parameter[None]

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from gradlens_otel.catalog import BLOW_UPS, KINDS, RISES, Kind
+from gradlens_otel.detectors.baselines.loss_history import LossHistory
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.baselines.recovery import Recovery
 from gradlens_otel.detectors.baselines.series import LAG
-from gradlens_otel.detectors.baselines.trail import Trail
 from gradlens_otel.detectors.finding import Finding
 from gradlens_otel.records import Sample
 
@@ -21,13 +21,17 @@ class Freeze:
         self._steps = self._since_peak = 0
 
     def observe(
-        self, sample: Sample, trail: Trail, findings: dict[Kind, Finding], paged: Mapping[Kind, Finding]
+        self,
+        sample: Sample,
+        history: LossHistory,
+        findings: dict[Kind, Finding],
+        paged: Mapping[Kind, Finding],
     ) -> bool:
         """Puts what `paged` back among the findings while the loss is not back. True once the rise has settled."""
         past, rises = self._past, [findings[kind] for kind in RISES if kind in findings]
         if rises and self._recovery is None:
             past.forget(LAG)
-            self._recovery = Recovery(past, trail, min(rise.step for rise in rises))
+            self._recovery = Recovery(past, history, min(rise.step for rise in rises))
         if (recovery := self._recovery) is not None:
             recovery.observe(sample.loss)
             if not rises and recovery.as_good is False:

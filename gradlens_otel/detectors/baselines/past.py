@@ -8,7 +8,7 @@ import numpy as np
 
 from gradlens_otel.detectors.baselines.layers import LayerSeries
 from gradlens_otel.detectors.baselines.series import WINDOW, RunningLevels
-from gradlens_otel.detectors.goal import Purpose
+from gradlens_otel.detectors.task import Task
 from gradlens_otel.records import Floats, Sample
 
 _ALIGNED = 0.85
@@ -30,8 +30,8 @@ _SCALARS = (
 class Baselines:
     """What is usual for the loss and the gradients, and this step's finite figures to hold against it."""
 
-    def __init__(self, purpose: Purpose) -> None:
-        self.purpose = purpose
+    def __init__(self, task: Task) -> None:
+        self.task = task
         self.losses = RunningLevels()
         self.sizes = RunningLevels()  # of the loss, whatever its sign, where it is not what is minimised
         self.gradients = RunningLevels()
@@ -76,7 +76,7 @@ class Baselines:
         """The loss is nearly zero, where gradients and updates rightly fade away."""
         losses = self.losses
         low = bool(losses.version) and not self.negative and losses.recent_median < 0.05 * losses.start
-        return low and self.purpose.minimises
+        return low and self.task.minimises
 
     @property
     def falling(self) -> bool:
@@ -87,7 +87,7 @@ class Baselines:
     def suspect_since(self, step: int) -> int | None:
         """If this step is unusual, the first whose weights may be harmed. A loss measures those of the step before."""
         losses, loss = self.losses, self.loss
-        high = loss is not None and losses.version and loss > losses.top and self.purpose.minimises
+        high = loss is not None and losses.version and loss > losses.top and self.task.minimises
         if high and (loss or 0) > losses.level + _UNUSUAL_LOSS * self.loss_size:
             return step - 1
         return step if (self.gradient or 0) > _UNUSUAL_GRADIENT * self.gradients.median > 0 else None
@@ -122,7 +122,7 @@ class Baselines:
             self.losses.add(self.loss)
             if self.loss < 0:
                 self.negative = True
-            if not self.purpose.minimises:
+            if not self.task.minimises:
                 self.sizes.add(abs(self.loss))
         if self.gradient is not None:
             self.gradients.add(self.gradient)

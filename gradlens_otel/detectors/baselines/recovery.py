@@ -4,8 +4,8 @@ import math
 from collections import deque
 from statistics import median
 
+from gradlens_otel.detectors.baselines.loss_history import Bucket, LossHistory
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.baselines.trail import Stretch, Trail
 
 LOSSES = 30
 # The margin is the largest of these. It can be narrow, since a loss that is back soon dips below it by chance.
@@ -15,11 +15,11 @@ _OF_NOISE, _OF_LOSS, _OF_FALL = 0.25, 0.02, 1e-4
 class Recovery:
     """Holds the latest losses against those from just before the onset."""
 
-    def __init__(self, past: Baselines, trail: Trail, onset: int) -> None:
+    def __init__(self, past: Baselines, history: LossHistory, onset: int) -> None:
         self._losses: deque[float] = deque(maxlen=LOSSES)
         self._limit: float | None = None
-        losses, before = past.losses, _before(trail, onset)
-        if not past.purpose.minimises:
+        losses, before = past.losses, _before(history, onset)
+        if not past.task.minimises:
             return
         if losses.version:
             level, noise = losses.level, losses.high - losses.median
@@ -43,6 +43,6 @@ class Recovery:
         return bool(median(self._losses) <= self._limit)
 
 
-def _before(trail: Trail, onset: int) -> list[Stretch]:
-    sound = [one for one in trail.stretches if one.last < onset and math.isfinite(one.loss)]
+def _before(history: LossHistory, onset: int) -> list[Bucket]:
+    sound = [one for one in history.buckets if one.last < onset and math.isfinite(one.loss)]
     return [one for one in sound[:-3] if one.first > sound[-1].last - LOSSES] + sound[-3:]

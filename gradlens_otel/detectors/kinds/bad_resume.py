@@ -6,8 +6,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import ClassVar
 
+from gradlens_otel.detectors.baselines.loss_history import LossHistory
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.baselines.trail import Trail
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
 from gradlens_otel.records import Sample
@@ -34,12 +34,12 @@ class BadResume(Detector):
         self._resumed = ""
         self._by_loss = False
 
-    def on_resume(self, trail: Trail, step: int, known: bool, blown_up: bool) -> None:
+    def on_resume(self, history: LossHistory, step: int, known: bool, blown_up: bool) -> None:
         """The coming sample is `step`. Unless that is `known` to be the run's own count, only the loss tells."""
-        if not trail.stretches:
+        if not history.buckets:
             return
-        near = trail.near(step) if known else trail.stretches[-1:]
-        sound = [one for one in trail.stretches if one.last <= near[-1].last and math.isfinite(one.loss)]
+        near = history.near(step) if known else history.buckets[-1:]
+        sound = [one for one in history.buckets if one.last <= near[-1].last and math.isfinite(one.loss)]
         self._left, self._onset = self.steps, step
         self._resumed = f"The run resumed at step {step:,}" if known else "The launcher restarted the run"
         if sound:
@@ -59,7 +59,7 @@ class BadResume(Detector):
             if beyond == 1:
                 least /= _PLANNED_DECAY
             elif beyond > 1:  # the schedule has moved on unseen, and may still have been warming up
-                rising = high > low and high >= max(one.highest_rate for one in trail.stretches)
+                rising = high > low and high >= max(one.highest_rate for one in history.buckets)
                 least, most = 0.0, math.inf if rising else most
             self._rates = (near[-1].highest_rate, 0.0 if blown_up else least, most)  # a lower one is the cure
 
@@ -76,7 +76,7 @@ class BadResume(Detector):
             self._losses.append(past.loss)
             self._seen += 1
             high = statistics.median(self._losses) > (self._back if self._by_loss else self._limit)
-            high &= past.purpose.minimises
+            high &= past.task.minimises
             if self._seen == _LOSSES and high and self._finding is None:
                 self._by_loss = True
                 self._open("loss", f"its loss is {self._losses[0]:.4g}, where it was {self._was:.4g}")

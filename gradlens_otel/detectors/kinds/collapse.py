@@ -44,7 +44,7 @@ class Collapse(Detector):
             return self._finding
         if losses.version != self._version and not self._length:
             self._version, self._limit = losses.version, -math.inf
-            if losses.count >= 3 * RECENT and not past.fitted and not past.purpose.annealed:
+            if losses.count >= 3 * RECENT and not past.fitted and not past.task.annealed:
                 drop = max(self.fall * past.loss_size, self.deviations * losses.deviation)
                 self._limit = min(losses.median - drop, losses.low - self.fall * past.loss_size / 2)
                 if losses.low > 0 and not past.negative:  # however noisy such a loss is, it is never 0

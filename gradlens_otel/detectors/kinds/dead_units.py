@@ -38,7 +38,7 @@ class DeadUnits(Detector):
         for layer, share in shares.as_dict().items():
             lowest = self._lowest[layer] = min(self._lowest.get(layer, 1.0), share)
             limit = min(max(self.share, lowest + self.rise), self.severe_share)
-            if past.purpose.training == "reinforcement":
+            if past.task.training == "reinforcement":
                 limit = max(limit, _IN_A_POLICY)
             began, self._began[layer] = self._began.get(layer, self._first) or sample.step, None
             if share <= (lowest + limit) / 2:

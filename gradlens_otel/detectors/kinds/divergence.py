@@ -59,9 +59,7 @@ class Divergence(Detector):
 
     def _judge(self, loss: float, sample: Sample, past: Baselines) -> Finding | None:
         high, losses = self.high, past.losses
-        self._sunk = not past.purpose.minimises or loss < -self.leap_factor * max(
-            1.0, abs(self._first or loss)
-        )
+        self._sunk = not past.task.minimises or loss < -self.leap_factor * max(1.0, abs(self._first or loss))
         if self._sunk:
             return self._ran_away(loss, sample.step, past)
         if losses.version != self._version:
@@ -98,7 +96,7 @@ class Divergence(Detector):
         return high.open(message, self._limit, piling=piling_up(past, high.onset))
 
     def _size_limit(self, past: Baselines) -> float:
-        if past.purpose.minimises:
+        if past.task.minimises:
             return self.leap_factor * max(1.0, abs(self._first or 0))
         return runaway_limit(past.sizes, self.leap_factor, self.growth_factor, _LEAST_SIZE)
 
@@ -139,7 +137,7 @@ class Divergence(Detector):
         """A weight that is raised over time lifts the loss gently, and not past that of an untrained model."""
         loss, losses = past.loss or 0.0, past.losses
         if (
-            not past.purpose.annealed
+            not past.task.annealed
             or not losses.version
             or loss > losses.start + self.rise * abs(losses.start)
         ):
@@ -177,7 +175,7 @@ class Divergence(Detector):
         gained = max(losses.start - best, 0.0)
         size = max(gained, self.deviations * losses.deviation) if past.negative else best
         limit = best + max(self.creep * size, self.progress_lost * gained, losses.floor_deviation)
-        if past.purpose.annealed:
+        if past.task.annealed:
             limit = max(limit, losses.start + self.rise * abs(losses.start))
         if losses.recent_low <= limit:
             return None

@@ -63,7 +63,7 @@ class Exploding(Detector):
                 norm = math.nan if past.row is None else past.row.item(self._column)
             return high.finding if math.isnan(norm) else high.follow(norm, sample.step, self.recovery)
         self._column = None
-        if not past.purpose.minimises:
+        if not past.task.minimises:
             return self._ran_away(norm, sample, past)
 
         if past.gradients.version != self._version:
@@ -193,7 +193,7 @@ class Exploding(Detector):
         if past.gradients.recent_median <= 2 * lowest:
             self._loss_then = losses.median
         gained = losses.recent_median < self._loss_then - 0.25 * past.loss_size
-        if gained and (past.negative or past.purpose.annealed or losses.recent_median <= losses.lowest_high):
+        if gained and (past.negative or past.task.annealed or losses.recent_median <= losses.lowest_high):
             # A density sharpens.
             return max(lowest, past.gradient_early) * self.growth_factor / self.creep_factor
         excused = gained or past.fitted or past.falling or not past.learning

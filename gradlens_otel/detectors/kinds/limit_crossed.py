@@ -8,7 +8,7 @@ from gradlens_otel.catalog import Severity
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
-from gradlens_otel.detectors.goal import value_of
+from gradlens_otel.detectors.task import value_of
 from gradlens_otel.records import Sample
 
 
@@ -32,7 +32,7 @@ class LimitCrossed(Detector):
 
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         step = sample.step
-        for name, limit in past.purpose.limits.items():
+        for name, limit in past.task.limits.items():
             if (value := value_of(name, sample)) is None or math.isnan(value):
                 continue
             episode = self._episodes.get(limit.severity)

@@ -100,7 +100,7 @@ class NonFinite(Detector):
     def _hidden(self, sample: Sample, past: Baselines) -> Finding | None:
         """Transformers' Trainer leaves NaN out of its mean, so a ruined run logs a loss of exactly 0."""
         norm = sample.gradient_norm
-        if sample.loss != 0 or not past.purpose.minimises or (norm is not None and 0 < norm < math.inf):
+        if sample.loss != 0 or not past.task.minimises or (norm is not None and 0 < norm < math.inf):
             self._zeros, self._last_loss = 0, sample.loss or self._last_loss
             return None
         if not self._zeros:

@@ -48,7 +48,7 @@ class NotLearning(Detector):
         now = (self._count, sample.step)
         if past.gradient:
             self._no_signal, self._had_signal = None, True
-        elif past.purpose.training == "reinforcement":
+        elif past.task.training == "reinforcement":
             self._no_signal = self._no_signal or now
         rate, updates = sample.learning_rate, sample.layers.get("update_ratio")
         if rate is not None:
@@ -62,7 +62,7 @@ class NotLearning(Detector):
             self._version = past.layers.version
             columns = (
                 ()
-                if past.fitted or past.purpose.training == "reinforcement"
+                if past.fitted or past.task.training == "reinforcement"
                 else np.flatnonzero(past.layers.top == 0)
             )
             zero = (past.layers.names[column] for column in columns)
@@ -99,7 +99,7 @@ class NotLearning(Detector):
             if self._finding is not None:
                 return
         if self._no_signal is not None and self._count - self._no_signal[0] >= self.steps:
-            objective, onset = past.purpose.objective, self._no_signal[1]
+            objective, onset = past.task.objective, self._no_signal[1]
             # A policy that has solved its task gets equal rewards too.
             solved = self._had_signal and (objective is None or objective.improving)
             if self._finding is None and not solved:

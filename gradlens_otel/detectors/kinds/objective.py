@@ -22,7 +22,7 @@ class _Worsening(Detector):
         self._since = 0
 
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
-        objective = past.purpose.objective
+        objective = past.task.objective
         if objective is None or self._version == (version := (objective.name, objective.version)):
             return self._finding
         self._version = version
@@ -70,7 +70,7 @@ class Overfitting(_Worsening):
 
     def _applies(self, objective: Objective, past: Baselines) -> bool:
         fell = objective.loss < objective.loss_at_best - 0.05 * abs(objective.loss_at_best)
-        return objective.held_out and past.purpose.minimises and fell
+        return objective.held_out and past.task.minimises and fell
 
     def _margin(self, objective: Objective) -> float:
         # The bend at the best value is no noise, and among a few evaluations it would pass for that.
@@ -85,7 +85,7 @@ class Overfitting(_Worsening):
 
     def on_end(self, step: int, past: Baselines) -> Finding | None:
         """One bad value may be a blip, but not once it is the last, and so the model's that is kept."""
-        objective = past.purpose.objective
+        objective = past.task.objective
         if (
             self._finding
             or not objective

@@ -37,7 +37,7 @@ class Plateau(Detector):
         if (
             losses.median < self._best - self.gain * past.loss_size
             or past.fitted
-            or (past.purpose.annealed and past.learning)
+            or (past.task.annealed and past.learning)
         ):
             self._best, self._best_count, self._best_step = losses.median, losses.count, sample.step
             self._finding = None

@@ -34,7 +34,7 @@ class SetupMistake(Detector):
         setup = self._setup = sample.setup or self._setup
         if setup is not None:
             self._judge_loop(setup, sample, past)
-        if (objective := past.purpose.objective) is not None and objective.held_out:
+        if (objective := past.task.objective) is not None and objective.held_out:
             if objective.unusable < 2:
                 self._signs.pop("broken_evaluation", None)
             elif "broken_evaluation" not in self._signs:
@@ -44,7 +44,7 @@ class SetupMistake(Detector):
         return self._finding
 
     def on_end(self, step: int, past: Baselines) -> Finding | None:
-        objective = past.purpose.objective
+        objective = past.task.objective
         never = objective is not None and objective.held_out and objective.unusable and not objective.count
         return _broken_evaluation(objective) if objective and never and not self._finding else None
 
@@ -54,7 +54,7 @@ class SetupMistake(Detector):
             if self._lasts("nothing_trainable", not setup.trainable, step, _SURE):
                 self._tell("nothing_trainable", "No parameter of the optimizer has requires_grad")
             if self._lasts(
-                "left_in_eval", setup.in_eval and past.purpose.training != "reinforcement", step, _SURE
+                "left_in_eval", setup.in_eval and past.task.training != "reinforcement", step, _SURE
             ):
                 self._tell(
                     "left_in_eval", "The model is trained in eval() mode. Call model.train() before the pass"

@@ -39,7 +39,7 @@ class Vanishing(Detector):
             # A policy that has mastered its task, or has seen no reward yet, has nothing to learn from.
             solved = (
                 past.fitted
-                or past.purpose.training == "reinforcement"
+                or past.task.training == "reinforcement"
                 or (past.loss is not None and abs(past.loss) < _NO_LOSS)
             )
             if norm < self.share * past.gradient_highest and not solved:

@@ -18,7 +18,7 @@ def is_events(head: bytes) -> bool:
     return b"brain.Event:" in head[:64] and head[4:8] == bytes(4)
 
 
-class Events:
+class EventFile:
     """Gives the scalars. Images and graphs are passed over without being held."""
 
     def __init__(self, stream: io.BufferedReader, names: WantedColumns, prefix: str) -> None:

@@ -11,18 +11,18 @@ from gradlens_otel.history.logs.chart import runs_of
 from gradlens_otel.history.logs.columns import WantedColumns
 from gradlens_otel.history.logs.console import Console
 from gradlens_otel.history.logs.entries import Entries, is_json
-from gradlens_otel.history.logs.events import Events, is_events
+from gradlens_otel.history.logs.events import EventFile, is_events
 from gradlens_otel.history.logs.header import find_header, first_lines
 from gradlens_otel.history.logs.names import Figure, is_held_out, words
 from gradlens_otel.history.logs.numbers import is_number
-from gradlens_otel.history.logs.run import Run
+from gradlens_otel.history.logs.run import LoggedRun
 from gradlens_otel.history.logs.source import LogError, Row, chunks, lines, opened, with_values
 from gradlens_otel.history.logs.table import DelimitedLog
 from gradlens_otel.records import Sample
 
 _LOOK_AHEAD = 1000  # rows from which the columns and the decimal mark are told
 _LOOK_AHEAD_BYTES, _CELL_BYTES = 32 * 2**20, 100
-_Source: TypeAlias = DelimitedLog | Entries | Events | Console
+_Source: TypeAlias = DelimitedLog | Entries | EventFile | Console
 
 
 class Log:
@@ -49,7 +49,7 @@ class Log:
     def __iter__(self) -> Iterator[Sample]:
         return (sample for _, sample in self.by_run())
 
-    def by_run(self) -> Iterator[tuple[Run, Sample]]:
+    def by_run(self) -> Iterator[tuple[LoggedRun, Sample]]:
         """A chart may hold several runs, whose samples take turns."""
         with opened(self.path) as stream:
             source = self._source(stream)
@@ -86,7 +86,7 @@ class Log:
             folder = self.path.absolute().parent.name
             rest = [word for word in words(folder) if word not in ("loss", "losses")]
             held_out = len(rest) == 1 and is_held_out(folder) and "loss" not in names.given
-            return Events(stream, names, "val/" * held_out)
+            return EventFile(stream, names, "val/" * held_out)
         pieces = chunks(stream)
         start = next(pieces, "")
         if not start.strip():
@@ -114,15 +114,15 @@ class Log:
         self.recognised = names.judges(numbers)  # a table of settings may have "mse" for its loss
         return ahead
 
-    def _runs(self, source: _Source, ahead: list[Row]) -> list[tuple[Run, dict[str, str] | None]]:
+    def _runs(self, source: _Source, ahead: list[Row]) -> list[tuple[LoggedRun, dict[str, str] | None]]:
         names, separator = self._names, None
         if isinstance(source, DelimitedLog):
             names.check()
             separator = source.header.separator
-            runs: list[tuple[Run, dict[str, str] | None]] = []
+            runs: list[tuple[LoggedRun, dict[str, str] | None]] = []
             given = {figure: name.rpartition(" - ")[2] for figure, name in names.given.items()}
             for name, own in runs_of(source.header.names, names).items():
-                run = Run(name, WantedColumns(given, names.metrics), self._decimal)
+                run = LoggedRun(name, WantedColumns(given, names.metrics), self._decimal)
                 own = {
                     column: figure for column, figure in own.items() if names[column] and run.names[figure]
                 }
@@ -131,7 +131,7 @@ class Log:
             if runs:
                 source.check(column for _, own in runs for column in own or ())
                 return runs
-        run = Run(None, names, self._decimal)
+        run = LoggedRun(None, names, self._decimal)
         run.prepare(ahead, separator)
         if isinstance(source, DelimitedLog):
             source.check([run.columns.get("loss", ""), run.columns.get("grad-norm", ""), *run.parts])

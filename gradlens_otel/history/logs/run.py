@@ -18,7 +18,7 @@ MEASURED: tuple[Role, ...] = ("step", "loss", "grad-norm", "lr", "step-time")
 _CHOSEN: tuple[Role, ...] = (*MEASURED, "epoch", "split", "scale", "skips")
 
 
-class Run:
+class LoggedRun:
     """Rows of one step that hold different figures are one sample."""
 
     def __init__(self, name: str | None, names: WantedColumns, decimal: str | None) -> None:

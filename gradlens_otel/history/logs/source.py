@@ -41,7 +41,7 @@ class LogError(ValueError):
         self.line = line
 
 
-class _Counted:
+class _CountedStream:
     """A pipe cannot tell its position."""
 
     def __init__(self, stream: io.BufferedReader) -> None:
@@ -56,7 +56,7 @@ class _Unpacked(io.RawIOBase):
     """A gzip stream that may not stand for much more than its own size."""
 
     def __init__(self, stream: io.BufferedReader) -> None:
-        self._packed, self._size = _Counted(stream), 0
+        self._packed, self._size = _CountedStream(stream), 0
         self._file = gzip.GzipFile(fileobj=cast(Any, self._packed), mode="rb")
 
     def readable(self) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from gradlens_otel.history.store.tables import Table
+from gradlens_otel.history.store.tables import StepTable
 from gradlens_otel.records import Checkpoint, Facts, Incident
 
-Recording: TypeAlias = Mapping[str, Table]  # by series
+Recording: TypeAlias = Mapping[str, StepTable]  # by series
 
 
 class Module(NamedTuple):
@@ -58,7 +58,7 @@ class Past(NamedTuple):
     first_step: int  # of the attempts that led to it
     started: float
     baselines: dict[str, Any]
-    later: Table  # the steps that were stored after the baselines
+    later: StepTable  # the steps that were stored after the baselines
     incidents: list[Incident]
     facts: dict[int, Facts]  # of each, by its number
 
@@ -68,7 +68,7 @@ class Batch:
     """Written in one transaction, unless it is a large backlog."""
 
     attempt: Attempt
-    tables: list[tuple[str, Table]] = field(default_factory=list)
+    tables: list[tuple[str, StepTable]] = field(default_factory=list)
     incidents: dict[int, tuple[Incident, Facts]] = field(default_factory=dict)
     recordings: dict[int, Recording] = field(default_factory=dict)
     checkpoints: dict[float, Checkpoint] = field(default_factory=dict)

@@ -8,7 +8,14 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, takewhile
 
 from gradlens_otel.history.store.schema import LOOSE, SEALED, STEPS, Columns
-from gradlens_otel.history.store.tables import Table, extreme_rows, joined, layer_outline, packed, unpacked
+from gradlens_otel.history.store.tables import (
+    StepTable,
+    extreme_rows,
+    joined,
+    layer_outline,
+    packed,
+    unpacked,
+)
 
 _MOST_LOOSE = 64  # blocks of a series that wait to be joined
 _ENOUGH_CELLS = 8192  # for a block to be sealed
@@ -35,7 +42,7 @@ class Blocks:
             return int(found[0])
         return self._db.execute("INSERT INTO texts VALUES (NULL, ?, ?)", (digest, text)).lastrowid or 0
 
-    def append(self, attempt: int, series: str, table: Table) -> None:
+    def append(self, attempt: int, series: str, table: StepTable) -> None:
         loose = self._db.execute(
             "SELECT id, rows FROM blocks WHERE series = ? AND attempt = ? AND level = ? ORDER BY id",
             (series, attempt, LOOSE),
@@ -76,7 +83,7 @@ class Blocks:
         self._drop_unused_names()
         return True
 
-    def _taken(self, ids: Sequence[int]) -> list[Table]:
+    def _taken(self, ids: Sequence[int]) -> list[StepTable]:
         tables = []
         for block in ids:
             columns, data = self._db.execute(
@@ -95,7 +102,7 @@ class Blocks:
         )
         self._columns.clear()
 
-    def _insert(self, block: int | None, attempt: int, series: str, table: Table, level: int) -> None:
+    def _insert(self, block: int | None, attempt: int, series: str, table: StepTable, level: int) -> None:
         bucket, outline = _OUTLINE_STEPS if series == STEPS else _OUTLINE_SAMPLES, None
         if series == STEPS and level == SEALED:
             table = table.without_empty_columns()
@@ -110,7 +117,7 @@ class Blocks:
         )
 
 
-def outline_of(series: str, table: Table, bucket: int) -> Table:
+def outline_of(series: str, table: StepTable, bucket: int) -> StepTable:
     """The extreme rows of each `bucket` rows."""
     if series != STEPS:
         return table.rows(layer_outline(table.values, bucket))
@@ -118,10 +125,12 @@ def outline_of(series: str, table: Table, bucket: int) -> Table:
     return table.rows(extreme_rows(figures.values, bucket))
 
 
-def gathered(series: str, blocks: Iterable[tuple[int, Table]], rows: float, most_rows: float) -> Table:
+def gathered(
+    series: str, blocks: Iterable[tuple[int, StepTable]], rows: float, most_rows: float
+) -> StepTable:
     """Joins blocks, each of which stands for some of the `rows`, and thins them as they come to their share."""
-    done: list[Table] = []
-    waiting: list[Table] = []
+    done: list[StepTable] = []
+    waiting: list[StepTable] = []
     held = stood_for = 0
     for block in chain(blocks, [None]):
         if block is not None:

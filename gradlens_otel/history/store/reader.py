@@ -23,7 +23,7 @@ from gradlens_otel.history.store.blocks import gathered
 from gradlens_otel.history.store.life import as_it_is_now
 from gradlens_otel.history.store.reading import Overtaken, reading
 from gradlens_otel.history.store.schema import SEALED, STEPS, Columns, StoreError
-from gradlens_otel.history.store.tables import Table, joined, unpacked
+from gradlens_otel.history.store.tables import StepTable, joined, unpacked
 from gradlens_otel.records import Checkpoint, Facts, Incident
 from gradlens_otel.redaction import without_secrets
 
@@ -128,15 +128,15 @@ class Reader:
         so_far = (one for one in reversed(self.attempts) if one.number <= self.attempt.number)
         # The attempt of the latest steps: this one, unless it has made none and an earlier one has.
         self.stepped = next((one for one in so_far if one.last_step is not None), self.attempt)
-        self.course = [self.stepped] if self.stepped is self.attempt else [self.stepped, self.attempt]
-        while (before := self.course[0].continues or 0) in by_number and before < self.course[0].number:
-            self.course.insert(0, by_number[before])  # oldest first
-        self._ours = f"attempt IN ({', '.join(str(one.number) for one in self.course)})"
+        self.chain = [self.stepped] if self.stepped is self.attempt else [self.stepped, self.attempt]
+        while (before := self.chain[0].continues or 0) in by_number and before < self.chain[0].number:
+            self.chain.insert(0, by_number[before])  # oldest first
+        self._ours = f"attempt IN ({', '.join(str(one.number) for one in self.chain)})"
 
     def standing_until(self, attempt: int) -> float:
         """The step from which later attempts did an attempt's work again."""
         until = math.inf
-        for later in (one for one in self.course if one.number > attempt):
+        for later in (one for one in self.chain if one.number > attempt):
             if not later.counts_on:
                 break
             until = min(until, math.inf if later.first_step is None else later.first_step)
@@ -151,7 +151,7 @@ class Reader:
         most_rows: float = math.inf,
         thinned: bool = True,
         marks: Sequence[Mark] | None = None,
-    ) -> list[tuple[Attempt, Table]]:
+    ) -> list[tuple[Attempt, StepTable]]:
         """A series, by attempt. Beyond `most_rows`, it holds the extremes only, and no more is ever in memory.
 
         `marks` keeps the steps that one of them labels.
@@ -162,7 +162,7 @@ class Reader:
         for mark in marks or ():
             numbers[mark.attempt].append(mark.number)
 
-        def blocks(attempt: Attempt, wanted: Sequence[str] | None) -> Iterator[tuple[int, Table]]:
+        def blocks(attempt: Attempt, wanted: Sequence[str] | None) -> Iterator[tuple[int, StepTable]]:
             """Each with the number of rows that it stands for."""
             chosen = f"SELECT id FROM blocks WHERE {where}"
             query = f"SELECT rows, columns, {content} FROM blocks WHERE id IN ({chosen}) ORDER BY id"
@@ -177,23 +177,23 @@ class Reader:
 
         with reading(self.path) as db:
             names, query = Columns(db), f"SELECT total(rows) FROM blocks WHERE {where}"
-            rows = sum(db.execute(query, (series, one.number, *span)).fetchone()[0] for one in self.course)
+            rows = sum(db.execute(query, (series, one.number, *span)).fetchone()[0] for one in self.chain)
             # An outline may hold none of a mark's steps, so it is the last resort.
             content = "coalesce(outline, data)" if rows > most_rows * (10 if marks else 1) else "data"
             if marks and rows > most_rows:
-                rows = sum(count for one in self.course for count, _ in blocks(one, ()))
-            parts = [(one, gathered(series, blocks(one, columns), rows, most_rows)) for one in self.course]
+                rows = sum(count for one in self.chain for count, _ in blocks(one, ()))
+            parts = [(one, gathered(series, blocks(one, columns), rows, most_rows)) for one in self.chain]
         return [(attempt, table) for attempt, table in parts if len(table.steps)]
 
     @_again_if_overtaken
-    def pieces(self, series: str) -> Iterator[tuple[Attempt, Table]]:
+    def pieces(self, series: str) -> Iterator[tuple[Attempt, StepTable]]:
         """All of a series, a block at a time. Until its turn, a block takes the room that it has on the disk."""
         found = []
         query = "SELECT columns, data FROM blocks WHERE id IN "
         query += "(SELECT id FROM blocks WHERE series = ? AND attempt = ?) ORDER BY id"
         with reading(self.path) as db:
             names = Columns(db)
-            for attempt in self.course:
+            for attempt in self.chain:
                 for key, blob in db.execute(query, (series, attempt.number)):
                     unpacked(names[key], blob)  # damage shows now, as a `StoreError`
                     found.append((attempt, names[key], blob))
@@ -207,7 +207,7 @@ class Reader:
             names = Columns(db)
             return list({name: None for (key,) in db.execute(query, (series,)) for name in names[key]})
 
-    def standing(self, series: str, *arguments: Any, **options: Any) -> Table:
+    def standing(self, series: str, *arguments: Any, **options: Any) -> StepTable:
         """The same as one table, without the steps that were done again."""
         parts = self.parts(series, *arguments, **options)
         return joined([table.rows(table.steps < self.standing_until(one.number)) for one, table in parts])
@@ -230,7 +230,7 @@ class Reader:
     @_again_if_overtaken
     def incidents(self) -> list[StoredIncident]:
         """One that was open as its attempt ended is over if a later attempt has made a step."""
-        ends = {one.number: one.last_step or 0 for one in self.course if one.number < self.stepped.number}
+        ends = {one.number: one.last_step or 0 for one in self.chain if one.number < self.stepped.number}
         found: dict[tuple[int, str, int], StoredIncident] = {}
         with reading(self.path) as db:
             shift = self._shift(db)
@@ -263,7 +263,7 @@ class Reader:
         return written(incident, facts, self.saved[: place + 1])
 
     @_again_if_overtaken
-    def recording(self, number: int) -> dict[str, Table]:
+    def recording(self, number: int) -> dict[str, StepTable]:
         with reading(self.path) as db:
             names = Columns(db)
             rows = db.execute(
@@ -321,7 +321,7 @@ class Reader:
             found = db.execute(
                 "SELECT content FROM baselines WHERE attempt = ?", (self.stepped.number,)
             ).fetchone()
-            if not found or (first := self.course[0].first_step) is None:
+            if not found or (first := self.chain[0].first_step) is None:
                 return None
             baselines = dict(json.loads(found[0]))
             since = int(baselines["step"]) + 1
@@ -332,7 +332,7 @@ class Reader:
             [one.incident for one in stored],
             {one.incident.number: one.facts for one in stored},
         )
-        return Past(self.stepped, first, self.course[0].started, baselines, later, incidents, facts)
+        return Past(self.stepped, first, self.chain[0].started, baselines, later, incidents, facts)
 
 
 def _facts_in(message: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gradlens_otel.history.store.batch import Attempt
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.schema import STEPS
-from gradlens_otel.history.store.tables import Table, joined, measured
+from gradlens_otel.history.store.tables import StepTable, joined, measured
 from gradlens_otel.records import Checkpoint, Incident
 
 TABLES = ("steps", "layers", "incidents", "checkpoints")
@@ -36,7 +36,7 @@ def rows_of(
     if table == "steps":
         pieces = reader.pieces(STEPS)  # first, so that a live run has no name in them that the header lacks
         steps, figures = _Steps(reader, redone, tags), tuple(reader.columns(STEPS))
-        no_rows = Table(figures, np.empty(0), np.empty((len(figures), 0)))
+        no_rows = StepTable(figures, np.empty(0), np.empty((len(figures), 0)))
         header = list(steps.columns([(reader.attempt, no_rows)]))
         return header, (row for piece in pieces for row in _step_rows(steps.columns([piece]), header))
     if table == "layers":
@@ -66,7 +66,7 @@ class _Steps:
                 raise ValueError(f"No step is marked with {name!r}. The run's tags: {known}.")
             self._wanted &= [str(one) == str(value) or one == value for one in self._tags[name]]
 
-    def columns(self, parts: Sequence[tuple[Attempt, Table]]) -> Columns:
+    def columns(self, parts: Sequence[tuple[Attempt, StepTable]]) -> Columns:
         table = joined([part for _, part in parts])
         sizes = [len(part.steps) for _, part in parts]
         attempts = np.repeat(np.array([one.number for one, _ in parts], int), sizes)

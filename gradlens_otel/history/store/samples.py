@@ -8,22 +8,22 @@ import numpy as np
 
 from gradlens_otel.catalog import COLUMNS, FLAGS
 from gradlens_otel.history.store.schema import METRIC
-from gradlens_otel.history.store.tables import ABSENT, Table, measured
+from gradlens_otel.history.store.tables import ABSENT, StepTable, measured
 from gradlens_otel.records import Sample
 
 _ROW = attrgetter("step", *COLUMNS.values())
 _FLAGS = [list(COLUMNS).index(name) for name in FLAGS]
 
 
-def table_of(samples: Sequence[Sample]) -> Table:
+def table_of(samples: Sequence[Sample]) -> StepTable:
     cells = np.array(list(map(_ROW, samples)), object).reshape(len(samples), 1 + len(COLUMNS)).T
     cells[np.equal(cells, np.array(None))] = ABSENT
     values = cells[1:].astype(float)
     values[_FLAGS] = np.where(values[_FLAGS] == 0, ABSENT, 1.0)
-    return Table(tuple(COLUMNS), cells[0].astype(float), values).without_empty_columns()
+    return StepTable(tuple(COLUMNS), cells[0].astype(float), values).without_empty_columns()
 
 
-def samples_of(table: Table) -> Iterator[Sample]:
+def samples_of(table: StepTable) -> Iterator[Sample]:
     metrics = [column for column in table.columns if column.startswith(METRIC)]
     table = table.only((*COLUMNS, *metrics))
     names = ["time" if column == "time" else COLUMNS.get(column, column) for column in table.columns]

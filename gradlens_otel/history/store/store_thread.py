@@ -180,23 +180,23 @@ def _is_read_only(error: Exception) -> bool:
 
 def _before_fork() -> None:
     """A child that uses SQLite would hang on a mutex that was held at the fork."""
-    for keeper in list(_keepers):
-        since = keeper._busy_since
+    for store_thread in list(_keepers):
+        since = store_thread._busy_since
         hung = since is not None and time.monotonic() - since > _FORK_WAIT
-        keeper._held_for_fork = not hung and keeper._busy.acquire(timeout=_FORK_WAIT)
+        store_thread._held_for_fork = not hung and store_thread._busy.acquire(timeout=_FORK_WAIT)
 
 
 def _in_parent() -> None:
-    for keeper in list(_keepers):
-        if keeper._held_for_fork:
-            keeper._held_for_fork = False
-            keeper._busy.release()
+    for store_thread in list(_keepers):
+        if store_thread._held_for_fork:
+            store_thread._held_for_fork = False
+            store_thread._busy.release()
 
 
 def _in_child() -> None:
-    for keeper in list(_keepers):
-        if keeper._file.writer is not None:  # closing it here would roll back the parent's transaction
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(keeper._file.writer.db))
+    for store_thread in list(_keepers):
+        if store_thread._file.writer is not None:  # closing it here would roll back the parent's transaction
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(store_thread._file.writer.db))
     _keepers.clear()
     _left.clear()
 

@@ -32,7 +32,7 @@ def middle(values: Floats) -> float | None:
     return float(finite[len(finite) // 2]) if len(finite) else None
 
 
-class Table(NamedTuple):
+class StepTable(NamedTuple):
     """`values[c, r]` is column `c` at `steps[r]`. Rows are in the order in which they happened."""
 
     columns: tuple[str, ...]
@@ -44,28 +44,28 @@ class Table(NamedTuple):
             return self.values[self.columns.index(name)]  # type: ignore[no-any-return]
         return np.full(len(self.steps), ABSENT)
 
-    def rows(self, chosen: Rows | NDArray[np.bool_] | slice) -> "Table":
-        return Table(self.columns, self.steps[chosen], self.values[:, chosen])
+    def rows(self, chosen: Rows | NDArray[np.bool_] | slice) -> "StepTable":
+        return StepTable(self.columns, self.steps[chosen], self.values[:, chosen])
 
-    def pieces(self, rows: int) -> list["Table"]:
+    def pieces(self, rows: int) -> list["StepTable"]:
         return [self.rows(slice(start, start + rows)) for start in range(0, len(self.steps), rows)]
 
-    def only(self, names: Iterable[str]) -> "Table":
+    def only(self, names: Iterable[str]) -> "StepTable":
         places = {name: place for place, name in enumerate(self.columns)}
         kept = tuple(name for name in names if name in places)
         if kept == self.columns:
             return self
-        return Table(kept, self.steps, self.values[[places[name] for name in kept]])
+        return StepTable(kept, self.steps, self.values[[places[name] for name in kept]])
 
-    def without_empty_columns(self) -> "Table":
+    def without_empty_columns(self) -> "StepTable":
         used = np.count_nonzero(measured(self.values), axis=1)
         return self.only(name for name, any_value in zip(self.columns, used, strict=True) if any_value)
 
 
-EMPTY = Table((), np.empty(0), np.empty((0, 0)))
+EMPTY = StepTable((), np.empty(0), np.empty((0, 0)))
 
 
-def joined(tables: Sequence[Table]) -> Table:
+def joined(tables: Sequence[StepTable]) -> StepTable:
     """One after the other, with the columns of all."""
     if len(tables) < 2:
         return tables[0] if tables else EMPTY
@@ -76,25 +76,27 @@ def joined(tables: Sequence[Table]) -> Table:
             by_columns[id(table.columns)] = [places.setdefault(name, len(places)) for name in table.columns]
     steps = np.concatenate([table.steps for table in tables])
     if all(found == list(range(len(places))) for found in by_columns.values()):
-        return Table(tuple(places), steps, np.concatenate([table.values for table in tables], axis=1))
+        return StepTable(tuple(places), steps, np.concatenate([table.values for table in tables], axis=1))
     values, start = np.full((len(places), len(steps)), ABSENT), 0
     for table in tables:
         values[by_columns[id(table.columns)], start : start + len(table.steps)] = table.values
         start += len(table.steps)
-    return Table(tuple(places), steps, values)
+    return StepTable(tuple(places), steps, values)
 
 
-def stacked(rows: Iterable[tuple[int, Layers]]) -> Table:
+def stacked(rows: Iterable[tuple[int, Layers]]) -> StepTable:
     runs: list[tuple[tuple[str, ...], list[int], list[Floats]]] = []
     for step, (names, values) in rows:
         if not runs or (runs[-1][0] is not names and runs[-1][0] != names):
             runs.append((names, [], []))
         runs[-1][1].append(step)
         runs[-1][2].append(values)
-    return joined([Table(names, np.array(at, float), np.array(rows, float).T) for names, at, rows in runs])
+    return joined(
+        [StepTable(names, np.array(at, float), np.array(rows, float).T) for names, at, rows in runs]
+    )
 
 
-def packed(table: Table) -> bytes:
+def packed(table: StepTable) -> bytes:
     """What was not measured takes next to no room."""
     known = measured(table.values)
     if known.all():
@@ -110,13 +112,15 @@ def _bytes(values: Floats) -> bytes:
     return values.astype("<f8", copy=False).tobytes()
 
 
-def unpacked(columns: tuple[str, ...], blob: bytes) -> Table:
+def unpacked(columns: tuple[str, ...], blob: bytes) -> StepTable:
     content = memoryview(blob)[:-4]
     if blob[-4:] != struct.pack("<I", zlib.crc32(content)):
         raise ValueError("a block fails its checksum")
     if content[:8] != struct.pack("<Q", _ABSENT_BITS):
         numbers = np.frombuffer(content, "<f8").astype(float, copy=False).reshape(len(columns) + 1, -1)
-        return Table(columns, numbers[0].copy(), numbers[1:])  # or the steps would keep every column alive
+        return StepTable(
+            columns, numbers[0].copy(), numbers[1:]
+        )  # or the steps would keep every column alive
     try:
         _, rows, mask_bytes = _SPARSE_HEAD.unpack_from(content)
         numbers = np.frombuffer(content[_SPARSE_HEAD.size : -mask_bytes], "<f8").astype(float, copy=False)
@@ -129,7 +133,7 @@ def unpacked(columns: tuple[str, ...], blob: bytes) -> Table:
         raise ValueError("a block does not fit its columns")
     values = np.full(len(known), ABSENT)
     values[known] = numbers[rows:]
-    return Table(columns, numbers[:rows].copy(), values.reshape(len(columns), rows))
+    return StepTable(columns, numbers[:rows].copy(), values.reshape(len(columns), rows))
 
 
 def extreme_rows(values: Floats, bucket: int) -> Rows:

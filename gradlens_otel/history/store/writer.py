@@ -14,7 +14,7 @@ from gradlens_otel.history.store.batch import Attempt, Batch, Module
 from gradlens_otel.history.store.blocks import Blocks
 from gradlens_otel.history.store.entry import Entry
 from gradlens_otel.history.store.schema import STEPS
-from gradlens_otel.history.store.tables import Table, packed
+from gradlens_otel.history.store.tables import StepTable, packed
 
 # Of the limit: thinning begins at one and ends at the other. The rest is the journal's, which grows with their gap.
 _FULL, _ROOMY = 0.67, 0.65
@@ -180,5 +180,5 @@ class Writer:
         return self.db.execute(f"DELETE FROM {table} WHERE (attempt, {key}) IN ({oldest})").rowcount > 0
 
 
-def _cut(table: Table, most_bytes: float) -> list[Table]:
+def _cut(table: StepTable, most_bytes: float) -> list[StepTable]:
     return table.pieces(max(1, int(most_bytes // (8 * (len(table.columns) + 1)))))

@@ -14,7 +14,7 @@ MOST_STEPS = 10_000
 MOST_NUMBERS = 1_000_000  # so a model with many parameters keeps fewer steps
 
 
-class _Entry(NamedTuple):
+class _LoggedStep(NamedTuple):
     step: int | None
     loss: float | None
     norm: float | None
@@ -43,7 +43,7 @@ class _Entry(NamedTuple):
         }
 
 
-_NOTHING = _Entry(None, None, None, (), None, 0, None, {}, None)
+_NOTHING = _LoggedStep(None, None, None, (), None, 0, None, {}, None)
 
 
 class History(Consumer):
@@ -54,7 +54,7 @@ class History(Consumer):
     """
 
     def __init__(self) -> None:
-        self._entries: deque[_Entry] = deque()
+        self._entries: deque[_LoggedStep] = deque()
         self._ring: Floats = np.empty(0)
         self._width = self._end = 0
         self._relu_zeros: dict[str, float] = {}
@@ -76,7 +76,7 @@ class History(Consumer):
                 norm, start = sample.gradient_norm, self._keep(squares)
                 alert = f"Gradient@{first_bad}" if first_bad else alert
             self._entries.append(
-                _Entry(
+                _LoggedStep(
                     sample.step,
                     sample.loss,
                     norm,

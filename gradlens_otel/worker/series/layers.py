@@ -42,14 +42,14 @@ class LayerFigures(Consumer):
 
     def add(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
-            if sample.custom is not None and sample.is_aside:
+            if sample.custom is not None and sample.is_metrics_only:
                 continue
             self._steps += 1
             self._gradients = sample.gradients if sample.parameters else None
             if sample.new_round:
                 self._start_round()
             if sample.layers:
-                self._add_sampled(sample.layers, sample.agreed)
+                self._add_sampled(sample.layers, sample.summed_over_ranks)
             self._pipelined = sample.pipelined or self._pipelined
 
     def latest(self, field: Field) -> dict[str, float]:

@@ -5,8 +5,8 @@ import torch
 from gradlens_otel import catalog
 from gradlens_otel._version import __version__
 from gradlens_otel.catalog import LEVELS, STATES, Metric, State
-from gradlens_otel.collectors.phases import Position
 from gradlens_otel.guard import Health
+from gradlens_otel.loop.phases import Position
 from gradlens_otel.records import Identity, Series, Verdict
 
 

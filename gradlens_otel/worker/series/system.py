@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
-from gradlens_otel.collectors.hooks.internals import has_peers
 from gradlens_otel.collectors.requests import LoopState
 from gradlens_otel.collectors.system.children import Children
 from gradlens_otel.collectors.system.memory import Memory, read_memory
 from gradlens_otel.collectors.system.nvml import Gpus
-from gradlens_otel.collectors.system.waits import Waits, collectives_entered
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Sample, Series
+from gradlens_otel.torch_access.hooks.internals import has_peers
+from gradlens_otel.torch_access.waits import Waits, collectives_entered
 from gradlens_otel.worker.consumer import Consumer
 
 

@@ -2,23 +2,23 @@
 
 from collections.abc import Sequence
 
-from gradlens_otel.detectors.judge import Judge
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.history.store.batch import Attempt
 from gradlens_otel.records import Sample
 
 
 class LostTime:
-    def __init__(self, judge: Judge) -> None:
+    def __init__(self, detection: Detection) -> None:
         self.seconds = dict.fromkeys(("stall", "restart", "ruined"), 0.0)
-        self._judge = judge
+        self._detection = detection
         self._stalled = 0.0
 
     def add(self, samples: Sequence[Sample]) -> None:
-        if self._judge.ledger.harmed:
+        if self._detection.incident_tracker.harmed:
             self.seconds["ruined"] += sum(one.step_seconds or 0.0 for one in samples)
 
     def tick(self) -> None:
-        stall = self._judge.detectors.findings.get("stall")
+        stall = self._detection.detectors.findings.get("stall")
         before, self._stalled = self._stalled, (stall and stall.peak) or 0.0
         self.seconds["stall"] += max(0.0, self._stalled - before)
 

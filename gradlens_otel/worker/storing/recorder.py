@@ -9,7 +9,7 @@ import numpy as np
 from gradlens_otel.catalog import LAYER_GRADIENT_NORM
 from gradlens_otel.history.store.samples import table_of
 from gradlens_otel.history.store.schema import METRIC, STEPS
-from gradlens_otel.history.store.tables import ABSENT, Table, stacked
+from gradlens_otel.history.store.tables import ABSENT, StepTable, stacked
 from gradlens_otel.records import Layers, Sample
 
 MOST_METRICS = 500
@@ -40,7 +40,7 @@ class PendingRows:
             self._coming_tags = None
         rows = self._samples
         for sample in samples:
-            aside = sample.custom if sample.custom and sample.is_aside else None
+            aside = sample.custom if sample.custom and sample.is_metrics_only else None
             if (
                 aside
                 and rows
@@ -81,14 +81,14 @@ class PendingRows:
         marks, self._marks = self._marks, []
         return marks
 
-    def take_tables(self) -> list[tuple[str, Table]]:
+    def take_tables(self) -> list[tuple[str, StepTable]]:
         tables = [(series, stacked(rows)) for series, rows in self._layers.items()]
         self._layers.clear()
         samples, marked, self._samples, self._marked = self._samples, self._marked, [], []
         tables += [(STEPS, self._table(samples[part], marked[part])) for part in _stretches(samples)]
         return [(series, table) for series, table in tables if table.columns]
 
-    def _table(self, samples: list[Sample], marked: list[float]) -> Table:
+    def _table(self, samples: list[Sample], marked: list[float]) -> StepTable:
         more: defaultdict[str, list[float]] = defaultdict(lambda: [ABSENT] * len(samples), mark=marked)
         for place, sample in enumerate(samples):
             for name, value in sample.custom.items() if sample.custom else ():
@@ -99,7 +99,7 @@ class PendingRows:
                     self.too_many_metrics = True
         table = table_of(samples)
         values = np.concatenate([table.values, list(more.values())])
-        return Table((*table.columns, *more), table.steps, values).without_empty_columns()
+        return StepTable((*table.columns, *more), table.steps, values).without_empty_columns()
 
 
 def _stretches(samples: list[Sample]) -> Iterator[slice]:

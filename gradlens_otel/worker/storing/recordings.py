@@ -12,7 +12,7 @@ from gradlens_otel.detectors.evidence import RATE_JUMP
 from gradlens_otel.history.store.batch import Recording
 from gradlens_otel.history.store.samples import table_of
 from gradlens_otel.history.store.schema import STEPS
-from gradlens_otel.history.store.tables import Table, stacked
+from gradlens_otel.history.store.tables import StepTable, stacked
 from gradlens_otel.records import Incident, Sample, Setup
 
 BEFORE, AFTER = 200, 50  # steps before the onset, and after the detection
@@ -75,7 +75,7 @@ class Recordings:
     def get(self, number: int) -> Recording:
         return _tables(self._open[number].samples) if number in self._open else self._done.get(number, {})
 
-    def latest(self) -> Table:
+    def latest(self) -> StepTable:
         return table_of(list(self._ring)[-AFTER:])
 
     def take_changed(self) -> dict[int, Recording]:

@@ -1,1 +1,0 @@
-"""The process that a run lives in: who it is, and how it ends."""

@@ -1,0 +1,108 @@
+"""Shows the torch functions that a watched model calls in a training forward pass, and the layer that calls each."""
+
+import threading
+from collections.abc import Callable
+from itertools import dropwhile
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from gradlens_otel.guard import Guard
+from gradlens_otel.torch_access.hooks.forward import ForwardHook
+from gradlens_otel.torch_access.hooks.global_hooks import BEFORE_FORWARD, FORWARD
+from gradlens_otel.torch_access.hooks.internals import (
+    current_backward,
+    is_capturing,
+    is_transformed,
+    no_compile,
+)
+
+Handler = Callable[..., None]  # of the layer's name, the result, and the function's own arguments
+
+_ALWAYS_CALLED: dict[int, bool] = torch.nn.modules.module._global_forward_hooks_always_called
+
+
+class FunctionWatch(TorchFunctionMode):
+    """The mode is on only within the outermost watched module. So evaluation keeps torch's fast paths, and neither
+    backward nor the optimizer meets it."""
+
+    def __init__(
+        self,
+        hook: ForwardHook,
+        guard: Guard,
+        handlers: list[dict[Any, Handler]],
+        on_module: Callable[[nn.Module | None], None],
+    ) -> None:
+        """`on_module` hears of each module that begins, and gets None as a pass ends."""
+        super().__init__()
+        self._hook, self._guard, self._handlers, self._on_module = hook, guard, handlers, on_module
+        self._running: list[tuple[str, nn.Module]] = []
+        self._key: int | None = None
+        self._thread = 0
+
+    def attach(self) -> None:
+        BEFORE_FORWARD.add(self._before)
+        FORWARD.add(self._after)
+        self._key = next(key for key, listener in FORWARD.listeners.items() if listener == self._after)
+        _ALWAYS_CALLED[self._key] = True  # also when the module raises
+
+    def detach(self) -> None:
+        if self._key is not None:
+            _ALWAYS_CALLED.pop(self._key, None)
+            BEFORE_FORWARD.remove(self._before)
+            FORWARD.remove(self._after)
+            self._key = None
+        self._leave()  # after an interrupt, which no hook hears of
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        for handlers in self._handlers:
+            if (handler := handlers.get(function)) is not None and self._running and not is_transformed():
+                self._guard(handler, self._running[-1][0], result, *args, **(kwargs or {}))
+        return result
+
+    @no_compile
+    def _before(self, module: nn.Module, _: object) -> None:
+        known = self._hook.layout.modules.get(id(module))
+        if known is None or threading.get_ident() != self._hook.thread:
+            return
+        if self._running and self._running[0][1] is module:
+            self._leave()  # an interrupt has ended its last call
+        if not self._running:
+            recomputed = current_backward() != -1
+            if (
+                recomputed
+                or not torch.is_grad_enabled()
+                or self._hook.compiled
+                or is_transformed()
+                or is_capturing()
+            ):
+                return
+            self._thread = threading.get_ident()
+            self._running.append(known)
+            torch._C._push_on_torch_function_stack(self)
+        else:
+            self._running.append(known)
+        self._on_module(module)
+
+    @no_compile
+    def _after(self, module: nn.Module, *_: object) -> None:
+        if self._running and self._running[-1][1] is module and threading.get_ident() == self._thread:
+            if len(self._running) > 1:
+                self._running.pop()
+            else:
+                self._leave()
+
+    def _leave(self) -> None:
+        if self._running and threading.get_ident() == self._thread:
+            # The user's modes under ours are not lifted, since an interrupt would lose them.
+            stack = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+            ours_and_above = list(dropwhile(lambda mode: mode is not self, stack))
+            for _ in ours_and_above:
+                torch._C._pop_torch_function_stack()
+            for mode in ours_and_above[1:]:
+                torch._C._push_on_torch_function_stack(mode)
+            self._on_module(None)
+        self._running.clear()

@@ -1,0 +1,30 @@
+"""The model as the run store describes it."""
+
+import hashlib
+
+from torch.nn.parameter import is_lazy
+
+from gradlens_otel.history.store.batch import Module
+from gradlens_otel.torch_access.model.layout import Layout
+
+
+def modules_of(layout: Layout) -> list[Module]:
+    """In model order. A wrapper gives way to what it wraps, and a tied parameter counts once."""
+    counts: dict[str, list[int]] = {}
+    for owner, parameter in zip(layout.names.owners.tolist(), layout.parameters, strict=True):
+        size, count = (
+            0 if is_lazy(parameter) else getattr(parameter, "ds_numel", parameter.numel()),
+            counts.setdefault(layout.names.layers[owner], [0, 0]),
+        )
+        count[0] += size
+        count[1] += size * parameter.requires_grad
+    types = {name: type(module).__name__ for name, module in layout.modules.values()}
+    return [Module(name, kind, *counts.get(name, (0, 0))) for name, kind in types.items()]
+
+
+def shape_of(layout: Layout) -> str:
+    shapes = [
+        None if is_lazy(parameter) else tuple(getattr(parameter, "ds_shape", parameter.shape))
+        for parameter in layout.parameters
+    ]
+    return hashlib.sha256(ascii((layout.names.parameters, shapes)).encode()).hexdigest()[:16]
