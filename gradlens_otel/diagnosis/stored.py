@@ -78,9 +78,7 @@ def stored_verdict(reader: Reader, peers: list[Reader], seen: list[Seen], paths:
     if frozen is None or verdict.level == "critical":
         return verdict
     minutes = (time.time() - frozen.updated) / 60
-    return Verdict(
-        "critical", f"The run has been silent for {minutes:,.0f} minutes", frozen.unknown_reason or ""
-    )
+    return Verdict("critical", f"The run has been silent for {minutes:,.0f} minutes", frozen.doubt or "")
 
 
 def explain_stored(seen: Seen) -> Explanation:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradlens_otel as gl
-from gradlens_otel.collectors.signals import pieces, statistics
+from gradlens_otel.collectors.signals import chunked, statistics
 from gradlens_otel.torch_access import copier
 from tests.support.device import Operations, fake_device, needs_gpu
 from tests.support.training import assert_norms, float64_norms, loss_of, mlp, python, serve, train, watch
@@ -193,7 +193,7 @@ def test_a_sampled_step_needs_no_room_of_an_activations_size(layout, monkeypatch
     monkeypatch.setattr(statistics, "MOST_SORTED", 1000)
     expected = sampled_figures(model, x)
     fake_device(monkeypatch)
-    monkeypatch.setattr(pieces, "PIECE", 1000)
+    monkeypatch.setattr(chunked, "PIECE", 1000)
     with Operations() as operations:
         assert sampled_figures(model, x) == pytest.approx(expected, rel=1e-4, abs=1e-7)
     assert 0 < operations.most_bytes < 16 * 64 * 64  # a byte for each element

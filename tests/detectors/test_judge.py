@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradlens_otel.config import SettingError
-from gradlens_otel.detectors.detection import SETTLE, Detection
+from gradlens_otel.detectors.baselines.freeze import SETTLE
+from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.incident_tracker import KEPT
 from gradlens_otel.detectors.kinds.slowdown import Slowdown
 from gradlens_otel.detectors.settings import DETECTORS

@@ -22,7 +22,7 @@ from gradlens_otel.collectors.signals import activations, dead_units, weights
 from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.loop import phases
 from gradlens_otel.torch_access.model import optimizers
-from gradlens_otel.worker import sample_builder as interpreter
+from gradlens_otel.worker import sample_builder
 from gradlens_otel.worker.series import system
 from tests.support.training import loss_of, mlp, python, serve, train, watch
 from tests.support.web import scrape
@@ -126,7 +126,7 @@ def test_copies_and_files_hold_nothing_of_ours():
         (weights.Weights, "_after_backward", "weights"),
         (optimizers.Optimizers, "stepped", "gradients"),
         (phases.Phases, "step", "throughput"),
-        (interpreter.Interpreter, "read", "pipeline"),
+        (sample_builder.SampleBuilder, "read", "pipeline"),
         (Detection, "observe_quietly", "detectors"),
         (system, "read_memory", "memory"),
     ],
@@ -148,7 +148,7 @@ def test_figures_vanish_when_the_pipeline_fails(monkeypatch):
     with serve(model) as monitor:
         train(model, monitor, 2)
         assert monitor.get_stats()["loss"] > 0
-        monkeypatch.setattr(interpreter.Interpreter, "read", lambda *_: 1 / 0)
+        monkeypatch.setattr(sample_builder.SampleBuilder, "read", lambda *_: 1 / 0)
         train(model, monitor, 1)
         metrics = scrape(monitor.url)
     assert monitor.get_stats()["loss"] is None

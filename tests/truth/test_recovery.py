@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import gradlens_otel as gl
-from gradlens_otel.detectors.detection import SETTLE, Detection
+from gradlens_otel.detectors.baselines.freeze import SETTLE
+from gradlens_otel.detectors.detection import Detection
 from tests.detectors.runs import assign, during, healthy, judged, only, scale
 from tests.support.classifier import Classifier, serious
 from tests.support.stored import stored
