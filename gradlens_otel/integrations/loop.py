@@ -28,7 +28,6 @@ class Loop:
         self.patches = Patches()
         self.metrics = Metrics(monitor.log_metrics)
         self.step = 0  # the last that was logged
-        self.at_each_step: Callable[[], None] | None = None
         self._session = session = monitor._session
         self.tracker = None if session is None else session.tracker
         self.name = "off" if session is None else session.identity.run
@@ -80,8 +79,6 @@ class Loop:
         samples, tokens = self._counter.take()
         self.step = step
         self.monitor.log(loss, metrics, samples=samples, tokens=tokens, step=step)
-        if self.at_each_step is not None:
-            self.guard(self.at_each_step)
 
     def switch(self, phase: str | None) -> None:
         """End the phase that is open, and begin another or none."""
@@ -129,7 +126,6 @@ class Loop:
         self.metrics.flush()
         self.switch(None)
         self.patches.undo()
-        self.at_each_step = None
         if self._stop_timing is not None:
             self._stop_timing()
         self.monitor.__exit__(None, error, None)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from gradlens_otel.integrations.loop import Loop
 from gradlens_otel.integrations.losses import parameters_of
 from gradlens_otel.integrations.trainers import metrics_in
+from gradlens_otel.loop.events import Subscriber
 
 _Scalars = Callable[..., Mapping[str, Any]]  # of a method's arguments
 
@@ -49,7 +50,7 @@ _TRACKERS: dict[str, tuple[str, dict[str, _Scalars]]] = {
 }
 
 
-class Trackers:
+class Trackers(Subscriber):
     """Follows those that are loaded, for the thread that made this. One that passes figures on counts alone."""
 
     def __init__(self, loop: Loop) -> None:
@@ -58,8 +59,13 @@ class Trackers:
         self._modules = 0
         self._inside = self._between = False
         loop.patches.function(Optimizer, "__init__", self._new_optimizer)
-        loop.at_each_step = self._look
+        if loop.tracker is not None:
+            loop.tracker.subscribe(self)
         self._look()
+
+    def after_update(self, optimizer: Optimizer, trained: object) -> None:
+        if trained is not None:
+            self._loop.guard(self._look)
 
     def _new_optimizer(
         self, original: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any

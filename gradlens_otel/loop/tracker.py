@@ -90,9 +90,6 @@ class StepTracker:
     def subscribe(self, subscriber: Subscriber) -> None:
         self._subscribers += (subscriber,)
 
-    def unsubscribe(self, subscriber: Subscriber) -> None:
-        self._subscribers = tuple([one for one in self._subscribers if one is not subscriber])
-
     def intercept(self, wanted: bool) -> None:
         """Whether `before_update` is emitted. That takes a further hook, which only protection needs."""
         (BEFORE_OPTIMIZER_STEP.add if wanted else BEFORE_OPTIMIZER_STEP.remove)(self._before_update)
@@ -120,6 +117,7 @@ class StepTracker:
 
     def close(self) -> None:
         OPTIMIZER_STEP.remove(self._after_update)
+        self._subscribers = ()
         self.release()
 
     def batch_arrived(self, batch: object) -> None:
