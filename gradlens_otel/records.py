@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlens_otel.catalog import Kind, Level, Metric, Severity, State, Training
+from gradlens_otel.catalog import FIGURES, Kind, Level, Metric, Severity, State, Training
 
 Floats: TypeAlias = NDArray[np.float64]
 Facts: TypeAlias = Mapping[str, Any]  # what is known of an incident and is no figure by step
@@ -143,6 +143,7 @@ class Sample:
     step_seconds: float | None = None
     time: float | None = None  # on the monotonic clock; a log has none
 
+    figures: dict[str, float] = field(default_factory=dict)  # by the column of a `Figure` with no attribute
     losses: dict[str, float] | None = None  # by name, where there are several
     custom: dict[str, float] | None = None  # the user's own metrics
     loop: LoopEvidence | None = None
@@ -153,7 +154,6 @@ class Sample:
     without_gradient: tuple[str, ...] = ()  # trainable layers that have none
     gradient_cosine: float | None = None  # with the previous gradient, on a fixed sample of coordinates
     gradients_kept: bool = False  # the last update's gradients were still in `.grad` when backward began
-    loss_scale: float | None = None
     skipped: bool = False  # by a scaler; such a sample has no gradient figures
     discarded: bool = False  # by the loop's own guard, so that no update followed
     updated: bool = False  # an optimizer was seen to apply this gradient
@@ -162,28 +162,44 @@ class Sample:
     sound_weights: bool = False  # something else is not finite, and the weights were before the update
     origin: Origin | None = None  # None when all is finite, or the evidence is gone
 
-    host_memory_bytes: float | None = None  # a few times a second
-    device_memory_bytes: float | None = None
-    worker_memory_bytes: float | None = None  # what the child processes have gained since they started
     # Measured on some steps only, at least once in 200 unless the user asks for less.
     layers: dict[str, Layers] = field(default_factory=dict)  # by the name of a field, or of a deep statistic
-    new_round: bool = False  # of sampling, so that older figures in `layers` are out of date
+    new_round: bool = False  # of sampling, so that older sampled figures are out of date
     relu_zeros: dict[str, float] | None = None  # of nn.ReLU's outputs, as gradlens reports them
     flops: FlopCount | None = None
     blames: Sequence[dict[str, Any]] = ()
-    summed_over_ranks: bool = (
-        False  # the weights' figures are sums over ranks, which keep a schedule of their own
-    )
+    summed_over_ranks: bool = False  # the weights' figures are, and keep a schedule of their own
     replication: Replication | None = None
     pipelined: Pipelined | None = None
 
     # Of a live run only.
-    wall_time: float | None = None  # of the call of log(); None for a sample from between two
+    wall_time: float | None = None  # of the call of log()
     samples: float | None = None
     tokens: float | None = None
     learning_rates: Sequence[float] = ()
     parameters: ParameterNorms | None = None  # None unless the gradient figures are the whole model's
     nonfinite: tuple[str, ...] = ()  # the sources that hold NaN or infinity
+
+    @property
+    def is_live(self) -> bool:
+        """It comes from a monitor, which sees every step, and not from a log."""
+        return self.time is not None
+
+    @property
+    def is_logged(self) -> bool:
+        """A call of `log()` made it. A live run's other samples come from between two such calls."""
+        return self.wall_time is not None
+
+    def published(self) -> dict[str, float]:
+        """The figures that have a metric, by column."""
+        values = {
+            column: getattr(self, figure.attribute) if figure.attribute else self.figures.get(column)
+            for column, figure in FIGURES.items()
+            if figure.metric
+        }
+        if not self.parameters:  # the norm is one shard's
+            del values["grad_norm"]
+        return {column: value for column, value in values.items() if value is not None}
 
     @property
     def is_metrics_only(self) -> bool:
@@ -290,7 +306,7 @@ class Change(NamedTuple):
 
 
 class Update(NamedTuple):
-    """What has happened since the worker's last turn. The snapshot shows it already."""
+    """What has happened since the last update. The snapshot shows it already."""
 
     samples: Sequence[Sample]
     changes: Sequence[Change]
@@ -304,6 +320,4 @@ class Snapshot:
     series: Mapping[Metric, Series]
     incidents: tuple[Incident, ...] = ()
     verdict: Verdict = NO_VERDICT
-    redacted: Mapping[str, str] = field(
-        default_factory=dict
-    )  # each message and detail, to its twin with no path
+    redacted: Mapping[str, str] = field(default_factory=dict)  # each message and detail, without its paths

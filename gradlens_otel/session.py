@@ -92,7 +92,7 @@ class Session:
         self.live_detection = LiveDetection(detection, feeder, liveness, loop, requests, identity, health)
         self.store, self.history, totals = feeder.store_thread, History(), Totals(bool(settings.protect))
         self.layers = LayerFigures(settings.activations_every, identity.rank == 0, loop, sampler.guard)
-        progress = Progress(health.guard("pipeline"))
+        progress = Progress(health.guard("pipeline"), sampler.guard)
         consumers = [totals, progress, Efficiency(loop, settings, health), self.layers, self.history]
         self.analysis = Analysis(
             self.live_detection, feeder, System(tracker.waits, loop, health), consumers, health

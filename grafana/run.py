@@ -245,7 +245,7 @@ RUN_BOARD = Board(
                 "Loss scale",
                 "Only with a GradScaler. A sawtooth is healthy. Bad: a slide towards 1.",
                 "short",
-                {"scale": f"min({of(catalog.LOSS_SCALE)})"},
+                {"scale": f"min({of(catalog.LOSS_SCALE.metric)})"},
                 log=True,
                 width=8,
             ),

@@ -1,4 +1,4 @@
-"""Every figure that is kept by step, declared once. The series, the store and the page loop over these."""
+"""Every figure of the layers, declared once. The series, the store and the page loop over these."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -120,14 +120,3 @@ LAYER_ADAM_EPSILON = Field(
 )
 
 FIELDS = {value.series: value for value in list(globals().values()) if isinstance(value, Field)}
-
-# The whole model's figures: each column of the store, with its attribute of `Sample`.
-COLUMNS = {"time": "wall_time", "loss": "loss", "grad_norm": "gradient_norm"} | {
-    name: name
-    for name in (
-        *("learning_rate", "step_seconds", "samples", "tokens", "gradient_cosine", "loss_scale"),
-        *("skipped", "nonfinite_weights", "gradients_kept", "host_memory_bytes", "device_memory_bytes"),
-        "worker_memory_bytes",
-    )
-}
-FLAGS = ("skipped", "nonfinite_weights", "gradients_kept")  # stored as 1, or not at all

@@ -126,7 +126,6 @@ CUSTOM = Gauge(
     labels=("name",),
 )
 OBJECTIVE = Gauge("gradlens.objective", "The metric that says whether the run succeeds.", labels=("name",))
-LOSS_SCALE = Gauge("gradlens.loss_scale", "The GradScaler's factor in the last step.")
 GRADIENT_NORM = Gauge(
     "gradlens.gradient.norm",
     "L2 norm of the whole gradient: accumulated, reduced over ranks, unscaled and before clipping.",

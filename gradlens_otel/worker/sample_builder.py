@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
+from gradlens_otel.catalog import LOSS_SCALE
 from gradlens_otel.collectors.gradients.reading import Selection
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.guard import Health
@@ -46,7 +47,7 @@ class SampleBuilder:
         squares = np.array([gradient.squares for _, gradient in pairs])
         norms = np.sqrt(squares.sum(1)).tolist()
         by_layer = np.sqrt(selection.names.by_layer(squares)[:, self._places])
-        turning = []
+        directions = []
         for (sample, gradient), norm, layers in zip(pairs, norms, by_layer, strict=True):
             reading = gradient.reading
             if (reading.scale or reading.unknown_scale) and not self._is_unscaled(sample, gradient, norm):
@@ -60,16 +61,15 @@ class SampleBuilder:
                 first = None if norm < math.inf else selection.names.parameters[gradient.first_bad()]
                 names = selection.names.parameters
                 sample.parameters = ParameterNorms(names, selection.present, gradient.squares, first)
-            turning.append((sample, np.empty(0) if reading.coordinates is None else reading.coordinates))
-        for _, alike in groupby(turning, key=lambda pair: len(pair[1])):
-            self._read_turns(list(alike))
+            directions.append((sample, np.empty(0) if reading.coordinates is None else reading.coordinates))
+        for _, alike in groupby(directions, key=lambda pair: len(pair[1])):
+            self._read_cosines(list(alike))
 
     def _is_unscaled(self, sample: Sample, gradient: Gradient, norm: float) -> bool:
         if (scale := gradient.reading.scale) is not None:
-            sample.loss_scale = settle(scale.factor)
-            if not math.isfinite(
-                norm
-            ):  # logged once for each micro-batch, one skip shows in several readings
+            sample.figures[LOSS_SCALE.column] = settle(scale.factor)
+            if not math.isfinite(norm):
+                # Logged once for each micro-batch, one skip shows in several readings.
                 sample.skipped, self._last_skip = scale.updates != self._last_skip, scale.updates
                 return False
         if gradient.reading.unknown_scale:
@@ -87,7 +87,7 @@ class SampleBuilder:
         self._layers = self._layers if layers == self._layers else layers
         self._without = tuple(names.layers[place] for place in np.flatnonzero(trainable & ~present))
 
-    def _read_turns(self, pairs: list[tuple[Sample, Floats]]) -> None:
+    def _read_cosines(self, pairs: list[tuple[Sample, Floats]]) -> None:
         before, self._coordinates = self._coordinates, pairs[-1][1]
         if len(before) != len(self._coordinates):
             before = np.zeros(len(self._coordinates))

@@ -119,7 +119,9 @@ def test_a_step_that_is_judged_late_gets_the_reading_from_before_it(monkeypatch)
         monkeypatch.setattr(system, "time", SimpleNamespace(monotonic=lambda ended=second: ended))
         reader.tick(second - 0.75)  # the read is slow, and a step that ends during it comes before it
     reader.stamp(samples := [Sample(1, time=time) for time in (0.5, 1.5, 1.6, 4.5, 9)])
-    taken = [(one.host_memory_bytes, one.device_memory_bytes) for one in samples]
+    taken = [
+        (one.figures.get("host_memory_bytes"), one.figures.get("device_memory_bytes")) for one in samples
+    ]
     assert taken == [(None, None), (10, 100), (None, None), (40, 400), (50, 500)]
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradlens_otel.catalog import FIELDS
+from gradlens_otel.catalog import FIELDS, FIGURES
 from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.records import Layers, Sample
 
@@ -48,6 +48,8 @@ def assign(samples, **figures):
         for figure, value in figures.items():
             if figure in FIELDS and figure != "gradient_norm":
                 sample.layers[figure] = value
+            elif figure in FIGURES and not FIGURES[figure].attribute:
+                sample.figures |= {} if value is None else {figure: value}
             else:
                 setattr(sample, figure, value)
 

@@ -68,7 +68,7 @@ def test_a_slower_pace_becomes_the_usual_one():
 
 
 def memory(figure, mebibytes, steps=3000):
-    return [Sample(step, **{figure: mebibytes(step) * MIB}) for step in range(1, steps)]
+    return [Sample(step, figures={figure: mebibytes(step) * MIB}) for step in range(1, steps)]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_growth_that_is_no_leak(mebibytes):
 
 def workers(mebibytes, host=2000):
     return [
-        Sample(step, host_memory_bytes=host * MIB, worker_memory_bytes=mebibytes(step) * MIB)
+        Sample(step, figures={"host_memory_bytes": host * MIB, "worker_memory_bytes": mebibytes(step) * MIB})
         for step in range(1, 5000)
     ]
 

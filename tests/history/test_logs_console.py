@@ -96,7 +96,8 @@ def test_megatron_prints_no_loss_for_a_skipped_step_nor_for_nan(read):
     )
     assert [str(sample.loss) for sample in samples] == ["None", "None", "2.5", "nan", "nan"]
     assert [sample.skipped for sample in samples] == [True, True, False, False, False]
-    assert (samples[2].gradient_norm, samples[2].learning_rate, samples[2].loss_scale) == (1.5, 1e-4, 512)
+    assert (samples[2].gradient_norm, samples[2].learning_rate) == (1.5, 1e-4)
+    assert samples[2].figures == {"loss_scale": 512}
 
 
 def test_the_count_after_the_word_train_is_the_epoch(read):

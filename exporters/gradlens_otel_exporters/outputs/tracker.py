@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gradlens_otel.catalog import FIELDS, LAYER_GRADIENT_NORM
+from gradlens_otel.catalog import FIELDS, FIGURES, LAYER_GRADIENT_NORM
 from gradlens_otel.groups import group_layers, join_values
 from gradlens_otel.records import Change, Layers, Sample, Update
 from gradlens_otel_exporters.encoding import encodable
@@ -15,10 +15,8 @@ from gradlens_otel_exporters.outputs.base import Context
 from gradlens_otel_exporters.outputs.threads import Repeater
 
 PREFIX = "gradlens/"
-SHORTEST_GAP, LONGEST_GAP = (
-    1.0,
-    30.0,
-)  # seconds between two sendings; between those, a hundredth of the run's age
+# Seconds between two sendings. Between those, it is a hundredth of the run's age.
+SHORTEST_GAP, LONGEST_GAP = 1.0, 30.0
 MOST_GROUPS = 32
 
 
@@ -33,12 +31,13 @@ class Stretch:
     def __init__(self) -> None:
         self._last: Sample | None = None
         self._peaks: dict[str, Sample] = {}
+        self._sampled: dict[str, Point] = {}
         self._layers: dict[str, tuple[int, Layers]] = {}
         self._sums = dict.fromkeys(("seconds", "steps", "samples", "tokens"), 0.0)
 
     def add(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
-            if sample.wall_time is not None:
+            if sample.is_logged:
                 self._last = sample
             if sample.loss is not None:
                 self._keep_peak("loss", sample)
@@ -50,17 +49,19 @@ class Stretch:
                     name: total + more
                     for (name, total), more in zip(self._sums.items(), amounts, strict=True)
                 }
+            for column in sample.figures:
+                if FIGURES[column].sampled and FIGURES[column].metric:
+                    self._sampled[column] = Point(sample.step, sample.figures[column])
             for series in sample.layers.keys() & FIELDS.keys() if sample.layers else ():
                 self._layers[series] = (sample.step, sample.layers[series])
 
     def points(self) -> dict[str, Point]:
-        points, layers = {}, dict(self._layers)
+        points, layers = dict(self._sampled), dict(self._layers)
         if (last := self._last) is not None:
-            figures = {"loss": last.loss, "grad_norm": last.gradient_norm if last.parameters else None}
-            figures |= {"learning_rate": last.learning_rate, "loss_scale": last.loss_scale}
+            figures = last.published()
             for unit in (unit for unit in ("steps", "samples", "tokens") if self._sums[unit]):
                 figures[f"{unit}_per_second"] = self._sums[unit] / self._sums["seconds"]
-            points = {name: Point(last.step, value) for name, value in figures.items() if value is not None}
+            points |= {name: Point(last.step, value) for name, value in figures.items()}
         for name, figure in (("loss_max", "loss"), ("grad_norm_max", "gradient_norm")):
             if (peak := self._peaks.get(figure)) is not None:
                 points[name] = Point(peak.step, getattr(peak, figure))
@@ -118,9 +119,8 @@ class Tracker(Repeater):
     def _send_if_due(self) -> None:
         now = time.monotonic()
         due = now - self._sent >= min(LONGEST_GAP, (now - self._began) / 100)
-        if (
-            due or self._changes or self._guard.status.reason
-        ):  # a turn that tries nothing would pass for one that works
+        # While it fails, a call that tries nothing would pass for one that works.
+        if due or self._changes or self._guard.status.reason:
             self._sent = now
             self._send(last=False)
 

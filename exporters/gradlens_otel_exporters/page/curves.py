@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradlens_otel.catalog import FIGURES
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.schema import METRIC, STEPS
 from gradlens_otel.history.store.tables import ABSENT, StepTable, extreme_rows, measured, nonfinite
@@ -15,10 +16,7 @@ EVERYTHING: Span = (-math.inf, math.inf)
 
 MOST_ROWS = 100_000  # of whole-model figures; beyond that, only their extremes are read
 MOST_SAMPLES = 2000  # the same for a figure of the layers
-_CURVES = (
-    *("loss", "grad_norm", "learning_rate", "step_seconds", "loss_scale"),
-    *("host_memory_bytes", "device_memory_bytes", "worker_memory_bytes"),
-)
+_CURVES = tuple(column for column, figure in FIGURES.items() if figure.drawn)
 _UNITS = ("tokens", "samples")  # of throughput
 _MOST_METRICS = 24
 

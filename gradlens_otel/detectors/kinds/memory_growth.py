@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import ClassVar
 
+from gradlens_otel.catalog import DEVICE_BYTES, HOST_BYTES, WORKER_BYTES
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons
@@ -60,12 +61,12 @@ class MemoryGrowth(Detector):
         self._workers_peak = self._given_back = 0.0
 
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
-        if sample.host_memory_bytes is not None:
-            self._host = sample.host_memory_bytes
-            self._read("Host", sample.host_memory_bytes, sample.step)
-        if sample.device_memory_bytes is not None:
-            self._read("Device", sample.device_memory_bytes, sample.step)
-        if (gained := sample.worker_memory_bytes) is not None:
+        if (host := sample.figures.get(HOST_BYTES.column)) is not None:
+            self._host = host
+            self._read("Host", host, sample.step)
+        if (device := sample.figures.get(DEVICE_BYTES.column)) is not None:
+            self._read("Device", device, sample.step)
+        if (gained := sample.figures.get(WORKER_BYTES.column)) is not None:
             if gained < self._workers_peak / 2:  # they have started anew, as a loader's do with each epoch
                 self._given_back, self._workers_peak = max(self._given_back, self._workers_peak), gained
             self._workers_peak = max(self._workers_peak, gained)

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from gradlens_otel.catalog import SEVERITIES, Severity
+from gradlens_otel.catalog import LOSS_SCALE, SEVERITIES, Severity
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons
@@ -48,7 +48,7 @@ class NonFinite(Detector):
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         loss = sample.loss is not None and past.loss is None
         gradient = sample.gradient_norm is not None and not math.isfinite(sample.gradient_norm)
-        if sample.time is None and sample.loss is not None and (hidden := self._hidden(sample, past)):
+        if not sample.is_live and sample.loss is not None and (hidden := self._hidden(sample, past)):
             return hidden
         if not (loss or gradient or sample.skipped or sample.nonfinite_weights):
             if sample.gradient_norm is not None or sample.loss is not None:
@@ -71,7 +71,7 @@ class NonFinite(Detector):
         self._calm = 0
         self._skips += sample.skipped
         self._streak += loss or gradient or sample.nonfinite_weights
-        live = sample.time is not None
+        live = sample.is_live
         what = "The loss" if loss else "The gradient"
         if sample.discarded:
             what = "The loop skips its update when the gradient is not finite. The gradient"
@@ -120,7 +120,7 @@ class NonFinite(Detector):
         return self.skips if self._scale_found else _SEARCH
 
     def _scaler_trouble(self, sample: Sample) -> str | None:
-        scale = sample.loss_scale
+        scale = sample.figures.get(LOSS_SCALE.column)
         if self._skips >= self._skips_allowed:
             return f"The loss scaler skipped {self._skips} steps in a row for overflow"
         if scale is None:
@@ -166,7 +166,7 @@ class NonFinite(Detector):
     def reasons(evidence: Evidence) -> Reasons:
         source, layer = evidence.facts.get("origin") or (None, None)
         name = named(layer or "")
-        scaled = len(evidence.between("loss_scale")[1]) > 0
+        scaled = len(evidence.between(LOSS_SCALE.column)[1]) > 0
         losses = evidence.during("loss")
         bad_loss = len(losses) > 0 and not np.isfinite(losses[0])
         if source == "statistics" and not evidence.rose_before:

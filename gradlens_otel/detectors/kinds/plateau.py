@@ -58,12 +58,7 @@ class Plateau(Detector):
     def _never_learnt(self, sample: Sample, past: Baselines) -> bool:
         """A log has a row for many steps, or for an epoch, whose mean has little noise."""
         losses = past.losses
-        if (
-            sample.time is not None
-            or past.negative
-            or losses.count < _ROWS
-            or self._best_count > losses.count / 2
-        ):
+        if sample.is_live or past.negative or losses.count < _ROWS or self._best_count > losses.count / 2:
             return False
         long = sample.step - self._best_step >= self.steps or losses.deviation < self.gain * losses.median
         start = max(losses.start, 0.9 * (self._first or 0.0))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+from gradlens_otel.catalog import LOSS_SCALE
 from gradlens_otel.history.logs.blanks import Blanks
 from gradlens_otel.history.logs.cells import Cells
 from gradlens_otel.history.logs.columns import WantedColumns
@@ -178,7 +179,8 @@ class LoggedRun:
 
     def _note_skip(self, sample: Sample, custom: dict[str, float]) -> None:
         """One step that a scaler skipped makes a mean over many steps infinite, which then says nothing."""
-        scale = sample.loss_scale = custom.get(self.columns.get("scale", ""))
+        if (scale := custom.get(self.columns.get("scale", ""))) is not None:
+            sample.figures[LOSS_SCALE.column] = scale
         skips = custom.get(self.columns.get("skips", ""), 0)
         by_epoch = self.columns.get("step", "") == self.columns.get("epoch")
         single = not by_epoch and (self._last_step is None or sample.step - self._last_step == 1)

@@ -68,7 +68,7 @@ class History(Consumer):
         for sample in samples:
             if sample.new_round:
                 self._relu_zeros = sample.relu_zeros or {}
-            if sample.wall_time is None:
+            if not sample.is_logged:
                 continue
             alert, norm, start = "Loss" if "loss" in sample.nonfinite else None, None, 0
             names, present, squares, first_bad = sample.parameters or ((), None, None, None)

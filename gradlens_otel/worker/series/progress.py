@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from gradlens_otel import catalog
-from gradlens_otel.catalog import Metric
+from gradlens_otel.catalog import FIGURES, Metric
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Sample, Series
 from gradlens_otel.worker.consumer import Consumer
@@ -28,7 +28,7 @@ class Totals(Consumer):
     def add(self, samples: Sequence[Sample]) -> None:
         counts = self.counts
         for sample in samples:
-            counts["steps"] += sample.wall_time is not None
+            counts["steps"] += sample.is_logged
             counts["skipped"] += sample.skipped
             for action in sample.actions:
                 counts[action.kind] = counts.get(action.kind, 0) + 1
@@ -55,8 +55,9 @@ def total_series(*totals: Totals) -> dict[Metric, Series]:
 
 
 class Progress(Consumer):
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, guard: Guard, sampling: Guard) -> None:
+        self._guard, self._sampling = guard, sampling
+        self._sampled: dict[str, float] = {}
         self._logged: Sample | None = None
         self._latest: Sample | None = None
         self._custom: dict[str, float] = {}
@@ -65,8 +66,13 @@ class Progress(Consumer):
     def add(self, samples: Sequence[Sample]) -> None:
         self._latest = next((one for one in reversed(samples) if not one.is_metrics_only), self._latest)
         for sample in samples:
-            if sample.wall_time is not None:
+            if sample.is_logged:
                 self._logged = sample
+            if sample.new_round:
+                self._sampled = {}
+            for column in sample.figures:
+                if FIGURES[column].sampled:
+                    self._sampled[column] = sample.figures[column]
             for name, value in sample.custom.items() if sample.custom else ():
                 if name in self._custom or len(self._custom) < MOST_CUSTOM:
                     self._custom[name] = value
@@ -82,20 +88,24 @@ class Progress(Consumer):
                     self._peaks[-1] = (second, norm)
 
     def forget(self) -> None:
-        self._logged, self._latest, self._custom = None, None, {}
+        self._logged, self._latest, self._custom, self._sampled = None, None, {}, {}
 
     def series(self, now: float) -> dict[Metric, Series]:
-        values: dict[Metric, float | None] = {}
-        series: dict[Metric, Series] = {}
+        if not self._sampling.enabled:
+            self._sampled = {}
+        figures = self._sampled | (self._latest.published() if self._latest else {})
+        values: dict[Metric, float | None] = {
+            metric: value for column, value in figures.items() if (metric := FIGURES[column].metric)
+        }
+        rates: Sequence[float] = ()
         if (logged := self._logged) is not None:
             values[catalog.STEP], values[catalog.LAST_STEP] = logged.step, logged.wall_time
-            values[catalog.LOSS] = logged.loss
-            rates = enumerate(logged.learning_rates[:MOST_GROUPS])
-            series[catalog.LEARNING_RATE] = {(str(group),): rate for group, rate in rates}
-        series[catalog.CUSTOM] = {(name,): value for name, value in self._custom.items()}
-        if (latest := self._latest) is not None:
-            values[catalog.LOSS_SCALE] = latest.loss_scale
-            values[catalog.GRADIENT_NORM] = latest.gradient_norm if latest.parameters else None
+            values[catalog.LOSS], rates = logged.loss, logged.learning_rates[:MOST_GROUPS]
         recent = (norm for second, norm in self._peaks if second >= now - PEAK_SECONDS - 1)
         values[catalog.GRADIENT_NORM_MAX] = max(recent, default=None)
-        return series | {metric: {(): value} for metric, value in values.items() if value is not None}
+        series: dict[Metric, Series] = {
+            metric: {(): value} for metric, value in values.items() if value is not None
+        }
+        series[catalog.LEARNING_RATE] = {(str(group),): rate for group, rate in enumerate(rates)}
+        series[catalog.CUSTOM] = {(name,): value for name, value in self._custom.items()}
+        return series

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from gradlens_otel import catalog
-from gradlens_otel.catalog import Metric
+from gradlens_otel.catalog import DEVICE_BYTES, HOST_BYTES, WORKER_BYTES, Metric
 from gradlens_otel.collectors.requests import LoopState
 from gradlens_otel.collectors.system.children import Children
 from gradlens_otel.collectors.system.memory import Memory, read_memory
@@ -24,7 +24,7 @@ class System(Consumer):
         self._memory_guard = health.guard("memory", background=True)
         self._memory: Memory | None = None
         self._memory_read = float("-inf")
-        self._readings: deque[tuple[float, float, float | None, float | None]] = deque(maxlen=4096)
+        self._readings: deque[tuple[float, dict[str, float]]] = deque(maxlen=4096)
         self._children = Children()
         self._collectives: int | None = None
 
@@ -32,9 +32,7 @@ class System(Consumer):
         """Give each reading of memory to the first step after it, which on a device may be judged much later."""
         for sample in samples:
             while self._readings and self._readings[0][0] <= (sample.time or 0):
-                _, sample.host_memory_bytes, sample.device_memory_bytes, workers = self._readings.popleft()
-                if workers is not None:
-                    sample.worker_memory_bytes = workers
+                sample.figures |= self._readings.popleft()[1]
 
     def tick(self, now: float) -> None:
         loop = self._loop()
@@ -42,8 +40,10 @@ class System(Consumer):
         if now - self._memory_read >= 0.1:
             self._memory, self._memory_read = self._memory_guard(read_memory, loop.devices), now
             if self._memory is not None:  # timed after the read, during which steps may have passed
-                workers = self._memory_guard(self._children.poll, now)
-                self._readings.append((time.monotonic(), self._memory.host, self._memory.device, workers))
+                read = {HOST_BYTES: self._memory.host, DEVICE_BYTES: self._memory.device}
+                read[WORKER_BYTES] = self._memory_guard(self._children.poll, now)
+                figures = {figure.column: value for figure, value in read.items() if value is not None}
+                self._readings.append((time.monotonic(), figures))
         if has_peers():
             self._guard(self._waits.look, loop.thread, now)
             self._collectives = self._guard(collectives_entered)
