@@ -122,23 +122,6 @@ def test_a_platform_teams_values_pass_the_api_server(cluster, tmp_path, monitor)
     assert not cluster.helm("template", "a", CHART, *EVERYTHING, "--set", "enabled=false").strip()
 
 
-def test_a_job_of_the_first_release_is_not_restarted_by_an_upgrade(cluster):
-    def job():
-        values = "job.enabled=true,job.image=a,job.command={a.py}"
-        rendered = cluster.helm("template", "old", CHART, "--set", values, "--dry-run=server")
-        return next(one for one in yaml.safe_load_all(rendered) if one["kind"] == "Job")
-
-    released = "gradlens-old-ead45e"  # as chart 0.1.0 names it, by a digest of its pods
-    new = job()
-    assert "SHUTDOWN_TIMEOUT" in str(new)
-    owner = {"meta.helm.sh/release-name": "old", "meta.helm.sh/release-namespace": "default"}
-    new["metadata"] |= {"name": released, "annotations": owner}
-    new["spec"]["suspend"] = True
-    cluster.apply(new)
-    kept = job()
-    assert (kept["metadata"]["name"], "SHUTDOWN_TIMEOUT" in str(kept)) == (released, False)
-
-
 def test_prometheus_discovers_the_jobs_pod_and_scrapes_each_rank_with_the_token(cluster, tmp_path):
     cluster.helm("install", "live", CHART, *EVERYTHING, "--namespace", "training")
     [pod] = wait_for(lambda: cluster.get("pods", "training"))

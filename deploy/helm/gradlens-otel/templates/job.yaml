@@ -1,5 +1,5 @@
 {{/*
-Takes the root, the job's name, and whether to tell torchrun the grace period.
+Takes the root and the job's name.
 Nothing here may depend on the chart's version, or each upgrade would restart training.
 */}}
 {{- define "gradlens.jobSpec" -}}
@@ -68,7 +68,7 @@ template:
           {{- $_ := merge $env (dict "HOME" "/tmp" "USER" "trainer") }}
           {{- if $root.Values.token.secretName }}{{ $_ := set $env "GRADLENS_TOKEN_FILE" "/etc/gradlens/token" }}{{ end }}
           {{- /* As a variable, since a torchrun that lacks the flag would refuse it. */}}
-          {{- if index . 2 }}{{ $_ := set $env "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" (max 30 (sub $job.terminationGracePeriodSeconds 5)) }}{{ end }}
+          {{- $_ := set $env "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" (max 30 (sub $job.terminationGracePeriodSeconds 5)) }}
           {{- range $job.env }}{{ $_ := unset $env .name }}{{ end }}
           {{- range $key, $value := $env }}
           - {name: {{ $key }}, value: {{ quote $value }}}
@@ -119,11 +119,7 @@ template:
 {{- if and .Values.job.enabled (ne (toString .Values.enabled) "false") }}
 {{- $name := include "gradlens.name" . }}
 {{- /* A Job's pods cannot be changed, so other pods get another Job. */}}
-{{- $jobName := printf "%s-%s" $name (include "gradlens.jobSpec" (list . "job" true) | sha256sum | trunc 6) }}
-{{- /* A Job of chart 0.1.0 does not tell torchrun the grace period, which is no reason to restart it. */}}
-{{- $earlier := printf "%s-%s" $name (include "gradlens.jobSpec" (list . "job" false) | sha256sum | trunc 6) }}
-{{- $kept := not (empty (lookup "batch/v1" "Job" .Release.Namespace $earlier)) }}
-{{- if $kept }}{{ $jobName = $earlier }}{{ end }}
+{{- $jobName := printf "%s-%s" $name (include "gradlens.jobSpec" (list . "job") | sha256sum | trunc 6) }}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -137,7 +133,7 @@ spec:
   {{- else }}
   backoffLimit: {{ int .Values.job.backoffLimit }}
   {{- end }}
-  {{- include "gradlens.jobSpec" (list . $jobName (not $kept)) | nindent 2 }}
+  {{- include "gradlens.jobSpec" (list . $jobName) | nindent 2 }}
 ---
 # Gives the pods the names by which they find the first one.
 apiVersion: v1
