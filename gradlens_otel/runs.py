@@ -92,7 +92,7 @@ class Run:
                 suggestion(figure, figures) if figures else "Only rank 0 keeps any, from its first step on."
             )
             raise ValueError(f"The run has no figure {figure!r} for its layers. {hint}")
-        table = reader.standing(figure)
+        table = reader.not_redone(figure)
         if tags:
             table = table.rows(np.isin(table.steps, step_columns(reader, False, tags, ())["step"]))
         return _by_layer(reader, table)

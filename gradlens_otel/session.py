@@ -29,6 +29,7 @@ from gradlens_otel.guard import Health
 from gradlens_otel.loop.phases import PAUSED
 from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.protection.protector import Protector
+from gradlens_otel.records import Update
 from gradlens_otel.redaction import without_secrets
 from gradlens_otel.torch_access.copier import HostCopier
 from gradlens_otel.torch_access.exits import UnseenExit
@@ -89,7 +90,9 @@ class Session:
             settings.detectors, task_settings=task_settings, stall_after=settings.stall_after, health=health
         )
         feeder = StoreFeeder(detection, tracker.layout, settings, identity, health)
-        self.live_detection = LiveDetection(detection, feeder, liveness, loop, requests, identity, health)
+        self.live_detection = LiveDetection(
+            detection, feeder, inbox, liveness, loop, requests, identity, health
+        )
         self.store, self.history, totals = feeder.store_thread, History(), Totals(bool(settings.protect))
         self.layers = LayerFigures(settings.activations_every, identity.rank == 0, loop, sampler.guard)
         progress = Progress(health.guard("pipeline"), sampler.guard)
@@ -98,7 +101,16 @@ class Session:
             self.live_detection, feeder, System(tracker.waits, loop, health), consumers, health
         )
         self.worker = Worker(
-            self.analysis, self.live_detection, feeder, totals, inbox, loop, settings, identity, health
+            self.analysis,
+            self.live_detection,
+            feeder,
+            totals,
+            inbox,
+            loop,
+            settings,
+            identity,
+            health,
+            self._publish,
         )
 
         self.exporters = Exporters(settings, identity, self.worker.snapshot, health, self.place, connect)
@@ -109,13 +121,16 @@ class Session:
         self._last_saved = 0.0
         try:
             lifecycle.register(self, settings.handle_sigterm)
-            self.guard(self.worker.start, self.exporters.publish)
+            self.guard(self.worker.start)
             self.attach()
             if self._protector is not None:
                 self._protector.check()
         except BaseException as error:  # an interrupt, after which nobody holds a monitor to close
             self.close(error)
             raise
+
+    def _publish(self, update: Update) -> None:
+        self.exporters.publish(update)
 
     def attach(self) -> None:
         self.tracker.attach()

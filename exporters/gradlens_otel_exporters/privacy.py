@@ -1,6 +1,6 @@
 """Takes code locations and file paths out of what anyone on the network can read.
 
-Each text of ours comes with a twin that was written without them, and one that has no twin is withheld.
+Each text of ours comes with a redacted form, and one that has none is withheld.
 Patterns are for the user's texts only: exceptions, marks, and the names of phases.
 """
 
@@ -17,17 +17,20 @@ _WITHHELD = "(path withheld)"
 
 
 def without_paths(snapshot: Snapshot, exception_text: bool = True) -> Snapshot:
-    def twin(text: str) -> str:
+    def redacted(text: str) -> str:
         return _PATH.sub(_WITHHELD, snapshot.redacted.get(text, ""))
 
-    series, verdict = dict(snapshot.series), replace(snapshot.verdict, detail=twin(snapshot.verdict.detail))
+    series, verdict = (
+        dict(snapshot.series),
+        replace(snapshot.verdict, detail=redacted(snapshot.verdict.detail)),
+    )
     incidents = tuple(
-        replace(one, message=twin(one.message), checkpoint_path=None) for one in snapshot.incidents
+        replace(one, message=redacted(one.message), checkpoint_path=None) for one in snapshot.incidents
     )
     if INCIDENT_INFO in series:
         latest = {one.kind: one.message for one in incidents}  # for a series that has an earlier wording
         series[INCIDENT_INFO] = {
-            (kind, layer, twin(message) or latest.get(kind, "")): value
+            (kind, layer, redacted(message) or latest.get(kind, "")): value
             for (kind, layer, message), value in series[INCIDENT_INFO].items()
         }
     if verdict.failure is not None:
@@ -38,14 +41,14 @@ def without_paths(snapshot: Snapshot, exception_text: bool = True) -> Snapshot:
 
 
 def page_without_paths(content: Any, key: str = "") -> Any:
-    """The same for the page's JSON, where the twin is `redacted`. Its arrays are base64, which may look like a path."""
+    """The same for the page's JSON, by its `redacted`. Its arrays are base64, which may look like a path."""
     if isinstance(content, dict):
         if key == "failure":
             return content | {"message": _FILE.sub(_WITHHELD, content["message"])}
-        twins = {name: content.get("redacted", "") for name in ("message", "detail") if name in content}
+        redacted = {name: content.get("redacted", "") for name in ("message", "detail") if name in content}
         return {
             name: None if name.endswith("path") else page_without_paths(value, name)
-            for name, value in (content | twins).items()
+            for name, value in (content | redacted).items()
             if name != "redacted"
         }
     if isinstance(content, list | tuple):

@@ -31,7 +31,7 @@ class Comparison(NamedTuple):
 
 def compare(one: Reader, other: Reader) -> Comparison:
     tables = [
-        reader.standing(STEPS, ("loss", "grad_norm", "learning_rate", "samples", "tokens"))
+        reader.not_redone(STEPS, ("loss", "grad_norm", "learning_rate", "samples", "tokens"))
         for reader in (one, other)
     ]
     pairs = {figure: _paired(tables[0], tables[1], figure) for figure in ("loss", "grad_norm")}
@@ -82,7 +82,7 @@ def _beyond_noise(steps: Floats, ours: Floats, theirs: Floats) -> float | None:
 
 def _layer(one: Reader, other: Reader, step: int) -> tuple[str, int, float] | None:
     """Layers are stored for some steps only, so each run gives its first from `step` on."""
-    rows = [reader.standing("gradient_norm", span=(step, step + 2000)) for reader in (one, other)]
+    rows = [reader.not_redone("gradient_norm", span=(step, step + 2000)) for reader in (one, other)]
     if not (shared := [name for name in rows[0].columns if name in rows[1].columns]):
         return None
     at = next(iter(np.intersect1d(rows[0].steps[:3], rows[1].steps[:3])), step)

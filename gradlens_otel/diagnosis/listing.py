@@ -60,7 +60,7 @@ def _row(file: Path) -> Row:
             reader = Reader(file)
             seen = incidents_of(reader, peers := peers_of(reader))
             verdict, last = stored_verdict(reader, peers, seen), reader.stepped.last_step
-            losses = reader.standing(STEPS, ("loss",), ((last or 0) - 50, last or 0)).column("loss")
+            losses = reader.not_redone(STEPS, ("loss",), ((last or 0) - 50, last or 0)).column("loss")
     except StoreError as error:
         said = {"state": "unreadable", "verdict": "unknown", "headline": str(error)}
         return {"run": file.parent.name, **said, **_EMPTY, "open_incidents": [], "labels": {}, "attempts": 0}

@@ -85,7 +85,7 @@ def explain_stored(seen: Seen) -> Explanation:
     reader, (_, incident, facts) = seen.reader, seen.stored
     latest = EMPTY
     if incident.resolved_step is None and (last := reader.stepped.last_step) is not None:
-        latest = reader.standing(STEPS, span=(last - _LATEST + 1, last))
+        latest = reader.not_redone(STEPS, span=(last - _LATEST + 1, last))
     own = {rank: off for rank, one in seen.ranks.items() if (off := one.facts.get("own_loss")) is not None}
     recording, ended = reader.recording(incident.number), reader.stepped.state != "running"
     return explain(Evidence(incident, facts, recording, latest, reader.attempt.rank, own, ended))

@@ -76,11 +76,11 @@ def profile(
 
 def _for_timing(model: nn.Module, trace: Trace) -> nn.Module:
     """Timed passes run without the dispatch mode that undoes writes to the shared weights."""
-    twin = Replica(model).model
+    replica = Replica(model).model
     if trace.writes_weights:
-        for parameter in twin.parameters():
+        for parameter in replica.parameters():
             parameter.data = parameter.data.clone()
-    return twin
+    return replica
 
 
 def _check(model: object, kwargs: object, optimizer: object, warmup: object, repeats: object) -> None:

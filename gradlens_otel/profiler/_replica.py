@@ -83,11 +83,11 @@ class Replica:
 
     def _scripted(self, module: nn.Module) -> nn.Module:
         with torch.no_grad():
-            twin = copy.deepcopy(module)
-        for new, old in zip(twin.parameters(), module.parameters(), strict=True):
+            copied = copy.deepcopy(module)
+        for new, old in zip(copied.parameters(), module.parameters(), strict=True):
             self._originals[id(new.requires_grad_(old.requires_grad))] = old
             self._copies[id(new)] = new  # keeps the id in use
-        return twin
+        return copied
 
     def _rebound(self, value: Any) -> Any:
         """A function that holds a module of the original must hold the copy's."""

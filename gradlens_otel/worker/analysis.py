@@ -23,7 +23,7 @@ Item = tuple[Step | Command, Gradient | None]
 
 
 class Analysis:
-    """It only computes. What must leave the process waits in `samples` and in `judging.changes`."""
+    """It only computes. What must leave the process waits in `samples` and in `live_detection.changes`."""
 
     def __init__(
         self,

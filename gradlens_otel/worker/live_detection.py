@@ -28,6 +28,7 @@ from gradlens_otel.records import (
 )
 from gradlens_otel.worker.consumer import Consumer
 from gradlens_otel.worker.explainer import Explainer
+from gradlens_otel.worker.inbox import Inbox
 from gradlens_otel.worker.liveness import Liveness
 from gradlens_otel.worker.series.incidents import IncidentSeries
 from gradlens_otel.worker.series.suspects import Suspects
@@ -42,6 +43,7 @@ class LiveDetection(Consumer):
         self,
         detection: Detection,
         feeder: StoreFeeder,
+        inbox: Inbox,
         liveness: Liveness,
         loop: Callable[[], LoopState],
         requests: Requests,
@@ -53,7 +55,7 @@ class LiveDetection(Consumer):
         self.state: State = "running"
         self.failure: Failure | None = None
         self.status_unseen = False  # the program ended by a SystemExit that may have been a failure
-        self.dropped = 0  # steps that were never judged
+        self._inbox = inbox
         self.changes: deque[Change] = deque(maxlen=1000)
         self._feeder, self._liveness, self._loop, self._requests = feeder, liveness, loop, requests
         self._identity, self._health = identity, health
@@ -161,8 +163,8 @@ class LiveDetection(Consumer):
         return verdict_of(self.rank_status(), self.detection.incidents())
 
     def redacted(self, incidents: Sequence[Incident], verdict: Verdict) -> dict[str, str]:
-        twins = {one.message: self.detection.incident_tracker.facts_of(one)["redacted"] for one in incidents}
-        return twins | {verdict.detail: verdict_of(self.rank_status(), incidents, paths=False).detail}
+        texts = {one.message: self.detection.incident_tracker.facts_of(one)["redacted"] for one in incidents}
+        return texts | {verdict.detail: verdict_of(self.rank_status(), incidents, paths=False).detail}
 
     def _look_back(self) -> None:
         if attempts := self._feeder.take_attempts():
@@ -185,8 +187,8 @@ class LiveDetection(Consumer):
             return f"The monitor is paused, and has seen no step after {self._step:,}."
         if self.status_unseen:
             return "The program raised SystemExit before the monitor was closed, and may have failed. Use `with`."
-        if self.dropped:
-            return f"The monitor fell behind, and did not judge {self.dropped:,} of the steps."
+        if self._inbox.dropped:
+            return f"The monitor fell behind, and did not judge {self._inbox.dropped:,} of the steps."
         return self.detection.unknown_reason
 
     def _judge_weights(self, command: Saved | Ended) -> None:

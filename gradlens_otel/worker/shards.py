@@ -36,7 +36,8 @@ class Shards:
         # Models of one shape, such as a policy and its critic, are told apart by the order of their watch().
         # So are all pipelines, whose ranks do not know each other's shapes.
         self._shape = hash(names.parameters)
-        self._twin: int = _lowest_free({other._twin for other in _open if other._shape == self._shape})
+        alike = {other._order_in_shape for other in _open if other._shape == self._shape}
+        self._order_in_shape: int = _lowest_free(alike)
         self._order: int = _lowest_free({other._order for other in _open})
         _open.add(self)
         self._attempt, self._health = identity.attempt, health
@@ -45,7 +46,7 @@ class Shards:
         self._members: object = None
         self._sums = Sums()
         self._summed: bool | None = None  # whether the detectors have been judging sums, or this rank's shard
-        self.comparisons = Comparisons((identity.attempt, self._twin), identity.rank, health)
+        self.comparisons = Comparisons((identity.attempt, self._order_in_shape), identity.rank, health)
 
     def __len__(self) -> int:
         return len(self._held)
@@ -93,7 +94,7 @@ class Shards:
     def _send(self, step: Step, gradient: Gradient) -> Ticket:
         sharding, names = gradient.reading.sharding, gradient.selection.names
         if self._exchange is None or self._members != (names, sharding.ranks):
-            model = self._order if sharding.stage else (self._twin, names.parameters)
+            model = self._order if sharding.stage else (self._order_in_shape, names.parameters)
             name = hashlib.sha256(repr((self._attempt, model, sharding.ranks)).encode()).hexdigest()[:16]
             if self._exchange is None or self._exchange.name != name:
                 if self._exchange is not None:

@@ -30,7 +30,7 @@ from gradlens_otel.worker.storing.feeder import StoreFeeder
 
 T = TypeVar("T")
 
-INTERVAL = 0.25  # seconds between the worker's turns; steps are cheaper in batches
+INTERVAL = 0.25  # seconds between two looks at the queue; steps are cheaper in batches
 WAIT_FOR_RANKS = 1.9
 WAIT_FOR_VERDICT = 1.0  # in log(), for callbacks
 LONGEST_WAIT = 4.0  # for the worker, in a getter or in close()
@@ -54,14 +54,10 @@ class Worker:
         settings: Settings,
         identity: Identity,
         health: Health,
+        publish: Callable[[Update], None],
     ) -> None:
-        self._analysis, self._live_detection, self._feeder, self._totals = (
-            analysis,
-            live_detection,
-            feeder,
-            totals,
-        )
-        self._loop = loop
+        self._analysis, self._live_detection, self._feeder = analysis, live_detection, feeder
+        self._totals, self._loop, self._publish = totals, loop, publish
         self._identity = identity
         self._total_steps = settings.total_steps
         self._health = health
@@ -76,10 +72,8 @@ class Worker:
         self._stopped_at = float("inf")
         self._forked = False
         self._thread = threading.Thread(target=self._work, name="gradlens-worker", daemon=True)
-        self._publish: Callable[[Update], None] = lambda update: None
 
-    def start(self, publish: Callable[[Update], None]) -> None:
-        self._publish = publish
+    def start(self) -> None:
         if (store_thread := self._feeder.store_thread) is not None:
             store_thread.start()
         self._thread.start()
@@ -149,7 +143,8 @@ class Worker:
                 redacted |= self._guard(self._live_detection.redacted, incidents, verdict) or {}
             state = self._live_detection.state
             series |= total_series(self._totals, self.inbox.totals)
-        self._send(with_changes=False)
+        if self._analysis.samples:  # an output may ask while the outputs are still being made
+            self._send(with_changes=False)
         series[catalog.ENGINE_INFO] = {(self._loop().engine,): 1}
         series |= status.run_series(
             self._identity, self._live_detection.detection.training, state, self._started, self._heartbeat
@@ -235,12 +230,11 @@ class Worker:
                 self._shards.put(step, gradient)
             else:
                 items.append((step, gradient))
-        self._live_detection.dropped = self.inbox.dropped
         self._analysis.add([*items, *self._shards.take(give_up)], at_once=give_up)
 
     def _work(self) -> None:
         interval = min(INTERVAL, self._live_detection.detection.stall_limit / 8)
-        uneven = itertools.cycle((0.61, 1.13, 0.83, 1.37, 1.07))  # or the turns could fall in with the steps
+        uneven = itertools.cycle((0.61, 1.13, 0.83, 1.37, 1.07))  # or they could fall in with the steps
         while not self._stopping:
             try:
                 with self._draining(LONGEST_WAIT) as ours:

@@ -12,7 +12,7 @@ import pytest
 from gradlens_otel import catalog
 from gradlens_otel.config import SettingError
 from gradlens_otel.records import Snapshot
-from gradlens_otel_exporters.http import budget, limits
+from gradlens_otel_exporters.http import budget, cache, limits
 from gradlens_otel_exporters.http.sockets import MAX_CONNECTIONS
 from gradlens_otel_exporters.privacy import without_paths
 from tests.exporters.staged import STALL
@@ -135,6 +135,30 @@ def test_idle_connections_are_bounded_and_cannot_lock_a_scraper_out(start, monke
         idle = [held.enter_context(connect(run)) for _ in range(MAX_CONNECTIONS + 30)]
         assert scrape(run.url).value(catalog.STEP) == 7
         assert [client.recv(1) for client in idle[:30]] == [b""] * 30
+
+
+def test_a_flood_of_requests_is_rendered_only_within_the_servers_share(monkeypatch):
+    """Each rendering takes 50 ms of the processor, and a request comes every 0.1 s."""
+    clock = SimpleNamespace(now=0.0, spent=1.0)
+    for module in (budget, limits, cache):
+        fake = SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.spent)
+        monkeypatch.setattr(module, "time", fake)
+
+    def render():
+        clock.spent += 0.05
+        return b""
+
+    def age_after(seconds):
+        clock.now += seconds
+        return clock.now - bodies.get("metrics", render)[1]
+
+    bodies = cache.BodyCache(limits.PacedSelector().is_overspent)
+    assert 1 < max(age_after(0.1) for _ in range(6000)) <= 5
+    assert clock.spent - 1 == pytest.approx(0.3 + 0.015 * 600, rel=0.05)
+    assert [age_after(1) for _ in range(3)] == [0, 0, 0]
+    assert age_after(0.1) > 0
+    bodies.expire()
+    assert age_after(0.1) == 0
 
 
 def test_a_busy_client_gets_only_a_small_share_of_the_processor(start, monkeypatch):

@@ -50,7 +50,7 @@ def test_attempts_without_a_step_give_the_state_and_lead_back_to_the_steps(file)
     reader = Reader(file)
     assert (reader.attempt.state, reader.attempt.error_type) == ("failed", "KeyError")
     assert [one.number for one in reader.chain] == [1, 3]
-    assert (reader.standing("steps").steps.tolist(), reader.checkpoints()) == ([1, 2, 3], [saved])
+    assert (reader.not_redone("steps").steps.tolist(), reader.checkpoints()) == ([1, 2, 3], [saved])
     found = [one.incident for one in reader.incidents()]
     assert [(one.number, one.resolved_step) for one in found] == [(1, None), (2, None)]
     assert [list(reader.recording(one.number)) for one in found] == [["nonfinite"], ["stall"]]

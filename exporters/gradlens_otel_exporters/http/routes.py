@@ -57,7 +57,7 @@ async def _metrics(request: Request) -> Response:
     who = (request.client and request.client.host, request.headers.get("user-agent"))
     if scrape := request.method == "GET":
         source.scrapers.asked(who, declared="x-prometheus-scrape-timeout-seconds" in request.headers)
-    body, state_at = await source.cache.get("metrics", lambda: source.exposition.render(source.snapshot()))
+    body, state_at = source.cache.get("metrics", lambda: source.exposition.render(source.snapshot()))
     if scrape:
         source.scrapers.served(who, state_at)
     return Response(body, media_type=CONTENT_TYPE)
@@ -86,9 +86,7 @@ def _status(identity: Identity, snapshot: Snapshot) -> object:
 def _json(describe: Callable[[Identity, Snapshot], object]) -> Route:
     async def route(request: Request) -> Response:
         source: Source = request.scope["source"]
-        body, _ = await source.cache.get(
-            describe, lambda: to_json(describe(source.identity, source.snapshot()))
-        )
+        body, _ = source.cache.get(describe, lambda: to_json(describe(source.identity, source.snapshot())))
         return Response(body, media_type="application/json")
 
     return route

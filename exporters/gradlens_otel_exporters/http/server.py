@@ -16,7 +16,7 @@ from gradlens_otel_exporters.http.sockets import MAX_CONNECTIONS, keep_from_chil
 from gradlens_otel_exporters.outputs.threads import held_back, joined, started
 
 DRAIN_SECONDS = 1.0
-ACCEPTS_PER_TURN = 8  # few enough that a new connection is answered before later ones can push it out
+ACCEPTS_AT_ONCE = 8  # few enough that a new connection is answered before later ones can push it out
 
 _LOGGERS = ("uvicorn.error", "uvicorn.access", "asyncio")
 
@@ -40,7 +40,7 @@ class _Server(uvicorn.Server):
             server = await asyncio.get_running_loop().create_server(
                 lambda: limits.ImpatientProtocol(self.config, self.server_state, {}),
                 sock=listener,
-                backlog=ACCEPTS_PER_TURN,
+                backlog=ACCEPTS_AT_ONCE,
                 ssl=self._tls,
                 ssl_handshake_timeout=limits.REQUEST_SECONDS if self._tls else None,
             )
@@ -77,7 +77,7 @@ class BackgroundServer:
         listener: socket.socket,
         tls: ssl.SSLContext | None,
         guard: Guard,
-        paced: bool = True,
+        paced: limits.PacedSelector | None = None,
     ) -> None:
         self._listener = listener
         self._guard = guard
@@ -93,8 +93,8 @@ class BackgroundServer:
         )
         config.load()  # imports here, since a fork during an import on another thread can hang the child
         self._server = _Server(config, tls)
-        self._selector = limits.PacedSelector()
-        if not paced:
+        self._selector = paced or limits.PacedSelector()
+        if paced is None:
             self._selector.released.set()
         self._loop = asyncio.SelectorEventLoop(self._selector)
         for name in ("_ssock", "_csock"):  # the pair by which other threads wake the loop

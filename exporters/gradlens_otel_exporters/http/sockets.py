@@ -40,10 +40,9 @@ def _drop_in_child() -> None:
 
 
 # Once for the process, as a fork handler cannot be removed.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_drop_in_child
-    )
+os.register_at_fork(
+    before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_drop_in_child
+)
 
 
 class _PrivateSocket(socket.socket):
@@ -114,8 +113,7 @@ def bind(host: str, port: int) -> socket.socket:
         listener = _Listener(family, kind, protocol)
         keep_from_children(listener)
     try:
-        if os.name == "posix":  # on Windows this option lets two processes share a port
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((address[0], port, *address[2:]))
         listener.listen()
         listener.setblocking(False)

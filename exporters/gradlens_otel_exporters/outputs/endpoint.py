@@ -9,6 +9,7 @@ from pathlib import Path
 from gradlens_otel.records import Update
 from gradlens_otel_exporters.http.access import read_token, tls_context
 from gradlens_otel_exporters.http.cache import BodyCache
+from gradlens_otel_exporters.http.limits import PacedSelector
 from gradlens_otel_exporters.http.routes import Source, create_app
 from gradlens_otel_exporters.http.scrapers import Scrapers
 from gradlens_otel_exporters.http.server import BackgroundServer
@@ -23,15 +24,12 @@ from gradlens_otel_exporters.privacy import without_paths
 
 class Endpoint(Output):
     def __init__(self, context: Context) -> None:
-        settings, identity, snapshot, guard = (
-            context.settings,
-            context.identity,
-            context.snapshot,
-            context.guard,
-        )
+        settings, identity = context.settings, context.identity
+        snapshot, guard = context.snapshot, context.guard
         token, tls = read_token(settings), tls_context(settings)
         self._exposition, self._scrapers = Exposition(context), Scrapers(context.health)
-        self._caches = own_cache, others_cache = BodyCache(), BodyCache()
+        paced = PacedSelector()
+        self._caches = own_cache, others_cache = BodyCache(paced.is_overspent), BodyCache(paced.is_overspent)
         self._linger, self._looping = settings.linger, False
         listener = listen(settings.host, settings.port, identity.local_rank, guard)
         try:
@@ -48,7 +46,7 @@ class Endpoint(Output):
                 source, snapshot=lambda: without_paths(snapshot(), exception_text=False), cache=others_cache
             )
             app = create_app(source, page, token, None if token or public else others)
-            self._server = BackgroundServer(app, listener, tls, guard)
+            self._server = BackgroundServer(app, listener, tls, guard, paced)
         except BaseException:
             listener.close()
             raise

@@ -14,7 +14,7 @@ from gradlens_otel_exporters.otel.instruments import Instruments, Points, record
 from gradlens_otel_exporters.outputs.base import Context, Output
 from gradlens_otel_exporters.outputs.randomness import own_random
 
-FINAL_STATE_SECONDS = 150.0  # two turns of a reader at OpenTelemetry's default interval, and some
+FINAL_STATE_SECONDS = 150.0  # two collections by a reader at OpenTelemetry's default interval, and some
 
 
 class _SharedInstruments:

@@ -13,7 +13,7 @@ from gradlens_otel.paths import replacing
 from gradlens_otel_exporters.encoding import to_json
 
 # Not TMPDIR, which differs between a job and a shell, and not the home, which hosts may share.
-FOLDER = Path(f"/tmp/gradlens-otel-targets-{os.geteuid() if os.name == 'posix' else 0}")
+FOLDER = Path(f"/tmp/gradlens-otel-targets-{os.geteuid()}")
 _STALE_SECONDS = 600.0
 
 
@@ -23,9 +23,7 @@ def own_folder() -> Path:
         FOLDER.mkdir(0o755)
         FOLDER.chmod(0o755)  # it holds only ports, and a Prometheus of the system's may read it
     found = FOLDER.lstat()
-    if os.name == "posix" and (
-        found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o022
-    ):
+    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode) or found.st_mode & 0o022:
         raise PermissionError(f"{FOLDER} is not a folder that only you can write to. Have it removed.")
     for other in FOLDER.glob("gradlens-*-*.json"):
         with contextlib.suppress(OSError, ValueError, OverflowError):  # it is gone, or is not ours

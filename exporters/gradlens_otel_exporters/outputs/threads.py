@@ -11,7 +11,7 @@ from gradlens_otel.records import Update
 from gradlens_otel_exporters.outputs.base import Output
 from gradlens_otel_exporters.outputs.randomness import own_random
 
-LEAST_GAP_SECONDS = 1.0  # between two early turns, however many incidents change
+LEAST_GAP_SECONDS = 1.0  # between two early runs of the action, however many incidents change
 
 
 def started(guard: Guard, run: Callable[..., None], *arguments: object) -> threading.Thread:
@@ -28,7 +28,7 @@ def joined(thread: threading.Thread, deadline: float) -> bool:
 class Repeater(Output):
     """An output that runs `action` at once, then every `interval` or when an incident changes, and `final` last.
 
-    An error is counted, and marks the component as failing until a turn works. It never gives up, since a
+    An error is counted, and marks the component as failing until a try works. It never gives up, since a
     collector or a mount can come back.
     """
 
@@ -58,13 +58,13 @@ class Repeater(Output):
     def _run(self, interval: float, action: Callable[[], object], final: Callable[[], object]) -> None:
         gap = min(LEAST_GAP_SECONDS, interval)
         while not self._ending.is_set():
-            self._guard(self._turn, action)
+            self._guard(self._try, action)
             if not self._ending.wait(gap):
                 self._woken.wait(interval - gap)
                 self._woken.clear()
-        self._guard(self._turn, final)
+        self._guard(self._try, final)
 
-    def _turn(self, action: Callable[[], object]) -> None:
+    def _try(self, action: Callable[[], object]) -> None:
         try:
             with own_random():
                 action()

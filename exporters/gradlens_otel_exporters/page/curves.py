@@ -55,7 +55,7 @@ def curves(
     for attempt, table in parts:
         # Extremes lie at uneven distances, and a loop that logs every so many steps at even ones.
         outlined = not mark and len(np.unique(np.diff(table.steps))) > 8
-        lost = table.steps >= reader.standing_until(attempt.number)
+        lost = table.steps >= reader.redone_from(attempt.number)
         for redone, piece in ((False, table.rows(~lost) if lost.any() else table), (True, table.rows(lost))):
             share = max(50, points * len(piece.steps) // total) if not mark else points
             for name, values in _figures(piece, drawn).items():

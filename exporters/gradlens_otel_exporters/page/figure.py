@@ -40,7 +40,7 @@ def overview(reader: Reader) -> Any:
         else:
             figure.update_yaxes(rangemode="tozero", row=row, col=1)
     for row, name in enumerate(maps, len(lines) + 1):
-        table = heat(in_model_order(reader, reader.standing(name, most_rows=MOST_SAMPLES)), 300)
+        table = heat(in_model_order(reader, reader.not_redone(name, most_rows=MOST_SAMPLES)), 300)
         with np.errstate(all="ignore"):
             values = np.log10(table.values) if _HEAT_MAPS[name] else table.values
         low, high = figure.get_subplot(row, 1).yaxis.domain

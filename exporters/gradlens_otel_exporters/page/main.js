@@ -214,7 +214,7 @@ async function start() {
 }
 
 async function keepFresh() {
-  for (let turn = 1, drawn = ""; !held; turn++) {
+  for (let poll = 1, drawn = ""; !held; poll++) {
     await pause(REFRESH_SECONDS);
     if (document.hidden && given.live) continue; // its contact is kept by a lighter question
     try {
@@ -225,7 +225,7 @@ async function keepFresh() {
       const before = view.summary?.attempt.state;
       if (!(await showSummary()) || drawing || document.hidden) continue;
       const { state, number, last_step } = view.summary.attempt, now = `${view.run} ${number} ${last_step}`;
-      const everything = $("overview-section").hidden || state !== before || (state === "running" && turn % 8 === 0);
+      const everything = $("overview-section").hidden || state !== before || (state === "running" && poll % 8 === 0);
       if (everything || (state === "running" && now !== drawn)) draw(everything).catch(complain);
       drawn = now;
     } catch (error) {

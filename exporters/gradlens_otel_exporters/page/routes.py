@@ -64,12 +64,12 @@ class Errands:
 
     def __init__(self, guard: Guard, rationed: bool) -> None:
         self._guard, self._rationed = guard, rationed
-        self._turn = asyncio.Lock()
+        self._one_at_a_time = asyncio.Lock()
         self._thread: threading.Thread | None = None
         self._budget = Budget(CPU_SHARE, BURST_SECONDS)
 
     async def __call__(self, work: Callable[[], bytes], media_type: str, cache: str = "no-store") -> Response:
-        async with self._turn:
+        async with self._one_at_a_time:
             wait = self._budget.wait()
             if self._rationed and wait > _LONGEST_WAIT:
                 return PlainTextResponse("The page is resting, to leave the time to training.\n", 429)
@@ -77,10 +77,8 @@ class Errands:
                 return PlainTextResponse("The disk does not answer.\n", 503)
             await asyncio.sleep(wait if self._rationed else 0)
             done: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
-            self._thread = threading.Thread(
-                target=self._do, args=(work, media_type, cache, done), daemon=True
-            )
-            self._thread.name = "gradlens-page"
+            errand = (work, media_type, cache, done)
+            self._thread = threading.Thread(target=self._do, args=errand, name="gradlens-page", daemon=True)
             self._thread.start()
             await asyncio.wait([done], timeout=READ_SECONDS if self._rationed else None)
             return done.result() if done.done() else PlainTextResponse("The disk does not answer.\n", 503)

@@ -22,4 +22,4 @@ def serve_directory(directory: Path, listener: socket.socket, token: str | None)
     guard = Health().guard("server", background=True)
     routes = page_routes("Runs", Directory(directory), guard, live=False) | {"/healthz": _healthz}
     app = Starlette(routes=[Route(path, route) for path, route in routes.items()])
-    return BackgroundServer(Gate(app, token, guard), listener, None, guard, paced=False)
+    return BackgroundServer(Gate(app, token, guard), listener, None, guard)

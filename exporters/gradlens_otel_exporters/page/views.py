@@ -109,7 +109,7 @@ def steps(reader: Reader, query: Query, points: int = 2000) -> Json:
 
 
 def layers(reader: Reader, query: Query, cells: int = 150_000) -> Json:
-    table = reader.standing(query.get("figure", "gradient_norm"), span=_span(query), most_rows=MOST_SAMPLES)
+    table = reader.not_redone(query.get("figure", "gradient_norm"), span=_span(query), most_rows=MOST_SAMPLES)
     return _matrix(
         heat(in_model_order(reader, table), min(400, max(20, cells // max(1, len(table.columns)))))
     )
@@ -122,7 +122,7 @@ def layer(reader: Reader, query: Query) -> Json:
     for figure in reader.figures():
         field = catalog.FIELDS.get(figure)
         names = [name, *within] if field is not None else [name]
-        table = reader.standing(figure, names, most_rows=(1 if within else 10) * MOST_SAMPLES)
+        table = reader.not_redone(figure, names, most_rows=(1 if within else 10) * MOST_SAMPLES)
         if table.columns:
             values = table.values[0]
             if field is not None and len(table.columns) > 1:
@@ -137,8 +137,8 @@ def layer(reader: Reader, query: Query) -> Json:
 
 def movers(reader: Reader, query: Query) -> Json:
     """Each layer's weight norm at the first and the last sample, and the usual size of its updates."""
-    weights = reader.standing("weight_norm", most_rows=MOST_SAMPLES)
-    updates = reader.standing("update_ratio", most_rows=5 * MOST_SAMPLES)
+    weights = reader.not_redone("weight_norm", most_rows=MOST_SAMPLES)
+    updates = reader.not_redone("update_ratio", most_rows=5 * MOST_SAMPLES)
     usual = {name: middle(values) for name, values in zip(updates.columns, updates.values, strict=True)}
     rows = []
     for name, values in zip(weights.columns, weights.values, strict=True):
@@ -159,7 +159,7 @@ def recording(seen: Seen) -> Json:
     reader, one = seen.reader, seen.stored.incident
     tables = reader.recording(one.number)
     drawn, span = ("loss", "grad_norm", "learning_rate"), (one.step - 200, one.detected_step + 50)
-    whole = (tables.get(STEPS) or reader.standing(STEPS, drawn, span, most_rows=5000)).only(drawn)
+    whole = (tables.get(STEPS) or reader.not_redone(STEPS, drawn, span, most_rows=5000)).only(drawn)
     pieces = [Curve(*cut_down(whole.steps, values, 2000)) for values in whole.values]
     norms = in_model_order(reader, tables.get("gradient_norm", EMPTY))
     return {
@@ -173,7 +173,7 @@ def ranks(reader: Reader, query: Query) -> Json:
     rows = []
     for place, peer in enumerate(sorted([reader, *peers_of(reader)], key=lambda one: one.attempt.rank)):
         attempt = peer.attempt
-        recent = peer.standing(
+        recent = peer.not_redone(
             STEPS, ("loss", "step_seconds"), ((attempt.last_step or 0) - 99, EVERYTHING[1])
         )
         row: Json = {name: getattr(attempt, name) for name in ("rank", "host", "state", "last_step")}

@@ -133,7 +133,7 @@ class Reader:
             self.chain.insert(0, by_number[before])  # oldest first
         self._ours = f"attempt IN ({', '.join(str(one.number) for one in self.chain)})"
 
-    def standing_until(self, attempt: int) -> float:
+    def redone_from(self, attempt: int) -> float:
         """The step from which later attempts did an attempt's work again."""
         until = math.inf
         for later in (one for one in self.chain if one.number > attempt):
@@ -207,10 +207,10 @@ class Reader:
             names = Columns(db)
             return list({name: None for (key,) in db.execute(query, (series,)) for name in names[key]})
 
-    def standing(self, series: str, *arguments: Any, **options: Any) -> StepTable:
+    def not_redone(self, series: str, *arguments: Any, **options: Any) -> StepTable:
         """The same as one table, without the steps that were done again."""
         parts = self.parts(series, *arguments, **options)
-        return joined([table.rows(table.steps < self.standing_until(one.number)) for one, table in parts])
+        return joined([table.rows(table.steps < self.redone_from(one.number)) for one, table in parts])
 
     @_again_if_overtaken
     def figures(self) -> list[str]:

@@ -70,7 +70,7 @@ class _Steps:
         table = joined([part for _, part in parts])
         sizes = [len(part.steps) for _, part in parts]
         attempts = np.repeat(np.array([one.number for one, _ in parts], int), sizes)
-        lost = table.steps >= np.repeat([self._reader.standing_until(one.number) for one, _ in parts], sizes)
+        lost = table.steps >= np.repeat([self._reader.redone_from(one.number) for one, _ in parts], sizes)
         columns: Columns = {"step": table.steps.astype(np.int64)}
         columns |= {name: table.column(name) for name in (*_ALWAYS, *table.columns) if name != "mark"}
         columns["attempt"] = attempts
@@ -96,7 +96,7 @@ def _step_rows(columns: Columns, header: list[str]) -> Iterator[tuple[Any, ...]]
 
 def _layer_rows(reader: Reader, redone: bool, steps: NDArray[Any] | None) -> Iterator[tuple[Any, ...]]:
     for figure in reader.figures():
-        table = joined([part for _, part in reader.parts(figure)]) if redone else reader.standing(figure)
+        table = joined([part for _, part in reader.parts(figure)]) if redone else reader.not_redone(figure)
         table = table if steps is None else table.rows(np.isin(table.steps, steps))
         for step, values in zip(table.steps.tolist(), table.values.T, strict=True):
             for place in np.flatnonzero(measured(values)).tolist():

@@ -28,9 +28,9 @@ from gradlens_otel.worker.storing.lost_time import LostTime
 from gradlens_otel.worker.storing.recorder import MOST_METRICS, PendingRows
 from gradlens_otel.worker.storing.recordings import Recordings
 
-BATCH_SECONDS = 2.5  # with the worker's turn and the write, well within the 5 s that a kill may lose
+BATCH_SECONDS = 2.5  # with the worker's interval and the write, well within the 5 s that a kill may lose
 _IDLE_SECONDS = 3.6  # a run that makes no step still says that it is alive
-_HEARTBEAT = 4.0  # that, and the worker's turn
+_HEARTBEAT = 4.0  # that, and the worker's interval
 _BASELINE_SECONDS = 60.0  # the longest between two saves of the detectors' state
 
 
