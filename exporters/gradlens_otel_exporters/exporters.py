@@ -23,7 +23,7 @@ OUTPUTS: dict[str, tuple[str, Callable[[Settings], object]]] = {
     "server": ("endpoint:Endpoint", lambda settings: settings.serve),
     "file_sd": ("discovery:Announcement", lambda settings: settings.file_sd),
     "textfile": ("textfile:Textfile", lambda settings: settings.textfile),
-    "meter_provider": ("guest:Guest", lambda settings: settings.meter_provider is not None),
+    "meter_provider": ("guest:UserProviderOutput", lambda settings: settings.meter_provider is not None),
     "webhook": ("webhook:Webhook", lambda settings: settings.webhook),
     "tensorboard": ("tensorboard:TensorBoard", lambda settings: "tensorboard" in (settings.trackers or "")),
     "wandb": ("wandb:WeightsAndBiases", lambda settings: "wandb" in (settings.trackers or "")),

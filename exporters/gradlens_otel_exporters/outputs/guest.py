@@ -21,14 +21,17 @@ class _SharedInstruments:
     """The instruments of one provider. It ignores a second registration, so all monitors share the first."""
 
     def __init__(self, provider: MeterProvider) -> None:
-        self.guests: dict[tuple[str, int], UserProviderOutput] = {}
+        self._outputs: dict[tuple[str, int], UserProviderOutput] = {}
         self.instruments = Instruments(provider, METRICS, self._observe)
 
+    def join(self, who: tuple[str, int], output: "UserProviderOutput") -> None:
+        self._outputs = {key: one for key, one in self._outputs.items() if one.is_present()} | {who: output}
+
     def _observe(self, metric: Metric) -> list[Observation]:
-        return [one for guest in list(self.guests.values()) for one in guest.observe(metric)]
+        return [one for output in self._outputs.values() for one in output.observe(metric)]
 
 
-_hosts: weakref.WeakKeyDictionary[MeterProvider, _SharedInstruments] = weakref.WeakKeyDictionary()
+_shared: weakref.WeakKeyDictionary[MeterProvider, _SharedInstruments] = weakref.WeakKeyDictionary()
 
 
 class UserProviderOutput(Output):
@@ -40,19 +43,17 @@ class UserProviderOutput(Output):
         self._points = Points(identity, context.guard)
         self._pid = os.getpid()
         self._until = math.inf
-        if provider not in _hosts:
-            _hosts[provider] = _SharedInstruments(provider)
-        self._host = _hosts[provider]
-        staying = {key: guest for key, guest in self._host.guests.items() if guest._present()}
-        self._host.guests = staying | {(identity.run, identity.rank): self}
-        self._record = recorder(context, partial(self._host.instruments.record, self._points))
+        if provider not in _shared:
+            _shared[provider] = _SharedInstruments(provider)
+        _shared[provider].join((identity.run, identity.rank), self)
+        self._record = recorder(context, partial(_shared[provider].instruments.record, self._points))
 
     def publish(self, update: Update) -> None:
         with own_random():  # a provider may sample exemplars
             self._record(update)
 
     def observe(self, metric: Metric) -> list[Observation]:
-        if not self._present():
+        if not self.is_present():
             return []
         return (
             self._guard(lambda: self._points.observe(metric, self._snapshot().series.get(metric, {}))) or []
@@ -64,6 +65,6 @@ class UserProviderOutput(Output):
         final = self._snapshot()
         self._snapshot = lambda: final
 
-    def _present(self) -> bool:
+    def is_present(self) -> bool:
         # The user's periodic reader starts again in a forked worker, where it would push frozen copies.
         return os.getpid() == self._pid and time.monotonic() < self._until

@@ -32,9 +32,7 @@ class LayerFigures(Consumer):
         self.statistics: dict[str, Layers] = {}  # the latest deep ones
         self._every, self._shown, self._loop, self._sampling = every or 1, shown, loop, sampling
         self._gradients: Layers | None = None
-        self._sampled: dict[
-            Field, dict[str, tuple[float, int, int]]
-        ] = {}  # with its count of steps and of rounds
+        self._sampled: dict[Field, dict[str, tuple[float, int, int]]] = {}  # a value, its step and its round
         self._steps = self._round = 0
         self._measured: tuple[str, ...] = ()
         self._groups: dict[str, str] = {}
