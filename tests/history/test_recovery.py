@@ -12,7 +12,7 @@ import pytest
 
 import gradlens_otel as gl
 from gradlens_otel import session
-from gradlens_otel.history.store import store_thread
+from gradlens_otel.history.store import rank_file, store_thread
 from gradlens_otel.history.store.claim import Claim
 from gradlens_otel.history.store.writer import Writer
 from gradlens_otel.worker.storing import feeder as archive
@@ -27,6 +27,7 @@ FILE = "rank-0.sqlite"
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(archive, "BATCH_SECONDS", 0.05)
+    monkeypatch.setattr(rank_file, "_STILL_SECONDS", 0.05)
     monkeypatch.setattr(store_thread, "_LATER", 0.3)
 
 
@@ -70,20 +71,19 @@ def test_closing_waits_for_a_reader_to_let_go(tmp_path, monkeypatch):
     assert contents(monitor.directory) == (["finished"], steps(1, 20))
 
 
-def test_a_close_that_gives_up_frees_the_store_for_the_next_attempt(tmp_path, monkeypatch, caplog):
+def test_the_end_is_stored_after_closing_has_given_up_and_before_the_next_attempt(tmp_path, monkeypatch):
     monkeypatch.setattr(session, "CLOSE_SECONDS", 0)
     with stored(mlp(), tmp_path) as monitor:
         log(monitor, 1, 10)
         backup = read_lock(monitor.directory)
         log(monitor, 11, 20, until_stored=False)
-    wait_for(lambda: not is_claimed(tmp_path / "a"))
-    backup.close()
-    [warning] = warnings(caplog)
-    assert "cannot be stored" in warning
     monkeypatch.setattr(session, "CLOSE_SECONDS", 60)
     with stored(mlp(), tmp_path) as second:
+        assert second.directory is None
+        backup.close()
+        wait_for(lambda: second.directory)
         log(second, 21, 30)
-    assert contents(tmp_path / "a") == (["lost", "finished"], steps(1, 10) + steps(21, 30))
+    assert contents(tmp_path / "a") == (["finished", "finished"], steps(1, 30))
 
 
 @pytest.mark.parametrize("error", [OSError(28, "full"), MemoryError(), ImportError("too many open files")])
@@ -102,13 +102,20 @@ def test_a_passing_error_at_the_end_is_not_taken_for_damage(tmp_path, monkeypatc
     wait_for(lambda: contents(monitor.directory) == (["finished"], steps(1, 20)))
 
 
-def test_a_blocked_directory_is_not_waited_for_and_keeps_no_thread(tmp_path, monkeypatch):
+def test_a_blocked_directory_is_not_waited_for_and_only_the_latest_runs_wait_for_it(tmp_path, monkeypatch):
     monkeypatch.setattr(session, "CLOSE_SECONDS", 1e6)
+    monkeypatch.setattr(store_thread, "_MOST_LEFT", 2)
     (blocked := tmp_path / "runs").touch()
     before = set(threading.enumerate())
-    with stored(mlp(), blocked) as monitor:
-        log(monitor, 1, 5, until_stored=False)
+    for name in "abcd":
+        with stored(mlp(), blocked, run=name) as monitor:
+            log(monitor, 1, 5, until_stored=False)
+    wait_for(lambda: len(set(threading.enumerate()) - before) == 2)
+    blocked.unlink()
     wait_for(lambda: set(threading.enumerate()) <= before)
+    assert {one.name: contents(one) for one in blocked.iterdir()} == dict.fromkeys(
+        "cd", (["finished"], steps(1, 5))
+    )
 
 
 def test_descriptors_that_run_out_cost_no_step(tmp_path):
@@ -118,23 +125,23 @@ def test_descriptors_that_run_out_cost_no_step(tmp_path):
         from gradlens_otel.guard import Health
         from gradlens_otel.history.store.batch import Attempt, Batch
         from gradlens_otel.history.store.store_thread import StoreThread
-        from gradlens_otel.history.store.tables import StepTable
+        from gradlens_otel.history.store.tables import Table
         attempt, guard = Attempt("a", 0, 1, "host", "1", "", 0, 0, "finished"), Health().guard("store")
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         held = []
         with contextlib.suppress(OSError):
             while True:
                 held.append(os.open(os.devnull, os.O_RDONLY))
-        thread = StoreThread({str(tmp_path)!r}, 1e9, attempt, [], guard)
-        thread.start()
-        thread.submit(Batch(attempt, [("steps", StepTable(("loss",), np.arange(1.0, 9001), np.ones((1, 9000))))]))
-        thread.end()
+        keeper = StoreThread({str(tmp_path)!r}, 1e9, attempt, [], guard)
+        keeper.start()
+        keeper.submit(Batch(attempt, [("steps", Table(("loss",), np.arange(1.0, 9001), np.ones((1, 9000))))]))
+        keeper.end()
         for _ in range(3):  # enough for the claim, then the file, then its journal
             errors = guard.errors
             while guard.errors == errors:
                 time.sleep(0.01)
             os.close(held.pop())
-        thread.wait(30)
+        keeper.wait(30)
     """)
     assert done.returncode == 0, done.stderr
     assert contents(tmp_path / "a") == (["finished"], steps(1, 9000))
@@ -156,7 +163,7 @@ def put_torn_file(copy, folder):
 
 @pytest.mark.parametrize("put", [put_folder, put_file, put_torn_file])
 @pytest.mark.parametrize("at_the_end", [False, True])
-def test_a_run_goes_on_in_a_stale_copy_with_a_warning(tmp_path, put, at_the_end, caplog):
+def test_a_stale_copy_in_the_stores_place_loses_nothing(tmp_path, put, at_the_end):
     with stored(mlp(), tmp_path) as monitor:
         log(monitor, 1, 10)
         copy = shutil.copytree(folder := monitor.directory, tmp_path / "copy")
@@ -164,10 +171,7 @@ def test_a_run_goes_on_in_a_stale_copy_with_a_warning(tmp_path, put, at_the_end,
         put(copy, folder)
         log(monitor, 21, 30, until_stored=not at_the_end)
         assert at_the_end or is_claimed(folder)
-    torn = put is put_torn_file
-    assert contents(folder) == (["finished"], ([] if torn else steps(1, 10)) + steps(21, 30))
-    [warning] = warnings(caplog)
-    assert ("damaged" if torn else "was replaced") in warning
+    assert contents(folder) == (["finished"], steps(1, 30))
     assert not is_claimed(folder)
 
 
@@ -184,10 +188,8 @@ def test_a_folder_that_is_replaced_during_a_write_stores_no_step_twice(tmp_path,
         log(monitor, 1, 10)
         copy = shutil.copytree(folder := monitor.directory, tmp_path / "copy")
         monkeypatch.setattr(Writer, "_put_figures", replaced_meanwhile)
-        log(monitor, 11, 11, until_stored=False)
-        wait_for(lambda: not copy.exists())
-        log(monitor, 12, 20)
-    assert contents(folder) in [(["finished"], steps(1, 10) + steps(first, 20)) for first in (11, 12)]
+        log(monitor, 11, 20)
+    assert contents(folder) == (["finished"], steps(1, 20))
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -32,3 +32,9 @@ class Entry:
         query = "SELECT id, record FROM attempts WHERE instr(record, ?) ORDER BY id DESC LIMIT 1"
         found = db.execute(query, (self._token,)).fetchone()
         return found and (found[0], json.loads(found[1])["entry"][1])
+
+
+def lineage(db: sqlite3.Connection) -> list[object]:
+    """What tells a file's attempts apart. That of an earlier copy of a file is how the file's own begins."""
+    records = [dict(json.loads(text)) for (text,) in db.execute("SELECT record FROM attempts ORDER BY id")]
+    return [(record.get("started"), record.get("entry")) for record in records]

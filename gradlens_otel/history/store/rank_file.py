@@ -11,15 +11,18 @@ from pathlib import Path
 
 from gradlens_otel.guard import Guard
 from gradlens_otel.history.store import schema
-from gradlens_otel.history.store.batch import Attempt, Batch, Module, Past
+from gradlens_otel.history.store.batch import Attempt, Module, Past
 from gradlens_otel.history.store.claim import Claim
-from gradlens_otel.history.store.entry import Entry
-from gradlens_otel.history.store.place import folder_name
+from gradlens_otel.history.store.entry import Entry, lineage
+from gradlens_otel.history.store.place import folder_name, version_of
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.reading import Overtaken
 from gradlens_otel.history.store.schema import NewerFormat
 from gradlens_otel.history.store.writer import Writer
 from gradlens_otel.paths import absolute
+
+# Whoever replaces the file may not be done, so it is left alone until it has been still, within a limit.
+_STILL_SECONDS, _MOST_SETTLING_SECONDS = 0.5, 3.0
 
 
 class RankFile:
@@ -35,44 +38,52 @@ class RankFile:
         with suppress(OSError):  # `open` tries again, and tells
             self.folder = _anchored(self.folder)
         self.name = f"rank-{attempt.rank}.sqlite"
-        self._attempt = attempt  # as it was last written
+        self.attempt = attempt  # as it was last written
         self._limit, self._modules, self._guard = limit_bytes, modules, guard
         self._entry = Entry()
         self._claim: Claim | None = None
         self._path: Path | None = None  # the last that was claimed
         self._suspect = False
+        self._change: tuple[float, float, object] | None = None  # when first and last seen, and as what
 
     def is_displaced(self) -> bool:
         return self.writer is not None and not self.writer.is_in_place()
 
-    def open(self) -> Writer:
-        """The writer of the file that is there now."""
-        claimed = self._claim is not None and self._claim.holds()
-        if self.writer is None or self._suspect or self.is_displaced() or not claimed:
-            self._suspect = True
-            writer = self._find()
-            self._drop_writer()
-            self.writer, self._suspect = writer, False
-        return self.writer
+    def open(self) -> Writer | None:
+        """The writer of the file that is there now. None while that is being replaced."""
+        if self.writer is not None:
+            if self.is_displaced():
+                if self._is_settling(self.writer.path):
+                    return None
+            elif not self._suspect and self._claim is not None and self._claim.holds():
+                self._change = None
+                return self.writer
+        self._suspect = True
+        writer = self._find()
+        self._drop_writer()
+        self.writer, self._suspect, self._change = writer, False, None
+        return writer
 
-    def write(self, writer: Writer, batch: Batch) -> bool:
-        """False after trouble that is dealt with. Unless it gives True, `batch` is still to be written."""
-        try:
-            writer.write(batch)
-        except Exception as error:
-            self._suspect = True  # a connection can stay broken, as on a mount that was made anew
-            if not self.is_displaced():
-                if not schema.is_damage(error):
-                    raise
-                self._set_aside(writer.path, error)
-                self._drop_writer()
+    def failed(self, error: Exception) -> bool:
+        """After a write that raised. True if that is dealt with, and needs no warning."""
+        self._suspect = True  # a connection can stay broken, as on a mount that was made anew
+        if self.is_displaced():
+            return True
+        if self.writer is None or not schema.is_damage(error):
             return False
-        self._attempt = batch.attempt
+        self._set_aside(self.writer.path, error)
+        self._drop_writer()
         return True
 
     def close(self) -> None:
         self._drop_writer()
         self._release()
+
+    def _is_settling(self, path: Path) -> bool:
+        now, version = time.monotonic(), version_of(path)
+        first, last, seen = self._change or (now, now, version)
+        self._change = (first, last := last if seen == version else now, version)
+        return now < min(last + _STILL_SECONDS, first + _MOST_SETTLING_SECONDS)
 
     def _find(self) -> Writer:
         usual = self.folder = _anchored(self.folder)
@@ -88,7 +99,7 @@ class RankFile:
                 self._release()
                 why = why or "a newer release wrote"
         if why:
-            self._guard.status.say_once("elsewhere", f"{why} {usual}, so this one is stored in {folder}.")
+            self._guard.status.say_once("twin", f"{why} {usual}, so this one is stored in {folder}.")
         return writer
 
     def _claimed(self, path: Path) -> Path:
@@ -104,31 +115,49 @@ class RankFile:
         if path.exists():  # one that was deleted stays so, and what follows is still worth keeping
             try:
                 self._take_over(path)
-                return Writer(path, self._limit, self._attempt, self._modules, self._entry)
+                return Writer(path, self._limit, self.attempt, self._modules, self._entry)
             except (NewerFormat, Overtaken):
                 raise
             except Exception as error:
                 if not schema.is_damage(error.__cause__ if isinstance(error.__cause__, Exception) else error):
                     raise
+                displaced = self.is_displaced()
                 self._set_aside(path, error)
-        return Writer(path, self._limit, self._attempt, self._modules, self._entry)
+            if displaced:
+                self._restore(path, [])
+        return Writer(path, self._limit, self.attempt, self._modules, self._entry)
 
     def _take_over(self, path: Path) -> None:
         # Unlike a reader's, this connection undoes a write that was cut short.
         with closing(schema.connect(path, "rw", timeout=1.0)) as db:
             if not (blank := schema.is_blank(db)):
                 schema.check(db, path)
-            stored = not blank and db.execute("SELECT 1 FROM attempts").fetchone()
-        if self.is_displaced():
-            message = f"{path} was replaced. The run goes on in it, and it may lack some earlier steps."
-            self._guard.status.say_once("replaced", message)
-        if stored and not self._entry.made:
+            attempts = [] if blank else lineage(db)
+        if attempts and not self._entry.made:
             reader = Reader(path)
             # This process holds the claim, so one that still seems to run is gone.
             self.earlier = [
                 replace(one, state="lost") if one.state == "running" else one for one in reader.attempts
             ]
             self.past = reader.past()
+        self._restore(path, attempts)
+
+    def _restore(self, path: Path, attempts: list[object]) -> None:
+        """A copy lacks what was written since it was made. The file that it replaced is still open, and has all."""
+        if self.writer is None or self.writer.is_in_place():
+            return
+        whole = path.with_name(f".{path.stem}.restoring")
+        # If this fails, the run goes on in the copy as it is.
+        with suppress(sqlite3.Error, OSError, ValueError):
+            if lineage(self.writer.db)[: len(attempts)] == attempts:
+                try:
+                    whole.unlink(missing_ok=True)
+                    with closing(schema.connect(whole, "rwc", timeout=1.0)) as db:
+                        db.execute("PRAGMA journal_mode = OFF")
+                        self.writer.db.backup(db)
+                    whole.replace(path)
+                finally:
+                    whole.unlink(missing_ok=True)
 
     def _set_aside(self, path: Path, error: Exception) -> None:
         aside = path.with_name(f"{path.name}.damaged-{time.time_ns()}")

@@ -19,10 +19,12 @@ _BACKLOG_BYTES, _BACKLOG_ENTRIES = 16 << 20, 20_000  # kept in memory while the 
 _FORK_WAIT = 0.25
 _SOON, _LATER = 0.2, 2.0  # seconds until the next try: while trouble is new or close() waits, and after that
 _HURRY_SECONDS = 5.0
+_MOST_LEFT = 8  # closed runs that still wait for the disk, each with its thread and backlog
 # A directory that has given only these is set up wrongly, which is not worth a wait at every close().
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST)
 
-_threads: "WeakSet[StoreThread]" = WeakSet()
+_keepers: "WeakSet[StoreThread]" = WeakSet()
+_left: "list[StoreThread]" = []  # oldest first
 
 
 class StoreThread:
@@ -41,8 +43,10 @@ class StoreThread:
         self._wake = threading.Event()
         self._ending = self._given_up = self._never_writable = False
         self._hurry_until = 0.0
+        self._released = threading.Event()  # close() need not wait any longer
+        self._earlier = list(_left)
         self._thread = threading.Thread(target=self._run, name="gradlens-store", daemon=True)
-        _threads.add(self)
+        _keepers.add(self)
 
     @property
     def past(self) -> Past | None:
@@ -66,16 +70,22 @@ class StoreThread:
             self._trouble(f"it has not answered for {HUNG_SECONDS:.0f} seconds")
 
     def end(self) -> None:
-        """What is still to be written is tried until it is, or `wait` gives up."""
+        """What is still to be written is tried until it is, for as long as the process lives."""
         self._ending, self._hurry_until = True, time.monotonic() + _HURRY_SECONDS
         self._wake.set()
 
     def wait(self, seconds: float) -> None:
-        if self._thread.is_alive():
-            self._thread.join(max(0.0, seconds))
-        if self._thread.is_alive():
-            self._given_up = True  # the try that is under way may yet work
+        if not self._thread.is_alive():
+            return
+        if not self._released.wait(max(0.0, seconds)):
             self._trouble("it did not answer before the run ended")
+        elif not self._never_writable:
+            self._thread.join(_SOON)
+            return
+        _left[:] = [*(one for one in _left if one._thread.is_alive()), self]
+        for oldest in _left[:-_MOST_LEFT]:
+            oldest._given_up = True
+            oldest._wake.set()
 
     def _queue(self, batch: Batch, newest: bool) -> None:
         with self._pending_lock:
@@ -92,12 +102,14 @@ class StoreThread:
             with self._busy:
                 self._busy_since = time.monotonic()
                 with self._guard.charged():
-                    done = self._try_to_write()
-                if over := ending and (done or self._given_up or self._never_writable):
+                    done = self._turn()
+                if over := (ending and done) or self._given_up:
                     self._file.close()
-                    self._pending = None
+                    self._pending, self._earlier = None, []
                 self._busy_since = None
             self.opened.set()
+            if over or (ending and self._never_writable):
+                self._released.set()
             if over:
                 return
             if done and not self._ending:
@@ -107,10 +119,11 @@ class StoreThread:
             self._wake.wait(None if done else _SOON if time.monotonic() < self._hurry_until else _LATER)
             self._wake.clear()
 
-    def _try_to_write(self) -> bool:
+    def _turn(self) -> bool:
         """True if all that was handed over is in the file."""
         self._never_writable = False
         try:
+            self._follow_earlier()
             return self._write()
         except Exception as error:
             refused = getattr(error, "errno", None) in _LASTING or _is_read_only(error)
@@ -118,22 +131,36 @@ class StoreThread:
             self._trouble(getattr(error, "strerror", None) or str(error))
             return False
 
+    def _follow_earlier(self) -> None:
+        """A closed run of the same name that still waits for the disk goes first, so attempts keep their order."""
+        for other in self._earlier:
+            if (other._file.folder, other._file.name) == (self._file.folder, self._file.name):
+                other._wake.set()
+                deadline = time.monotonic() + _LATER
+                while other._thread.is_alive() and time.monotonic() < deadline:
+                    other._thread.join(_SOON / 4)
+                    if other._never_writable:
+                        return
+                if other._thread.is_alive():
+                    raise OSError(errno.EBUSY, "the attempt before it is still to be written")
+        self._earlier = []
+
     def _write(self) -> bool:
-        writer = self._file.open()
+        if (writer := self._file.open()) is None:
+            return False
         self.place = (writer.path, writer.number)
         self.opened.set()
         with self._pending_lock:
             batch, self._pending = self._pending, None
         if batch is not None:
-            written = False
             try:
-                written = self._file.write(writer, batch)
-            finally:
-                if not written:
-                    self._queue(batch, newest=False)
-            if not written:
-                return False
-            self.place = (writer.path, writer.number)
+                writer.write(batch)
+            except Exception as error:
+                self._queue(batch, newest=False)
+                if self._file.failed(error):
+                    return False
+                raise
+            self._file.attempt, self.place = batch.attempt, (writer.path, writer.number)
         self._guard.status.available()
         if writer.over_limit:
             self._guard.status.say_once(
@@ -153,24 +180,26 @@ def _is_read_only(error: Exception) -> bool:
 
 def _before_fork() -> None:
     """A child that uses SQLite would hang on a mutex that was held at the fork."""
-    for store_thread in list(_threads):
+    for store_thread in list(_keepers):
         since = store_thread._busy_since
         hung = since is not None and time.monotonic() - since > _FORK_WAIT
         store_thread._held_for_fork = not hung and store_thread._busy.acquire(timeout=_FORK_WAIT)
 
 
 def _in_parent() -> None:
-    for store_thread in list(_threads):
+    for store_thread in list(_keepers):
         if store_thread._held_for_fork:
             store_thread._held_for_fork = False
             store_thread._busy.release()
 
 
 def _in_child() -> None:
-    for store_thread in list(_threads):
+    for store_thread in list(_keepers):
         if store_thread._file.writer is not None:  # closing it here would roll back the parent's transaction
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(store_thread._file.writer.db))
-    _threads.clear()
+    _keepers.clear()
+    _left.clear()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
