@@ -62,8 +62,8 @@ def replay(
         task_settings = TaskSettings(
             settings.training, settings.objective, settings.direction, settings.limits
         )
-        new_judge = partial(Detection, settings.detectors, task_settings=task_settings)
-        new_judge()
+        new_detection = partial(Detection, settings.detectors, task_settings=task_settings)
+        new_detection()
 
     metrics = {*filter(None, [task_settings.objective]), *task_settings.checked_limits}
     refused: list[str] = []
@@ -80,7 +80,7 @@ def replay(
             log = Log(path, columns, decimal, metrics)
             files += 1
             try:
-                runs = [of_stored(path, new_judge())] if is_stored(path) else of_log(log, new_judge)
+                runs = [of_stored(path, new_detection())] if is_stored(path) else of_log(log, new_detection)
             except StoreError as error:
                 refuse(str(error))
             except LogError as error:

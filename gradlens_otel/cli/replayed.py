@@ -1,8 +1,11 @@
-"""A log or a stored run, put before a judge."""
+"""A log or a stored run, put through the detectors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
+
+import numpy as np
 
 from gradlens_otel.catalog import TRAININGS
 from gradlens_otel.detectors.baselines.series import ARMED_AFTER
@@ -13,6 +16,8 @@ from gradlens_otel.history.store.reader import Reader, locate
 from gradlens_otel.history.store.samples import samples_of
 from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.records import Incident, LoopEvidence
+
+_BATCH = 128  # samples
 
 
 @dataclass
@@ -28,6 +33,7 @@ class Replayed:
         return list(map(self.warm_restarts.review, self.detection.incidents()))
 
 
+@np.errstate(all="ignore")
 def of_stored(folder: Path, detection: Detection) -> Replayed:
     reader = Reader(locate(folder))
     parts, thinned = reader.parts(STEPS, thinned=False), reader.thinned_until()
@@ -38,7 +44,7 @@ def of_stored(folder: Path, detection: Detection) -> Replayed:
         loop = LoopEvidence(training, frozenset(["density"] if attempt.annealed else []))
         for sample in samples_of(table):
             sample.loop = loop
-            detection.observe(sample)
+            detection.observe_quietly(sample)
     if parts and parts[-1][0].state == "finished":
         detection.end()
     rows = sum(len(table.steps) for _, table in parts)
@@ -48,16 +54,19 @@ def of_stored(folder: Path, detection: Detection) -> Replayed:
     return replayed
 
 
-def of_log(log: Log, new_judge: Callable[[], Detection]) -> list[Replayed]:
+@np.errstate(all="ignore")
+def of_log(log: Log, new_detection: Callable[[], Detection]) -> list[Replayed]:
     runs: dict[LoggedRun, tuple[Replayed, Restarts]] = {}
-    for run, sample in log.by_run():
+    samples = log.by_run()
+    # Reading and judging each run faster when they do not take turns on every row.
+    for run, sample in chain.from_iterable(iter(lambda: list(islice(samples, _BATCH)), [])):
         if run not in runs:
-            runs[run] = Replayed(new_judge(), run.name), Restarts()
+            runs[run] = Replayed(new_detection(), run.name), Restarts()
         replayed, restarts = runs[run]
         replayed.rows += 1
         if restarts.begins(sample):
             replayed.detection.rebaseline()
-        replayed.detection.observe(sample)
+        replayed.detection.observe_quietly(sample)
         replayed.warm_restarts.add(sample)
     for run, (replayed, restarts) in runs.items():
         replayed.detection.end()

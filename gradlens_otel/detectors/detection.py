@@ -40,6 +40,8 @@ class Detection:
     ) -> None:
         self.task = Task(task_settings or TaskSettings())
         self.detectors = DetectorSet(thresholds(overrides, stall_after), self.training, health)
+        if self.task.objective or self.task.limits:  # which may name any figure
+            self.detectors.wake_all()
         self.incident_tracker = IncidentTracker()
         self.history = LossHistory()
         self._past = Baselines(self.task)
@@ -197,8 +199,8 @@ class Detection:
         )
         if not known or (near and near[0].loss > self._past.losses.high and not harmed):
             self._start_again()  # what was usual at the end is not usual back here
-        for detector in self.detectors:
-            detector.on_resume(self.history, step, known, any(one.kind in BLOW_UPS for one in waiting))
+        blown_up = any(one.kind in BLOW_UPS for one in waiting)
+        self.detectors.ask(lambda one: one.on_resume(self.history, step, known, blown_up))
         if known:
             self._rewind(step)
         else:
@@ -226,26 +228,16 @@ class Detection:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Carry on from `state()`. If that is damaged, this raises and changes nothing."""
-        past, incident_tracker, history, step = (
-            Baselines(self.task),
-            IncidentTracker(),
-            LossHistory(),
-            int(state["step"]),
-        )
+        past, incident_tracker, history = Baselines(self.task), IncidentTracker(), LossHistory()
+        step = int(state["step"])
         past.restore(state["baselines"])
         incident_tracker.restore(state["ledger"], step)
         history.restore(state["trail"])
         self.task.restore(state.get("purpose", {}))
         self._start_again()
-        for detector in self.detectors:
-            detector.restore(state)
-        self._past, self._freeze, self.incident_tracker, self.history, self._step = (
-            past,
-            Freeze(past),
-            incident_tracker,
-            history,
-            step,
-        )
+        self.detectors.ask(lambda one: one.restore(state))
+        self._past, self._freeze, self._step = past, Freeze(past), step
+        self.incident_tracker, self.history = incident_tracker, history
 
     def _without_what_was_undone(self, sample: Sample) -> Sample:
         for onset in (one.onset for one in sample.actions if one.onset is not None):

@@ -1,6 +1,7 @@
 """The detectors that are on, and what each of them now sees. It knows them only by their `IncidentKind`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 from gradlens_otel.catalog import KINDS, IncidentKind, Kind, Training
@@ -9,6 +10,8 @@ from gradlens_otel.detectors.finding import Detector, Finding
 from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.guard import Guard, Health
 from gradlens_otel.records import Sample
+
+_BLANK = Sample(0)
 
 
 class DetectorSet:
@@ -21,6 +24,7 @@ class DetectorSet:
         self._thresholds, self._health = thresholds, health
         self._detectors: dict[Kind, Detector] = {}
         self._failing: dict[Kind, Guard] = {}
+        self._unseen = {name for kind in thresholds for name in DETECTORS[kind].waits_for}
         self.renew(training, lambda kind: True)
 
     def __iter__(self) -> Iterator[Detector]:
@@ -39,10 +43,13 @@ class DetectorSet:
                 self._detectors[kind] = old[kind] if stays else DETECTORS[kind](**thresholds)
             if not stays or kind not in self._detectors:
                 self.findings.pop(kind, None)
+        self._wake(())
 
     def step(self, sample: Sample, past: Baselines) -> None:
+        if self._unseen and self._read_unseen(sample) != self._blanks:
+            self._wake([name for name in self._unseen if getattr(sample, name) != getattr(_BLANK, name)])
         findings, failing = {}, self._failing
-        for kind, detector in self._detectors.items():
+        for kind, detector in self._awake:
             try:
                 finding = (
                     self._retry(kind, sample, past) if kind in failing else detector.on_step(sample, past)
@@ -59,12 +66,14 @@ class DetectorSet:
 
     def ask(self, question: Callable[[Detector], Finding | None]) -> None:
         """Between two steps. A detector with no answer keeps the finding that it has."""
+        self.wake_all()
         for kind, detector in self._detectors.items():
             if (finding := question(detector)) is not None:
                 self.findings[kind] = finding
 
     def tick(self, question: Callable[[Detector], Finding | None]) -> bool:
         """The same for those that run on the clock, whose silence ends their finding. True if any has changed."""
+        self.wake_all()
         changed = False
         for kind, detector in self._detectors.items():
             if detector.on_the_clock and (finding := question(detector)) is not self.findings.get(kind):
@@ -72,6 +81,20 @@ class DetectorSet:
                 self.findings.pop(kind, None)
                 self.findings |= {} if finding is None else {kind: finding}
         return changed
+
+    def wake_all(self) -> None:
+        self._wake(self._unseen)
+
+    def _wake(self, seen: Iterable[str]) -> None:
+        """A log has few of a sample's fields, so most detectors never have anything to judge in it."""
+        unseen = self._unseen = self._unseen.difference(seen)
+        self._awake = [
+            (kind, one)
+            for kind, one in self._detectors.items()
+            if not (one.waits_for and unseen.issuperset(one.waits_for))
+        ]
+        self._read_unseen = attrgetter(*unseen or ["step"])
+        self._blanks = self._read_unseen(_BLANK)
 
     def _retry(self, kind: Kind, sample: Sample, past: Baselines) -> Finding | None:
         if not self._failing[kind].has_rested():

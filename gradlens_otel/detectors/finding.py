@@ -61,9 +61,9 @@ class Detector:
 
     causes: ClassVar[Mapping[str, Cause]] = {}  # those that it alone names
     on_the_clock: ClassVar[bool] = False  # it gets `on_tick`, and never starts again
-    high: "Excursion | None" = (
-        None  # the rise that it is counting, which casts doubt before it is an incident
-    )
+    # Fields of `Sample`. `on_step` is not called until a sample has one of them, or another event has come.
+    waits_for: ClassVar[tuple[str, ...]] = ()
+    high: "Excursion | None" = None  # the rise that it is counting, which casts doubt before an incident
 
     @property
     def time_limit(self) -> float:

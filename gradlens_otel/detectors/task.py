@@ -49,32 +49,31 @@ class Task:
     def __init__(self, task_settings: TaskSettings) -> None:
         self._setting, self._loop = cast(Training | None, task_settings.training), LoopEvidence()
         self.training = classify(self._setting, self._loop, None)
+        self.minimises = self.training == "supervised"  # a lower loss means a better model
         self.annealed = False  # so a gradual rise of the loss may be planned
         self.limits = task_settings.checked_limits
         self.objective: Objective | None = None
         self._settings = task_settings
         self._named: Training | None = None
         self._names: set[str] = set()
+        self._met = False  # `_named` may have changed since the last sample
         self._rank = (math.inf, 0)
         self._losses: deque[float] = deque(maxlen=_LOSSES)
         if task_settings.objective:
             self._follow(task_settings.objective)
 
-    @property
-    def minimises(self) -> bool:
-        """Whether a lower loss means a better model."""
-        return self.training == "supervised"
-
     def observe(self, sample: Sample) -> bool:
         """True if the kind of training has changed."""
-        before = self.training
-        if sample.custom and not self._names.issuperset(sample.custom):
+        before, names = self.training, self._names
+        if sample.custom and not names.issuperset(sample.custom):
             self._meet(sample.custom, "")
-        if sample.losses and not self._names.issuperset(sample.losses):
+        if sample.losses and not names.issuperset(sample.losses):
             self._meet(sample.losses, "loss/")
-        self._loop = sample.loop or self._loop
-        self.training = classify(self._setting, self._loop, self._named)
-        self.annealed |= self._setting is None and "density" in self._loop.losses
+        if sample.loop or self._met:
+            self._loop, self._met = sample.loop or self._loop, False
+            self.training = classify(self._setting, self._loop, self._named)
+            self.minimises = self.training == "supervised"
+            self.annealed |= self._setting is None and "density" in self._loop.losses
         if sample.loss is not None and math.isfinite(sample.loss):
             self._losses.append(sample.loss)
         if (objective := self.objective) is not None:
@@ -90,13 +89,14 @@ class Task:
         return {"named": self._named, "objective": self.objective and self.objective.state()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._named = state.get("named")
+        self._named, self._met = state.get("named"), True
         if objective := state.get("objective"):
             self._meet({objective["name"]: 0}, "")
             if self.objective is not None and self.objective.name == objective["name"]:
                 self.objective.restore(objective)
 
     def _meet(self, metrics: Mapping[str, float], prefix: str) -> None:
+        self._met = True
         for name in metrics:
             if name in self._names or len(self._names) >= _MOST_NAMES:
                 continue

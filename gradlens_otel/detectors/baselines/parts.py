@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gradlens_otel.records import Floats, Sample
+from gradlens_otel.records import Floats
 
 _KEPT = 512  # steps
 _FITTED = 48  # the newest ones, over which a weight is taken to change evenly
@@ -19,15 +19,11 @@ class LossParts:
     """The loss is made of some metrics if a weighted sum of them follows it, noise and all. Names do not count."""
 
     def __init__(self) -> None:
-        self._rows: deque[tuple[int, float, Mapping[str, float]]] = deque(maxlen=_KEPT)
-
-    def add(self, sample: Sample, loss: float) -> None:
-        if sample.custom:
-            self._rows.append((sample.step, loss, sample.custom))
+        self.rows: deque[tuple[int, float, Mapping[str, float]]] = deque(maxlen=_KEPT)  # step, loss, metrics
 
     def reweighted(self, onset: int, step: int) -> bool:
         """Whether the loss up to `step` is a sum of metrics that are no higher than before `onset`."""
-        rows = list(self._rows)
+        rows = list(self.rows)
         if len(rows) < _FITTED or rows[-1][0] != step:
             return False
         since = min(sum(row[0] >= onset for row in rows), len(rows) - _FITTED // 2)

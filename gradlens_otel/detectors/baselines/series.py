@@ -71,22 +71,21 @@ class RunningLevels:
         self.version += 1
         self._due = self.count + min(RECENT, self.count // 6)
         del self.values[: -(WINDOW + LAG)]
-        kept = np.array(self.values)
+        kept = np.fromiter(self.values, float, len(self.values))
         size = min(WINDOW, max(ARMED_AFTER - LAG, self.count // 2), len(kept) - LAG) // 4 * 4
         window = kept[-size - LAG : -LAG]
 
         ordered = np.sort(window)
         self.median, self.high = ordered.item(size // 2), ordered.item(size * 9 // 10)
-        self.lowest_high, self.highest_high = (
-            min(self.lowest_high, self.high),
-            max(self.highest_high, self.high),
-        )
+        self.lowest_high = min(self.lowest_high, self.high)
+        self.highest_high = max(self.highest_high, self.high)
         self.low = np.sort(window[: size // 2]).item(size // 40)
 
-        if size >= RECENT:
-            window = _levelled(window)
-        self.level = np.sort(window).item(size // 2)
-        self.top = np.sort(window.reshape(-1, 4).max(axis=1)).item(-1 - size // 100)
+        if size >= RECENT and (levelled := _levelled(window)) is not None:
+            window, ordered = levelled, np.sort(levelled)
+        self.level = ordered.item(size // 2)
+        pairs = np.maximum(window[::2], window[1::2])
+        self.top = np.sort(np.maximum(pairs[::2], pairs[1::2])).item(-1 - size // 100)
 
         pairs = np.minimum(window[1:], window[:-1])
         floors = np.sort(np.minimum(np.minimum(pairs[:-3], pairs[2:-1]), window[_FLOOR - 1 :]))
@@ -97,12 +96,14 @@ class RunningLevels:
         self.recent_low, self.recent_median = recent.item(len(recent) // 10), recent.item(len(recent) // 2)
 
 
-def _levelled(window: Floats) -> Floats:
+def _levelled(window: Floats) -> Floats | None:
     """The older quarters lowered to the newest, if both the highs and the lows fell from each to the next."""
     quarters = window.reshape(4, -1)
     size = quarters.shape[1]
-    edges = np.sort(quarters, axis=1)[:, [size // 8, size - 1 - size // 8]]
-    if not (edges[:-1] > edges[1:]).all():
-        return window
-    levelled: Floats = (quarters - (edges - edges[-1]).min(axis=1, keepdims=True)).ravel()
+    ordered = np.sort(quarters)
+    lows, highs = ordered[:, size // 8].tolist(), ordered[:, -1 - size // 8].tolist()
+    if not (lows[0] > lows[1] > lows[2] > lows[3] and highs[0] > highs[1] > highs[2] > highs[3]):
+        return None
+    falls = np.minimum(np.subtract(lows, lows[-1]), np.subtract(highs, highs[-1]))
+    levelled: Floats = (quarters - falls[:, None]).ravel()
     return levelled

@@ -21,6 +21,7 @@ class AttentionGrowth(Detector):
     factor: float = 4.0  # over the layer's first
     entropy_share: float = 0.3
     doubling_steps: int = 2000  # below twice `least_logit`, the logits must have doubled within as many steps
+    waits_for = ("layers",)
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None

@@ -23,6 +23,7 @@ class BadResume(Detector):
     lost_share: float = 0.25  # of the fall in the loss that the run had achieved
     rate_factor: float = 2.0
     steps: int = 200  # for which a wrong learning rate keeps it open; after that, only a high loss does
+    waits_for = ("time",)
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None

@@ -29,8 +29,8 @@ class Collapse(Detector):
 
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         loss, losses, finding = past.loss, past.losses, self._finding
-        epoch = sample.custom.get("epoch", math.nan) if sample.custom else math.nan
-        if math.isfinite(epoch) and math.ceil(epoch) != self._epoch:
+        epoch = sample.custom.get("epoch") if sample.custom else None
+        if epoch is not None and math.isfinite(epoch) and math.ceil(epoch) != self._epoch:
             self._epoch, self._epoch_began = math.ceil(epoch), losses.count
         if loss is None:
             return finding

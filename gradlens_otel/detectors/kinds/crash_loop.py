@@ -20,6 +20,7 @@ class CrashLoop(Detector):
     """It opens as an attempt begins, and ends once the run is clearly past where those attempts failed."""
 
     attempts: int = 3
+    waits_for = ("time",)
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None

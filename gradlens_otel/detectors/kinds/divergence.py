@@ -49,7 +49,8 @@ class Divergence(Detector):
         loss, high = past.loss, self.high
         if loss is None:
             return high.finding
-        self._parts.add(sample, loss)
+        if sample.custom:
+            self._parts.rows.append((sample.step, loss, sample.custom))
         if high.finding is not None:
             return high.follow(abs(loss) if self._sunk else loss, sample.step, self.recovery)
         found = self._judge(loss, sample, past)
@@ -59,7 +60,9 @@ class Divergence(Detector):
 
     def _judge(self, loss: float, sample: Sample, past: Baselines) -> Finding | None:
         high, losses = self.high, past.losses
-        self._sunk = not past.task.minimises or loss < -self.leap_factor * max(1.0, abs(self._first or loss))
+        self._sunk = not past.task.minimises or (
+            loss < 0 and loss < -self.leap_factor * max(1.0, abs(self._first or loss))
+        )
         if self._sunk:
             return self._ran_away(loss, sample.step, past)
         if losses.version != self._version:

@@ -26,6 +26,7 @@ class LimitCrossed(Detector):
     """One incident tells of all the limits of a severity. A warning waits while a critical one is crossed."""
 
     recovery: int = 30  # steps within the limit, so that a noisy metric gives one incident
+    waits_for = ("custom", "losses")
 
     def __post_init__(self) -> None:
         self._episodes: dict[Severity, _Episode] = {}

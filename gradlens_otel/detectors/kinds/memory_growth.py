@@ -51,6 +51,7 @@ class MemoryGrowth(Detector):
     growth: float = 0.1  # share, over six stretches
     least_bytes: float = 128 * 2**20
     steps: int = 20  # in the shortest stretch
+    waits_for = ("host_memory_bytes", "device_memory_bytes", "worker_memory_bytes")
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None

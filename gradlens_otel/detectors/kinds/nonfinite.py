@@ -48,7 +48,9 @@ class NonFinite(Detector):
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         loss = sample.loss is not None and past.loss is None
         gradient = sample.gradient_norm is not None and not math.isfinite(sample.gradient_norm)
-        if sample.time is None and sample.loss is not None and (hidden := self._hidden(sample, past)):
+        if sample.time is None and sample.loss:
+            self._zeros, self._last_loss = 0, sample.loss
+        elif sample.time is None and sample.loss == 0 and (hidden := self._hidden(sample, past)):
             return hidden
         if not (loss or gradient or sample.skipped or sample.nonfinite_weights):
             if sample.gradient_norm is not None or sample.loss is not None:
@@ -100,8 +102,8 @@ class NonFinite(Detector):
     def _hidden(self, sample: Sample, past: Baselines) -> Finding | None:
         """Transformers' Trainer leaves NaN out of its mean, so a ruined run logs a loss of exactly 0."""
         norm = sample.gradient_norm
-        if sample.loss != 0 or not past.task.minimises or (norm is not None and 0 < norm < math.inf):
-            self._zeros, self._last_loss = 0, sample.loss or self._last_loss
+        if not past.task.minimises or (norm is not None and 0 < norm < math.inf):
+            self._zeros = 0
             return None
         if not self._zeros:
             self._zeros_onset = sample.step

@@ -107,6 +107,9 @@ class NotLearning(Detector):
                 self._finding = Finding("warning", onset, message, clues={"symptom": "no_advantage"})
             if self._finding is not None:
                 return
+        if not (self._absent or self._zero or self._still):
+            self._finding = None
+            return
         held = self._optimized and self._unheld.isdisjoint(self._still)
         for layers, until, symptom in (
             (

@@ -16,6 +16,8 @@ _LONGEST_WAIT = 50  # values
 class _Worsening(Detector):
     """It opens once the objective has been too far from its best for a tenth of its values."""
 
+    waits_for = ("custom", "losses")
+
     def __post_init__(self) -> None:
         self._finding: Finding | None = None
         self._version: object = None

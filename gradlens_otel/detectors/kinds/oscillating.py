@@ -14,6 +14,7 @@ class Oscillating(Detector):
 
     opposition: float = 0.7  # the mean cosine of successive gradients is below minus this
     steps: int = 50
+    waits_for = ("gradient_cosine",)
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None

@@ -9,6 +9,8 @@ from gradlens_otel.records import Sample
 
 @dataclass
 class Protection(Detector):
+    waits_for = ("actions",)
+
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if not sample.actions:
             return None

@@ -20,6 +20,7 @@ class ReplicaDrift(Detector):
             "If there is none, test that rank's GPU. Then restart from a checkpoint, which makes all replicas equal.",
         )
     }
+    waits_for = ("replication",)
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None

@@ -15,6 +15,7 @@ _YOUNG = 30  # steps in which the tokens of an untrained model may still look al
 class RouterCollapse(Detector):
     share: float = 0.8  # of the way from an even load to a total collapse
     samples: int = 3
+    waits_for = ("layers",)
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None

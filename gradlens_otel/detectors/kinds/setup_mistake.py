@@ -22,6 +22,7 @@ class SetupMistake(Detector):
     uncleared_steps: int = 30
     least_update: float = 1e-6  # of the median layer's size
     slow_steps: int = 300
+    waits_for = ("setup", "custom", "losses")
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None

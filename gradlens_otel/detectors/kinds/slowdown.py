@@ -63,6 +63,7 @@ class Slowdown(Detector):
     steps: int = 16  # in a block; it takes two slow blocks
     lost_seconds: float = 5.0  # a busy host slows a few thousand tiny steps at no cost worth a look
     settle: int = 2000  # steps after which the slower pace is the usual one
+    waits_for = ("step_seconds",)
 
     def __post_init__(self) -> None:
         self._finding: Finding | None = None

@@ -23,6 +23,7 @@ class Stall(Detector):
     declared_factor: float = 6.0  # start-up, compilation and declared phases get this many limits
     fixed: InitVar[float | None] = None
     on_the_clock: ClassVar = True
+    waits_for = ("time",)
 
     def __post_init__(self, fixed: float | None) -> None:
         self._fixed = fixed

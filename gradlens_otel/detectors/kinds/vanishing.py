@@ -34,15 +34,8 @@ class Vanishing(Detector):
         if past.layers.version != self._version:
             self._version = past.layers.version
             self._judge_layers(sample.step, past)
-        norm = past.gradient
-        if norm is not None:
-            # A policy that has mastered its task, or has seen no reward yet, has nothing to learn from.
-            solved = (
-                past.fitted
-                or past.task.training == "reinforcement"
-                or (past.loss is not None and abs(past.loss) < _NO_LOSS)
-            )
-            if norm < self.share * past.gradient_highest and not solved:
+        if (norm := past.gradient) is not None:
+            if norm < self.share * past.gradient_highest and not _is_solved(past):
                 self._judge_whole(norm, sample.step, past)
             elif self._length:
                 self._length = min(self._length, self.steps) * 3 // 4
@@ -112,3 +105,9 @@ class Vanishing(Detector):
                 )
         yield from rate_jumped(evidence)
         yield from closed_activation(evidence)
+
+
+def _is_solved(past: Baselines) -> bool:
+    """A policy that has mastered its task, or has seen no reward yet, has nothing to learn from."""
+    no_loss = past.loss is not None and abs(past.loss) < _NO_LOSS
+    return past.fitted or past.task.training == "reinforcement" or no_loss

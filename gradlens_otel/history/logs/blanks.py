@@ -1,7 +1,7 @@
 """pandas saves NaN as an empty cell, which elsewhere means "not logged"."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 from gradlens_otel.history.logs.names import meaning
 from gradlens_otel.records import Sample
@@ -19,34 +19,36 @@ class Blanks:
         self._filled = self._gaps = 0
         self._beside: set[str] = set()  # what has been logged with the loss
 
-    def add(self, sample: Sample, empty: bool) -> Iterator[Sample]:
+    def add(self, sample: Sample, empty: bool) -> Sequence[Sample]:
+        """Gives the samples that need wait no longer."""
+        done = self.end() if self._waiting and sample.step < self._waiting[-1].step else []
         waiting = self._waiting
-        if waiting and sample.step < waiting[-1].step:
-            yield from self.end()
         if empty and not self.sparse and self._is_ruined(sample):
             waiting.append(sample)
             if len(waiting) >= _HELD:
                 self.sparse = self._filled < _AT_LEAST
-                yield from self.end()
-            return
+                done += self.end()
+            return done
         if empty or (waiting and sample.loss is not None):
             self._gaps += len(waiting) + empty
             self.sparse = self._gaps >= _AT_LEAST
-            yield from waiting
+            done += waiting
             waiting.clear()
         elif waiting:
-            yield from self.end()
+            done += self.end()
         self._filled += sample.loss is not None
-        self._beside.update(sample.custom or ())
-        yield sample
+        if sample.custom:
+            self._beside.update(sample.custom)
+        done.append(sample)
+        return done
 
-    def end(self) -> Iterator[Sample]:
-        if len(self._waiting) >= _AT_LEAST and not self.sparse and self._filled >= 10 * self._gaps:
-            self.first = self._waiting[0].step if self.first is None else self.first
-            for sample in self._waiting:
+    def end(self) -> list[Sample]:
+        waiting, self._waiting = self._waiting, []
+        if len(waiting) >= _AT_LEAST and not self.sparse and self._filled >= 10 * self._gaps:
+            self.first = waiting[0].step if self.first is None else self.first
+            for sample in waiting:
                 sample.loss = math.nan
-        yield from self._waiting
-        self._waiting.clear()
+        return waiting
 
     def _is_ruined(self, sample: Sample) -> bool:
         """Whatever else depends on the weights has gone too, and the row is not of another sort."""

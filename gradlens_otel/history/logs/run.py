@@ -16,6 +16,8 @@ from gradlens_otel.records import Sample
 
 MEASURED: tuple[Role, ...] = ("step", "loss", "grad-norm", "lr", "step-time")
 _CHOSEN: tuple[Role, ...] = (*MEASURED, "epoch", "split", "scale", "skips")
+_LAST_STEP = 2.0**63
+_Figures = dict[str, float]
 
 
 class LoggedRun:
@@ -61,16 +63,17 @@ class LoggedRun:
             own = (step_name, epoch_name)
             values = {name if name in own else f"val/{name}": value for name, value in values.items()}
             get = values.get
-        loss, norm = read_loss(get(loss_name), line), read_norm(get(norm_name), line)
-        rate, seconds = read_rate(get(rate_name), line), read_time(get(time_name), line)
-        given = read_step(get(step_name), line)
-        sample = Sample(0, loss, norm, rate, seconds and seconds / self._per_second)
+        # Most rows lack some figures, and an event has only one.
+        loss = None if (cell := get(loss_name)) is None else read_loss(cell, line)
+        norm = None if (cell := get(norm_name)) is None else read_norm(cell, line)
+        rate = None if (cell := get(rate_name)) is None else read_rate(cell, line)
+        seconds = None if (cell := get(time_name)) is None else read_time(cell, line)
+        seconds, given = seconds and seconds / self._per_second, read_step(get(step_name), line)
         epoch = self._cells[epoch_name](get(epoch_name), line) if epoch_name else None
-        if not values.keys() <= self._taken:
-            self._read_others(sample, values, line)
+        losses, custom = (None, None) if self._taken.issuperset(values) else self._others(values, line)
         empty = loss is None and get(loss_name, 0) in ("", None)
-        trained = loss is not None or norm is not None or sample.losses is not None
-        if not (trained or empty or sample.custom or rate is not None or seconds is not None):
+        trained = loss is not None or norm is not None or losses is not None
+        if not (trained or empty or custom or rate is not None or seconds is not None):
             return ()
         steps = self.steps
         if given is not None and (count := self._whole(given, line)) is not None:
@@ -78,18 +81,24 @@ class LoggedRun:
                 raise LogError("cut short")
             if trained or (empty and not self.blanks.sparse):
                 steps.of_training(count, epoch)
-            elif not steps.of_other(count, next(iter(sample.custom or ()), "")):
+            elif not steps.of_other(count, next(iter(custom or ()), "")):
                 return ()
         elif not step_name and (trained or not self._trains or (empty and not self.blanks.sparse)):
             steps.now += 1
-        sample.step = steps.now
         if epoch is not None:
-            sample.custom = (sample.custom or {}) | {"epoch": epoch}
-        if (held := self._held) is not None and held.step == sample.step and _merged(held, sample):
-            return ()
-        done = self._complete()
-        self._held, self._empty = sample, empty
-        return done
+            custom = (custom or {}) | {"epoch": epoch}
+        held = self._held
+        if held is None or held.step != steps.now or _has_already(held, loss, norm, losses):
+            done, held = self._complete(), Sample(steps.now, loss, norm, rate, seconds)
+            self._held, self._empty, held.losses, held.custom = held, empty, losses, custom
+            return done
+        held.loss = held.loss if loss is None else loss
+        held.gradient_norm = held.gradient_norm if norm is None else norm
+        held.learning_rate = held.learning_rate if rate is None else rate
+        held.step_seconds = held.step_seconds if seconds is None else seconds
+        held.losses = (held.losses or {}) | losses if losses else held.losses
+        held.custom = (held.custom or {}) | custom if custom else held.custom
+        return ()
 
     def end(self) -> Iterator[Sample]:
         yield from self._complete()
@@ -135,25 +144,24 @@ class LoggedRun:
         self._trains = bool(self.parts or self._bound[1] or self._bound[2])
         self._per_second = 1000 if "ms" in words(self._bound[4]) else 1
 
-    def _read_others(self, sample: Sample, values: dict[str, Any], line: int) -> None:
-        losses: dict[str, float] = {}
-        custom: dict[str, float] = {}
+    def _others(self, values: dict[str, Any], line: int) -> tuple[_Figures | None, _Figures | None]:
+        losses: _Figures = {}
+        custom: _Figures = {}
         taken, parts, cells = self._taken, self._parts, self._cells
         for name, value in values.items():
             if value != "" and name not in taken:
                 read = parts.get(name)
                 if (figure := (read or cells[name])(value, line)) is not None:
                     (losses if read else custom)[name] = figure
-        sample.losses, sample.custom = losses or None, custom or None
+        return losses or None, custom or None
 
     def _whole(self, given: float, line: int) -> int | None:
+        if abs(given) <= _LAST_STEP and (self._counted or given.is_integer()):
+            return int(given)
         if self._counted:
-            return int(given) if abs(given) <= 2**63 else None
-        if not given.is_integer():
-            raise LogError(f'"{self.columns["step"]}" is {given}, which is not a whole number.', line)
-        if abs(given) > 2**63:
-            raise LogError(f'"{self.columns["step"]}" is {given}, which is too large for a step.', line)
-        return int(given)
+            return None
+        fault = "too large for a step" if given.is_integer() else "not a whole number"
+        raise LogError(f'"{self.columns["step"]}" is {given}, which is {fault}.', line)
 
     def _complete(self) -> Sequence[Sample]:
         if (sample := self._held) is None:
@@ -174,7 +182,7 @@ class LoggedRun:
             )
         if self.blanks.sparse:
             return (sample,)
-        return list(self.blanks.add(sample, self._empty and sample.loss is None))
+        return self.blanks.add(sample, self._empty and sample.loss is None)
 
     def _note_skip(self, sample: Sample, custom: dict[str, float]) -> None:
         """One step that a scaler skipped makes a mean over many steps infinite, which then says nothing."""
@@ -190,23 +198,8 @@ class LoggedRun:
             sample.skipped, sample.gradient_norm = single, None
 
 
-def _merged(held: Sample, new: Sample) -> bool:
-    if new.loss is not None and held.loss is not None:
-        return False
-    if new.losses and held.losses and not held.losses.keys().isdisjoint(new.losses):
-        return False
-    if new.gradient_norm is not None:
-        if held.gradient_norm is not None and new.loss is None:
-            return False
-        held.gradient_norm = new.gradient_norm
-    if new.loss is not None:
-        held.loss = new.loss
-    if new.learning_rate is not None:
-        held.learning_rate = new.learning_rate
-    if new.step_seconds is not None:
-        held.step_seconds = new.step_seconds
-    if new.losses:
-        held.losses = (held.losses or {}) | new.losses
-    if new.custom:
-        held.custom = (held.custom or {}) | new.custom
-    return True
+def _has_already(held: Sample, loss: float | None, norm: float | None, losses: _Figures | None) -> bool:
+    """A row that logs a step's figure again is a sample of its own."""
+    if losses and held.losses and not held.losses.keys().isdisjoint(losses):
+        return True
+    return held.loss is not None if loss is not None else norm is not None and held.gradient_norm is not None

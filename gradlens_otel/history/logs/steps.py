@@ -26,7 +26,8 @@ class Steps:
         elif self._trained is None and not self._others:
             self.now = given
         self._trained, self._epoch = given, math.inf if epoch is None else epoch
-        self.now = max(self.now, self._offset + given)
+        if self._offset + given > self.now:
+            self.now = self._offset + given
 
     def of_other(self, given: int, name: str) -> bool:
         """Such a figure may have a count of its own, as of epochs. False if it belongs to no step so far."""
