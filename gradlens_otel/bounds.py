@@ -19,6 +19,7 @@ MOST_BYTES = 262_144  # of a file
 MOST_VALUES = 10_000  # with what YAML's aliases and merge keys repeat
 MOST_DEPTH = 16
 MOST_DIGITS = 30
+MOST_CHARACTERS = 8192  # in a setting
 NAME_CHARACTERS = 1024
 PIPE_SECONDS = 3.0
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from gradlens_otel.catalog import LAYER_DEAD_UNITS
 from gradlens_otel.collectors.gradients.clipping import Clipper
+from gradlens_otel.collectors.signals.blame import Blame
 from gradlens_otel.collectors.signals.deep import KINDS, Deep
 from gradlens_otel.config import load_settings, suggestion
 from gradlens_otel.diagnosis.explanation import Explanations
@@ -158,6 +159,7 @@ class Monitor:
         if layer is None:
             found = session.worker.read(lambda: session.guard(session.live_detection.explain))
         elif layer in (layers := session.recorder.state().names.layers):
+            session.recorder.sampler.signal(Blame, "explain(layer)")
             found = session.worker.read(lambda: session.live_detection.explainer.of_layer(layer))
         else:
             raise ValueError(
@@ -182,7 +184,9 @@ class Monitor:
                 raise TypeError(f"metric() needs a function, not a {type(statistic).__name__}.")
             if (session := self._session) is not None and session.live:
                 recorder = session.recorder
-                recorder.sampler.signal(Deep).add_statistic(session.tracker.layout, kind, statistic)
+                recorder.sampler.signal(Deep, "metric()").add_statistic(
+                    session.tracker.layout, kind, statistic
+                )
                 recorder.sample_next()
             return statistic
 

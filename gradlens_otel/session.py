@@ -65,7 +65,7 @@ class Session:
         folder = settings.directory if settings.store else _NAMES
         self.identity = identity = replace(identify(settings.run, folder=folder), labels=settings.labels)
         self.model: object = roots  # which the layout holds only weakly
-        self.requests = requests = Requests()
+        self.requests = requests = Requests(may_probe=settings.signals.get("blame", True))
         copier, thread = HostCopier(), threading.get_ident()
         inbox = Inbox(copier, health)
 
@@ -81,7 +81,7 @@ class Session:
         protect = None if self._protector is None else self._protector.end_step
         self.recorder = StepRecorder(context, gradients, sampler, inspector, protect, inbox.put)
         if settings.deep is not None:
-            sampler.signal(Deep).choose(tracker.layout, settings.deep)
+            sampler.signal(Deep, "The setting deep").choose(tracker.layout, settings.deep)
 
         # On the worker.
         loop, liveness = self.recorder.state, Liveness(tracker.phases, tracker.hook)

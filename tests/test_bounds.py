@@ -142,13 +142,8 @@ def test_a_pipe_that_ends_is_read(tmp_path, monkeypatch):
     assert read_token(load_settings({"token_file": pipe}, {})) == "sesame"
 
 
-def test_a_settings_file_in_a_lost_working_directory_warns_and_nothing_is_served(
-    tmp_path, monkeypatch, caplog
-):
+def test_a_settings_file_in_a_lost_working_directory_is_refused(tmp_path, monkeypatch):
     (gone := tmp_path / "gone").mkdir()
     monkeypatch.chdir(gone)
     gone.rmdir()
-    environ = {"GRADLENS_CONFIG": "gradlens.toml"}
-    assert not load_settings({"serve": True}, environ).serve
-    assert load_settings({"token": "sesame"}, environ).serve
-    assert "working directory is gone" in caplog.text
+    assert "gradlens.toml: cannot read the settings" in refusal(from_file, "gradlens.toml")

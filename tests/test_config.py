@@ -71,6 +71,8 @@ def test_a_refusal_does_not_show_a_secret():
         ("peak_flops", "989e12", "989e12", 989e12),
         ("linger", 2, "2", 2.0),
         ("directory", Path(" é\udcff"), " é\udcff", " é\udcff"),
+        ("trackers", "", "[]", None),
+        ("signals", {"mfu": False}, "{mfu: off}", {"mfu": False}),
         ("deep", ("a", "b"), "a,b", "a,b"),
         ("detectors", MappingProxyType({"spike": False}), "{spike: off}", {"spike": False}),
     ],
@@ -113,7 +115,7 @@ def test_the_command_line_starts_without_what_is_slow_to_import():
 
 
 def test_the_manual_lists_every_setting():
-    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/settings.md").read_text(), re.M)
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/settings.md").read_text().split("\n## ")[0], re.M)
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == {setting.name for setting in fields(Settings)}
 
 

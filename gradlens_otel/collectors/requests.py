@@ -17,6 +17,7 @@ class Requests:
     probes: deque[str] = field(
         default_factory=lambda: deque(maxlen=16)
     )  # layers whose gradient to take apart
+    may_probe: bool = True  # the signal that answers `probes` is on
     incidents: deque[Incident] | None = None  # for the user's callbacks, once there are any
 
 

@@ -1,12 +1,11 @@
 """The detectors by kind, and the checking of the `detectors` setting."""
 
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
 from gradlens_otel.bounds import shown
 from gradlens_otel.catalog import Kind
-from gradlens_otel.config import SettingError, known, validated
+from gradlens_otel.config import SettingError, known
 from gradlens_otel.detectors.kinds.attention_growth import AttentionGrowth
 from gradlens_otel.detectors.kinds.bad_resume import BadResume
 from gradlens_otel.detectors.kinds.collapse import Collapse
@@ -29,8 +28,6 @@ from gradlens_otel.detectors.kinds.slowdown import Slowdown
 from gradlens_otel.detectors.kinds.spike import Spike
 from gradlens_otel.detectors.kinds.stall import Stall
 from gradlens_otel.detectors.kinds.vanishing import Vanishing
-
-_MOST_STEPS = 1e18  # a window's length has to fit a machine word
 
 # Causes come before their effects: of two that open in one step, the first is the one reported.
 DETECTORS: dict[Kind, type[Any]] = {
@@ -81,20 +78,6 @@ def _checked(kind: Kind, given: object) -> dict[str, float]:
         raise SettingError(
             f"detectors: {kind} must be true, false or a table of thresholds, not {shown(given)}."
         )
-    types = {field.name: field.type for field in fields(DETECTORS[kind])}
-    for name in given:
-        known(name, types, f"detectors: {kind} has no threshold")
-    return {name: _number(f"{kind}.{name}", value, whole=types[name] is int) for name, value in given.items()}
+    from gradlens_otel.validation import checked_thresholds
 
-
-def _number(name: str, value: object, *, whole: bool) -> float:
-    least, most = int(name.endswith("factor")), 1 if name.endswith(("share", "opposition")) else None
-    need = f"a {'whole ' * whole}number above {least}" + (" and at most 1" if most else "")
-    try:
-        # By way of text, as which YAML reads 1e-3, and as which true is no number.
-        number: float = validated(str(value), float, strict=False, gt=least, le=most)
-        if whole and number > _MOST_STEPS:
-            need = f"at most {_MOST_STEPS:g}"
-        return int(validated(number, int, strict=False, le=int(_MOST_STEPS))) if whole else number
-    except ValueError:
-        raise SettingError(f"detectors: {name} must be {need}, not {shown(value)}.") from None
+    return checked_thresholds(kind, DETECTORS[kind], given)

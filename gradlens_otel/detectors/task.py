@@ -4,25 +4,22 @@ import math
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from gradlens_otel.bounds import shown
-from gradlens_otel.catalog import Severity, Training
-from gradlens_otel.config import SettingError, known, validated
+from gradlens_otel.catalog import Training
+from gradlens_otel.config import SettingError
 from gradlens_otel.detectors.baselines.objective import Objective
 from gradlens_otel.detectors.names import meaning_of
 from gradlens_otel.detectors.training_kind import classify
 from gradlens_otel.records import LoopEvidence, Sample
 
+if TYPE_CHECKING:
+    from gradlens_otel.validation import Limit
+
 _MOST_NAMES = 2000
 _LOSSES = 50  # of the training, whose median goes with a value of the objective
 _OWN_FIGURES = {"loss": "loss", "grad_norm": "gradient_norm", "learning_rate": "learning_rate"}
-
-
-class Limit(NamedTuple):
-    above: float = math.inf
-    below: float = -math.inf
-    severity: Severity = "warning"
 
 
 @dataclass
@@ -35,7 +32,11 @@ class TaskSettings:
     limits: Mapping[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.checked_limits = {str(name): _limit(name, given) for name, given in self.limits.items()}
+        self.checked_limits: dict[str, Limit] = {}
+        if self.limits:
+            from gradlens_otel.validation import checked_limit
+
+            self.checked_limits = {str(name): checked_limit(name, one) for name, one in self.limits.items()}
         if self.objective and not self.direction and not meaning_of(self.objective).sign:
             raise SettingError(
                 f"objective is {shown(self.objective)}, whose name does not say which way is better. "
@@ -120,26 +121,3 @@ def value_of(name: str, sample: Sample) -> float | None:
         if named and name in named:
             return named[name]
     return getattr(sample, _OWN_FIGURES[name]) if name in _OWN_FIGURES else None
-
-
-def _limit(name: object, given: object) -> Limit:
-    where = f"limits: {shown(name)}"
-    if not isinstance(given, Mapping):
-        raise SettingError(f'{where} must be a table such as {{"above": 0.2}}, not {shown(given)}.')
-    values: dict[str, Any] = {}
-    for key, value in given.items():
-        known(key, Limit._fields, f"{where} has no entry")
-        if key == "severity":
-            known(str(value), ("warning", "critical"), f"{where} cannot have the severity")
-            values[key] = value
-            continue
-        try:
-            values[key] = validated(str(value), float, strict=False)  # as text, true is no number
-        except ValueError as need:
-            raise SettingError(f"{where}: {key} must be {need}, not {shown(value)}.") from None
-    if not values.keys() & {"above", "below"}:
-        raise SettingError(f"{where} needs above or below.")
-    limit = Limit(**values)
-    if limit.below > limit.above:
-        raise SettingError(f"{where} has every value either above {limit.above:g} or below {limit.below:g}.")
-    return limit

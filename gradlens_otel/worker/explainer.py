@@ -46,7 +46,7 @@ class Explainer:
     def investigate(self, incident: Incident) -> None:
         """Call when an incident above info opens."""
         self._requests.sample = True
-        if KINDS[incident.kind].near_zero and incident.layer is not None:
+        if KINDS[incident.kind].near_zero and incident.layer is not None and self._requests.may_probe:
             self._waiting[incident.number] = incident.layer
             self._requests.probes.append(incident.layer)
         elif incident.kind == "slowdown":

@@ -93,7 +93,7 @@ def test_a_threshold_can_be_changed():
     [
         ({"spikes": False}, "Did you mean 'spike'"),
         ({"slowdown": {"facter": 2}}, "Did you mean 'factor'"),
-        ({"slowdown": {"factor": 0.5}}, "slowdown.factor must be a number above 1"),
+        ({"slowdown": {"factor": 0.5}}, "slowdown.factor must be above 1"),
         ({"slowdown": {"steps": 2.5}}, "whole number"),
         ({"dead_units": {"share": 50}}, "at most 1"),
         ({"spike": "off"}, "true, false or a table"),

@@ -19,7 +19,7 @@ def test_a_loop_with_no_log(caplog):
     assert len([message for message in caplog.messages if "no call of log()" in message]) == 1
 
 
-@pytest.mark.parametrize(("name", "hint"), [("name", "'run'"), ("optimizer", "found by itself")])
+@pytest.mark.parametrize(("name", "hint"), [("name", "'run'"), ("optimizers", r"optimizer=\[")])
 def test_settings_of_other_tools(name, hint):
     with pytest.raises(gl.SettingError, match=hint):
         gl.watch(mlp(), **{name: "x"})

@@ -91,7 +91,7 @@ def _split(layer: str, norms: dict[str, dict[str, float]]) -> dict[str, Any]:
 class Blame(Signal):
     """Watches one step, on request. Every linear and convolution layer is measured, since they set what is usual."""
 
-    name, budgeted = "deep", False
+    name, budgeted = "blame", False
 
     def __init__(self, context: CollectorContext) -> None:
         self.layers: list[str] = []

@@ -22,6 +22,7 @@ from gradlens_otel.collectors.signals.fingerprints import Fingerprints
 from gradlens_otel.collectors.signals.flops import FlopCounter
 from gradlens_otel.collectors.signals.schedule import Schedule
 from gradlens_otel.collectors.signals.weights import Weights
+from gradlens_otel.config import SettingError, known
 from gradlens_otel.loop.engines.pieces import LocalGradients, Unavailable
 from gradlens_otel.loop.events import Subscriber
 from gradlens_otel.torch_access.hooks.global_hooks import FORWARD
@@ -65,9 +66,11 @@ class Sampler(Subscriber):
         self.rows: float | None = None
         self._tracker = context.tracker
         self._hook, self._health, self._copier = context.tracker.hook, context.health, context.copier
-        self._guards = {
-            signal: context.health.guard(signal.name) for signal in (kind(context) for kind in SIGNALS)
-        }
+        switches = context.settings.signals
+        for name in switches:
+            known(name, dict.fromkeys(kind.name for kind in SIGNALS), "signals: there is no signal")
+        chosen = [kind(context) for kind in SIGNALS if switches.get(kind.name, True)]
+        self._guards = {signal: context.health.guard(signal.name) for signal in chosen}
         self._listening: dict[Signal, Events] = {}
         self._calls: Counter[int] = Counter()
         self._seen_forward: set[int] = set()
@@ -75,8 +78,13 @@ class Sampler(Subscriber):
         self._absences = 0  # of the hook, before this step
         self._again = False  # this step stands in for one that the hook missed
 
-    def signal(self, kind: type[S]) -> S:
-        return next(one for one in self._guards if isinstance(one, kind))
+    def signal(self, kind: type[S], asker: str) -> S:
+        for one in self._guards:
+            if isinstance(one, kind):
+                return one
+        raise SettingError(
+            f"{asker} needs the signal {kind.name!r}, which the setting signals has turned off."
+        )
 
     def begin(self, layout: Layout, full: bool = False) -> None:
         """Sample the coming step, for each signal that wants it and is not listening yet."""
@@ -91,7 +99,7 @@ class Sampler(Subscriber):
                 if any(vars(events).values()):
                     self._listening[signal] = events
         self.busy = bool(self._listening)
-        self.next_due = min(signal.due for signal in self._guards)
+        self.next_due = min((signal.due for signal in self._guards), default=math.inf)
         if any(events.calls or events.forward for events in self._listening.values()):
             self._hook.attach()
             self._hook.listener = self._on_call
@@ -134,7 +142,8 @@ class Sampler(Subscriber):
         self._hook.unbroken = self._absences == FORWARD.absences or self._hook.compiled
         found = [one for signal in listening for one in self._guards[signal](signal.finish, layout) or ()]
         self._again = full and not (self._hook.unbroken or self._calls or self._again)
-        if full and self._saw_backward and self._hook.unbroken:
+        listened = any(events.calls or events.forward for events in listening.values())
+        if full and listened and self._saw_backward and self._hook.unbroken:
             self._say_if_blind(layout)
         apart = {guard for signal, guard in self._guards.items() if not signal.budgeted}
         self.cost = self.guard.seconds + time.perf_counter() - began - sum(guard.seconds for guard in apart)
@@ -155,7 +164,8 @@ class Sampler(Subscriber):
             self._hook.compiled = True  # inside a compiled function, which only shows by our seeing nothing
         if self._hook.compiled or scripted:
             self._hook.detach()
-        if scripted or (self._hook.compiled and not self._hook.tapped):
+        wanted = any(isinstance(signal, Activations) for signal in self._guards)
+        if wanted and (scripted or (self._hook.compiled and not self._hook.tapped)):
             reason = "scripted" if scripted else "compiled"
             message = f"activation figures are absent, since hooks cannot see into {reason} code."
             self._health.guard("activations").status.unavailable(reason, message, logging.INFO)

@@ -42,7 +42,7 @@ class Efficiency(Consumer):
         self._why_no_peak = ("", "")
 
     def add(self, samples: Sequence[Sample]) -> None:
-        for sample in samples:
+        for sample in samples if self._settings.signals.get("mfu", True) else ():
             sizes = {"tokens": sample.tokens, "samples": sample.samples, "steps": 1}
             if sample.flops is not None:
                 self._learn(sample.flops, sizes)
