@@ -81,8 +81,8 @@ class Settings:
 
 
 _NAMES = [setting.name for setting in fields(Settings)]
-_OF_THE_VERDICT = ("training", "objective", "direction", "limits", "detectors", "signals", "total_steps")
-_NOTED = (*_OF_THE_VERDICT, "stall_after", "precision", "protect")
+_NOTED = ["training", "objective", "direction", "limits", "detectors", "signals", "total_steps"]
+_NOTED += ["stall_after", "precision", "protect"]
 
 
 def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:

@@ -9,17 +9,8 @@ from dataclasses import fields
 from functools import cache
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    create_model,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import BaseModel, BeforeValidator, Field, create_model, field_validator, model_validator
 
 from gradlens_otel import bounds
 from gradlens_otel.bounds import PastLimit, shown
@@ -60,7 +51,7 @@ def _as_number(value: object) -> object:
 class _Model(BaseModel):
     """A validator's `ValueError` is the rest of a sentence that begins with the field's name."""
 
-    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
+    model_config = pydantic.ConfigDict(allow_inf_nan=False, defer_build=True)
 
 
 class Limit(_Model):
@@ -128,17 +119,16 @@ class _SettingRules(_Model):
 
     @field_validator("*", mode="wrap")
     @staticmethod
-    def _usual_forms(value: Any, handler: Any, info: ValidationInfo) -> object:
-        """It is the last, so it runs around the others."""
+    def _usual_forms(value: Any, handler: Any, info: pydantic.ValidationInfo) -> object:
+        """It is the last, so it runs around the others. The context is true for a variable's text."""
         setting = _SETTINGS[name := str(info.field_name)]
         kinds, most = (setting.type, *get_args(setting.type)), _CHARACTERS.get(name, bounds.MOST_CHARACTERS)
-        as_text = info.context and info.context["as_text"]  # from a variable
         bounds.check(value, most)
         if isinstance(value, os.PathLike | Mapping):
             value = dict(value) if isinstance(value, Mapping) else os.fspath(value)
-        elif as_text and setting.default_factory is dict:
+        elif info.context and setting.default_factory is dict:
             value = _table(value, as_typed=name == "labels")
-        elif as_text and str not in kinds:
+        elif info.context and str not in kinds:
             value = value.strip()
         elif isinstance(value, str) and float in kinds and "e" in value.lower():  # YAML's 989e12 is text
             value = _as_number(value)
@@ -160,7 +150,7 @@ def _table(text: str, as_typed: bool) -> object:
 @cache
 def _settings_model() -> type[BaseModel]:
     declared: Any = {name: (one.type, Field(None, **one.metadata)) for name, one in _SETTINGS.items()}
-    return create_model("Settings", __base__=_SettingRules, **declared)  # type: ignore[no-any-return]
+    return create_model("Settings", __base__=_SettingRules, **declared)
 
 
 @cache
@@ -170,13 +160,11 @@ def _thresholds_model(detector: type) -> type[BaseModel]:
         most = 1 if one.name.endswith(("share", "opposition")) else _MOST_STEPS if one.type is int else None
         limits = Field(gt=int(one.name.endswith("factor")), le=most)
         declared[one.name] = (Annotated[one.type, limits, BeforeValidator(_as_number)], None)
-    return create_model("Thresholds", __base__=_Model, **declared)  # type: ignore[no-any-return]
+    return create_model("Thresholds", __base__=_Model, **declared)
 
 
 def checked_settings(given: Mapping[str, object], source: str, *, as_text: bool) -> dict[str, Any]:
-    valid = _checked(
-        _settings_model(), given, f"{source}: ", strict=not as_text, context={"as_text": as_text}
-    )
+    valid = _checked(_settings_model(), given, f"{source}: ", strict=not as_text, context=as_text)
     return {name: getattr(valid, name) for name in given}
 
 
@@ -194,7 +182,7 @@ def _checked(model: type[M], given: object, where: str, **how: Any) -> M:
         known(name, model.model_fields, f"{where[:-1]} has no entry")
     try:
         return model.model_validate(given, **how)
-    except ValidationError as error:
+    except pydantic.ValidationError as error:
         problem = error.errors()[0]
     name, kind, context = ".".join(map(str, problem["loc"])), problem["type"], problem.get("ctx", {})
     if (fault := context.get("error")) is None:

@@ -24,7 +24,7 @@ _SAMPLING_RANKS = 8  # so that a thousand ranks do not all read from each checkp
 @dataclass
 class _Followed:
     place: str
-    time: float  # of the call of checkpoint(), by which the judge knows it
+    time: float  # of the call of checkpoint(), by which `Checkpoints` knows it
     stamp: str = ""
     growing: FileListing | None = None  # while it may still be being written
     changed: float = 0.0
@@ -112,12 +112,7 @@ class CheckpointFiles:
                 now = listing_of(one.place)
             except OSError:
                 return
-            if (
-                first
-                and now is not None
-                and now.contents
-                and one.time + 0.5 < now.newest / 1e9 <= time.time()
-            ):
+            if first and now and now.contents and one.time + 0.5 < now.newest / 1e9 <= time.time():
                 one.stamp = now._replace(contents="later").stamp()  # we came too late to see what was saved
             else:
                 _follow_writing(one, now, self._sampled)

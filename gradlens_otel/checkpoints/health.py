@@ -54,7 +54,7 @@ class Checkpoints:
                 self._change(place, healthy=False)
 
     def rewind(self, step: int) -> None:
-        """The run does `step` again, so what was saved from there on belongs to a course that it left."""
+        """The run does `step` again, so what was saved from there on belongs to steps that it gave up."""
         self.saved = [one for one in self.saved if one.step < step]
 
     def last_healthy(self) -> Checkpoint | None:

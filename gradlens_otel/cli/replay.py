@@ -57,7 +57,7 @@ def replay(
     columns = {figure: name for figure in figures if (name := flags[figure.replace("-", "_")])}
     with refusing():
         settings = load_settings(
-            {name: flags[name] for name in ("training", "objective", "direction") if flags[name]}
+            {name: flags[name] or None for name in ("training", "objective", "direction")}
         )
         task_settings = TaskSettings(
             settings.training, settings.objective, settings.direction, settings.limits

@@ -136,9 +136,8 @@ class Detection:
         return changes
 
     def tick(self, now: float, activity: Activity) -> Sequence[Incident]:
-        return (
-            self._update() if self.detectors.tick(lambda one: one.on_tick(now, activity, self._step)) else ()
-        )
+        changed = self.detectors.tick(lambda one: one.on_tick(now, activity, self._step))
+        return self._update() if changed else ()
 
     def checkpoint(self, step: int, path: str, time: float, now: float = 0.0, sound: bool = True) -> None:
         """`time` is on the wall clock, and `now` on the monotonic one."""
@@ -194,9 +193,8 @@ class Detection:
         waiting = [one for one in self.incidents() if one.number in numbers and one.severity != "info"]
         # From a checkpoint that was saved in the midst of trouble, the trouble must be found again.
         harmed = [one.step for one in waiting if one.kind in BLOW_UPS and one.step < step]
-        self._awaiting = IncidentsAwaitingRecovery(
-            waiting, Recovery(self._past, self.history, min(harmed)) if harmed else None
-        )
+        recovery = Recovery(self._past, self.history, min(harmed)) if harmed else None
+        self._awaiting = IncidentsAwaitingRecovery(waiting, recovery)
         if not known or (near and near[0].loss > self._past.losses.high and not harmed):
             self._start_again()  # what was usual at the end is not usual back here
         blown_up = any(one.kind in BLOW_UPS for one in waiting)

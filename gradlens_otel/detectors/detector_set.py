@@ -88,11 +88,8 @@ class DetectorSet:
     def _wake(self, seen: Iterable[str]) -> None:
         """A log has few of a sample's fields, so most detectors never have anything to judge in it."""
         unseen = self._unseen = self._unseen.difference(seen)
-        self._awake = [
-            (kind, one)
-            for kind, one in self._detectors.items()
-            if not (one.waits_for and unseen.issuperset(one.waits_for))
-        ]
+        asleep = {id(one) for one in self if one.waits_for and unseen.issuperset(one.waits_for)}
+        self._awake = [(kind, one) for kind, one in self._detectors.items() if id(one) not in asleep]
         self._read_unseen = attrgetter(*unseen or ["step"])
         self._blanks = self._read_unseen(_BLANK)
 

@@ -17,6 +17,13 @@ _RATE_MEMORY = 100  # steps before the onset in which a change of the rate may s
 _MOVED = 10.0  # times a layer's usual gradient norm, or its usual output
 _WEIGHT_JUMP = 3.0
 _ALIGNED = 0.8
+_USUAL_VALUES, _LEAST_VALUES, _LAST_VALUES, _LEAD_STEPS = 50, 5, 3, 10  # before the onset
+_RATE_CLIMB, _OPPOSED = 1.5, 0.5  # times the first rate; minus the cosine of a zigzag
+_PILE_COSINES, _PILE_NORMS = 4, 3  # the least that show a pile
+_PILE_STEP, _PILE_STEP_POWER = 4, 0.75  # its largest step: as a factor, and as a power of the whole growth
+_LEAP_LOSSES, _LEAP_DEVIATIONS, _LEAP_SHARE = 10, 6, 0.2
+_NEGLIGIBLE = 1e-6  # of the largest layer's gradient
+_LAYERS_PER_JUMP = 10
 
 
 class Shift(NamedTuple):
@@ -57,7 +64,7 @@ class Evidence:
         return self.between(column, self.incident.step, self.incident.detected_step)[1]
 
     def usual(self, column: str) -> float | None:
-        return middle(self.before(column)[-50:])
+        return middle(self.before(column)[-_USUAL_VALUES:])
 
     @cached_property
     def rate_jump(self) -> Shift | None:
@@ -75,7 +82,8 @@ class Evidence:
     def rate_climb(self) -> Shift | None:
         """The rate had been rising, to a height that the recording had not seen before."""
         steps, rates = self.between("learning_rate", last=self.incident.step)
-        if len(rates) < 5 or rates[-1] < rates.max() or rates[-1] <= rates[-3] or rates[-1] < 1.5 * rates[0]:
+        highest = len(rates) >= _LEAST_VALUES and not rates[-1] < rates.max()
+        if not highest or rates[-1] <= rates[-_LAST_VALUES] or rates[-1] < _RATE_CLIMB * rates[0]:
             return None
         return Shift(int(steps[0]), float(rates[0]), float(rates[-1]))
 
@@ -87,52 +95,52 @@ class Evidence:
         steps, cosines = self.between("gradient_cosine", last=self.incident.detected_step)
         turns = np.flatnonzero(~(cosines > _ALIGNED))
         first = turns[-1] + 1 if len(turns) else 0
-        if len(cosines) - first < 4:
+        if len(cosines) - first < _PILE_COSINES:
             return None
         norms = self.between("grad_norm", steps[first] - 1, self.incident.detected_step)[1]
-        if len(norms) < 3 or not norms[-1] > 2 * norms[0] > 0:
+        if len(norms) < _PILE_NORMS or not norms[-1] > 2 * norms[0] > 0:
             return None
         # Full-batch descent keeps its direction too, but it does not grow little by little.
-        gradual = (norms[1:] / norms[:-1]).max() < min(4, (norms[-1] / norms[0]) ** 0.75)
+        gradual = (norms[1:] / norms[:-1]).max() < min(_PILE_STEP, (norms[-1] / norms[0]) ** _PILE_STEP_POWER)
         return int(steps[first]) if gradual else None
 
     @cached_property
     def zigzags(self) -> bool:
-        cosines = self.between("gradient_cosine", self.incident.step - 10, self.incident.detected_step)[1]
-        return len(cosines) >= 5 and (middle(cosines) or 0) < -0.5
+        first, last = self.incident.step - _LEAD_STEPS, self.incident.detected_step
+        cosines = self.between("gradient_cosine", first, last)[1]
+        return len(cosines) >= _LEAST_VALUES and (middle(cosines) or 0) < -_OPPOSED
 
     @cached_property
     def loss_leap(self) -> Shift | None:
         """The loss was as usual up to the onset, and far from it in the very next step."""
-        before, during = self.before("loss")[-50:], self.during("loss")
-        if len(before) < 10 or not len(during) or (usual := middle(before)) is None:
+        before, during = self.before("loss")[-_USUAL_VALUES:], self.during("loss")
+        if len(before) < _LEAP_LOSSES or not len(during) or (usual := middle(before)) is None:
             return None
-        margin = max(6 * (middle(np.abs(before - usual)) or 0), 0.2 * abs(usual))
-        calm = (np.abs(before[-3:] - usual) < margin).all()
-        return (
-            Shift(self.incident.step, usual, float(during[0]))
-            if calm and during[0] > usual + margin
-            else None
-        )
+        margin = max(_LEAP_DEVIATIONS * (middle(np.abs(before - usual)) or 0), _LEAP_SHARE * abs(usual))
+        calm = (np.abs(before[-_LAST_VALUES:] - usual) < margin).all()
+        leapt = calm and during[0] > usual + margin
+        return Shift(self.incident.step, usual, float(during[0])) if leapt else None
 
     @cached_property
     def rose_before(self) -> bool:
         """The gradient had already grown far in the last steps before the onset."""
         norms = self.before("grad_norm")
         usual = middle(norms[: max(1, len(norms) // 2)])
-        return bool(usual and (norms[-3:] > _MOVED * usual).any())
+        return bool(usual and (norms[-_LAST_VALUES:] > _MOVED * usual).any())
 
     @cached_property
     def first_to_move(self) -> tuple[int, list[str], int] | None:
         """The step, the layers whose gradients left their range in it, furthest first, and how many there are."""
         table, onset = self.recording.get("gradient_norm", EMPTY), self.incident.step
-        calm = table.rows(table.steps < onset - 10).values[:, -50:]
-        if calm.shape[1] < 5:
+        calm = table.rows(table.steps < onset - _LEAD_STEPS).values[:, -_USUAL_VALUES:]
+        if calm.shape[1] < _LEAST_VALUES:
             return None
         calm = np.where(np.isfinite(calm), calm, 0)
         limit = np.maximum(_MOVED * np.median(calm, axis=1), 2 * calm.max(axis=1))
-        limit = np.where(limit > 1e-6 * limit.max(), limit, np.inf)  # below that lies rounding error
-        later = table.rows((table.steps >= onset - 10) & (table.steps <= self.incident.detected_step))
+        limit = np.where(limit > _NEGLIGIBLE * limit.max(), limit, np.inf)  # below that lies rounding error
+        later = table.rows(
+            (table.steps >= onset - _LEAD_STEPS) & (table.steps <= self.incident.detected_step)
+        )
         ratios = np.where(nonfinite(later.values), np.inf, later.values / limit[:, None])
         rows = np.flatnonzero((ratios > 1).any(axis=0))
         if not len(rows):
@@ -149,9 +157,8 @@ class Evidence:
             before = np.flatnonzero(known & (table.steps < self.incident.step))
             after = np.flatnonzero(known & (table.steps >= self.incident.step))
             if len(before) and len(after):
-                found.append(
-                    Shift(int(table.steps[after[0]]), values.item(before[-1]), values.item(after[0]), layer)
-                )
+                step = int(table.steps[after[0]])
+                found.append(Shift(step, values.item(before[-1]), values.item(after[0]), layer))
         return found
 
     @cached_property
@@ -159,9 +166,8 @@ class Evidence:
         """One layer's weights grew abruptly, and most others' did not."""
         changes = [one for one in self.changes("weight_norm") if one.before > 0 and np.isfinite(one.after)]
         grown = [one for one in changes if one.factor > _WEIGHT_JUMP]
-        return (
-            max(grown, key=lambda one: one.factor) if 0 < len(grown) <= max(1, len(changes) // 10) else None
-        )
+        few = 0 < len(grown) <= max(1, len(changes) // _LAYERS_PER_JUMP)
+        return max(grown, key=lambda one: one.factor) if few else None
 
     @cached_property
     def update_change(self) -> Shift | None:
@@ -171,20 +177,15 @@ class Evidence:
 
     @cached_property
     def output_jump(self) -> Shift | None:
-        return next(
-            (one for one in self.changes("activation_rms") if one.before > 0 and one.factor > _MOVED), None
-        )
+        changes = self.changes("activation_rms")
+        return next((one for one in changes if one.before > 0 and one.factor > _MOVED), None)
 
     def last_of(self, series: str) -> dict[str, float]:
         """Each layer's last sample up to the detection."""
         table = self.recording.get(series, EMPTY)
         table = table.rows(table.steps <= self.incident.detected_step)
         known = (values[measured(values)] for values in table.values)
-        return {
-            layer: float(values[-1])
-            for layer, values in zip(table.columns, known, strict=True)
-            if len(values)
-        }
+        return {layer: float(one[-1]) for layer, one in zip(table.columns, known, strict=True) if len(one)}
 
     @property
     def odd_ranks(self) -> list[int]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 USUAL_TIME_LIMIT = 600.0  # seconds
 Reasons = Iterator[tuple[str, str]]  # the name of a cause, and a sentence, which is empty if others say it
+_MOST_LISTED = 3
 
 
 class Clues(TypedDict, total=False):
@@ -64,6 +65,7 @@ class Detector:
     # Fields of `Sample`. `on_step` is not called until a sample has one of them, or another event has come.
     waits_for: ClassVar[tuple[str, ...]] = ()
     high: "Excursion | None" = None  # the rise that it is counting, which casts doubt before an incident
+    _finding: Finding | None = None  # the open one
 
     @property
     def time_limit(self) -> float:
@@ -98,10 +100,10 @@ class Detector:
     def restore(self, state: Mapping[str, Any]) -> None:
         """`state` holds that of all detectors, and may lack this one's."""
 
-    @staticmethod
-    def reasons(evidence: Evidence) -> Reasons:
+    @classmethod
+    def reasons(cls, evidence: Evidence) -> Reasons:
         """The causes that an incident's evidence supports, likeliest first."""
-        return iter(())
+        return ((cause, "") for cause in cls.causes)
 
 
 def times(value: float, usual: float) -> str:
@@ -114,5 +116,6 @@ def times(value: float, usual: float) -> str:
 
 def listed(layers: Sequence[str]) -> str:
     """Up to three layers by name, and a count of the rest."""
-    shown = [*map(named, layers[:3]), *([f"{len(layers) - 3} more"] if len(layers) > 3 else [])]
+    more = len(layers) - _MOST_LISTED
+    shown = [*map(named, layers[:_MOST_LISTED]), *([f"{more} more"] if more > 0 else [])]
     return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"

@@ -100,12 +100,9 @@ class IncidentTracker:
         facts = dict(state["facts"])
         for fields in state["incidents"]:
             self.facts[fields["number"]] = facts[fields["number"]]
-            ended = (
-                {"resolved_step": max(step, fields["detected_step"])}
-                if fields["resolved_step"] is None
-                else {}
-            )
-            self._incidents[fields["number"]] = Incident(**fields | ended)
+            ended = {"resolved_step": max(step, fields["detected_step"])}
+            incident = Incident(**fields | ended if fields["resolved_step"] is None else fields)
+            self._incidents[incident.number] = incident
 
     def _is_explained(self, kind: Kind) -> bool:
         behind_a_blow_up = self.leader is not None and KINDS[kind].nature == "learning"
@@ -121,9 +118,8 @@ class IncidentTracker:
             self.leader = self.leader or kind
         self.open[kind] = (finding, number)
         if severity != "info" and kind in HARMFUL:
-            (self.checkpoints.spoil_before_blow_up if kind in BLOW_UPS else self.checkpoints.spoil)(
-                finding.step
-            )
+            spoil = self.checkpoints.spoil_before_blow_up if kind in BLOW_UPS else self.checkpoints.spoil
+            spoil(finding.step)
         self._write(
             Incident(kind, severity, finding.step, step, "", finding.layer, number=number), finding.facts
         )
@@ -144,10 +140,7 @@ class IncidentTracker:
         if self.facts[number]["summary"] != finding.summary:
             incident = self._write(replace(incident, layer=finding.layer), finding.facts)
         self._incidents[number] = replace(
-            incident,
-            peak=finding.peak,
-            peak_step=finding.peak_step,
-            resolved_step=resolved_step,
+            incident, peak=finding.peak, peak_step=finding.peak_step, resolved_step=resolved_step
         )
         return self._incidents[number]
 

@@ -4,33 +4,17 @@ import re
 from typing import NamedTuple
 
 from gradlens_otel.catalog import Training
+from gradlens_otel.history.held_out import HELD_OUT
 
-_HELD_OUT = {"eval", "evaluation", "val", "valid", "validation", "dev", "test", "heldout", "held", "holdout"}
 _LOSSES = {"loss", "nll", "perplexity", "ppl"}
 _COSTS = {*_LOSSES, "error", "err", "mse", "rmse", "mae", "wer", "cer", "fid", "cost", "bpb", "bpc", "bpd"}
 _REWARDS = {"reward", "rewards", "rew", "return", "returns"}
 _GAINS = {*_REWARDS, "accuracy", "acc", "f1", "auc", "auroc", "map", "iou", "miou", "dice", "bleu", "rouge"}
 _GAINS |= {"score", "psnr", "ssim", "recall", "precision", "success", "win"}
 _SPREADS = {"std", "var", "variance", "min", "max", "best", "len", "length", "count", "frac", "scale", "time"}
-_PREFERENCES = {
-    "chosen",
-    "rejected",
-    "margin",
-    "margins",
-    "accuracies",
-}  # DPO's rewards, which are supervised
-_OF_POLICIES = {
-    "actor",
-    "advantage",
-    "advantages",
-    "clipfrac",
-    "td",
-    "qf",
-    "qf1",
-    "episodic",
-    "rollout",
-    "pg",
-}
+_PREFERENCES = {"chosen", "rejected", "margin", "margins", "accuracies"}  # DPO's rewards are supervised
+_OF_POLICIES = {"actor", "advantage", "advantages", "clipfrac", "td", "qf", "qf1", "episodic"}
+_OF_POLICIES |= {"rollout", "pg"}
 _OF_RIVALS = {"discriminator", "disc", "dis", "critic", "adversarial", "gan", "errd", "wasserstein"}
 _WEIGHTS = {"kl", "kld", "elbo", "beta", "anneal", "annealing"}
 
@@ -47,7 +31,7 @@ def meaning_of(name: str) -> Meaning:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", name).lower()
     parts = re.findall(r"[a-z0-9]+", spaced)
     words, loss = set(parts), "loss" in parts or "losses" in parts
-    held_out, plain = bool(words & _HELD_OUT), not words & _SPREADS
+    held_out, plain = any(map(HELD_OUT.fullmatch, words)), not words & _SPREADS
     reward = bool(words & _REWARDS) and not loss and not words & _PREFERENCES
     training: Training | None = None
     if reward or words & _OF_POLICIES or (loss and words & {"policy", "q"}):

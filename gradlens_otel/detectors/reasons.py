@@ -4,6 +4,10 @@ from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Reasons
 from gradlens_otel.records import named
 
+_STEADY_LOW, _STEADY_HIGH = 0.8, 1.25  # factors of a weight norm
+_LOSS_MOVED, _GREW_ON = 0.2, 10  # share of the usual loss; times the gradient at the onset
+_MOSTLY = 0.6  # share of the blame
+
 
 def rate_jumped(evidence: Evidence) -> Reasons:
     if evidence.rate_jump:
@@ -27,7 +31,9 @@ def blow_up(evidence: Evidence) -> Reasons:
     if evidence.loss_leap:
         if evidence.weight_jump:
             yield "corrupt_weights", ""
-        elif (weights := evidence.changes("weight_norm")) and all(0.8 < one.factor < 1.25 for one in weights):
+        elif (weights := evidence.changes("weight_norm")) and all(
+            _STEADY_LOW < one.factor < _STEADY_HIGH for one in weights
+        ):
             yield "data_change", "No layer's weights changed much in size."
     elif evidence.zigzags:
         yield "learning_rate", "Successive gradients point in opposite directions: each step overshoots."
@@ -39,14 +45,10 @@ def blow_up(evidence: Evidence) -> Reasons:
         and (moved := evidence.first_to_move)
     ):
         usual, losses = evidence.usual("loss"), evidence.during("loss")
-        if (
-            len(moved[1]) < moved[2]
-            and usual is not None
-            and len(losses)
-            and losses[0] < usual + 0.2 * abs(usual)
-        ):
+        calm = usual is not None and len(losses) and losses[0] < usual + _LOSS_MOVED * abs(usual)
+        if calm and len(moved[1]) < moved[2]:
             norms = evidence.during("grad_norm")
-            if not evidence.rose_before and len(norms) and norms.max() < 10 * norms[0]:
+            if not evidence.rose_before and len(norms) and norms.max() < _GREW_ON * norms[0]:
                 yield "unstable_layer", "The gradient leapt in one step, before the loss had moved."
 
 
@@ -66,5 +68,5 @@ def left_out(evidence: Evidence, layer: str | None) -> Reasons:
 
 def closed_activation(evidence: Evidence) -> Reasons:
     shares = (evidence.facts.get("blame") or {}).get("shares") or {}
-    if shares.get("closed_activation", 0) > 0.6:
+    if shares.get("closed_activation", 0) > _MOSTLY:
         yield "dead_units", ""

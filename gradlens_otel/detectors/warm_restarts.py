@@ -25,19 +25,13 @@ class WarmRestarts:
     def review(self, incident: Incident) -> Incident:
         """A warning in place of a page, if the loss stayed below its start and came back as a schedule brings it."""
         ended = incident.resolved_step
-        if (
-            self._has_rate
-            or ended is None
-            or (incident.kind, incident.severity) != ("loss_divergence", "critical")
-        ):
+        paged = (incident.kind, incident.severity) == ("loss_divergence", "critical")
+        if self._has_rate or ended is None or not paged:
             return incident
         steps, losses = np.asarray(self._steps), np.asarray(self._losses)
         before, during = losses[steps < incident.step], losses[(steps >= incident.step) & (steps <= ended)]
-        if (
-            len(before) < ARMED_AFTER
-            or len(during) < _LEAST_HIGH
-            or not during.max() < before[:ARMED_AFTER].max()
-        ):
+        enough = len(before) >= ARMED_AFTER and len(during) >= _LEAST_HIGH
+        if not (enough and during.max() < before[:ARMED_AFTER].max()):
             return incident
         if (during > (during.max() + np.median(during[-ARMED_AFTER:])) / 2).sum() < _LEAST_HIGH:
             return incident

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlens_otel.catalog import Training
 from gradlens_otel.collectors.gradients.collector import GradientCollector
 from gradlens_otel.collectors.gradients.reading import AppliedGradient
 from gradlens_otel.collectors.signals.base import CollectorContext
@@ -40,7 +39,7 @@ class Protector(Subscriber):
         self._gradients, self._copier, self._tracker = gradients, context.copier, context.tracker
         self._guard = context.health.guard("protection")
         self._rollback = Rollback(settings.training) if settings.protect == "rollback" else None
-        self._given = cast(Training | None, settings.training)
+        self._given = settings.training
         self._loose = self._given not in (None, "supervised")
         free = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
         self._cap = (

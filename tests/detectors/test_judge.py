@@ -15,6 +15,7 @@ from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.incident_tracker import KEPT
 from gradlens_otel.detectors.kinds.slowdown import Slowdown
 from gradlens_otel.detectors.settings import DETECTORS
+from gradlens_otel.detectors.task import TaskSettings
 from gradlens_otel.guard import Health
 from gradlens_otel.records import Activity, Sample
 from tests.detectors.runs import assign, during, healthy, judged, layers, only, scale, scale_layers, serious
@@ -79,6 +80,18 @@ def test_a_detector_can_be_switched_off():
     assert only(blow_up(), "loss_divergence", "critical", exploding_gradients=False).step == 410
     assert judged(blow_up(), **dict.fromkeys(DETECTORS, False)) == []
     assert not Detection({"stall": False}).tick(1e9, Activity("train", False, 0.0))
+
+
+def test_a_detector_is_woken_by_a_figure_that_first_comes_late():
+    detection = Detection()
+    for step in range(1, 201):
+        detection.observe(Sample(step, gradient_norm=1.0, gradient_cosine=None if step <= 100 else -0.9))
+    assert [(one.kind, one.step) for one in detection.incidents()] == [("oscillating_gradients", 101)]
+
+
+def test_a_limit_on_the_loss_needs_no_other_metric():
+    detection = Detection(task_settings=TaskSettings(limits={"loss": {"above": 2}}))
+    assert [one.kind for one in detection.observe(Sample(1, 3.0))] == ["limit_crossed"]
 
 
 def test_a_threshold_can_be_changed():

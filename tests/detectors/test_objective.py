@@ -9,6 +9,7 @@ import pytest
 from gradlens_otel import SettingError
 from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.task import TaskSettings
+from gradlens_otel.history.logs.names import is_held_out
 from gradlens_otel.records import Sample
 from tests.detectors.runs import assign, during, healthy, scale, serious
 
@@ -106,7 +107,7 @@ def test_limits_open_at_once_and_a_lasting_warning_neither_holds_nor_hides_a_cri
 
 
 @pytest.mark.parametrize(
-    ("goal", "cause"),
+    ("task", "cause"),
     [
         ({"objective": "elo"}, "direction"),
         ({"limits": {"kl": 0.2}}, "must be a table"),
@@ -117,9 +118,19 @@ def test_limits_open_at_once_and_a_lasting_warning_neither_holds_nor_hides_a_cri
         ({"limits": {"kl": {"above": 1, "below": 2}}}, "every value"),
     ],
 )
-def test_a_wrong_goal_is_refused_with_its_cause(goal, cause):
+def test_a_wrong_task_is_refused_with_its_cause(task, cause):
     with pytest.raises(SettingError, match=cause):
-        TaskSettings(**goal)
+        TaskSettings(**task)
+
+
+@pytest.mark.parametrize(
+    ("name", "held_out"),
+    [("val_loss", True), ("testing/loss", True), ("valid1_loss", True), ("validity_loss", False)],
+)
+def test_a_log_and_a_live_run_agree_on_what_is_held_out(name, held_out):
+    detection = Detection()
+    detection.observe(Sample(1, 1.0, custom={name: 1.0}))
+    assert (detection.objective == name, is_held_out(name)) == (held_out, held_out)
 
 
 @pytest.mark.parametrize("training", ["reinforcement", "adversarial"])

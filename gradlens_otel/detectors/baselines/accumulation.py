@@ -8,6 +8,7 @@ from gradlens_otel.records import Sample
 _HINT_STEPS = 5
 _STEPS = 20
 GROWTH = 4.0
+_STEPS_PER_RISE = 4
 
 
 class Accumulation:
@@ -27,17 +28,14 @@ class Accumulation:
             return False
         if not self._length:
             norms = past.gradients
-            usual = (
-                max(norms.median, past.gradient_early)
-                if norms.version
-                else max(norms.values[:1], default=norm)
-            )
+            first = norms.values[0] if norms.values else norm
+            usual = max(norms.median, past.gradient_early) if norms.version else first
             self.onset, self.before, self._rises, self._loss = sample.step, usual, 0, math.inf
         self._length += 1
         if loss is not None:
             self._rises += loss > self._loss
             self._loss = loss
-        unsteady = self._rises >= max(_STEPS // 2, self._length // 4)
+        unsteady = self._rises >= max(_STEPS // 2, self._length // _STEPS_PER_RISE)
         return self._length >= _STEPS and unsteady and norm > GROWTH * self.before > 0 and not past.falling
 
 

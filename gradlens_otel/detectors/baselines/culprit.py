@@ -10,6 +10,7 @@ from gradlens_otel.records import Floats, Layers, named
 _NEGLIGIBLE = 1e-6  # of the largest layer's norm: rounding error, whose ratios mean nothing
 _STILL = 4.0  # healthy gradients drift by less
 _APART = 3.0  # layers that move for a common cause differ by less
+_LEAPT = 5  # times, for weights and for the gradients that they scale
 
 
 class Culprit(NamedTuple):
@@ -25,7 +26,7 @@ def culprit(now: Layers, usual: Floats, *, loss_jumped: bool = False) -> Culprit
         return Culprit() if only is None else Culprit(only, f", all in {named(only)}")
     ratios = now.values[known] / usual[known]
     lowest, second = np.sort(ratios)[:2]
-    if loss_jumped and len(known) > 2 and second > 5 * max(lowest, 1):
+    if loss_jumped and len(known) > 2 and second > _LEAPT * max(lowest, 1):
         # Weights that grew scale up what passes them in both directions: every gradient but their own.
         layer = now.names[known[ratios.argmin()]]
         return Culprit(layer, f"; those of {named(layer)} alone lagged, as when its weights have leapt")
@@ -52,7 +53,7 @@ class WeightJumps:
         if before is None or before.names != norms.names:
             return
         growth = np.where(before.values > 0, norms.values / before.values, 1)
-        if np.count_nonzero(growth > 2) == 1 and growth.max() > 5:
+        if np.count_nonzero(growth > 2) == 1 and growth.max() > _LEAPT:
             layer, size = norms.names[growth.argmax()], times(growth.max(), 1)
             self.culprit = Culprit(layer, f"; the weights of {named(layer)} alone grew {size}")
             self.step = step

@@ -1,10 +1,11 @@
-"""The course of a figure that leaves its usual range: a streak, an incident, and its end."""
+"""A figure that leaves its usual range: a streak, an incident, and its end."""
 
 import math
 
 from gradlens_otel.detectors.finding import Finding
 
 GROSS = 10.0  # times the limit's distance from the usual value
+_RELAPSE = 5  # calm values that one high value takes back
 
 
 class Excursion:
@@ -41,10 +42,10 @@ class Excursion:
         return self.finding
 
     def follow(self, value: float, step: int, recovery: int) -> Finding | None:
-        """The open finding, until `recovery` values were under its limit. A relapse takes five back."""
+        """The open finding, until `recovery` values were under its limit."""
         if self.finding is not None:
             self.finding.worsen(value, step)
-            self._calm = self._calm + 1 if value <= self._limit else max(0, self._calm - 5)
+            self._calm = self._calm + 1 if value <= self._limit else max(0, self._calm - _RELAPSE)
             if self._calm >= recovery:
                 self.finding = None
         return self.finding

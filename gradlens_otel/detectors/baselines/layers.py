@@ -12,6 +12,7 @@ from gradlens_otel.records import Floats, Layers
 _WINDOW = 64
 _ROWS = _WINDOW + LAG
 _FIGURES = ("median", "top", "lowest", "highest")
+_REFRESH_PART = 5  # the run grows by one such part between two refreshes
 
 
 class LayerSeries:
@@ -79,15 +80,13 @@ class LayerSeries:
         self._columns = None
         if list(names) != self.names:
             self._columns = np.array([self._index[name] for name in names], dtype=np.intp)
-        if (
-            self.version
-            and np.isnan(self.median if self._columns is None else self.median[self._columns]).any()
-        ):
+        medians = self.median if self._columns is None else self.median[self._columns]
+        if self.version and np.isnan(medians).any():
             self.joined = self.count
 
     def _refresh(self) -> None:
         self.version += 1
-        self._due = self.count + min(_WINDOW, self.count // 5)
+        self._due = self.count + min(_WINDOW, self.count // _REFRESH_PART)
         size = min(_WINDOW, max(ARMED_AFTER - LAG, self.count // 2))
         window = self._ring[np.arange(self.count - LAG - size, self.count - LAG) % _ROWS].T.copy()
         window.sort(axis=1)  # NaN goes last

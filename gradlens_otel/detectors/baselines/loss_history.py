@@ -1,4 +1,4 @@
-"""The whole course of a run in a fixed amount of memory: enough to judge a resume, and to count lost work."""
+"""A whole run's losses in a fixed amount of memory: enough to judge a resume, and to count lost work."""
 
 import math
 from bisect import bisect_left
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from gradlens_otel.records import Sample
 
 _MOST_BUCKETS = 512
+_FIRST_SPAN = 10  # steps in a bucket
 
 
 class Bucket(NamedTuple):
@@ -22,14 +23,14 @@ class Bucket(NamedTuple):
 
 
 class LossHistory:
-    """When it is full, neighbours are joined, and new stretches become twice as long."""
+    """When it is full, neighbours are joined, and new buckets become twice as long."""
 
     def __init__(self) -> None:
         self.buckets: list[Bucket] = []
         self.redone = 0
         self._banked = 0.0  # seconds of steps that were numbered otherwise
         self.step: int | None = None
-        self._span = 10
+        self._span = _FIRST_SPAN
         self._open: list[tuple[int, float | None, float | None, float | None]] = []
 
     @property
@@ -46,7 +47,7 @@ class LossHistory:
             self.cut()
 
     def cut(self) -> None:
-        """End a stretch here. Done at each checkpoint, it makes a rewind to one exact."""
+        """End a bucket here. Done at each checkpoint, it makes a rewind to one exact."""
         if self._open:
             self.buckets.append(self._summary())
             self._open = []
@@ -56,7 +57,7 @@ class LossHistory:
             self._span = max(self._span, (newest.last - old[0].first) // _MOST_BUCKETS)
 
     def near(self, step: int) -> list[Bucket]:
-        """The stretches that hold `step` and the one before, or else the last."""
+        """The buckets that hold `step` and the one before, or else the last."""
         lasts = [one.last for one in self.buckets]
         return self.buckets[bisect_left(lasts, step - 1) : bisect_left(lasts, step) + 1] or self.buckets[-1:]
 
@@ -74,7 +75,7 @@ class LossHistory:
     def count_again(self) -> None:
         """The work stands, but the run numbers its steps from the start again."""
         self._banked = self.seconds
-        self.buckets, self._open, self.step, self._span = [], [], None, 10
+        self.buckets, self._open, self.step, self._span = [], [], None, _FIRST_SPAN
 
     def state(self) -> dict[str, Any]:
         buckets = [*self.buckets, *([self._summary()] if self._open else [])]
@@ -82,11 +83,8 @@ class LossHistory:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.buckets = [Bucket(int(a), int(b), *map(float, rest)) for a, b, *rest in state["stretches"]]
-        self.redone, self._span, self._banked = (
-            int(state["redone"]),
-            int(state["span"]),
-            float(state["banked"]),
-        )
+        self.redone, self._span = int(state["redone"]), int(state["span"])
+        self._banked = float(state["banked"])
         self.step = self.buckets[-1].last if self.buckets else None
 
     def _summary(self) -> Bucket:

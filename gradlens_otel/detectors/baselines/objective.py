@@ -1,4 +1,4 @@
-"""The course of the metric that says whether the run succeeds."""
+"""The history of the metric that says whether the run succeeds."""
 
 import math
 from collections import deque
@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 _LONGEST = 50  # values in a mean
-FEW = 10  # evaluations, which are too few to tell their noise from their course
+FEW = 10  # evaluations, which are too few to tell their noise from their trend
 _KEPT = ("count", "first", "best", "best_step", "best_noise", "loss_at_best")
+_LEAST_MEAN, _MEAN_PART, _REFRESHES = 5, 8, 4  # values in a mean; its part of all; refreshes within it
+_FEW_FOR_NOISE, _LEAST_FOR_BENDS = 3, 6  # values
+_GAIN_DEVIATIONS, _NEAR_BEST = 3, 0.2  # the second is a share of the gain
 
 
 class Objective:
@@ -55,7 +58,8 @@ class Objective:
     @property
     def improving(self) -> bool:
         """It has gained, and is about as good as it ever was."""
-        return self.count > 3 and self.gain > 3 * self.noise and self.lost < 0.2 * self.gain
+        gained = self.count > _FEW_FOR_NOISE and self.gain > _GAIN_DEVIATIONS * self.noise
+        return gained and self.lost < _NEAR_BEST * self.gain
 
     @property
     def worsening(self) -> int:
@@ -89,14 +93,15 @@ class Objective:
         self.best_value = float(state.get("best_value", self.best))  # older runs stored only the mean
 
     def _refresh(self) -> None:
-        size = min(_LONGEST, max(1 if self.held_out else 5, self.count // 8))
+        size = min(_LONGEST, max(1 if self.held_out else _LEAST_MEAN, self.count // _MEAN_PART))
         if len(self._values) < size:
             return
-        self._due, self.version = self.count + max(1, size // 4), self.version + 1
+        self._due, self.version = self.count + max(1, size // _REFRESHES), self.version + 1
         values = [value for value, _ in self._values]
         self.level, self.averaged = fmean(values[-size:]), size > 1
-        if len(values) > 3:  # second differences leave out the trend; their mean is twice the deviation
-            bends = np.abs(np.diff(values[-max(2 * size, 6) :], 2))
+        # Second differences leave out the trend; their mean is twice the deviation.
+        if len(values) > _FEW_FOR_NOISE:
+            bends = np.abs(np.diff(values[-max(2 * size, _LEAST_FOR_BENDS) :], 2))
             self.noise = float(bends.mean()) / 2 / math.sqrt(size)
         if self._losses:
             self.loss = median(self._losses)

@@ -13,6 +13,7 @@ _MOST_PARTS = 8
 _SPARE = 3  # steps beyond the unknowns of a fit
 _UNEXPLAINED = 0.1  # share of the loss's noise that a fit may leave
 _RISE = 0.1  # share by which a part may be above its past, beyond its noise
+_MOST_WEIGHTS, _TINY = 4, 1e-300
 
 
 class LossParts:
@@ -40,7 +41,7 @@ class LossParts:
                 parts.append(new)
         parts.sort(key=lambda one: -np.nan_to_num(abs(np.corrcoef(np.diff(one), np.diff(losses))[0, 1])))
         del parts[_MOST_PARTS:]
-        ramped = [part * weight for part in parts for weight in weights[:4]]
+        ramped = [part * weight for part in parts for weight in weights[:_MOST_WEIGHTS]]
         return _is_sum(losses, ramped) or _is_sum(losses[-since:], [part[-since:] for part in parts])
 
 
@@ -55,7 +56,7 @@ def _is_sum(losses: Floats, terms: Sequence[Floats]) -> bool:
     if not terms or (spare := len(losses) - len(terms)) < _SPARE:
         return False
     columns = np.array(terms).T
-    columns = columns / np.abs(columns).max(0).clip(1e-300)
+    columns = columns / np.abs(columns).max(0).clip(_TINY)
     left = losses - columns @ np.linalg.lstsq(columns, losses, rcond=None)[0]
     noise = np.median(np.abs(np.diff(losses, 2))) / 2
     return bool(np.sqrt(left @ left / spare) < _UNEXPLAINED * noise)

@@ -16,15 +16,12 @@ _LEAP = 5.0  # times the highest learning rate that the run has trained at
 _TRIES = 5  # steps that show what a leap has done
 _UNUSUAL_LOSS = 0.3  # share by which it is above its level
 _UNUSUAL_GRADIENT = 10.0  # times its median
-_SCALARS = (
-    "gradient_early",
-    "gradient_highest",
-    "negative",
-    "learning",
-    "peak_rate",
-    "since_restart",
-    "since_rate_drop",
-)
+_SCALARS = ["gradient_early", "gradient_highest", "negative", "learning"]
+_SCALARS += ["peak_rate", "since_restart", "since_rate_drop"]
+_LONG_AGO = 4  # windows
+_CLEAR_DEVIATIONS, _NEWEST = 6, 5  # of a fall, and the losses that show one
+_FITTED_BELOW, _LEARNING_FALL = 0.05, 0.1  # shares of the starting loss
+_RATE_DROP, _NEW_PEAK, _RESTART = 0.7, 1.1, 1.5  # times the last rate, the highest, and the cycle's lowest
 
 
 class Baselines:
@@ -47,8 +44,8 @@ class Baselines:
         self.negative = False  # the loss has been below zero, so ratios of it mean nothing
         self.learning = False  # the loss has clearly left its starting value
         self.peak_rate = 0.0
-        self.since_restart = WINDOW * 4  # steps since the learning rate went back up to an earlier value
-        self.since_rate_drop = WINDOW * 4
+        self.since_restart = WINDOW * _LONG_AGO  # steps since the rate went back up to an earlier value
+        self.since_rate_drop = WINDOW * _LONG_AGO
         self.leap: tuple[int, float, float] | None = None  # of the rate, while untried: step, from, to
         self.outdated = False  # a detector has found that this past no longer says what is usual
         self.frozen = False  # a rise is open, so it learns nothing
@@ -67,7 +64,7 @@ class Baselines:
     @property
     def loss_size(self) -> float:
         """What a change of the loss is a share of."""
-        if self.negative and self.progress > 6 * self.losses.deviation:
+        if self.negative and self.progress > _CLEAR_DEVIATIONS * self.losses.deviation:
             return self.progress
         return abs(self.losses.median)
 
@@ -75,14 +72,14 @@ class Baselines:
     def fitted(self) -> bool:
         """The loss is nearly zero, where gradients and updates rightly fade away."""
         losses = self.losses
-        low = bool(losses.version) and not self.negative and losses.recent_median < 0.05 * losses.start
-        return low and self.task.minimises
+        low = not self.negative and losses.recent_median < _FITTED_BELOW * losses.start
+        return bool(losses.version) and low and self.task.minimises
 
     @property
     def falling(self) -> bool:
         """The newest losses are below nearly all of the older ones."""
         losses = self.losses
-        return bool(losses.version) and sorted(losses.values[-5:])[2] < losses.low
+        return bool(losses.version) and sorted(losses.values[-_NEWEST:])[_NEWEST // 2] < losses.low
 
     def suspect_since(self, step: int) -> int | None:
         """If this step is unusual, the first whose weights may be harmed. A loss measures those of the step before."""
@@ -162,13 +159,13 @@ class Baselines:
         if rate == self._rate or not math.isfinite(rate):
             return
         self._note_leap(self.peak_rate, rate, step)
-        if rate < 0.7 * self._rate:
+        if rate < _RATE_DROP * self._rate:
             self.since_rate_drop = 0
         if rate < self._rate:
             self._cycle_low = rate
-        elif rate > 1.1 * self.peak_rate:
-            self.since_restart, self._cycle_low = WINDOW * 4, math.inf
-        elif rate > 1.5 * self._cycle_low:
+        elif rate > _NEW_PEAK * self.peak_rate:
+            self.since_restart, self._cycle_low = WINDOW * _LONG_AGO, math.inf
+        elif rate > _RESTART * self._cycle_low:
             self.since_restart = 0
         self._rate, self.peak_rate = rate, max(self.peak_rate, rate)
 
@@ -192,8 +189,7 @@ class Baselines:
         self.gradient_early = max(self.gradient_early, gradients.start)
         if losses.version and not self.learning:
             # A network that leaves its initial plateau has gradients many times those that it had on it.
-            self.learning = losses.recent_median < losses.start - max(
-                0.1 * abs(losses.start), 2 * losses.floor_deviation
-            )
+            fall = max(_LEARNING_FALL * abs(losses.start), 2 * losses.floor_deviation)
+            self.learning = losses.recent_median < losses.start - fall
             if self.learning or self.falling:
                 self.gradient_early = max(self.gradient_early, gradients.recent_median)

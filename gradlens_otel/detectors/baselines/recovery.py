@@ -10,6 +10,8 @@ from gradlens_otel.detectors.baselines.past import Baselines
 LOSSES = 30
 # The margin is the largest of these. It can be narrow, since a loss that is back soon dips below it by chance.
 _OF_NOISE, _OF_LOSS, _OF_FALL = 0.25, 0.02, 1e-4
+_OF_FIRST_LOSS = 0.1  # the margin without a baseline
+_LEAST_BUCKETS = 3
 
 
 class Recovery:
@@ -29,7 +31,7 @@ class Recovery:
                 noise = min(noise, median(one.loss_high - one.loss for one in before))
             self._limit = level + max(_OF_NOISE * noise, _OF_LOSS * abs(level), _OF_FALL * past.progress)
         elif losses.values:
-            self._limit = losses.values[0] + 0.1 * abs(losses.values[0])
+            self._limit = losses.values[0] + _OF_FIRST_LOSS * abs(losses.values[0])
 
     def observe(self, loss: float | None) -> None:
         if loss is not None:
@@ -45,4 +47,6 @@ class Recovery:
 
 def _before(history: LossHistory, onset: int) -> list[Bucket]:
     sound = [one for one in history.buckets if one.last < onset and math.isfinite(one.loss)]
-    return [one for one in sound[:-3] if one.first > sound[-1].last - LOSSES] + sound[-3:]
+    return [one for one in sound[:-_LEAST_BUCKETS] if one.first > sound[-1].last - LOSSES] + sound[
+        -_LEAST_BUCKETS:
+    ]

@@ -12,6 +12,9 @@ ARMED_AFTER = 20
 RECENT = 32
 _FLOOR = 5
 _Q90 = 1.28  # standard deviations from a normal median to its 90th percentile
+_FIRST_VALUES = 9
+_REFRESH_PART = 6  # the run grows by one such part between two refreshes
+_VALUES_PER_BURST = 100  # that `top` leaves out
 
 
 class RunningLevels:
@@ -59,7 +62,7 @@ class RunningLevels:
         return vars(self) | {"values": list(self.values), "lowest_high": repr(self.lowest_high)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        state = {"highest_high": state["high"]} | state  # release 0.1 has none
+        state = {"highest_high": state["high"]} | state  # older stores have none
         vars(self).update({name: type(blank)(state[name]) for name, blank in vars(self).items()})
         self.values = [float(value) for value in self.values]
         if len(self.values) < min(self.count, ARMED_AFTER):
@@ -67,9 +70,9 @@ class RunningLevels:
 
     def _refresh(self) -> None:
         if not self.version:
-            self.start = sorted(self.values[:9])[4]
+            self.start = sorted(self.values[:_FIRST_VALUES])[_FIRST_VALUES // 2]
         self.version += 1
-        self._due = self.count + min(RECENT, self.count // 6)
+        self._due = self.count + min(RECENT, self.count // _REFRESH_PART)
         del self.values[: -(WINDOW + LAG)]
         kept = np.fromiter(self.values, float, len(self.values))
         size = min(WINDOW, max(ARMED_AFTER - LAG, self.count // 2), len(kept) - LAG) // 4 * 4
@@ -85,7 +88,7 @@ class RunningLevels:
             window, ordered = levelled, np.sort(levelled)
         self.level = ordered.item(size // 2)
         pairs = np.maximum(window[::2], window[1::2])
-        self.top = np.sort(np.maximum(pairs[::2], pairs[1::2])).item(-1 - size // 100)
+        self.top = np.sort(np.maximum(pairs[::2], pairs[1::2])).item(-1 - size // _VALUES_PER_BURST)
 
         pairs = np.minimum(window[1:], window[:-1])
         floors = np.sort(np.minimum(np.minimum(pairs[:-3], pairs[2:-1]), window[_FLOOR - 1 :]))

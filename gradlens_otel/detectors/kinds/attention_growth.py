@@ -6,8 +6,7 @@ from statistics import median
 from typing import ClassVar
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
+from gradlens_otel.detectors.finding import Cause, Detector, Finding
 from gradlens_otel.records import Sample, named
 
 _SAMPLES = 3
@@ -24,7 +23,6 @@ class AttentionGrowth(Detector):
     waits_for = ("layers",)
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._began = 0
         self._latest: dict[str, deque[tuple[float, float]]] = {}
         self._first: dict[str, tuple[float, float]] = {}
@@ -34,12 +32,8 @@ class AttentionGrowth(Detector):
         if not sample.layers or (logits := sample.layers.get("attention_logit_max")) is None:
             return self._finding
         grown, self._began = {}, self._began or sample.step
-        for layer, *pair in zip(
-            logits.names,
-            logits.values.tolist(),
-            sample.layers["attention_entropy"].values.tolist(),
-            strict=True,
-        ):
+        entropies = sample.layers["attention_entropy"].values.tolist()
+        for layer, *pair in zip(logits.names, logits.values.tolist(), entropies, strict=True):
             (latest := self._latest.setdefault(layer, deque(maxlen=_SAMPLES))).append((pair[0], pair[1]))
             if len(latest) < _SAMPLES:
                 continue
@@ -48,9 +42,8 @@ class AttentionGrowth(Detector):
             if logit < self.least_logit / 2:
                 self._calm[layer] = sample.step
             fast = sample.step - self._calm.get(layer, -self.doubling_steps) < self.doubling_steps
-            least = max(self.least_logit * (1 if fast else 2), self.factor * first) / (
-                2 if self._finding else 1
-            )
+            least = max(self.least_logit * (1 if fast else 2), self.factor * first)
+            least /= 2 if self._finding else 1
             if logit > least and (self._finding or entropy < min(self.entropy_share, first_entropy)):
                 grown[layer] = (logit, entropy)
         if not grown:
@@ -73,7 +66,3 @@ class AttentionGrowth(Detector):
             "Lower the learning rate, or add QK-norm, a cap on the logits, or weight decay on those projections.",
         )
     }
-
-    @staticmethod
-    def reasons(evidence: Evidence) -> Reasons:
-        yield "attention_logits", ""

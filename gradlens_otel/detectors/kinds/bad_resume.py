@@ -14,6 +14,8 @@ from gradlens_otel.records import Sample
 
 _LOSSES = 5  # one batch may be a hard one
 _PLANNED_DECAY = 10.0  # a schedule may drop by this much at the very step at which the record ends
+_LOST_UNCOUNTED = 0.75  # in place of `lost_share`, when the step is not known
+_NEAR_STEPS, _BACK_WITHIN = 30, 0.1  # the second is a share of the old loss
 
 
 @dataclass
@@ -26,7 +28,6 @@ class BadResume(Detector):
     waits_for = ("time",)
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._left = 0
         self._losses: deque[float] = deque(maxlen=_LOSSES)
         self._seen = self._onset = 0
@@ -47,11 +48,11 @@ class BadResume(Detector):
             # With no step to go by, the run may be back at any checkpoint, so most of the fall must be gone.
             then = next((one for one in sound if one.last >= step - 1), sound[-1])
             then = then if known else min(sound, key=lambda one: one.loss)
-            high = max(one.loss_high for one in sound if then.first - 30 <= one.last <= then.last)
+            high = max(one.loss_high for one in sound if then.first - _NEAR_STEPS <= one.last <= then.last)
             fall = max(sound[0].loss - then.loss, 0.0)
-            share = self.lost_share if known else max(self.lost_share, 0.75)
+            share = self.lost_share if known else max(self.lost_share, _LOST_UNCOUNTED)
             self._was = then.loss
-            self._back = max(high, then.loss + 0.1 * abs(then.loss))
+            self._back = max(high, then.loss + _BACK_WITHIN * abs(then.loss))
             self._limit = max(then.loss + max(share * fall, 2 * (high - then.loss)), self._back)
         low, high = min(one.lowest_rate for one in near), max(one.highest_rate for one in near)
         beyond = step - near[-1].last
@@ -109,7 +110,5 @@ class BadResume(Detector):
 
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:
-        yield (
-            "schedule_not_restored" if evidence.facts.get("symptom") == "rate" else "weights_not_restored",
-            "",
-        )
+        by_rate = evidence.facts.get("symptom") == "rate"
+        yield "schedule_not_restored" if by_rate else "weights_not_restored", ""

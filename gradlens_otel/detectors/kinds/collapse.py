@@ -10,6 +10,9 @@ from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
 from gradlens_otel.records import Sample
 
+_ARMED_AFTER = 3  # times `RECENT` losses
+_PLATEAU = 0.2  # share of the starting loss
+
 
 @dataclass
 class Collapse(Detector):
@@ -22,7 +25,6 @@ class Collapse(Detector):
     settle: int = 500  # steps after which the lower loss is the usual one
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._version = self._length = self._onset = self._calm = 0
         self._epoch = self._epoch_began = 0
         self._limit = -math.inf
@@ -44,18 +46,15 @@ class Collapse(Detector):
             return self._finding
         if losses.version != self._version and not self._length:
             self._version, self._limit = losses.version, -math.inf
-            if losses.count >= 3 * RECENT and not past.fitted and not past.task.annealed:
+            if losses.count >= _ARMED_AFTER * RECENT and not past.fitted and not past.task.annealed:
                 drop = max(self.fall * past.loss_size, self.deviations * losses.deviation)
                 self._limit = min(losses.median - drop, losses.low - self.fall * past.loss_size / 2)
                 if losses.low > 0 and not past.negative:  # however noisy such a loss is, it is never 0
                     self._limit = max(self._limit, math.ulp(0))
         # A lower learning rate brings the loss down at once, and so do layers that are unfrozen.
         crosses = loss < 0 < losses.start and not past.negative  # so a share of it has meant nothing
-        if (
-            crosses
-            or loss >= self._limit
-            or min(past.since_rate_drop, past.layers.count - past.layers.joined) < WINDOW
-        ):
+        changed = past.since_rate_drop < WINDOW or past.layers.count - past.layers.joined < WINDOW
+        if loss >= self._limit or crosses or changed:
             self._length = 0
             return None
         if not self._length:
@@ -64,7 +63,7 @@ class Collapse(Detector):
                 self._length = self.patience  # data that is seen again is easier, so this stair is not told
         self._length += 1
         # Leaving the initial plateau is the run's first success, unless it happens from one step to the next.
-        on_plateau = losses.median > losses.start - 0.2 * abs(losses.start)
+        on_plateau = losses.median > losses.start - _PLATEAU * abs(losses.start)
         if self._length == self.patience and (
             not on_plateau or losses.values[-min(self.patience + 1, len(losses.values))] >= losses.low
         ):
@@ -80,7 +79,7 @@ class Collapse(Detector):
         "repeated_data": Cause(
             "The task became easier at once: data repeats, or the labels leak into the input.",
             "Check the loader's position and shuffling, and the attention mask; compare with held-out data.",
-        ),
+        )
     }
 
     @staticmethod

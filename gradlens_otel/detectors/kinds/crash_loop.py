@@ -6,13 +6,13 @@ from itertools import pairwise
 from typing import ClassVar
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
+from gradlens_otel.detectors.finding import Cause, Detector, Finding
 from gradlens_otel.history.store.batch import Attempt
 from gradlens_otel.records import Sample
 
 _BY_A_PROGRAM = 60.0  # seconds from an end to the next start, within which no person mends a script
 _LONGEST_PAUSE = 3600.0
+_CLEARLY_PAST = 10  # steps
 
 
 @dataclass
@@ -23,7 +23,6 @@ class CrashLoop(Detector):
     waits_for = ("time",)
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._furthest = 0.0
 
     def on_restart(self, attempts: Sequence[Attempt], by_launcher: bool) -> Finding | None:
@@ -35,7 +34,7 @@ class CrashLoop(Detector):
         unattended = pause < (_LONGEST_PAUSE if by_launcher or step > 1 else _BY_A_PROGRAM)
         if len(earlier) == self.attempts and stuck and unattended:
             furthest = max(one.last_step or step for one in earlier)
-            self._furthest = furthest + max(10, (furthest - step) / 2)
+            self._furthest = furthest + max(_CLEARLY_PAST, (furthest - step) / 2)
             how = f"with {earlier[-1].error_type}" if earlier[-1].error_type else "by being killed"
             message = (
                 f"The run has begun at step {step:,} again, after {self.attempts} attempts from there that got no "
@@ -55,7 +54,3 @@ class CrashLoop(Detector):
             "Read the last attempt's exception or exit code. Look for a bad batch or a lack of memory at that step.",
         )
     }
-
-    @staticmethod
-    def reasons(evidence: Evidence) -> Reasons:
-        yield "fails_again", ""

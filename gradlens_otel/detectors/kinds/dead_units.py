@@ -9,6 +9,7 @@ from gradlens_otel.detectors.reasons import rate_jumped
 from gradlens_otel.records import Sample, named
 
 _IN_A_POLICY = 0.95  # a good policy keeps to few states, in which most units are silent
+_STAYS_DEAD, _NEAR_WORST = 0.8, 0.1  # share of the limit; distance from the highest share
 
 
 @dataclass
@@ -20,7 +21,6 @@ class DeadUnits(Detector):
     severe_share: float = 0.8  # counts even if it was always so
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._lowest: dict[str, float] = {}
         self._dead: dict[str, float] = {}
         # A share covers a window of steps, which begins with the first round after the layer's last share.
@@ -43,7 +43,7 @@ class DeadUnits(Detector):
             began, self._began[layer] = self._began.get(layer, self._first) or sample.step, None
             if share <= (lowest + limit) / 2:
                 self._alive[layer] = began
-            if share >= (0.8 * limit if layer in self._dead else limit):
+            if share >= (_STAYS_DEAD * limit if layer in self._dead else limit):
                 self._dead[layer] = share
             else:
                 self._dead.pop(layer, None)
@@ -53,7 +53,7 @@ class DeadUnits(Detector):
         if self._finding is None:
             # A dead layer silences those after it, so among the worst the first is the cause.
             worst = max(self._dead.values())
-            layers = sorted(self._dead, key=lambda layer: self._dead[layer] < worst - 0.1)
+            layers = sorted(self._dead, key=lambda layer: self._dead[layer] < worst - _NEAR_WORST)
             others = f", as have many of those feeding {listed(layers[1:])}" if layers[1:] else ""
             message = (
                 f"{self._dead[layers[0]]:.0%} of the units feeding {named(layers[0])} have stopped firing "

@@ -16,6 +16,10 @@ from gradlens_otel.records import Sample
 _CLEAR = 0.1  # a first loss below this may be near zero by construction
 _LEAST_SIZE = 10.0  # so that the square of a first reward of 100 is no leap
 _WILD = 4.0  # times the first loss
+_NEAR_ZERO = 0.01  # a first loss that gives no limit at all
+_NEAR_HIGHEST, _CLIMB = 0.9, 1.5  # times the highest loss, and the one a few steps ago
+_BURSTS_AFTER, _STEPS_PER_BURST, _NO_BETTER = 100, 4, 0.8  # the last is a share of the first loss
+_NEAR_TOP = 3  # times the bursts' height
 
 
 @dataclass
@@ -75,15 +79,12 @@ class Divergence(Detector):
             # Some losses start at zero by construction, such as a distance from the initial model,
             # and one that can be negative may start near zero by chance.
             self._first = loss
-            self._limit = max(self.start_factor * loss, loss + 1) if loss > 0.01 else math.inf
+            self._limit = max(self.start_factor * loss, loss + 1) if loss > _NEAR_ZERO else math.inf
 
         if losses.count < WINDOW and (wild := self._never_calm(loss, sample.step, past)):
             return wild
-        if (
-            loss <= self._limit
-            or (past.since_restart < WINDOW and loss < losses.start)
-            or self._is_planned(past)
-        ):
+        restarted = past.since_restart < WINDOW and loss < losses.start
+        if loss <= self._limit or restarted or self._is_planned(past):
             high.length, self._before = 0, loss
             return None
         high.extend(loss, sample.step, gross=loss - losses.level > GROSS * (self._limit - losses.level))
@@ -112,9 +113,8 @@ class Divergence(Detector):
         if high.length < self.patience:
             return None
         start = past.losses.start if past.losses.version else past.losses.values[0]
-        return high.open(
-            f"The loss ran away from {start:.4g} at the start to {loss:.4g} by step {step:,}", limit
-        )
+        message = f"The loss ran away from {start:.4g} at the start to {loss:.4g} by step {step:,}"
+        return high.open(message, limit)
 
     def _never_calm(self, loss: float, step: int, past: Baselines) -> Finding | None:
         """A run that is wild from its first steps has no baseline worth the name, but it has its first loss."""
@@ -126,9 +126,10 @@ class Divergence(Detector):
         climbs = (
             not past.losses.version
             and min(last) > _WILD * max(first, 1.0)  # a noisy loss may begin near zero by chance
-            and loss > max(0.9 * max(values), 1.5 * last[0])
+            and loss > max(_NEAR_HIGHEST * max(values), _CLIMB * last[0])
         )
-        bursts = len(values) >= 100 and self._bursts > len(values) / 4 and min(values[-RECENT:]) > 0.8 * first
+        often = len(values) >= _BURSTS_AFTER and self._bursts > len(values) / _STEPS_PER_BURST
+        bursts = often and min(values[-RECENT:]) > _NO_BETTER * first
         if not (climbs or bursts):
             return None
         onset = high.onset if high.length else step
@@ -139,11 +140,8 @@ class Divergence(Detector):
     def _is_planned(self, past: Baselines) -> bool:
         """A weight that is raised over time lifts the loss gently, and not past that of an untrained model."""
         loss, losses = past.loss or 0.0, past.losses
-        if (
-            not past.task.annealed
-            or not losses.version
-            or loss > losses.start + self.rise * abs(losses.start)
-        ):
+        untrained = losses.start + self.rise * abs(losses.start)
+        if not past.task.annealed or not losses.version or loss > untrained:
             return False
         return loss - self._before < 2 * (self._limit - losses.level)
 
@@ -152,7 +150,7 @@ class Divergence(Detector):
         if not losses.version:
             return max(self.patience, LAG)
         # Five values above the highest of twelve come by chance once in 6,000 tries.
-        near = self.high.lowest < losses.level + 3 * (losses.top - losses.level)
+        near = self.high.lowest < losses.level + _NEAR_TOP * (losses.top - losses.level)
         return 2 * self.patience if near and losses.count < WINDOW // 2 else self.patience
 
     def _jump_limit(self, past: Baselines) -> float:
@@ -183,10 +181,7 @@ class Divergence(Detector):
         if losses.recent_low <= limit:
             return None
         high.onset, high.peak, high.peak_step = self._best_step, max(losses.values[-RECENT:]), step
-        return high.open(
-            f"The loss crept from {best:.4g} to {losses.recent_median:.4g} "
-            f"between steps {high.onset:,} and {step:,}",
-            limit,
-        )
+        crept = f"The loss crept from {best:.4g} to {losses.recent_median:.4g}"
+        return high.open(f"{crept} between steps {high.onset:,} and {step:,}", limit)
 
     reasons = staticmethod(blow_up)

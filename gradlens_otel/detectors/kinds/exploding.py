@@ -22,6 +22,8 @@ _MOST_SURPRISE = 30.0
 _BOTTOMLESS = 100.0  # times the starting loss
 # Of the whole norm. While the loss falls fast, attention's gradients may leap from near 0 to this.
 _WAKING = 0.02
+_BOUNCE, _SINKING = 3, 3  # times the usual loss, and the recent one
+_GAIN = 0.25  # share of the loss
 
 
 @dataclass
@@ -102,9 +104,8 @@ class Exploding(Detector):
         first = self._samples[-min(high.length, len(self._samples))].gradients
         if found.layer is None and first is not None:
             found = culprit(first, past.layers.of(first.names))
-        return self._exploded(
-            "Gradients", times(high.peak, norms.median or norms.highest_high), self._limit, found
-        )
+        size = times(high.peak, norms.median or norms.highest_high)
+        return self._exploded("Gradients", size, self._limit, found)
 
     def _whole_limit(self, past: Baselines) -> float:
         norms, highest = past.gradients, past.gradient_highest
@@ -122,7 +123,7 @@ class Exploding(Detector):
         """A small loss bounced, and its gradient with it. Whether that matters is judged on the loss."""
         if past.loss is None or past.gradient is None or past.negative:
             return False
-        bounced = 3 * past.losses.median < past.loss < past.losses.start
+        bounced = _BOUNCE * past.losses.median < past.loss < past.losses.start
         return bounced and past.gradient < self.factor * past.gradient_highest
 
     def _jumped(self, past: Baselines) -> Finding | None:
@@ -132,11 +133,8 @@ class Exploding(Detector):
         size = times(high.peak, past.gradients.median or past.gradient_highest)
         if high.lowest < _ABRUPT * before and piling_up(past, high.onset):
             high.onset = past.aligned_since
-            return high.open(
-                f"Gradients grew to {size} their usual size since step {high.onset:,}",
-                self._limit,
-                piling=True,
-            )
+            message = f"Gradients grew to {size} their usual size since step {high.onset:,}"
+            return high.open(message, self._limit, piling=True)
         first = self._samples[-min(high.length, len(self._samples))]
         found = Culprit()
         if self._weights.culprit.layer is not None and self._weights.step >= high.onset:
@@ -159,9 +157,8 @@ class Exploding(Detector):
             return None
         layer, sign = Culprit()
         if past.row is not None:
-            layer, sign = culprit(
-                Layers(tuple(past.layers.names), np.nan_to_num(past.row)), past.layers.lowest
-            )
+            now = Layers(tuple(past.layers.names), np.nan_to_num(past.row))
+            layer, sign = culprit(now, past.layers.lowest)
         high.onset, high.peak, high.peak_step = self._calm_step, max(norms.values[-RECENT:]), sample.step
         message = (
             f"Gradients crept to {times(norms.recent_median, usual)} their usual size between steps "
@@ -172,7 +169,7 @@ class Exploding(Detector):
     def _sank(self, norm: float, step: int, past: Baselines) -> Finding | None:
         """A density's loss falls with the logarithm of its gradient. One that multiplies below zero has no floor."""
         losses, limit = past.losses, self.creep_factor * past.gradient_early
-        bottom = min(-_BOTTOMLESS * abs(losses.start), 3 * losses.recent_median)
+        bottom = min(-_BOTTOMLESS * abs(losses.start), _SINKING * losses.recent_median)
         if not (losses.version and (past.loss or 0) < bottom and norm > limit > 0):
             return None
         if step - 1 not in self._sinking:
@@ -192,7 +189,7 @@ class Exploding(Detector):
         lowest, losses = past.gradients.lowest_high, past.losses
         if past.gradients.recent_median <= 2 * lowest:
             self._loss_then = losses.median
-        gained = losses.recent_median < self._loss_then - 0.25 * past.loss_size
+        gained = losses.recent_median < self._loss_then - _GAIN * past.loss_size
         if gained and (past.negative or past.task.annealed or losses.recent_median <= losses.lowest_high):
             # A density sharpens.
             return max(lowest, past.gradient_early) * self.growth_factor / self.creep_factor
@@ -230,11 +227,7 @@ class Exploding(Detector):
 
     def _layer_jumped(self, columns: list[int], past: Baselines) -> Finding | None:
         layers, high = past.layers, self.high
-        steps = [
-            (sample.step, sample.gradients.as_dict())
-            for sample in self._samples
-            if sample.gradients is not None
-        ]
+        steps = [(one.step, one.gradients.as_dict()) for one in self._samples if one.gradients is not None]
         if len(steps) <= self.patience:
             return None
         # A gradual rise is how a layer that starts near zero wakes up, and how a faded gradient returns.

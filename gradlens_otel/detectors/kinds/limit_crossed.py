@@ -6,10 +6,11 @@ from typing import ClassVar
 
 from gradlens_otel.catalog import Severity
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
+from gradlens_otel.detectors.finding import Cause, Detector, Finding
 from gradlens_otel.detectors.task import value_of
 from gradlens_otel.records import Sample
+
+_MOST_TOLD = 3
 
 
 @dataclass
@@ -43,7 +44,7 @@ class LimitCrossed(Detector):
                 side = f"above {limit.above:g}" if value > limit.above else f"below {limit.below:g}"
                 episode.told.setdefault(name, f"{name} went {side}, to {value:.4g}, at step {step:,}.")
                 episode.crossed[name] = step
-                episode.finding.summary = " ".join(list(episode.told.values())[-3:])
+                episode.finding.summary = " ".join(list(episode.told.values())[-_MOST_TOLD:])
             elif episode and not 0 <= step - episode.crossed.get(name, step) < self.recovery:
                 del episode.crossed[name]
                 if not episode.crossed:
@@ -57,7 +58,3 @@ class LimitCrossed(Detector):
             "Look at that metric's curve on the monitor's page.",
         )
     }
-
-    @staticmethod
-    def reasons(evidence: Evidence) -> Reasons:
-        yield "own_limit", ""

@@ -12,9 +12,12 @@ from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Rea
 from gradlens_otel.records import Sample
 
 _POINTS = 6
-_SCALES = 8  # each four times as long as the last
+_SCALES, _SCALE_FACTOR = 8, 4  # each is that many times as long as the last
 _WORKERS = "Workers"
 _WORKERS_FACTOR = 4  # times `least_bytes`: they are many, and each fills its own buffers as it starts
+_UNEVEN = 3  # a stretch may grow that many times less than the mean
+_STILL_GROWING = 0.1  # of the growth that opens an incident
+_KEPT_PACE, _OVER_GIVEN_BACK = 0.7, 1.5
 
 
 class _Floors:
@@ -38,9 +41,9 @@ class _Floors:
         self._count += 1
         for level, scale in enumerate(self.scales if self._count else ()):
             scale.append(point)
-            if self._count % 4 ** (level + 1):
+            if self._count % _SCALE_FACTOR ** (level + 1):
                 break
-            point = min(list(scale)[-4:])
+            point = min(list(scale)[-_SCALE_FACTOR:])
         return True
 
 
@@ -54,7 +57,6 @@ class MemoryGrowth(Detector):
     waits_for = ("host_memory_bytes", "device_memory_bytes", "worker_memory_bytes")
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._floors = {memory: _Floors(self.steps) for memory in ("Host", "Device", _WORKERS)}
         self._leaking = ""
         self._host = 0.0
@@ -81,7 +83,7 @@ class MemoryGrowth(Detector):
         if self._finding is not None:
             if memory == self._leaking:
                 self._finding.worsen(value, step)
-                if not any(self._grows(scale, value, beside, 0.1) for scale in floors.scales):
+                if not any(self._grows(scale, value, beside, _STILL_GROWING) for scale in floors.scales):
                     self._finding = None
             return
         for scale in floors.scales:
@@ -92,9 +94,8 @@ class MemoryGrowth(Detector):
     def _is_leak(self, scale: deque[tuple[float, int]], gained: float) -> bool:
         """Workers grow as they start, ever more slowly, and what earlier ones gave back is known to do no harm."""
         first, last = scale[2][0] - scale[0][0], scale[-1][0] - scale[-3][0]
-        return last >= 0.7 * first and gained >= max(
-            _WORKERS_FACTOR * self.least_bytes, 1.5 * self._given_back
-        )
+        least = max(_WORKERS_FACTOR * self.least_bytes, _OVER_GIVEN_BACK * self._given_back)
+        return last >= _KEPT_PACE * first and gained >= least
 
     def _grows(self, scale: deque[tuple[float, int]], now: float, beside: float, strictness: float) -> bool:
         """The growth is a share of the memory at the start, and of what is in use `beside` it."""
@@ -102,7 +103,7 @@ class MemoryGrowth(Detector):
             return False
         floors = [floor for floor, _ in scale]
         total = floors[-1] - floors[0]
-        least = strictness * total / (_POINTS - 1) / 3
+        least = strictness * total / (_POINTS - 1) / _UNEVEN
         return (
             total >= strictness * max(self.growth * (floors[0] + beside), self.least_bytes)
             and now > floors[-1]

@@ -22,6 +22,9 @@ _ORIGINS = {
     "statistics": "in {}. Training may look fine, but evaluation and checkpoints are ruined",
 }
 _SEARCH = 64  # skips in which a scaler comes down to 1 from any sensible starting scale
+_FALL_SKIPS, _FALL_STEPS = 20, 200  # within which `scale_fall` counts
+_FITTED_SHARE, _ROUNDED = 0.02, 0.01  # of the first loss; a loss that a log may round to 0
+_WITHOUT_A_NORM = 3  # times `patience`
 
 
 @dataclass
@@ -35,7 +38,6 @@ class NonFinite(Detector):
     recovery: int = 20
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._streak = self._skips = self._calm = self._onset = 0
         self._origin: Origin | None = None
         self._statistics: Origin | None = None  # while it is only those that are ruined
@@ -43,7 +45,7 @@ class NonFinite(Detector):
         self._scale_found = False
         self._zeros = self._zeros_onset = 0
         self._last_loss = 0.0
-        self._scales: deque[tuple[int, float]] = deque(maxlen=20)
+        self._scales: deque[tuple[int, float]] = deque(maxlen=_FALL_SKIPS)
 
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         loss = sample.loss is not None and past.loss is None
@@ -95,9 +97,8 @@ class NonFinite(Detector):
 
     def on_bad_weights(self, origin: Origin, step: int, past: Baselines) -> Finding | None:
         spread = origin.source == "weight" and self._finding and not self._finding.fatal  # it began elsewhere
-        return self.on_step(
-            Sample(step, time=0.0, nonfinite_weights=True, origin=None if spread else origin), past
-        )
+        sample = Sample(step, time=0.0, nonfinite_weights=True, origin=None if spread else origin)
+        return self.on_step(sample, past)
 
     def _hidden(self, sample: Sample, past: Baselines) -> Finding | None:
         """Transformers' Trainer leaves NaN out of its mean, so a ruined run logs a loss of exactly 0."""
@@ -108,10 +109,10 @@ class NonFinite(Detector):
         if not self._zeros:
             self._zeros_onset = sample.step
         first = next(iter(past.losses.values), 0.0)
-        if norm in (0, None) and self._last_loss < max(0.02 * first, 0.01):  # it has been fitted, or rounded
+        if norm in (0, None) and self._last_loss < max(_FITTED_SHARE * first, _ROUNDED):
             return None
         self._zeros += 1
-        if self._zeros < self.patience * (1 if norm is not None else 3):
+        if self._zeros < self.patience * (1 if norm is not None else _WITHOUT_A_NORM):
             return None
         self._onset, self._calm = self._zeros_onset, 0
         self._raise("critical", "The loss is logged as exactly 0, as NaN often is,", live=False)
@@ -129,7 +130,7 @@ class NonFinite(Detector):
             return None
         if self._scale_found:
             self._scales.append((sample.step, scale))
-        was = max((old for step, old in self._scales if step > sample.step - 200), default=scale)
+        was = max((old for step, old in self._scales if step > sample.step - _FALL_STEPS), default=scale)
         if scale < self.least_scale or was >= self.scale_fall * scale:
             return f"The loss scale collapsed to {scale:g} and gradients still overflow"
         return None

@@ -15,6 +15,8 @@ _NOTHING = 1e-6  # of the highest learning rate, or as an update's share of the 
 _OVERRUN = 5000  # steps by which a run may outlast its schedule, if that is less than half of it
 _OPTIMIZER = "the optimizer holds them, and steps before zero_grad()"
 _FIRST_EPOCH = 5  # times `steps`: a warm-up that moves on once an epoch spends the first at 0
+_SPENT = 0.01  # of the highest learning rate
+_JUDGED_EVERY = 10  # steps
 
 
 @dataclass
@@ -25,7 +27,6 @@ class NotLearning(Detector):
     update_steps: int = 100  # between the first and the last of the readings that found no update
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._count = self._version = 0
         self._missing: tuple[str, ...] = ()
         # For each symptom, the layers that have it, and the count and step at which it began.
@@ -60,31 +61,20 @@ class NotLearning(Detector):
             self._absent = {layer: self._absent.get(layer, now) for layer in self._missing}
         if past.layers.version != self._version:
             self._version = past.layers.version
-            columns = (
-                ()
-                if past.fitted or past.task.training == "reinforcement"
-                else np.flatnonzero(past.layers.top == 0)
-            )
+            excused = past.fitted or past.task.training == "reinforcement"
+            columns = () if excused else np.flatnonzero(past.layers.top == 0)
             zero = (past.layers.names[column] for column in columns)
             self._zero = {layer: self._zero.get(layer, now) for layer in zero}
         if updates is not None and sample.learning_rate != 0:
             names, ratios = updates
-            still = (names[index] for index in np.flatnonzero(ratios == 0))
+            unmoved = (names[index] for index in np.flatnonzero(ratios == 0))
             # Updates too small for the weights' precision are no fault once the run is over in all but name.
-            done = (
-                past.fitted
-                or past.gradient == 0
-                or (sample.learning_rate or past.peak_rate) < 0.01 * past.peak_rate
-            )
-            self._still = {
-                layer: self._still.get(layer, now)
-                for layer in still
-                if layer not in self._absent
-                and layer not in self._copies
-                and (not done or layer in self._still)
-            }
+            spent = (sample.learning_rate or past.peak_rate) < _SPENT * past.peak_rate
+            done = past.fitted or past.gradient == 0 or spent
+            still = (layer for layer in unmoved if layer not in self._absent and layer not in self._copies)
+            self._still = {one: self._still.get(one, now) for one in still if not done or one in self._still}
             self._still_count = self._count
-        if self._count % 10 == 0:
+        if self._count % _JUDGED_EVERY == 0:
             self._judge(sample.step, past)
         return self._finding
 

@@ -11,6 +11,9 @@ from gradlens_otel.detectors.reasons import rate_jumped
 from gradlens_otel.records import Sample
 
 _LONGEST_WAIT = 50  # values
+_WAIT_PART = 10  # of the values so far
+_LOSS_FELL, _OF_GAIN = 0.05, 0.05  # shares that overfitting needs
+_CLEAR_GAIN, _MOST_OF_IT = 0.25, 0.75  # shares of the best value
 
 
 class _Worsening(Detector):
@@ -19,7 +22,6 @@ class _Worsening(Detector):
     waits_for = ("custom", "losses")
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._version: object = None
         self._since = 0
 
@@ -40,7 +42,7 @@ class _Worsening(Detector):
         return self._finding
 
     def _is_sure(self, objective: Objective) -> bool:
-        return objective.count - self._since >= min(max(1, objective.count // 10), _LONGEST_WAIT)
+        return objective.count - self._since >= min(max(1, objective.count // _WAIT_PART), _LONGEST_WAIT)
 
     def _tell(self, objective: Objective, step: int) -> Finding:
         best, now = objective.sign * objective.best_value, objective.sign * objective.level
@@ -71,7 +73,7 @@ class Overfitting(_Worsening):
     deviations: float = 3.0
 
     def _applies(self, objective: Objective, past: Baselines) -> bool:
-        fell = objective.loss < objective.loss_at_best - 0.05 * abs(objective.loss_at_best)
+        fell = objective.loss < objective.loss_at_best - _LOSS_FELL * abs(objective.loss_at_best)
         return objective.held_out and past.task.minimises and fell
 
     def _margin(self, objective: Objective) -> float:
@@ -80,7 +82,7 @@ class Overfitting(_Worsening):
         return max(self._least(objective), 0.0 if few else self.deviations * objective.noise)
 
     def _least(self, objective: Objective) -> float:
-        return max(self.rise * abs(objective.best), 0.05 * objective.gain)
+        return max(self.rise * abs(objective.best), _OF_GAIN * objective.gain)
 
     def _is_sure(self, objective: Objective) -> bool:
         return (objective.count <= FEW and objective.worsening > 1) or super()._is_sure(objective)
@@ -88,14 +90,10 @@ class Overfitting(_Worsening):
     def on_end(self, step: int, past: Baselines) -> Finding | None:
         """One bad value may be a blip, but not once it is the last, and so the model's that is kept."""
         objective = past.task.objective
-        if (
-            self._finding
-            or not objective
-            or not 1 < objective.count <= FEW
-            or not self._applies(objective, past)
-        ):
+        if self._finding or not objective or not self._applies(objective, past):
             return None
-        return self._tell(objective, step) if objective.lost > 2 * self._least(objective) else None
+        worse = 1 < objective.count <= FEW and objective.lost > 2 * self._least(objective)
+        return self._tell(objective, step) if worse else None
 
     def _more(self, objective: Objective) -> str:
         return f", while the training loss fell from {objective.loss_at_best:.4g} to {objective.loss:.4g}"
@@ -107,10 +105,6 @@ class Overfitting(_Worsening):
         )
     }
 
-    @staticmethod
-    def reasons(evidence: Evidence) -> Reasons:
-        yield "overfitting", ""
-
 
 @dataclass
 class ObjectiveDecline(_Worsening):
@@ -120,8 +114,8 @@ class ObjectiveDecline(_Worsening):
     def _margin(self, objective: Objective) -> float:
         """Young policies wander, so without a clear gain most of the value itself must go."""
         noise = self.deviations * objective.error
-        gained = objective.gain > max(noise, 0.25 * abs(objective.best))
-        return max(noise, self.lost_share * objective.gain if gained else 0.75 * abs(objective.best))
+        gained = objective.gain > max(noise, _CLEAR_GAIN * abs(objective.best))
+        return max(noise, self.lost_share * objective.gain if gained else _MOST_OF_IT * abs(objective.best))
 
     def _more(self, objective: Objective) -> str:
         return f"; it began at {objective.sign * objective.first:.4g}"

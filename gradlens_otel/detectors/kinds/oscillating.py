@@ -17,7 +17,6 @@ class Oscillating(Detector):
     waits_for = ("gradient_cosine",)
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._total = 0.0
         self._count = self._onset = 0
 

@@ -14,6 +14,5 @@ class Protection(Detector):
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         if not sample.actions:
             return None
-        return Finding(
-            "info", sample.step, " ".join(f"At step {sample.step:,}, {one.told}" for one in sample.actions)
-        )
+        message = " ".join(f"At step {sample.step:,}, {one.told}" for one in sample.actions)
+        return Finding("info", sample.step, message)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons, listed
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, listed
 from gradlens_otel.records import Sample
 
 
@@ -23,7 +22,6 @@ class ReplicaDrift(Detector):
     waits_for = ("replication",)
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._agreed: int | None = None  # the last step at which they did
 
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
@@ -43,7 +41,3 @@ class ReplicaDrift(Detector):
             layer = found.layers[0] if len(found.layers) == 1 else None
             self._finding = Finding("warning", (self._agreed or 0) + 1, message, layer)
         return self._finding
-
-    @staticmethod
-    def reasons(evidence: Evidence) -> Reasons:
-        yield "replicas_parted", ""

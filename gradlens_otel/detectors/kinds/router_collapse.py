@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons, listed
+from gradlens_otel.detectors.finding import Cause, Detector, Finding, listed
 from gradlens_otel.records import Sample
 
 _YOUNG = 30  # steps in which the tokens of an untrained model may still look all alike
+_STAYS_OPEN = 0.8  # times `share`
 
 
 @dataclass
@@ -18,32 +18,19 @@ class RouterCollapse(Detector):
     waits_for = ("layers",)
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
-        self._crowded: dict[
-            str, tuple[int, int]
-        ] = {}  # samples in a row, and the step after the one before them
+        self._crowded: dict[str, tuple[int, int]] = {}  # samples in a row, and their onset
         self._sampled = 0
 
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
-        if (
-            not sample.layers
-            or (found := sample.layers.get("expert_concentration")) is None
-            or sample.step < _YOUNG
-        ):
+        if (found := sample.layers.get("expert_concentration")) is None or sample.step < _YOUNG:
             return self._finding
-        shares, least = found.as_dict(), self.share * (0.8 if self._finding else 1)
-        streaks = (
-            (layer, self._crowded.get(layer, (0, self._sampled + 1)))
-            for layer, share in shares.items()
-            if share > least
-        )
+        shares, least = found.as_dict(), self.share * (_STAYS_OPEN if self._finding else 1)
+        crowded = (layer for layer, share in shares.items() if share > least)
+        streaks = ((layer, self._crowded.get(layer, (0, self._sampled + 1))) for layer in crowded)
         self._crowded = {layer: (count + 1, onset) for layer, (count, onset) in streaks}
         self._sampled = sample.step
-        layers = sorted(
-            (one for one, (count, _) in self._crowded.items() if count >= self.samples),
-            key=shares.__getitem__,
-            reverse=True,
-        )
+        layers = [one for one, (count, _) in self._crowded.items() if count >= self.samples]
+        layers.sort(key=shares.__getitem__, reverse=True)
         if not layers:
             self._finding = None
         elif self._finding is None:
@@ -61,7 +48,3 @@ class RouterCollapse(Detector):
             "Check that the balancing loss is in the total, or the sign of the bias's update; add a router z-loss.",
         )
     }
-
-    @staticmethod
-    def reasons(evidence: Evidence) -> Reasons:
-        yield "unbalanced_router", ""

@@ -13,6 +13,7 @@ from gradlens_otel.records import Sample, Setup
 
 _SURE = 5  # looks at the loop that agree
 _WARMING = 1.1  # growth of the learning rate that starts the wait again
+_UNDECAYED = 0.5  # share of the highest learning rate
 
 
 @dataclass
@@ -25,7 +26,6 @@ class SetupMistake(Detector):
     waits_for = ("setup", "custom", "losses")
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._signs: dict[str, Finding] = {}
         self._streaks: dict[str, tuple[int, int]] = {}  # length and first step
         self._setup: Setup | None = None
@@ -54,19 +54,16 @@ class SetupMistake(Detector):
         if sample.setup is not None:
             if self._lasts("nothing_trainable", not setup.trainable, step, _SURE):
                 self._tell("nothing_trainable", "No parameter of the optimizer has requires_grad")
-            if self._lasts(
-                "left_in_eval", setup.in_eval and past.task.training != "reinforcement", step, _SURE
-            ):
-                self._tell(
-                    "left_in_eval", "The model is trained in eval() mode. Call model.train() before the pass"
-                )
+            in_eval = setup.in_eval and past.task.training != "reinforcement"
+            if self._lasts("left_in_eval", in_eval, step, _SURE):
+                message = "The model is trained in eval() mode. Call model.train() before the pass"
+                self._tell("left_in_eval", message)
         if sample.updated and (sample.gradients_kept or "gradients_not_cleared" in self._streaks):
             # A second network's backward pass, or a layer that no optimizer holds, rightly leaves gradients.
             kept = sample.gradients_kept and setup.optimizers == 1 and not setup.unheld
             if self._lasts("gradients_not_cleared", kept, step, self.uncleared_steps):
-                self._tell(
-                    "gradients_not_cleared", "Gradients are never cleared. Call zero_grad() after the update"
-                )
+                message = "Gradients are never cleared. Call zero_grad() after the update"
+                self._tell("gradients_not_cleared", message)
         if sample.layers and (updates := sample.layers.get("update_ratio")) is not None and updates.names:
             self._judge_updates(updates.as_dict(), setup, sample, past)
 
@@ -87,15 +84,12 @@ class SetupMistake(Detector):
             return
         moved = [ratio for name, ratio in ratios.items() if name not in setup.unheld and norms.get(name)]
         usual = float(np.median(moved)) if moved else np.inf
-        slow = (
-            usual < self.least_update and not (past.learning or past.falling) and rate >= 0.5 * past.peak_rate
-        )
+        stuck = usual < self.least_update and not (past.learning or past.falling)
+        slow = stuck and rate >= _UNDECAYED * past.peak_rate
         if rate > _WARMING * self._rate:
             slow, self._rate = False, rate
-        if (
-            self._lasts("tiny_updates", slow, step, 2)
-            and step - self._streaks["tiny_updates"][1] >= self.slow_steps
-        ):
+        lasts = self._lasts("tiny_updates", slow, step, 2)
+        if lasts and step - self._streaks["tiny_updates"][1] >= self.slow_steps:
             change = f"changes the median layer by {usual:.0e} of its size"
             remedy = "Raise the rate of the optimizer"
             if not usual:

@@ -14,6 +14,7 @@ _BLOCKS = 25
 _LENGTHS = (1, 2, 4, 8, 16)  # of stretches, in blocks
 _SPREADS = 10  # times the past stretches' range, over their number, is added to the bar
 _SLOW_STRETCHES, _CALM_STRETCHES = 5, 2  # in a row, to begin and to end
+_LEAST_STRETCHES, _LEAST_BLOCKS = 4, 3  # that make a past
 
 
 def _mean(seconds: list[float]) -> float:
@@ -45,7 +46,7 @@ class _Stretches:
 
     def bar(self, factor: float) -> float:
         """It allows for the evaluations and hiccups that the run has always had, and more while few are known."""
-        if len(self.past) < 4:
+        if len(self.past) < _LEAST_STRETCHES:
             return math.inf
         past = sorted(self.past)[:-1]  # the worst may be the warm-up, or a lone pause
         return factor * past[-1] + (past[-1] - past[0]) * _SPREADS / len(past)
@@ -66,7 +67,6 @@ class Slowdown(Detector):
     waits_for = ("step_seconds",)
 
     def __post_init__(self) -> None:
-        self._finding: Finding | None = None
         self._block: list[float] = []
         self._medians: deque[float] = deque(maxlen=_BLOCKS)
         self._start = self._onset = self._slow = 0
@@ -90,7 +90,7 @@ class Slowdown(Detector):
 
     def _judge(self, block: list[float], step: int) -> None:
         middle, medians = block[len(block) // 2], sorted(self._medians)
-        usual = medians[len(medians) // 2] if len(medians) >= 3 else math.inf
+        usual = medians[len(medians) // 2] if len(medians) >= _LEAST_BLOCKS else math.inf
         if self._finding is None:
             slow = block[len(block) // 4] > self.factor * usual
         else:
@@ -131,10 +131,8 @@ class Slowdown(Detector):
         stretches.slow.append(mean)
         steps, usual = len(stretches.slow) * stretches.blocks * self.steps, median(stretches.past)
         # The least of them, so that one long pause does not pay for the others.
-        if (
-            len(stretches.slow) >= _SLOW_STRETCHES
-            and (min(stretches.slow) - usual) * steps >= self.lost_seconds
-        ):
+        lost = (min(stretches.slow) - usual) * steps
+        if len(stretches.slow) >= _SLOW_STRETCHES and lost >= self.lost_seconds:
             self._bursts, self._calm = stretches, 0
             self._open(stretches.onset, _mean(stretches.slow), usual, " on average").worsen(mean, step)
         elif len(stretches.slow) >= _SLOW_STRETCHES and steps >= self.settle:

@@ -8,6 +8,8 @@ from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.finding import Detector, Finding
 from gradlens_otel.records import Sample
 
+_OF_FALL = 0.01  # the least rise, as a share of how far the loss has fallen
+
 
 @dataclass
 class Spike(Detector):
@@ -29,7 +31,7 @@ class Spike(Detector):
         if losses.version + norms.version != self._versions:
             self._versions = losses.version + norms.version
             if losses.version:
-                rise = max(self.loss_rise * past.loss_size, 0.01 * past.progress)
+                rise = max(self.loss_rise * past.loss_size, _OF_FALL * past.progress)
                 self._loss_limit = losses.median + max(rise, self.deviations * losses.deviation)
             if norms.median > 0:
                 noise = norms.median + self.deviations * norms.deviation

@@ -12,6 +12,7 @@ from gradlens_otel.records import Activity, Sample
 
 _HABIT = 3  # stalls of like length, after which such a gap is part of the loop
 _MEMORY = 100  # times its length, for which a gap counts
+_KEPT_STALLS = 20
 
 
 @dataclass
@@ -30,10 +31,9 @@ class Stall(Detector):
         self._ticked = 0.0
         self._stepped = False  # since the last tick
         self._gaps: list[tuple[float, float]] = []  # each with the seconds for which it still counts
-        self._stalls: deque[float] = deque(maxlen=20)
+        self._stalls: deque[float] = deque(maxlen=_KEPT_STALLS)
         self._last: Activity | None = None
         self._resumed = float("-inf")
-        self._finding: Finding | None = None
 
     @property
     def time_limit(self) -> float:
@@ -63,9 +63,8 @@ class Stall(Detector):
                 self._learn(activity.progress - max(last.progress, self._resumed))
             self._finding = None
         waited = now - max(activity.progress, self._resumed)
-        if self._finding is None and waited > self.time_limit * (
-            self.declared_factor if activity.declared else 1
-        ):
+        limit = self.time_limit * (self.declared_factor if activity.declared else 1)
+        if self._finding is None and waited > limit:
             span = f"{waited / 60:.0f} minutes" if waited >= 120 else f"{waited:.3g} seconds"
             when = f"after step {step:,}" if step else "before the first step"
             message = f"No progress for {span} {when}, in phase {activity.phase}."
@@ -93,7 +92,7 @@ class Stall(Detector):
         "hung_phase": Cause(
             "A declared phase does not end.",
             "Look at the line that the incident names; for a checkpoint, check the file system.",
-        ),
+        )
     }
 
     @staticmethod

@@ -13,6 +13,9 @@ from gradlens_otel.records import Floats, Sample
 
 _NO_LOSS = 1e-6
 _OWN_FALL = 10.0
+_FORGIVING = 0.75  # share of a streak that is left after a normal step
+_ONE_GAP, _NEXT_LAYER = 0.6, 100  # share of the whole fall between two layers; times `share`
+_MOSTLY_DEAD, _FEW_LAYERS, _DECADES = 0.8, 3, 3
 
 
 @dataclass
@@ -38,7 +41,7 @@ class Vanishing(Detector):
             if norm < self.share * past.gradient_highest and not _is_solved(past):
                 self._judge_whole(norm, sample.step, past)
             elif self._length:
-                self._length = min(self._length, self.steps) * 3 // 4
+                self._length = int(min(self._length, self.steps) * _FORGIVING)
                 if not self._length:
                     self._whole = None
         return self._partial or self._whole
@@ -67,8 +70,8 @@ class Vanishing(Detector):
         tiny = (shares < self.share) & (shares > 0)  # no gradient at all is not_learning
         # A share also falls when another layer's gradient grows, and then that layer is the one in trouble.
         gaps = np.diff(np.sort(np.log(shares[shares > 0])))
-        small = layers.median[0] < self.share or gaps.max(initial=0) < 0.6 * gaps.sum()
-        with_depth = len(shares) > 2 and tiny[0] and shares[1] < 100 * self.share and small
+        small = layers.median[0] < self.share or gaps.max(initial=0) < _ONE_GAP * gaps.sum()
+        with_depth = len(shares) > 2 and tiny[0] and shares[1] < _NEXT_LAYER * self.share and small
         fell = (shares * self.fall < self._best_shares) & (layers.median * _OWN_FALL < layers.highest)
         faded = np.flatnonzero(tiny if with_depth else tiny & fell)
         if not len(faded) or past.fitted:
@@ -88,21 +91,19 @@ class Vanishing(Detector):
         "fades_with_depth": Cause(
             "The gradient vanishes with depth: each layer shrinks it, as saturating sigmoid or tanh layers do.",
             "Add residual connections or normalisation, use ReLU or GELU, and check the initialisation.",
-        ),
+        )
     }
 
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:
-        if any(share >= 0.8 for share in evidence.last_of("dead_units").values()):
+        if any(share >= _MOSTLY_DEAD for share in evidence.last_of("dead_units").values()):
             yield "dead_units", "Most of the units that feed some layer never fire."
         norms = np.array([norm for norm in evidence.last_of("gradient_norm").values() if 0 < norm < np.inf])
-        if len(norms) > 3:
+        if len(norms) > _FEW_LAYERS:
             gains = np.diff(np.log10(norms))
-            if gains.sum() > 3 and gains.max() < gains.sum() / 2:
-                yield (
-                    "fades_with_depth",
-                    f"From the last layer to the first, it falls {10 ** gains.sum():.0e}-fold.",
-                )
+            if gains.sum() > _DECADES and gains.max() < gains.sum() / 2:
+                fall = 10 ** gains.sum()
+                yield "fades_with_depth", f"From the last layer to the first, it falls {fall:.0e}-fold."
         yield from rate_jumped(evidence)
         yield from closed_activation(evidence)
 

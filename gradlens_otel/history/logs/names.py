@@ -4,6 +4,8 @@ import re
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
+from gradlens_otel.history.held_out import HELD_OUT
+
 Figure: TypeAlias = Literal["step", "loss", "grad-norm", "lr", "step-time"]  # each is also a flag
 Role: TypeAlias = (
     Figure
@@ -23,7 +25,7 @@ JUDGED: frozenset[Role] = frozenset(("loss", "grad-norm", "part", "score"))
 NAME_LIMIT = 1000  # characters; a longer name is no figure's
 NAMES_KEPT = 10_000
 TRAINING = frozenset(("train", "training", "trn", "tr"))
-_HELD_OUT = re.compile(r"val|valid\w*|eval\w*|test\w*|dev|holdout|held|heldout|ood|[ve]loss|val\w*loss")
+_HELD_OUT = re.compile(rf"{HELD_OUT.pattern}|[ve]loss|val\w*loss")  # also when joined to "loss"
 _FILLER = TRAINING | {"trainer", "metrics", "metric", "optim", "optimizer", "charts", "stats", "inner"}
 _NOT_A_LOSS = {"scale", "scaler", "weight", "coef", "coeff", "std", "var", "min", "max", "best", "vs", "time"}
 _NOT_A_LOSS |= {"fn", "func", "function", "type", "name", "ratio", "gap", "diff", "delta", "change", "ppl"}

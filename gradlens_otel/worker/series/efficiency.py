@@ -33,7 +33,7 @@ class Efficiency(Consumer):
         self._counted: deque[dict[str, float]] = deque(maxlen=3)
         self._why_no_rate = ("not_counted", f"no backward pass through the model was seen. {_OWN_FIGURE}")
         self._loop, self._settings = loop, settings
-        self._precision = settings.precision
+        self._precision: str | None = settings.precision
         self._guard = health.guard("mfu")
         self._window: deque[list[float]] = deque(maxlen=WINDOW)  # a second, its FLOPs, its steps' time
         self._last_seconds = 0.0
