@@ -190,4 +190,4 @@ def _checked(model: type[M], given: object, where: str, **how: Any) -> M:
         fault = "must be " + need.format_map(context).replace("' or '", ", ").replace("'", "")
         if name not in _SETTINGS or _SETTINGS[name].repr:  # no secret
             fault += f", not {shown(problem['input'])}"
-    raise SettingError(f"{where}{name}".rstrip() + f" {str(fault).removesuffix('.')}.")
+    raise SettingError(f"{where}{name}".rstrip() + f" {fault}" + "." * (str(fault)[-1] not in ".?"))

@@ -89,7 +89,7 @@ class LossHistory:
 
     def _summary(self) -> Bucket:
         steps, seconds, losses, rates = zip(*self._open, strict=True)
-        finite = sorted(loss for loss in losses if loss is not None and math.isfinite(loss)) or [math.nan]
+        finite = sorted([loss for loss in losses if loss is not None and math.isfinite(loss)]) or [math.nan]
         known = [rate for rate in rates if rate is not None] or [math.nan]
         middle, high = finite[len(finite) // 2], finite[len(finite) * 9 // 10]
         return Bucket(steps[0], steps[-1], sum(filter(None, seconds)), middle, high, min(known), max(known))

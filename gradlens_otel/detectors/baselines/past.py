@@ -158,7 +158,8 @@ class Baselines:
             self.leap = None
         if rate == self._rate or not math.isfinite(rate):
             return
-        self._note_leap(self.peak_rate, rate, step)
+        if rate > self.peak_rate:
+            self._note_leap(self.peak_rate, rate, step)
         if rate < _RATE_DROP * self._rate:
             self.since_rate_drop = 0
         if rate < self._rate:

@@ -50,7 +50,7 @@ class NonFinite(Detector):
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         loss = sample.loss is not None and past.loss is None
         gradient = sample.gradient_norm is not None and not math.isfinite(sample.gradient_norm)
-        if sample.time is None and sample.loss:
+        if sample.time is None and sample.loss:  # a log's loss that hides no NaN
             self._zeros, self._last_loss = 0, sample.loss
         elif sample.time is None and sample.loss == 0 and (hidden := self._hidden(sample, past)):
             return hidden

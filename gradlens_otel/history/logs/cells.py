@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import chain
 from typing import Any, TypeAlias
 
-from gradlens_otel.history.logs.numbers import decimal_mark, number
+from gradlens_otel.history.logs.numbers import commonest, marks_in, number
 from gradlens_otel.history.logs.source import LogError, Row
 
 Read: TypeAlias = Callable[[Any, int], float | None]  # of a value and its line
@@ -24,10 +24,11 @@ class Cells(dict[str, Read]):
         if self._given:
             return
         cells = {name: [values.get(name) or "" for _, values in rows] for name in names}
-        self._usual = decimal_mark(chain(*cells.values()))
+        marks = {name: marks_in(cells[name]) for name in cells}
+        self._usual = commonest(list(chain(*marks.values())))
         if self._usual is None and separator == ";":
             self._usual = "," if any("," in cell for name in losses for cell in cells[name]) else None
-        self._marks = {name: decimal_mark(cells[name]) for name in cells}
+        self._marks = {name: commonest(marks[name]) for name in cells}
 
     def __missing__(self, name: str) -> Read:
         strict = self.strict(name)

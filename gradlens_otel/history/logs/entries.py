@@ -45,17 +45,19 @@ class Entries:
             yield line, self._wanted(entry, "", _DEPTH)
 
     def _wanted(self, entry: dict[str, Any], prefix: str, depth: int) -> dict[str, Any]:
-        values = {}
+        values: dict[str, Any] = {}
+        names = self._names
         for key, value in entry.items():
-            if type(value) is dict:
-                if depth and len(prefix) + len(key) < NAME_LIMIT:
-                    values.update(self._wanted(value, f"{prefix}{key}/", depth - 1))
-            elif (type(value) is not list or self._names.meaning(prefix + key)) and self._names[
-                name := prefix + key
-            ]:
-                if type(value) is list and (len(value) != 1 or type(value[0]) in (list, dict)):
-                    value = reprlib.repr(value)  # it is no number, and only a message needs it
-                values[name] = value[0] if type(value) is list else value
+            kind, name = type(value), prefix + key
+            if kind is dict:
+                if depth and len(name) < NAME_LIMIT:
+                    values.update(self._wanted(value, f"{name}/", depth - 1))
+            elif kind is not list:
+                if names[name]:
+                    values[name] = value
+            elif names.meaning(name) and names[name]:
+                lone = len(value) == 1 and type(value[0]) not in (list, dict)
+                values[name] = value[0] if lone else reprlib.repr(value)  # which only a message needs
         return values
 
     def _document(self) -> list[tuple[int, object]]:

@@ -44,9 +44,12 @@ def number(value: object, decimal: str | None) -> float | None:
         raise ValueError("which is not a number. Empty cells, nan and inf are fine.") from None
 
 
-def decimal_mark(values: Iterable[object]) -> str | None:
-    """The mark that most of the values show to be their decimal one."""
-    marks = [_own_mark(_plain(value)) for value in values if isinstance(value, str)]
+def marks_in(values: Iterable[object]) -> list[str | None]:
+    """The decimal mark that each text shows."""
+    return [_own_mark(_plain(value)) for value in values if isinstance(value, str)]
+
+
+def commonest(marks: list[str | None]) -> str | None:
     return max(".,", key=marks.count) if any(marks) else None
 
 
