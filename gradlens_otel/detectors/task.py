@@ -4,25 +4,22 @@ import math
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from gradlens_otel.bounds import shown
-from gradlens_otel.catalog import Severity, Training
-from gradlens_otel.config import SettingError, known, validated
+from gradlens_otel.catalog import Training
+from gradlens_otel.config import SettingError
 from gradlens_otel.detectors.baselines.objective import Objective
 from gradlens_otel.detectors.names import meaning_of
 from gradlens_otel.detectors.training_kind import classify
 from gradlens_otel.records import LoopEvidence, Sample
 
+if TYPE_CHECKING:
+    from gradlens_otel.validation import Limit
+
 _MOST_NAMES = 2000
 _LOSSES = 50  # of the training, whose median goes with a value of the objective
 _OWN_FIGURES = {"loss": "loss", "grad_norm": "gradient_norm", "learning_rate": "learning_rate"}
-
-
-class Limit(NamedTuple):
-    above: float = math.inf
-    below: float = -math.inf
-    severity: Severity = "warning"
 
 
 @dataclass
@@ -35,7 +32,11 @@ class TaskSettings:
     limits: Mapping[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.checked_limits = {str(name): _limit(name, given) for name, given in self.limits.items()}
+        self.checked_limits: dict[str, Limit] = {}
+        if self.limits:
+            from gradlens_otel.validation import checked_limit
+
+            self.checked_limits = {str(name): checked_limit(name, one) for name, one in self.limits.items()}
         if self.objective and not self.direction and not meaning_of(self.objective).sign:
             raise SettingError(
                 f"objective is {shown(self.objective)}, whose name does not say which way is better. "
@@ -49,32 +50,31 @@ class Task:
     def __init__(self, task_settings: TaskSettings) -> None:
         self._setting, self._loop = cast(Training | None, task_settings.training), LoopEvidence()
         self.training = classify(self._setting, self._loop, None)
+        self.minimises = self.training == "supervised"  # a lower loss means a better model
         self.annealed = False  # so a gradual rise of the loss may be planned
         self.limits = task_settings.checked_limits
         self.objective: Objective | None = None
         self._settings = task_settings
         self._named: Training | None = None
         self._names: set[str] = set()
+        self._met = False  # `_named` may have changed since the last sample
         self._rank = (math.inf, 0)
         self._losses: deque[float] = deque(maxlen=_LOSSES)
         if task_settings.objective:
             self._follow(task_settings.objective)
 
-    @property
-    def minimises(self) -> bool:
-        """Whether a lower loss means a better model."""
-        return self.training == "supervised"
-
     def observe(self, sample: Sample) -> bool:
         """True if the kind of training has changed."""
-        before = self.training
-        if sample.custom and not self._names.issuperset(sample.custom):
+        before, names = self.training, self._names
+        if sample.custom and not names.issuperset(sample.custom):
             self._meet(sample.custom, "")
-        if sample.losses and not self._names.issuperset(sample.losses):
+        if sample.losses and not names.issuperset(sample.losses):
             self._meet(sample.losses, "loss/")
-        self._loop = sample.loop or self._loop
-        self.training = classify(self._setting, self._loop, self._named)
-        self.annealed |= self._setting is None and "density" in self._loop.losses
+        if sample.loop or self._met:
+            self._loop, self._met = sample.loop or self._loop, False
+            self.training = classify(self._setting, self._loop, self._named)
+            self.minimises = self.training == "supervised"
+            self.annealed |= self._setting is None and "density" in self._loop.losses
         if sample.loss is not None and math.isfinite(sample.loss):
             self._losses.append(sample.loss)
         if (objective := self.objective) is not None:
@@ -90,13 +90,14 @@ class Task:
         return {"named": self._named, "objective": self.objective and self.objective.state()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._named = state.get("named")
+        self._named, self._met = state.get("named"), True
         if objective := state.get("objective"):
             self._meet({objective["name"]: 0}, "")
             if self.objective is not None and self.objective.name == objective["name"]:
                 self.objective.restore(objective)
 
     def _meet(self, metrics: Mapping[str, float], prefix: str) -> None:
+        self._met = True
         for name in metrics:
             if name in self._names or len(self._names) >= _MOST_NAMES:
                 continue
@@ -120,26 +121,3 @@ def value_of(name: str, sample: Sample) -> float | None:
         if named and name in named:
             return named[name]
     return getattr(sample, _OWN_FIGURES[name]) if name in _OWN_FIGURES else None
-
-
-def _limit(name: object, given: object) -> Limit:
-    where = f"limits: {shown(name)}"
-    if not isinstance(given, Mapping):
-        raise SettingError(f'{where} must be a table such as {{"above": 0.2}}, not {shown(given)}.')
-    values: dict[str, Any] = {}
-    for key, value in given.items():
-        known(key, Limit._fields, f"{where} has no entry")
-        if key == "severity":
-            known(str(value), ("warning", "critical"), f"{where} cannot have the severity")
-            values[key] = value
-            continue
-        try:
-            values[key] = validated(str(value), float, strict=False)  # as text, true is no number
-        except ValueError as need:
-            raise SettingError(f"{where}: {key} must be {need}, not {shown(value)}.") from None
-    if not values.keys() & {"above", "below"}:
-        raise SettingError(f"{where} needs above or below.")
-    limit = Limit(**values)
-    if limit.below > limit.above:
-        raise SettingError(f"{where} has every value either above {limit.above:g} or below {limit.below:g}.")
-    return limit

@@ -12,6 +12,9 @@ ARMED_AFTER = 20
 RECENT = 32
 _FLOOR = 5
 _Q90 = 1.28  # standard deviations from a normal median to its 90th percentile
+_FIRST_VALUES = 9
+_REFRESH_PART = 6  # the run grows by one such part between two refreshes
+_VALUES_PER_BURST = 100  # that `top` leaves out
 
 
 class RunningLevels:
@@ -59,7 +62,7 @@ class RunningLevels:
         return vars(self) | {"values": list(self.values), "lowest_high": repr(self.lowest_high)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        state = {"highest_high": state["high"]} | state  # release 0.1 has none
+        state = {"highest_high": state["high"]} | state  # older stores have none
         vars(self).update({name: type(blank)(state[name]) for name, blank in vars(self).items()})
         self.values = [float(value) for value in self.values]
         if len(self.values) < min(self.count, ARMED_AFTER):
@@ -67,26 +70,25 @@ class RunningLevels:
 
     def _refresh(self) -> None:
         if not self.version:
-            self.start = sorted(self.values[:9])[4]
+            self.start = sorted(self.values[:_FIRST_VALUES])[_FIRST_VALUES // 2]
         self.version += 1
-        self._due = self.count + min(RECENT, self.count // 6)
+        self._due = self.count + min(RECENT, self.count // _REFRESH_PART)
         del self.values[: -(WINDOW + LAG)]
-        kept = np.array(self.values)
+        kept = np.fromiter(self.values, float, len(self.values))
         size = min(WINDOW, max(ARMED_AFTER - LAG, self.count // 2), len(kept) - LAG) // 4 * 4
         window = kept[-size - LAG : -LAG]
 
         ordered = np.sort(window)
         self.median, self.high = ordered.item(size // 2), ordered.item(size * 9 // 10)
-        self.lowest_high, self.highest_high = (
-            min(self.lowest_high, self.high),
-            max(self.highest_high, self.high),
-        )
+        self.lowest_high = min(self.lowest_high, self.high)
+        self.highest_high = max(self.highest_high, self.high)
         self.low = np.sort(window[: size // 2]).item(size // 40)
 
-        if size >= RECENT:
-            window = _levelled(window)
-        self.level = np.sort(window).item(size // 2)
-        self.top = np.sort(window.reshape(-1, 4).max(axis=1)).item(-1 - size // 100)
+        if size >= RECENT and (levelled := _levelled(window)) is not None:
+            window, ordered = levelled, np.sort(levelled)
+        self.level = ordered.item(size // 2)
+        pairs = np.maximum(window[::2], window[1::2])
+        self.top = np.sort(np.maximum(pairs[::2], pairs[1::2])).item(-1 - size // _VALUES_PER_BURST)
 
         pairs = np.minimum(window[1:], window[:-1])
         floors = np.sort(np.minimum(np.minimum(pairs[:-3], pairs[2:-1]), window[_FLOOR - 1 :]))
@@ -97,12 +99,14 @@ class RunningLevels:
         self.recent_low, self.recent_median = recent.item(len(recent) // 10), recent.item(len(recent) // 2)
 
 
-def _levelled(window: Floats) -> Floats:
+def _levelled(window: Floats) -> Floats | None:
     """The older quarters lowered to the newest, if both the highs and the lows fell from each to the next."""
     quarters = window.reshape(4, -1)
     size = quarters.shape[1]
-    edges = np.sort(quarters, axis=1)[:, [size // 8, size - 1 - size // 8]]
-    if not (edges[:-1] > edges[1:]).all():
-        return window
-    levelled: Floats = (quarters - (edges - edges[-1]).min(axis=1, keepdims=True)).ravel()
+    ordered = np.sort(quarters)
+    lows, highs = ordered[:, size // 8].tolist(), ordered[:, -1 - size // 8].tolist()
+    if not (lows[0] > lows[1] > lows[2] > lows[3] and highs[0] > highs[1] > highs[2] > highs[3]):
+        return None
+    falls = np.minimum(np.subtract(lows, lows[-1]), np.subtract(highs, highs[-1]))
+    levelled: Floats = (quarters - falls[:, None]).ravel()
     return levelled

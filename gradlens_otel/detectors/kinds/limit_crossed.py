@@ -6,10 +6,11 @@ from typing import ClassVar
 
 from gradlens_otel.catalog import Severity
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Detector, Finding, Reasons
+from gradlens_otel.detectors.finding import Cause, Detector, Finding
 from gradlens_otel.detectors.task import value_of
 from gradlens_otel.records import Sample
+
+_MOST_TOLD = 3
 
 
 @dataclass
@@ -26,6 +27,7 @@ class LimitCrossed(Detector):
     """One incident tells of all the limits of a severity. A warning waits while a critical one is crossed."""
 
     recovery: int = 30  # steps within the limit, so that a noisy metric gives one incident
+    waits_for = ("custom", "losses")
 
     def __post_init__(self) -> None:
         self._episodes: dict[Severity, _Episode] = {}
@@ -42,7 +44,7 @@ class LimitCrossed(Detector):
                 side = f"above {limit.above:g}" if value > limit.above else f"below {limit.below:g}"
                 episode.told.setdefault(name, f"{name} went {side}, to {value:.4g}, at step {step:,}.")
                 episode.crossed[name] = step
-                episode.finding.summary = " ".join(list(episode.told.values())[-3:])
+                episode.finding.summary = " ".join(list(episode.told.values())[-_MOST_TOLD:])
             elif episode and not 0 <= step - episode.crossed.get(name, step) < self.recovery:
                 del episode.crossed[name]
                 if not episode.crossed:
@@ -56,7 +58,3 @@ class LimitCrossed(Detector):
             "Look at that metric's curve on the monitor's page.",
         )
     }
-
-    @staticmethod
-    def reasons(evidence: Evidence) -> Reasons:
-        yield "own_limit", ""

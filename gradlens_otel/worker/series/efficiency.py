@@ -33,7 +33,7 @@ class Efficiency(Consumer):
         self._counted: deque[dict[str, float]] = deque(maxlen=3)
         self._why_no_rate = ("not_counted", f"no backward pass through the model was seen. {_OWN_FIGURE}")
         self._loop, self._settings = loop, settings
-        self._precision = settings.precision
+        self._precision: str | None = settings.precision
         self._guard = health.guard("mfu")
         self._window: deque[list[float]] = deque(maxlen=WINDOW)  # a second, its FLOPs, its steps' time
         self._last_seconds = 0.0
@@ -42,7 +42,7 @@ class Efficiency(Consumer):
         self._why_no_peak = ("", "")
 
     def add(self, samples: Sequence[Sample]) -> None:
-        for sample in samples:
+        for sample in samples if self._settings.signals.get("mfu", True) else ():
             sizes = {"tokens": sample.tokens, "samples": sample.samples, "steps": 1}
             if sample.flops is not None:
                 self._learn(sample.flops, sizes)
