@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from gradlens_otel._version import __version__ as __version__
+from gradlens_otel.process import exits as _exits  # noqa: F401
 
 if TYPE_CHECKING:
     from gradlens_otel.config import SettingError

@@ -15,8 +15,9 @@ from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakSet
 
+from gradlens_otel.collectors.system.stacks import stack_of
 from gradlens_otel.guard import logger
-from gradlens_otel.process.exits import ExitWatch
+from gradlens_otel.process import exits
 from gradlens_otel.process.failures import failure_of
 from gradlens_otel.sigterm import Listener, die_of_sigterm
 
@@ -35,7 +36,7 @@ class Closable(Protocol):
 _open: dict[Closable, bool] = {}  # True for those that handle SIGTERM
 _previous_handler: Any = signal.SIG_DFL
 _listener: Listener | None = None
-_exits: ExitWatch | None = None
+_program: FrameType | None = None  # the main thread's outermost frame, while a run is open
 _closing = threading.local()  # `runs` counts the calls of close() that this thread is in
 _ending: dict[str, int] = {}  # the thread that ends the process on SIGTERM; `setdefault` picks one
 
@@ -78,8 +79,8 @@ def close_abandoned() -> None:
 
 
 def register(session: Closable, handle_sigterm: bool) -> None:
-    global _previous_handler, _listener, _exits
-    _exits = _exits or ExitWatch()
+    global _previous_handler, _listener, _program
+    _program = _program or next(reversed(stack_of(threading.main_thread().ident or 0)), None)
     # Exit handlers run last in, first out: this way ours runs while torch and logging still work.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
@@ -100,12 +101,11 @@ def register(session: Closable, handle_sigterm: bool) -> None:
 
 
 def _unregister(session: Closable) -> None:
-    global _exits
+    global _program
     if _open.pop(session, False) and not any(_open.values()):
         _restore_handler()
-    if not _open and _exits is not None:
-        exits, _exits = _exits, None
-        exits.close()
+    if not _open:
+        _program = None
 
 
 def _depth() -> int:
@@ -178,7 +178,7 @@ def _end_process() -> None:
 
 def ending() -> BaseException | None:
     """What ended the program. For an exit handler."""
-    return None if _exits is None else _exits.ending()
+    return exits.ending(_program)
 
 
 def _at_exit() -> None:

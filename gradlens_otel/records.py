@@ -1,7 +1,7 @@
 """What the parts of the monitor hand each other. Floats and names only, never tensors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -156,6 +156,7 @@ class Sample:
     skipped: bool = False  # by a scaler; such a sample has no gradient figures
     discarded: bool = False  # by the loop's own guard, so that no update followed
     updated: bool = False  # an optimizer was seen to apply this gradient
+    unapplied: Collection[str] = ()  # but not that of these layers
 
     nonfinite_weights: bool = False
     sound_weights: bool = False  # something else is not finite, and the weights were before the update

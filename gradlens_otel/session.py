@@ -1,5 +1,6 @@
 """The wiring of one monitor, from start to close. No other file knows all the parts."""
 
+import errno
 import math
 import os
 import threading
@@ -35,6 +36,7 @@ from gradlens_otel.guard import Health
 from gradlens_otel.process.exits import UnseenExit
 from gradlens_otel.process.failures import failure_of, state_after
 from gradlens_otel.protection.protector import Protector
+from gradlens_otel.records import Failure
 from gradlens_otel.redaction import without_secrets
 from gradlens_otel.worker.analysis import Analysis
 from gradlens_otel.worker.judging import Judging
@@ -144,7 +146,7 @@ class Session:
             self._closed, self.live = True, False
             state, worker = state_after(error), self.worker
             failure = failure_of(error) if error is not None and state == "failed" else None
-            self.judging.status_unseen = isinstance(error, UnseenExit) and not self.abandoned
+            self.judging.end_in_doubt = self._doubt_of(error, failure)
             if (keeper := self.store) is not None:
                 deadline = time.monotonic() + CLOSE_SECONDS
                 later.callback(lambda: keeper.wait(deadline - time.monotonic()))
@@ -154,11 +156,21 @@ class Session:
                 later.callback(self._protector.release)
             later.callback(self.guard, self.exporters.close)
             later.callback(self.guard, worker.store_last)
-            later.callback(worker.end, state, failure)
+            later.callback(worker.end, state, failure, overrules=_lost_work(error))
             later.callback(self.guard, worker.stop)
             later.callback(self.guard, self.detach)
             if state != "failed" and not self.abandoned:
                 self.guard(self.collection.end, by_itself=state == "finished")
+
+    def _doubt_of(self, error: BaseException | None, failure: Failure | None) -> str | None:
+        if isinstance(error, UnseenExit):
+            return "The program left by a SystemExit whose status cannot be seen, and may have failed."
+        # After SIGTERM a script may leave by an exception of its own, and its workers and peers are dying too.
+        if failure and self.judging.state == "stopped" and failure.type != "SystemExit":
+            return (
+                None if "DataLoader worker" in failure.message else f"After SIGTERM it raised {failure.type}."
+            )
+        return None
 
     def release_model(self) -> None:
         """The program has deleted it. The run stays open, since the program may yet fail."""
@@ -183,3 +195,10 @@ class Session:
         self._closed, self.live = True, False
         self.collection.fall_silent()
         self.worker.after_fork()
+
+
+def _lost_work(error: BaseException | None) -> bool:
+    """Whether it is a file's error, as from a last save, which no SIGTERM excuses."""
+    return isinstance(error, OSError) and (
+        error.filename is not None or error.errno in (errno.ENOSPC, errno.EDQUOT)
+    )

@@ -35,7 +35,7 @@ def form_of(losses: Iterable[object]) -> LossForm:
         return "policy"
     if "Gather" in names and names & _SQUARES and not log_chance:
         return "values"
-    if names & {"Exp", "Log"}:
+    if "Exp" in names or ("Log" in names and not names & {"Softmax", "Sigmoid"}):  # or it is a cross-entropy
         return "density"
     roots = [getattr(loss, "grad_fn", None) for loss in losses]
     plain = nodes and not names & _CHOICES and all(_is_distance(root) for root in roots if root is not None)

@@ -55,6 +55,7 @@ class Purpose:
         self._goal = goal
         self._named: Training | None = None
         self._names: set[str] = set()
+        self._weights: dict[str, float] = {}  # the first value of each metric that may be a term's weight
         self._rank = (math.inf, 0)
         self._losses: deque[float] = deque(maxlen=_LOSSES)
         if goal.objective:
@@ -72,6 +73,10 @@ class Purpose:
             self._meet(sample.custom, "")
         if sample.losses and not self._names.issuperset(sample.losses):
             self._meet(sample.losses, "loss/")
+        if self._weights and not self.annealed:
+            self.annealed = any(
+                value_of(name, sample) not in (None, first) for name, first in self._weights.items()
+            )
         self._loop = sample.loop or self._loop
         self.training = classify(self._setting, self._loop, self._named)
         self.annealed |= self._setting is None and "density" in self._loop.losses
@@ -104,7 +109,8 @@ class Purpose:
             meaning = meaning_of(prefix + name)
             if self._named != "reinforcement":  # which has critics too
                 self._named = meaning.training or self._named
-            self.annealed |= meaning.annealed and self._goal.training is None
+            if meaning.annealed and self._goal.training is None:
+                self._weights[name] = metrics[name]
             if not self._goal.objective and meaning.rank is not None and meaning.rank < self._rank:
                 self._rank = meaning.rank
                 self._follow(name)

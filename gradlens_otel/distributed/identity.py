@@ -1,7 +1,6 @@
 """Which process of which run this is, from torch.distributed and from what launchers set."""
 
 import hashlib
-import itertools
 import os
 import re
 import secrets
@@ -28,8 +27,6 @@ _RESTARTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 _NO_JOB_ID = ("", "none", "default", "0")
 # The first pod of a Kubeflow PyTorchJob or TrainJob, whose name begins with the job's.
 _FIRST_POD = re.compile(r"([a-z0-9-]+?)-(?:master-0|worker-0|node-0-0)(?:\..*)?")
-
-_agreements = itertools.count()  # a process may train several models, one after another
 
 
 def identify(run: str | None, environ: Mapping[str, str] = os.environ, folder: str | None = None) -> Identity:
@@ -84,7 +81,7 @@ def _agreed(name: str, world_size: int) -> str | None:
         return name
     try:
         if (store := connect()) is not None:
-            return str(store.compare_set(f"gradlens/run/{next(_agreements)}", "", name).decode())
+            return str(store.compare_set("gradlens/run", "", name).decode())
     except (RuntimeError, ValueError, KeyError):
         pass
     return name if world_size == 1 else None

@@ -17,6 +17,7 @@ class Gradient:
     reading: Reading  # the last that went into it
     updated: bool  # an optimizer applied it
     whole: bool  # it is the model's gradient, and not just this rank's own
+    unapplied: NDArray[np.bool_] | None = None  # the parameters that an update left out, if any
     lacking: bool = False  # some layers' norms are not known, and so neither is the whole one
     summands: dict[int, Floats] = field(default_factory=dict)  # by position; see `Summand`
 
@@ -49,7 +50,8 @@ def assemble(parts: Sequence[Part]) -> Gradient | None:
     selection = last.selection
     if not np.array_equal(present, selection.present):
         selection = selection._replace(present=present)
-    return _with_summands(Gradient(selection, squares, last, updated, whole), parts)
+    unapplied = parts[-1].mask if parts[-1].optimizer is None else None
+    return _with_summands(Gradient(selection, squares, last, updated, whole, unapplied), parts)
 
 
 def _with_summands(gradient: Gradient, parts: Sequence[Part]) -> Gradient:

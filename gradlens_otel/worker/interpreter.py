@@ -55,6 +55,9 @@ class Interpreter:
             if gradient.lacking and math.isfinite(norm):
                 sample.gradient_norm = None
             sample.updated, sample.without_gradient = gradient.updated, self._without
+            if gradient.unapplied is not None and len(gradient.unapplied) == len(selection.present):
+                owners = selection.names.owners[gradient.unapplied].tolist()
+                sample.unapplied = {selection.names.layers[owner] for owner in owners}
             sample.gradients_kept = settle(reading.kept) > 0
             if gradient.whole:
                 first = None if norm < math.inf else selection.names.parameters[gradient.first_bad()]

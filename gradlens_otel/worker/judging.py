@@ -54,7 +54,7 @@ class Judging(Consumer):
         self.explainer = Explainer(judge, archive, loop, requests, identity.rank)
         self.state: State = "running"
         self.failure: Failure | None = None
-        self.status_unseen = False  # the program ended by a SystemExit that may have been a failure
+        self.end_in_doubt: str | None = None  # why the program's end may have been a failure
         self.dropped = 0  # steps that were never judged
         self.changes: deque[Change] = deque(maxlen=1000)
         self._archive, self._liveness, self._loop, self._requests = archive, liveness, loop, requests
@@ -199,8 +199,8 @@ class Judging(Consumer):
         loop = self._loop()
         if loop.position.phase == PAUSED and self._step is not None and loop.step > self._step:
             return f"The monitor is paused, and has seen no step after {self._step:,}."
-        if self.status_unseen:
-            return "The program raised SystemExit before the monitor was closed, and may have failed. Use `with`."
+        if self.end_in_doubt:
+            return self.end_in_doubt
         if self.dropped:
             return f"The monitor fell behind, and did not judge {self.dropped:,} of the steps."
         return self.judge.doubt

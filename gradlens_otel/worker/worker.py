@@ -87,8 +87,11 @@ class Worker:
         self._enter("stopped", None)
         self._wake()
 
-    def end(self, state: State, failure: Failure | None = None, for_now: bool = False) -> None:
+    def end(
+        self, state: State, failure: Failure | None = None, for_now: bool = False, overrules: bool = False
+    ) -> None:
         """Stop the clocks. Safe in a finalizer, since it takes no lock."""
+        self._for_now |= overrules
         self._enter(state, failure)
         self._for_now = for_now and self._judging.state == state
         self._ended = self._ended or time.monotonic()

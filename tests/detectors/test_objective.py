@@ -282,6 +282,7 @@ def weighted(weight, logged, task_grows=False, seed=0):
 WEIGHTS = {
     "line": lambda step: min(1, max(0, (step - 400) / 300)),
     "cosine": lambda step: (1 - math.cos(math.pi * min(1, max(0, (step - 400) / 600)))) / 2,
+    "steep": lambda step: min(1, max(0, (step - 400) / 100)),
     "switch": lambda step: float(step > 600),
 }
 
@@ -293,3 +294,10 @@ def test_a_raised_weight_pages_only_if_a_part_rises_or_the_parts_do_not_add_up(w
     assert weighted(WEIGHTS[weight], ["task", "extra"]) == []
     assert weighted(WEIGHTS[weight], ["task", "extra", "w"], task_grows=True) == page
     assert weighted(WEIGHTS[weight], ["other_loss", "w"]) == page
+
+
+def test_a_constant_called_beta_excuses_no_rise():
+    run = healthy(1200)
+    scale(during(run, 400), "loss", np.linspace(1, 2, 801))
+    assign(run, custom={"beta": 0.9})
+    assert kinds(run) == [("loss_divergence", "critical")]

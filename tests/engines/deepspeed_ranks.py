@@ -78,8 +78,7 @@ def zero(job, watch, stage, first=False, zero=(), more=()):
     config = settings(job, stage, zero, more)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=schedule, config=config)
     monitor = monitor or watch(engine)
-    with pytest.raises(RuntimeError, match="own clipping"):
-        monitor.clip_grad_norm_(1.0)
+    jobs.check_refuses_to_clip(monitor)
     for step, (x, y) in enumerate(job.batches(dist.get_rank(), dist.get_world_size()), 1):
         total, own, rate = 0.0, None, engine.get_lr()[0]
         scale = engine._get_optimizer_loss_scale() if job.dtype is torch.float16 else None

@@ -278,6 +278,12 @@ def where(monitor, job):
     return f"run {monitor._session.identity.run}, rank {dist.get_rank()}, is running at step {job.steps}"
 
 
+def check_refuses_to_clip(monitor):
+    if monitor is not NOBODY:
+        with pytest.raises(RuntimeError, match="own clipping"):
+            monitor.clip_grad_norm_(1.0)
+
+
 def check_long(train, **changes):
     """Long enough for the detectors, the checks of the set-up and the default sampling to have their say."""
     with watched(train, job := Job(steps=66, **changes), activations_every=None, store=True) as (monitor, _):
@@ -400,6 +406,7 @@ def main(scenarios, join=None):
     for monitor in _OPEN:
         monitor.close()
     gc.collect()
-    assert not list(patches._functions), "an engine's method is still wrapped"
+    wrapped = {one.__qualname__ for one in patches._functions} - {"Trainer.train"}  # the callback's, for good
+    assert not wrapped, "an engine's method is still wrapped"
     dist.barrier()
     dist.destroy_process_group()

@@ -159,8 +159,7 @@ def wrapped(job, watch, sizes, distributed=False, first=False, experts=False, sc
     )
     optimizer = get_megatron_optimizer(config, [model])
     monitor = monitor or watch(model)
-    with pytest.raises(RuntimeError, match="own clipping"):
-        monitor.clip_grad_norm_(1.0)
+    jobs.check_refuses_to_clip(monitor)
     replica, replicas = state.get_data_parallel_rank(), state.get_data_parallel_world_size()
     for step, (x, y) in enumerate(job.batches(replica, replicas)):
         for group in optimizer.param_groups:

@@ -82,9 +82,7 @@ def test_each_wrapper_gets_each_call_that_its_original_takes(tmp_path, monkeypat
         patched.setattr(Patches, "function", noting(Patches.function))
         patched.setattr(Patches, "method", noting(Patches.method))
         use_every_integration(tmp_path, patched)
-    assert {"GradScaler.step", "torch.save", "Trainer.train", "SummaryWriter.add_scalar", "sys.exit"} <= set(
-        pairs
-    )
+    assert {"GradScaler.step", "torch.save", "Trainer.train", "SummaryWriter.add_scalar"} <= set(pairs)
     for name, (original, wrapper) in pairs.items():
         for args, kwargs in calls_of(inspect.signature(original)):
             owner = type("Owner", (), {"call": staticmethod(like(original, []))})

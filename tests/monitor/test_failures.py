@@ -16,6 +16,13 @@ train(model, monitor, 30)
 {ending}
 """
 CAUGHT = "try: open('s3://me:hunter22@host/x')\nexcept OSError: "
+GRACEFUL = """
+monitor.close()
+signal.signal(signal.SIGTERM, lambda *_: None)
+monitor = watch(model, store=True, directory=monitor.directory.parent, run="a")
+train(model, monitor, 30)
+signal.raise_signal(signal.SIGTERM)
+"""
 TWICE = """
 close = monitor._session.worker.store_last
 monitor._session.worker.store_last = lambda: (signal.raise_signal(signal.SIGTERM), time.sleep(0.2), close())
@@ -31,6 +38,8 @@ signal.raise_signal(signal.SIGTERM)
         ("del monitor; exit(2)", 2, "failed", "critical", "SystemExit"),
         ("try: sys.exit(1)\nexcept SystemExit: pass", 0, "finished", "healthy", None),
         ("raise SystemExit(3)", 3, "finished", "unknown", None),
+        (GRACEFUL + "open('/no/such/folder/last.pt', 'w')", 1, "failed", "critical", "FileNotFoundError"),
+        (GRACEFUL + "raise RuntimeError('told to stop')", 1, "stopped", "unknown", None),
         (TWICE, -signal.SIGTERM, "stopped", "healthy", None),
     ],
 )
@@ -52,6 +61,10 @@ def test_the_end_of_a_program_that_never_closes_its_monitor(tmp_path, ending, st
         ("headers {'Authorization': 'Bearer SECRET99SECRET99SECRET99'}", "Authorization"),
         ("bad config {'api_key': 'SECRET99', 'lr': 0.1}", "'lr': 0.1"),
         ("POST https://hooks.slack.com/services/T1/B2/SECRET99 failed", "failed"),
+        ("Command '['fetch', '--token', 'SECRET99', '--epochs', '3']' returned 1", "'--epochs', '3'"),
+        ("curl -u me:SECRET99 a.example", "a.example"),
+        ("no route to me:SECRET99@db.example:5432", "db.example:5432"),
+        ("Authorization: Bearer SECRET99", "Bearer"),
         ("x" * 270 + " https://me:" + "SECRET99" * 9 + "@host", "https://"),
     ],
 )
@@ -62,7 +75,14 @@ def test_secrets_leave_a_message(text, kept):
 
 
 @pytest.mark.parametrize(
-    "text", ["max_tokens=1048576 is too many", "shape [2, 3] @ [4, 5]", "GET http://host:8080/a/b gave 500"]
+    "text",
+    [
+        "max_tokens=1048576 is too many",
+        "no image a/b:1@sha256:0f",
+        "git@host.example:a/b",
+        "shape [2, 3] @ [4, 5]",
+        "GET http://host:8080/a/b gave 500",
+    ],
 )
 def test_a_plain_message_stays_whole(text):
     assert failure_of(ValueError(text)).message == text
@@ -91,3 +111,17 @@ def test_dropped_steps_leave_the_verdict_unknown():
         verdict = monitor.explain().verdict
     assert verdict.level == "unknown"
     assert "76 of the steps" in verdict.detail
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("status", "level"), [(0, "healthy"), (1, "critical")])
+def test_the_status_that_main_returns_is_seen(tmp_path, status, level):
+    python(f"""
+        import sys
+        from tests.support.training import mlp, train, watch
+        def main():
+            train(model := mlp(), watch(model, store=True, directory={str(tmp_path)!r}, run="a"), 30)
+            return {status}
+        sys.exit(main())
+    """)
+    assert gl.open_run(tmp_path / "a").verdict.level == level

@@ -45,7 +45,9 @@ class LossParts:
         parts.sort(key=lambda one: -np.nan_to_num(abs(np.corrcoef(np.diff(one), np.diff(losses))[0, 1])))
         del parts[_MOST_PARTS:]
         ramped = [part * weight for part in parts for weight in weights[:4]]
-        return _is_sum(losses, ramped) or _is_sum(losses[-since:], [part[-since:] for part in parts])
+        # A ramp may have begun within these steps, and then only the newest follow it.
+        fits = [(_FITTED, ramped), (_FITTED // 2, ramped), (_FITTED // 4, ramped), (since, parts)]
+        return any(_is_sum(losses[-last:], [term[-last:] for term in terms]) for last, terms in fits)
 
 
 def _has_risen(before: Floats, after: Floats) -> bool:

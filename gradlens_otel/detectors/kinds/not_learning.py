@@ -36,12 +36,11 @@ class NotLearning(Detector):
         self._unheld = self._copies = frozenset[str]()
         self._no_rate: tuple[int, int] | None = None
         self._no_signal: tuple[int, int] | None = None  # a policy's whole gradient is 0
-        self._had_signal = self._optimized = False
+        self._had_signal = False
 
     def observe(self, sample: Sample, past: Baselines) -> Finding | None:
         if sample.setup is not None:
             self._unheld, self._copies = sample.setup.unheld, sample.setup.copies
-            self._optimized = sample.setup.optimizers > 0
         if past.gradient is None:
             return self._finding
         self._count += 1
@@ -85,10 +84,11 @@ class NotLearning(Detector):
             }
             self._still_count = self._count
         if self._count % 10 == 0:
-            self._judge(sample.step, past)
+            self._judge(sample, past)
         return self._finding
 
-    def _judge(self, step: int, past: Baselines) -> None:
+    def _judge(self, sample: Sample, past: Baselines) -> None:
+        step = sample.step
         if self._no_rate is not None:
             count, onset = self._no_rate
             # A log may round a small rate to 0, and then the loss still falls.
@@ -107,7 +107,7 @@ class NotLearning(Detector):
                 self._finding = Finding("warning", onset, message, clues={"symptom": "no_advantage"})
             if self._finding is not None:
                 return
-        held = self._optimized and self._unheld.isdisjoint(self._still)
+        held = sample.updated and self._still.keys().isdisjoint(sample.unapplied)
         for layers, until, symptom in (
             (
                 {layer: since for layer, since in self._absent.items() if layer not in self._unheld},

@@ -67,7 +67,7 @@ class Recordings:
             without_gradient=list(since[-1].without_gradient) if since else [],
         )
         self.facts[incident.number].update(
-            _of_groups(self._open[incident.number].samples), **_of_layer(incident.layer, self._setup)
+            _of_groups(self._open[incident.number].samples), **_of_layer(incident.layer, since, self._setup)
         )
         if len(self.facts) > 1000:
             del self.facts[min(self.facts)]
@@ -105,10 +105,11 @@ class Recordings:
         return sum(table.values.nbytes for recording in self._done.values() for table in recording.values())
 
 
-def _of_layer(layer: str | None, setup: Setup | None) -> dict[str, Any]:
-    if layer is None or setup is None or not setup.optimizers:
+def _of_layer(layer: str | None, samples: list[Sample], setup: Setup | None) -> dict[str, Any]:
+    if layer is None or setup is None:
         return {}
-    return {"in_optimizer": layer not in setup.unheld, "half_precision": setup.half_precision.get(layer)}
+    held = any(one.updated and layer not in one.unapplied for one in samples[-10:])
+    return {"in_optimizer": held, "half_precision": setup.half_precision.get(layer)}
 
 
 def _of_groups(samples: list[Sample]) -> dict[str, Any]:

@@ -62,7 +62,7 @@ template:
         ports:
           {{- include "gradlens.ports" $job.processesPerNode | trim | nindent 10 }}
         env:
-          {{- $env := dict "GRADLENS_HOST" "0.0.0.0" "GRADLENS_DIRECTORY" "/runs" }}
+          {{- $env := dict "GRADLENS_HOST" "0.0.0.0" "GRADLENS_HANDLE_SIGTERM" "1" "GRADLENS_DIRECTORY" "/runs" }}
           {{- $_ := set $env "GRADLENS_RUN" (default $root.Release.Name $job.run) }}
           {{- /* torch asks for the user's name and a home for its caches, and the image may know neither. */}}
           {{- $_ := merge $env (dict "HOME" "/tmp" "USER" "trainer") }}
