@@ -1,5 +1,6 @@
 """The wiring of one monitor, from start to close. No other file knows all the parts."""
 
+import errno
 import math
 import os
 import threading
@@ -29,7 +30,7 @@ from gradlens_otel.guard import Health
 from gradlens_otel.loop.phases import PAUSED
 from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.protection.protector import Protector
-from gradlens_otel.records import Update
+from gradlens_otel.records import Failure, Update
 from gradlens_otel.redaction import without_secrets
 from gradlens_otel.torch_access.copier import HostCopier
 from gradlens_otel.torch_access.exits import UnseenExit
@@ -171,7 +172,7 @@ class Session:
             self._closed, self.live = True, False
             state, worker = state_after(error), self.worker
             failure = failure_of(error) if error is not None and state == "failed" else None
-            self.live_detection.status_unseen = isinstance(error, UnseenExit) and not self.abandoned
+            self.live_detection.unclear_end = self._unclear_end(error, failure)
             if (store_thread := self.store) is not None:
                 deadline = time.monotonic() + CLOSE_SECONDS
                 later.callback(lambda: store_thread.wait(deadline - time.monotonic()))
@@ -182,11 +183,21 @@ class Session:
                 later.callback(self._protector.release)
             later.callback(self.guard, self.exporters.close)
             later.callback(self.guard, worker.store_last)
-            later.callback(worker.end, state, failure)
+            later.callback(worker.end, state, failure, overrules=_lost_work(error))
             later.callback(self.guard, worker.stop)
             later.callback(self.guard, self.detach)
             if state != "failed" and not self.abandoned:
                 self.guard(self.recorder.end, by_itself=state == "finished")
+
+    def _unclear_end(self, error: BaseException | None, failure: Failure | None) -> str | None:
+        if isinstance(error, UnseenExit):
+            return "The program left by a SystemExit whose status cannot be seen, and may have failed."
+        # After SIGTERM a script may leave by an exception of its own, and its workers and peers are dying too.
+        if failure and self.live_detection.state == "stopped" and failure.type != "SystemExit":
+            return (
+                None if "DataLoader worker" in failure.message else f"After SIGTERM it raised {failure.type}."
+            )
+        return None
 
     def release_model(self) -> None:
         """The program has deleted it. The run stays open, since the program may yet fail."""
@@ -212,3 +223,10 @@ class Session:
         self._closed, self.live = True, False
         self.tracker.fall_silent()
         self.worker.after_fork()
+
+
+def _lost_work(error: BaseException | None) -> bool:
+    """Whether it is a file's error, as from a last save, which no SIGTERM excuses."""
+    return isinstance(error, OSError) and (
+        error.filename is not None or error.errno in (errno.ENOSPC, errno.EDQUOT)
+    )

@@ -58,6 +58,7 @@ class Task:
         self._named: Training | None = None
         self._names: set[str] = set()
         self._met = False  # `_named` may have changed since the last sample
+        self._weights: dict[str, float] = {}  # the first value of each metric that may be a term's weight
         self._rank = (math.inf, 0)
         self._losses: deque[float] = deque(maxlen=_LOSSES)
         if task_settings.objective:
@@ -75,6 +76,10 @@ class Task:
             self.training = classify(self._setting, self._loop, self._named)
             self.minimises = self.training == "supervised"
             self.annealed |= self._setting is None and "density" in self._loop.losses
+        if self._weights and not self.annealed:
+            self.annealed = any(
+                value_of(name, sample) not in (None, first) for name, first in self._weights.items()
+            )
         if sample.loss is not None and math.isfinite(sample.loss):
             self._losses.append(sample.loss)
         if (objective := self.objective) is not None:
@@ -105,7 +110,8 @@ class Task:
             meaning = meaning_of(prefix + name)
             if self._named != "reinforcement":  # which has critics too
                 self._named = meaning.training or self._named
-            self.annealed |= meaning.annealed and self._settings.training is None
+            if meaning.annealed and self._setting is None:
+                self._weights[name] = metrics[name]
             if not self._settings.objective and meaning.rank is not None and meaning.rank < self._rank:
                 self._rank = meaning.rank
                 self._follow(name)

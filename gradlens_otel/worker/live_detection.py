@@ -54,7 +54,7 @@ class LiveDetection(Consumer):
         self.explainer = Explainer(detection, feeder, loop, requests, identity.rank)
         self.state: State = "running"
         self.failure: Failure | None = None
-        self.status_unseen = False  # the program ended by a SystemExit that may have been a failure
+        self.unclear_end: str | None = None  # why the program's end may have been a failure
         self._inbox = inbox
         self.changes: deque[Change] = deque(maxlen=1000)
         self._feeder, self._liveness, self._loop, self._requests = feeder, liveness, loop, requests
@@ -185,8 +185,8 @@ class LiveDetection(Consumer):
         loop = self._loop()
         if loop.position.phase == PAUSED and self._step is not None and loop.step > self._step:
             return f"The monitor is paused, and has seen no step after {self._step:,}."
-        if self.status_unseen:
-            return "The program raised SystemExit before the monitor was closed, and may have failed. Use `with`."
+        if self.unclear_end:
+            return self.unclear_end
         if self._inbox.dropped:
             return f"The monitor fell behind, and did not judge {self._inbox.dropped:,} of the steps."
         return self.detection.unknown_reason

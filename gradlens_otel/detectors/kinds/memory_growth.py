@@ -55,7 +55,7 @@ class MemoryGrowth(Detector):
     growth: float = 0.1  # share, over six stretches
     least_bytes: float = 128 * 2**20
     steps: int = 20  # in the shortest stretch
-    waits_for = ("host_memory_bytes", "device_memory_bytes", "worker_memory_bytes")
+    waits_for = ("figures",)
 
     def __post_init__(self) -> None:
         self._floors = {memory: _Floors(self.steps) for memory in ("Host", "Device", _WORKERS)}
