@@ -11,7 +11,7 @@ _REDACTIONS = tuple(
         (r"(?<=\S)[?#](?=[\w.%-]*=)[^\s'\"]*", "?***"),  # a query, which signs an address under any name
         (r"(hooks\.slack\.com/|/webhooks?\w*/)[^\s'\"]+", r"\1***"),
         (r"\b(Bearer|Basic) [\w.~+/=-]{16,}", r"\1 ***"),
-        (r"(Authorization['\"]?[:=] ?b?['\"]?(?:Bearer |Basic |Token )?)[^\s'\",]+", r"\1***"),
+        (r"(Authorization['\"]?[:=] ?(?:b?['\"])?(?:Bearer |Basic |Token )?)[^\s'\",]+", r"\1***"),
         (r"(?<![\w/:*])[\w.-]+:[^\s'\"@/]+@(?=[\w-]+[.:]\w)(?!sha\d)", "***@"),  # an address with no scheme
         (rf"((?<![\w-])--{_SECRET}(?:', '|\", \"| ))(?!-)[^\s'\"]+", r"\1***"),  # a command's option
         (r"((?<![\w-])(?:-u|--user)(?:', '|\", \"| )[^\s:'\"]*:)[^\s'\"]+", r"\1***"),
