@@ -156,7 +156,8 @@ def test_an_annealed_loss_may_climb_gently_but_not_jump_or_pass_its_start():
     def run(factor):
         samples = healthy(1200)
         scale(during(samples, 401), "loss", factor)
-        assign(samples, custom={"kl_weight": 0.5})
+        for sample in samples:
+            sample.custom = {"kl_weight": sample.step / 1200}
         return samples
 
     page = [("loss_divergence", "critical")]

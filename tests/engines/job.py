@@ -185,7 +185,9 @@ def summed(monitor):
     """A getter waits two seconds for the other ranks, which is too little on a crowded machine."""
     worker = monitor._session.worker
     wait_for(
-        lambda: worker._shards.hurry() or worker._wake() or not (len(worker.inbox) or len(worker._shards))
+        lambda: (
+            worker._shards.hurry() or worker.inbox.wake() or not (len(worker.inbox) or len(worker._shards))
+        )
     )
 
 
@@ -407,6 +409,6 @@ def main(scenarios, join=None):
         monitor.close()
     gc.collect()
     wrapped = {one.__qualname__ for one in patches._functions} - {"Trainer.train"}  # the callback's, for good
-    assert not wrapped, "an engine's method is still wrapped"
+    assert not wrapped, f"still wrapped: {wrapped}"
     dist.barrier()
     dist.destroy_process_group()

@@ -125,7 +125,7 @@ def test_descriptors_that_run_out_cost_no_step(tmp_path):
         from gradlens_otel.guard import Health
         from gradlens_otel.history.store.batch import Attempt, Batch
         from gradlens_otel.history.store.store_thread import StoreThread
-        from gradlens_otel.history.store.tables import Table
+        from gradlens_otel.history.store.tables import StepTable
         attempt, guard = Attempt("a", 0, 1, "host", "1", "", 0, 0, "finished"), Health().guard("store")
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         held = []
@@ -134,7 +134,7 @@ def test_descriptors_that_run_out_cost_no_step(tmp_path):
                 held.append(os.open(os.devnull, os.O_RDONLY))
         keeper = StoreThread({str(tmp_path)!r}, 1e9, attempt, [], guard)
         keeper.start()
-        keeper.submit(Batch(attempt, [("steps", Table(("loss",), np.arange(1.0, 9001), np.ones((1, 9000))))]))
+        keeper.submit(Batch(attempt, [("steps", StepTable(("loss",), np.arange(1.0, 9001), np.ones((1, 9000))))]))
         keeper.end()
         for _ in range(3):  # enough for the claim, then the file, then its journal
             errors = guard.errors
