@@ -69,7 +69,7 @@ class GlobalHook:
 
     @no_compile
     def add(self, listener: Listener) -> None:
-        """It must be `untraced`, and give None."""
+        """It must be `no_compile`, and give None."""
         with lock:
             if listener not in self.listeners.values():
                 self.listeners = self.listeners | {min(self.listeners, default=_KEY) - 1: listener}

@@ -97,7 +97,7 @@ def no_compile(function: F) -> F:
 
 
 def never_compiled_alone(function: F) -> F:
-    """As `untraced`, but code that is being compiled may inline it, and so needs no graph break."""
+    """As `no_compile`, but code that is being compiled may inline it, and so needs no graph break."""
     if no_compile(function) is function:
         del function._torchdynamo_disable  # type: ignore[attr-defined]
     else:  # an older torch, whose wrapper cannot be inlined
