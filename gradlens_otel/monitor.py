@@ -258,7 +258,7 @@ class Monitor:
     def read_gradients(self) -> None:
         """Read the gradients now, in place of at the end of backward: after reducing or rescaling by hand."""
         if self._session is not None and self._session.live:
-            self._session.tracker.gradients_ready([], by_hand=True)
+            (tracker := self._session.tracker).guard(tracker.gradients_ready, [], by_hand=True)
 
     @no_compile
     def clip_grad_norm_(self, max_norm: float) -> Tensor:

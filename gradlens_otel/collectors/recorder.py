@@ -116,7 +116,9 @@ class StepRecorder:
         # The usual types are taken here, since a call costs more than they do.
         usual = type(loss) is Tensor and copiers.on_host(loss) and not loss.ndim and loss.is_floating_point()
         step.loss = value = loss.item() if usual else self._loss(loss, step)
-        if (inspector := self.inspector).busy or inspector.in_eval:
+        if (inspector := self.inspector).busy or (
+            (module := inspector.module()) is not None and not module.training
+        ):
             step.setup = inspector.guard(inspector.inspect, tracker.layout, loss, parts)
         step.loop = inspector.evidence
         if samples is not None:
@@ -128,7 +130,7 @@ class StepRecorder:
         step.learning_rates = tracker.optimizers.rates
         if self._protect is not None:
             step.actions = self._protect(step)
-        early = tracker.awaits_backward
+        early = not tracker.has_read and tracker.awaits_backward
         if early and getattr(loss, "requires_grad", False):
             message = "log() came before any backward(). Call it last, or steps show the gradients of the one before."
             self.guard.status.say_once("order", message)
@@ -137,7 +139,7 @@ class StepRecorder:
             requests.sample, step.weights_after = False, self._weights()
         schedule, sampler.rows = sampler.schedule, step.samples if type(step.samples) is float else None
         if (
-            sampler.busy
+            sampler.listening
             or urgent
             or requests.probes
             or self._hook.attached

@@ -37,7 +37,7 @@ class SetupInspector(Subscriber):
 
     def __init__(self, tracker: StepTracker, guard: Guard) -> None:
         self.guard = guard
-        self.busy = self._attached = False
+        self.busy = self.listening = False
         self.evidence = LoopEvidence()
         self.module: Callable[[], nn.Module | None] = lambda: None
         self._hook, self._given = tracker.hook, tracker.optimizers.given
@@ -52,10 +52,10 @@ class SetupInspector(Subscriber):
         self._several_passes = False
 
     def attach(self) -> None:
-        self.busy, self._attached, self._looks, self._steps = True, True, 0, 0
+        self.busy, self.listening, self._looks, self._steps = True, True, 0, 0
 
     def detach(self) -> None:
-        self.busy = self._attached = False
+        self.busy = self.listening = False
 
     def release(self) -> None:
         self.module, self._layout = lambda: None, None
@@ -66,7 +66,7 @@ class SetupInspector(Subscriber):
 
     def inspect(self, layout: Layout, loss: object, parts: Sequence[AppliedGradient]) -> Setup | None:
         self._layout = layout
-        if not self._attached:
+        if not self.listening:
             self._rest -= 1
             if self._rest < 0 or (self.module() is not None and not self.in_eval):
                 self.attach()
@@ -100,12 +100,12 @@ class SetupInspector(Subscriber):
 
     def backward_begins(self, losses: Sequence[Tensor]) -> None:
         """An integration logs the losses without their graphs."""
-        if self._attached and self._steps <= 3:
+        if self.listening and self._steps <= 3:
             self.guard(self._see_losses, losses)
 
     def after_update(self, optimizer: Optimizer, trained: object) -> None:
         ours = isinstance(optimizer, Optimizer) and (self._given is None or optimizer in self._given)
-        if self._attached and ours and threading.get_ident() == self._hook.thread:
+        if self.listening and ours and threading.get_ident() == self._hook.thread:
             self.guard(self._note, optimizer)
 
     def _see_losses(self, losses: Sequence[object]) -> None:

@@ -13,6 +13,8 @@ from gradlens_otel.torch_access.model.optimizers import OptimizerMask
 class Subscriber:
     """Hears of the events that it overrides, on the thread that has them. It must not raise."""
 
+    listening = True  # while this is false, it is spared the calls for gradients and updates
+
     def batch_arrived(self, batch: object) -> None:
         """Only an integration sees batches."""
 

@@ -33,11 +33,12 @@ from gradlens_otel.torch_access.hooks.internals import (
     uses_compiled_autograd,
 )
 from gradlens_otel.torch_access.model.layout import Layout
-from gradlens_otel.torch_access.model.optimizers import OptimizerMask, Optimizers
+from gradlens_otel.torch_access.model.optimizers import Optimizers
 from gradlens_otel.torch_access.waits import Waits
 
 _SEARCHES = (10, 100)  # the backward passes at which an engine that is still unknown is looked for again
 _MOST_UNREAD = 16  # updates in a row with no backward pass seen, after which that is said
+_is_present = partial(is_not, None)
 _NO_BACKWARD = Unavailable(
     "no_backward",
     "the optimizer steps, but no backward() reaches the model's parameters. If you set .grad yourself, call "
@@ -69,8 +70,8 @@ class StepTracker:
         self.active = False  # the model is hooked
         self.has_read = False
         self.readings = 0  # times that gradients were ready
-        self._backward = BackwardHooks(self.waits, self.guard)
-        self.engine: Engine = Plain(self.layout, self._backward, self)
+        self.backward = BackwardHooks(self.waits, self.guard)
+        self.engine: Engine = Plain(self.layout, self.backward, self)
         self._subscribers: tuple[Subscriber, ...] = ()
         self._refused: Unavailable | None = None  # by an engine, for which read_gradients() is no remedy
         self._reduction_unknown = self._absent = False
@@ -112,7 +113,7 @@ class StepTracker:
         """Let go of the model, so that it keeps no memory alive."""
         self.hook.close()
         self.layout.release()
-        name, self.engine = self.engine.name, Plain(self.layout, self._backward, self)
+        name, self.engine = self.engine.name, Plain(self.layout, self.backward, self)
         self.engine.name = name
 
     def close(self) -> None:
@@ -139,26 +140,48 @@ class StepTracker:
             one.backward_begins(losses)
 
     def gradients_ready(self, order: list[int], by_hand: bool = False) -> None:
-        """`order` is that in which backward reached the parameters, if it is known."""
-        if by_hand and self._backward.thin:
-            self.guard(self._backward.missed)  # this reading makes up for it
+        """Call it behind `guard`. `order` is that in which backward reached the parameters, if it is known."""
+        if not self.active:
+            return None
         if torch.is_grad_enabled() or dispatch_modes():
-            if not is_transformed():
-                self.guard(no_grad_no_modes(self._read), order, by_hand)
-        else:
-            self.guard(self._read, order, by_hand)
+            return None if is_transformed() else no_grad_no_modes(self.gradients_ready)(order, by_hand)
+        if by_hand and self.backward.thin:
+            self.backward.missed()  # this reading makes up for it
+        self.has_read, self._updates_unread = True, 0
+        if not self.layout.seems_current(len(order)):
+            self._scan()
+            order = []
+        self._passes += 1
+        search = self._passes == 1 or (self._passes in _SEARCHES and self._reduction_unknown)
+        if search and not self.engine.patching:
+            self._choose_engine()  # the model may have been wrapped since it was scanned
+        gradients = self._refused or self.engine.gradients(by_hand)
+        if type(gradients) is LocalGradients:
+            first = next(filter(_is_present, gradients.tensors), None)
+            if first is None or not copiers.on_host(first) or self._inside_backward != -1:
+                gradients = self._unreadable(first) or gradients
+        if type(gradients) is not LocalGradients:
+            return self._no_gradients(gradients)  # type: ignore[arg-type]
+        self.readings += 1
+        self._reduction_unknown = gradients.sharding is UNKNOWN
+        self._absent = gradients.sharding.unknown_reason is not None
+        order = order or list(range(len(self.layout.parameters)))[::-1]
+        for one in self._subscribers:
+            if one.listening:
+                one.gradients_ready(gradients, order)
+        return None
 
     def engine_stepped(self, update: Any, applied: bool) -> None:
         """`update` stands for an optimizer that holds the model's own parameters."""
         if applied:
-            self._updated(update, self.guard(self._trained_by, update))
+            self._after_update(update)
         for one in self._subscribers:
             one.after_engine_step()
 
     def notice_missed_pass(self) -> None:
         """Call before using the last gradients. A pass that ended unnoticed has made them out of date."""
-        if self._backward.fired and self._backward.thin and self._backward.missed():
-            self._emit_gradients(None, [])
+        if self.backward.fired and self.backward.thin and self.backward.missed():
+            self._no_gradients(None)
 
     def step_had_no_gradient(self) -> None:
         """The hooks may be on parameters that are no longer used."""
@@ -169,7 +192,7 @@ class StepTracker:
             self._scan()
         elif self._updates_unread > _MOST_UNREAD:
             self._scan()  # swap_tensors, for one, drops hooks and keeps the objects
-            self._emit_gradients(_NO_BACKWARD, [])
+            self._no_gradients(_NO_BACKWARD)
 
     def _scan(self) -> None:
         """Scan the model and hook its parameters: at the start, and whenever they have been replaced."""
@@ -179,37 +202,18 @@ class StepTracker:
         self._choose_engine()
 
     def _choose_engine(self) -> None:
-        engine = engine_for(self.layout, self._backward, self)
+        engine = engine_for(self.layout, self.backward, self)
         self.engine.patches.undo()  # the hooks are shared
         self.engine, self._refused = engine, None
         if (trouble := engine.attach()) is not None:
             engine.detach()
-            self._emit_gradients(trouble, [])
+            self._no_gradients(trouble)
             self._refused = None if trouble.by_hand else trouble
 
-    def _read(self, order: list[int], by_hand: bool) -> None:
-        if not self.active:
-            return
-        self.has_read, self._updates_unread = True, 0
-        if not self.layout.seems_current(len(order)):
-            self._scan()
-            order = []
-        self._passes += 1
-        search = self._passes == 1 or (self._passes in _SEARCHES and self._reduction_unknown)
-        if search and not self.engine.patching:
-            self._choose_engine()  # the model may have been wrapped since it was scanned
-        gradients = self._refused or self.engine.gradients(by_hand)
-        if isinstance(gradients, LocalGradients):
-            gradients = self._unreadable(gradients) or gradients
-        if isinstance(gradients, LocalGradients):
-            self.readings += 1
-            self._reduction_unknown = gradients.sharding is UNKNOWN
-        self._emit_gradients(gradients, order or list(range(len(self.layout.parameters)))[::-1])
-
-    def _unreadable(self, gradients: LocalGradients) -> Unavailable | None:
+    def _unreadable(self, first: Tensor | None) -> Unavailable | None:
         if self._inside_backward != -1 and self._inside_backward == current_backward():
             return Unavailable("optimizer_in_backward", "the optimizer steps inside backward()")
-        if (first := next(filter(partial(is_not, None), gradients.tensors), None)) is None:
+        if first is None:
             return Unavailable("no_gradients", "no parameter has a .grad at the end of backward()")
         if copiers.on_host(first):
             return None
@@ -219,11 +223,10 @@ class StepTracker:
             None if is_readable(first) else Unavailable("device", f"tensors on {first.device} cannot be read")
         )
 
-    def _emit_gradients(self, gradients: LocalGradients | Unavailable | None, order: list[int]) -> None:
-        if gradients is not None:
-            self._absent = isinstance(gradients, Unavailable) or gradients.sharding.unknown_reason is not None
+    def _no_gradients(self, why: Unavailable | None) -> None:
+        self._absent |= why is not None
         for one in self._subscribers:
-            one.gradients_ready(gradients, order)
+            one.gradients_ready(why, [])
 
     @no_compile
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -234,18 +237,15 @@ class StepTracker:
     @no_compile
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         counts = self.active and not self.engine.stepping and not (dispatch_modes() and is_transformed())
-        self._updated(optimizer, self.guard(self._trained_by, optimizer) if counts else None)
-
-    def _trained_by(self, optimizer: Optimizer) -> OptimizerMask | None:
-        if (trained := self.optimizers.stepped(optimizer, self.layout)) is not None:
+        trained = self.guard(self.optimizers.stepped, optimizer, self.layout) if counts else None
+        if trained is not None:
             self._updates_unread += 1
             self.hook.last_update = time.monotonic()
-            self.notice_missed_pass()
+            if self.backward.fired:
+                self.guard(self.notice_missed_pass)
             if (task := current_backward()) != -1:
                 self._inside_backward = task
-                self._emit_gradients(None, [])
-        return trained
-
-    def _updated(self, optimizer: Optimizer, trained: OptimizerMask | None) -> None:
+                self._no_gradients(None)
         for one in self._subscribers:
-            one.after_update(optimizer, trained)
+            if one.listening:
+                one.after_update(optimizer, trained)

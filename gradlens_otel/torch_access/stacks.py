@@ -39,13 +39,10 @@ def callers_variable(
     name: str,
     chosen: Callable[[CodeType], bool],
     wanted: Callable[[Any], bool] = lambda value: True,
-    most: int = 1000,
 ) -> Any:
     """From the nearest caller that is `chosen`. No other frame's locals are looked at: that keeps its tensors alive."""
     frame: FrameType | None = sys._getframe(1)
-    for _ in range(most):
-        if frame is None:
-            break
+    while frame is not None:
         if chosen(frame.f_code) and wanted(value := frame.f_locals.get(name)):
             return value
         frame = frame.f_back

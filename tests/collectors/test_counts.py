@@ -25,6 +25,9 @@ class Deep(nn.ModuleList):
         return x
 
 
+WAITING_FOR_THE_VERDICT = ("Worker.catch_up", "Worker._ask")
+
+
 def calls_in(action):
     calls = []
 
@@ -61,7 +64,8 @@ def test_an_unsampled_step_makes_at_most_30_calls(make, callback):
         steps = sorted((calls_in(step) for _ in range(50)), key=len)
         assert monitor.get_stats()["global_grad_norm"] > 0
     # Now and then a step also checks that the model is the same, or wakes a worker that has fallen behind.
-    assert 10 < len(steps[-10]) <= 30, steps[-10]
+    own = [name for name in steps[-10] if name not in WAITING_FOR_THE_VERDICT * callback]
+    assert 10 < len(own) <= 30 + callback, steps[-10]  # the wait has a guard too
 
 
 @pytest.mark.extended

@@ -41,7 +41,7 @@ def thinned(request):
     with watch(model) as monitor:
         for _ in range(THIN_AFTER + 3):
             assert_norms(monitor, step(model, monitor, model()))
-        assert monitor._session.recorder.gradients._hooks.thin
+        assert monitor._session.tracker.backward.thin
         yield model, monitor
     assert not any(parameter._post_accumulate_grad_hooks for parameter in model.parameters())
 

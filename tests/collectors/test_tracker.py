@@ -16,8 +16,10 @@ from tests.support.web import scrape
 
 def test_a_subscriber_hears_a_step_in_order():
     heard, model = [], mlp()
-    events = [name for name in vars(Subscriber) if not name.startswith("_")]
-    listener = type("Listener", (), {name: lambda *_, name=name: heard.append(name) for name in events})()
+    events = [name for name in vars(Subscriber) if callable(getattr(Subscriber, name))]
+    listener = type(
+        "Listener", (Subscriber,), {name: lambda *_, name=name: heard.append(name) for name in events}
+    )()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     instrumenter = AutoInstrumenter({"serve": False, "store": False, "protect": "skip"})
     try:

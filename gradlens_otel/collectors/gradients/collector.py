@@ -56,7 +56,9 @@ class GradientCollector(Subscriber):
 
     def finish(self) -> list[AppliedGradient]:
         """End the step, and give its gradient."""
-        pending, parts, clearing = self.pending(), self.parts, self._reader.clearing
+        if self._tracker.backward.fired:
+            self._tracker.notice_missed_pass()
+        pending, parts, clearing = self._pending, self.parts, self._reader.clearing
         self.parts, self._pending = [], None
         clearing.updated |= clearing.by_hand
         if pending is not None and not (
@@ -79,7 +81,8 @@ class GradientCollector(Subscriber):
         reading = self._reader.read(self._tracker.layout, gradients, order)
         if not scaler.searched:
             scaler.search()
-        reading.scale, reading.unknown_scale = scaler.scale(), scaler.ambiguous
+        reading.scale = scaler.scale() if scaler.scaler or self._tracker.engine.scales_loss else None
+        reading.unknown_scale = scaler.ambiguous
         if before is not None and _was_skipped(before, reading.scale, self.parts):
             self._flush_unlogged([AppliedGradient(before)])
         elif before is not None and self._may_be_guarded(before, reading):
@@ -101,7 +104,8 @@ class GradientCollector(Subscriber):
     def _commit(self, optimizer: Optimizer, trained: OptimizerMask) -> None:
         reading, clearing = self._pending, self._reader.clearing
         clearing.updated, clearing.by_hand = True, False
-        if self._scaler.confirm(optimizer) and reading is not None:
+        by_engine = self._tracker.engine.scales_loss and self._tracker.loss_scale()
+        if not by_engine and self._scaler.confirm(optimizer) and reading is not None:
             scale = self._scaler.scale()
             reading.scale, reading.unknown_scale = scale and scale._replace(unscaled=frozenset()), False
         if reading is None or len(trained.mask) != len(reading.selection.present):

@@ -55,12 +55,12 @@ _MOST_CALLS = 64  # of one module in one step, which bounds the cost of a long l
 
 
 class Sampler(Subscriber):
-    """Between sampled steps, nothing here is called: `log()` only looks at `busy`, `next_due` and the schedule."""
+    """Between sampled steps, nothing here is called: `log()` only looks at `listening`, `next_due` and the schedule."""
 
     def __init__(self, context: CollectorContext) -> None:
         self.guard = context.health.guard("sampling")
         self.schedule = Schedule(context.settings.activations_every)
-        self.busy = False  # this step is sampled
+        self.listening = False  # this step is sampled
         self.next_due = math.inf
         self.cost = 0.0  # of all rounds so far, in seconds
         self.rows: float | None = None
@@ -71,7 +71,7 @@ class Sampler(Subscriber):
             known(name, dict.fromkeys(kind.name for kind in SIGNALS), "signals: there is no signal")
         chosen = [kind(context) for kind in SIGNALS if switches.get(kind.name, True)]
         self._guards = {signal: context.health.guard(signal.name) for signal in chosen}
-        self._listening: dict[Signal, Events] = {}
+        self._subscribed: dict[Signal, Events] = {}
         self._calls: Counter[int] = Counter()
         self._seen_forward: set[int] = set()
         self._full = self._saw_training = self._saw_backward = self._blind = False
@@ -88,19 +88,19 @@ class Sampler(Subscriber):
 
     def begin(self, layout: Layout, full: bool = False) -> None:
         """Sample the coming step, for each signal that wants it and is not listening yet."""
-        if not self.busy:
+        if not self.listening:
             self._calls.clear()
             self._seen_forward.clear()
             self._full, self._saw_backward, self._absences = full, False, FORWARD.absences
         coming = Round(self.schedule.steps, full, self.rows)
         for signal, guard in self._guards.items():
-            if signal not in self._listening:
+            if signal not in self._subscribed:
                 guard(signal.start, coming, events := Events())
                 if any(vars(events).values()):
-                    self._listening[signal] = events
-        self.busy = bool(self._listening)
+                    self._subscribed[signal] = events
+        self.listening = bool(self._subscribed)
         self.next_due = min((signal.due for signal in self._guards), default=math.inf)
-        if any(events.calls or events.forward for events in self._listening.values()):
+        if any(events.calls or events.forward for events in self._subscribed.values()):
             self._hook.attach()
             self._hook.listener = self._on_call
         else:
@@ -108,16 +108,16 @@ class Sampler(Subscriber):
 
     def stop(self) -> None:
         self._hook.detach()
-        self._listening, self.busy = {}, False
+        self._subscribed, self.listening = {}, False
         for signal, guard in self._guards.items():
             guard(signal.discard)
 
     def gradients_ready(self, gradients: LocalGradients | Unavailable | None, order: list[int]) -> None:
-        if self.busy and isinstance(gradients, LocalGradients) and not is_capturing():
+        if self.listening and isinstance(gradients, LocalGradients) and not is_capturing():
             self.guard(self._after_backward, self._tracker.layout, gradients)
 
     def after_update(self, optimizer: object, trained: OptimizerMask | None) -> None:
-        if self.busy and trained is not None:
+        if self.listening and trained is not None:
             self.guard(self._tell_without_grad, "optimizer", trained.mask)
 
     def _after_backward(self, layout: Layout, gradients: LocalGradients) -> None:
@@ -135,10 +135,10 @@ class Sampler(Subscriber):
     def end_step(self, layout: Layout, seconds: float | None, urgent: bool) -> tuple[Sequence[Pending], bool]:
         """End a step and prepare the next. Gives the step's figures, and whether a round began with it."""
         began = time.perf_counter()
-        if self.busy and is_capturing():
+        if self.listening and is_capturing():
             return (), False  # the sample goes on into the next step
-        listening, full = self._listening, self._full and self.busy
-        self._listening, self.busy = {}, False
+        listening, full = self._subscribed, self._full and self.listening
+        self._subscribed, self.listening = {}, False
         self._hook.unbroken = self._absences == FORWARD.absences or self._hook.compiled
         found = [one for signal in listening for one in self._guards[signal](signal.finish, layout) or ()]
         self._again = full and not (self._hook.unbroken or self._calls or self._again)
@@ -152,7 +152,7 @@ class Sampler(Subscriber):
         return found, full
 
     def _tell(self, event: str, *arguments: Any) -> None:
-        for signal, events in self._listening.items():
+        for signal, events in self._subscribed.items():
             if (listener := getattr(events, event)) is not None:
                 self._guards[signal](listener, *arguments)
 

@@ -1,6 +1,7 @@
 """What an engine is: the way in which a training library computes, holds and applies a model's gradients."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -61,6 +62,7 @@ class Engine:
     clippable = True  # the parameters' `.grad` give the whole gradient's norm
     patching = False  # it hears from the library's own methods, and need not hear of backward
     stepping = False  # it is in a step of its own, so what torch's optimizers report is a part of that
+    scales_loss = False  # it may, so `loss_scale` is worth asking
     shows_losses = False  # through its taps alone, so what reaches backward() does not count
 
     def __init__(self, layout: Layout, hooks: BackwardHooks, tracker: EngineEvents) -> None:
@@ -94,7 +96,7 @@ class Engine:
             )
         if uses_compiled_autograd():
             return Unavailable("compiled_autograd", f"compiled autograd runs no callbacks. {remedy}", True)
-        self._hooks.attach(self._layout.leaves, self._after_backward)
+        self._hooks.attach(self._layout.leaves, self._after_backward())
         return None
 
     def detach(self) -> None:
@@ -116,8 +118,14 @@ class Engine:
         """If the library scales the loss by itself: the factor, and the number of steps that it has tried."""
         return None
 
-    def _after_backward(self, order: list[int]) -> None:
-        self._tracker.gradients_ready(order)
+    @cached_property
+    def _ready(self) -> Callable[[list[int]], object]:
+        guard: Call = self._hooks.guard
+        return partial(guard, self._tracker.gradients_ready)
+
+    def _after_backward(self) -> Callable[[list[int]], object]:
+        """What takes the order in which a pass reached the layout's leaves."""
+        return self._ready
 
     def _changed(self, error: Exception) -> Unavailable:
         detail = f"{type(error).__name__}: {error}"

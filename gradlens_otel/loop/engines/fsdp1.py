@@ -1,6 +1,6 @@
 """FullyShardedDataParallel: each rank holds a stretch of each unit's parameters, laid end to end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,8 @@ class Fsdp1(Engine):
         self._members = [layout.members(leaf)[::-1] for leaf in layout.leaves]
         return super().attach()
 
-    def _after_backward(self, order: list[int]) -> None:
-        self._tracker.gradients_ready([one for leaf in order for one in self._members[leaf]])
+    def _after_backward(self) -> Callable[[list[int]], object]:
+        return lambda order: self._ready([one for leaf in order for one in self._members[leaf]])
 
     def gradients(self, by_hand: bool) -> LocalGradients | Unavailable | None:
         tensors = list(map(gradient_of, self._layout.parameters))  # of those that FSDP ignores

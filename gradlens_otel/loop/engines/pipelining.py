@@ -70,7 +70,7 @@ class Pipeline(DTensors):
         def after(schedule: Any) -> None:
             stages = stages_of(schedule)
             if getattr(schedule, "_has_backward", True) and any(map(self._holds, stages)):  # not in eval()
-                self._tracker.gradients_ready([])
+                self._ready([])
 
         def step(original: Callable[..., Any], schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
             waiting.clear()
@@ -84,7 +84,7 @@ class Pipeline(DTensors):
             if id(stage) in waiting:
                 waiting.remove(id(stage))
                 if not waiting:
-                    self._tracker.gradients_ready([])
+                    self._ready([])
             return result
 
         waiting = set(map(id, self._stages))

@@ -13,7 +13,7 @@ class EngineUpdate:
 
 
 class Stepping(Engine):
-    patching, clippable = True, False
+    patching, scales_loss, clippable = True, True, False
     _steps = 0
 
     def _follow(self, owners: list[type], method: str) -> None:
@@ -25,7 +25,7 @@ class Stepping(Engine):
             if not self._is_ours(stepper):
                 return False
             self._steps, self._layout.trained_by_engine = self._steps + 1, True
-            self._tracker.gradients_ready([])
+            self._ready([])
             # The step may move the schedule on, so the rates that it applies are those from before.
             update.param_groups = [{"lr": rate, "params": ()} for rate in self._rates()] or [{}]
             update.param_groups[0]["params"] = trained

@@ -1,8 +1,8 @@
 """Finds the GradScaler that the loop uses, and reads its factor without waiting for the device."""
 
 import math
+import sys
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from gradlens_otel.records import Floats
 from gradlens_otel.torch_access.copier import Capturing, HostCopier
 from gradlens_otel.torch_access.heap import instances
-from gradlens_otel.torch_access.stacks import callers_variable, is_ours, stack_of
+from gradlens_otel.torch_access.stacks import is_ours, stack_of
 
 GradScaler = torch.amp.GradScaler
 _FRAMES = 20  # between a scaler's step and us: our own, torch's wrappers and a framework's
@@ -82,20 +82,22 @@ class ScalerFinder:
     def confirm(self, optimizer: object) -> bool:
         """Call during an optimizer's step. True if it shows that another scaler, or none, is in charge."""
         known = self.scaler
-        if (
-            self._given
-            or self._of_engine()
-            or (known is not None and id(optimizer) in getattr(known, "_per_optimizer_states", ()))
+        if self._given or (
+            known is not None and id(optimizer) in getattr(known, "_per_optimizer_states", ())
         ):
             return False
-        found = callers_variable("self", _is_a_scalers_step, most=_FRAMES)
+        found = None
+        frame: Any = sys._getframe(1)
+        for _ in range(_FRAMES):
+            # Only these frames' locals are looked at: looking keeps a frame's tensors alive.
+            if frame.f_code.co_name == "step" and "_per_optimizer_states" in frame.f_code.co_names:
+                found = frame.f_locals.get("self")
+                break
+            if (frame := frame.f_back) is None:
+                break
         changed = found is not known or self.ambiguous
         self.scaler, self.ambiguous, self.searched = found, False, True
         return changed
-
-
-def _is_a_scalers_step(code: CodeType) -> bool:
-    return code.co_name == "step" and "_per_optimizer_states" in code.co_names
 
 
 def _in_use(scaler: Any) -> bool:
