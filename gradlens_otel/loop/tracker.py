@@ -139,12 +139,12 @@ class StepTracker:
         for one in self._subscribers:
             one.backward_begins(losses)
 
-    def gradients_ready(self, order: list[int], by_hand: bool = False) -> None:
+    def gradients_ready(self, order: list[int], by_hand: bool = False, shielded: bool = False) -> None:
         """Call it behind `guard`. `order` is that in which backward reached the parameters, if it is known."""
         if not self.active:
             return None
-        if torch.is_grad_enabled() or dispatch_modes():
-            return None if is_transformed() else no_grad_no_modes(self.gradients_ready)(order, by_hand)
+        if not shielded and (torch.is_grad_enabled() or dispatch_modes()):
+            return None if is_transformed() else no_grad_no_modes(self.gradients_ready)(order, by_hand, True)
         if by_hand and self.backward.thin:
             self.backward.missed()  # this reading makes up for it
         self.has_read, self._updates_unread = True, 0
