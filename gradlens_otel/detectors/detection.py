@@ -144,7 +144,7 @@ class Detection:
         last = self._last
         finite = math.isfinite((last.loss or 0) + (last.gradient_norm or 0)) and not last.nonfinite_weights
         doubted = self._past.leap or self.rising_since() is not None or self._awaiting.harmed
-        healthy = sound and finite and not self.incident_tracker.harmed and not doubted
+        healthy = sound and finite and self.incident_tracker.harmed_since is None and not doubted
         self.checkpoints.add(Checkpoint(step, path, healthy, time), now)
         self.history.cut()
 

@@ -29,8 +29,9 @@ class IncidentTracker:
         return {} if self.leader is None else {self.leader: self.open[self.leader][0]}
 
     @property
-    def harmed(self) -> bool:
-        return any(kind in HARMFUL and found.severity != "info" for kind, (found, _) in self.open.items())
+    def harmed_since(self) -> int | None:
+        harmful = [found for kind, (found, _) in self.open.items() if kind in HARMFUL]
+        return min((found.step for found in harmful if found.severity != "info"), default=None)
 
     def update(self, findings: dict[Kind, Finding], step: int) -> list[Incident]:
         """Bring the incidents in line with all that the detectors now see, and give those that changed."""

@@ -125,8 +125,15 @@ def compiler_idle() -> Iterator[bool]:
     try:
         yield lock.acquire(blocking=False)
     finally:
-        if lock._is_owned():
-            lock.release()
+        try:
+            _release(lock)
+        finally:  # an interrupt may have cut that short, and no other thread could ever compile again
+            _release(lock)
+
+
+def _release(lock: Any) -> None:
+    if lock._is_owned():
+        lock.release()
 
 
 def is_first_compilation() -> bool:

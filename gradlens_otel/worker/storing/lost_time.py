@@ -14,8 +14,8 @@ class LostTime:
         self._stalled = 0.0
 
     def add(self, samples: Sequence[Sample]) -> None:
-        if self._detection.incident_tracker.harmed:
-            self.seconds["ruined"] += sum(one.step_seconds or 0.0 for one in samples)
+        if (onset := self._detection.incident_tracker.harmed_since) is not None:
+            self.seconds["ruined"] += sum(one.step_seconds or 0.0 for one in samples if one.step >= onset)
 
     def tick(self) -> None:
         stall = self._detection.detectors.findings.get("stall")
