@@ -3,11 +3,11 @@
 import json
 import os
 import re
-import shutil
 import textwrap
 
 import pytest
 
+from tests.support.extending import copy_package
 from tests.support.tools import ROOT
 from tests.support.training import python
 
@@ -37,13 +37,9 @@ print(json.dumps([(served, means), (stored, means), (norms, float64_norms(refere
 
 
 def test_a_signal_takes_three_files_and_an_engine_two(tmp_path, monkeypatch):
-    package = shutil.copytree(ROOT / "gradlens_otel", tmp_path / "gradlens_otel")
+    package, insert = copy_package(tmp_path)
     blocks = re.findall(r"```python\n(.*?) *```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
     field, signal, engine = map(textwrap.dedent, blocks)
-
-    def insert(file, start, before, first=""):
-        text = (package / file).read_text()
-        (package / file).write_text(re.sub(f"(?m)^{start}", lambda found: before + found[0] + first, text))
 
     insert("catalog/fields.py", "FIELDS =", field)
     (package / "collectors/signals/means.py").write_text(signal)

@@ -3,13 +3,12 @@
 import base64
 import json
 import os
-import re
-import shutil
 
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.support.extending import copy_package
 from tests.support.tools import ROOT
 from tests.support.training import python
 
@@ -68,11 +67,7 @@ print(json.dumps([expected, served, stored.tolist(), curve]))
 
 
 def test_a_figure_reaches_the_series_the_store_the_page_and_a_tracker(tmp_path, monkeypatch):
-    package = shutil.copytree(ROOT / "gradlens_otel", tmp_path / "gradlens_otel")
-
-    def insert(file, start, before, first=""):
-        text = (package / file).read_text()
-        (package / file).write_text(re.sub(f"(?m)^{start}", lambda found: before + found[0] + first, text))
+    package, insert = copy_package(tmp_path)
 
     insert("catalog/figures.py", "FIGURES =", FIGURE)
     (package / "collectors/signals/peak.py").write_text(SIGNAL)
