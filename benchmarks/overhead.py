@@ -1,6 +1,6 @@
 """The time that the monitor and its rivals add to a training step.
 
-python -m benchmarks.overhead [--seconds 8] [--repeats 3] [--workload NAME]... [--contender NAME]...
+python -m benchmarks.overhead [--seconds 8] [--repeats 3] [--workload NAME]... [--contender NAME]... [--beside FOLDER]...
 
 Each contender trains in a process of its own, since some use global hooks. They take short turns in random
 order, and each turn is charged the CPU time of the whole process, so background threads count.
@@ -12,8 +12,10 @@ import gc
 import multiprocessing
 import os
 import random
+import sys
 import tempfile
 import time
+from unittest import mock
 
 import numpy as np
 import torch
@@ -28,6 +30,11 @@ STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_
 WARM_UP_STEPS = 450  # the monitor samples a run's first 400 steps more often than the rest
 
 
+def contender_of(name):
+    """`ours@FOLDER` is the monitor of another checkout."""
+    return CONTENDERS[name.partition("@")[0]]
+
+
 def train(pipe, workload, name, directory, warm_up):
     os.chdir(directory)
     torch.set_num_threads(1)
@@ -35,7 +42,7 @@ def train(pipe, workload, name, directory, warm_up):
     torch.manual_seed(0)
     model, inputs, targets = WORKLOADS[workload]()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    contender = CONTENDERS[name](model, optimizer)
+    contender = contender_of(name)(model, optimizer)
 
     def step(inputs, targets):
         loss = F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
@@ -76,7 +83,12 @@ def measure(workload, names, seconds, warm_up):
             folder = tempfile.mkdtemp(dir=directory)
             arguments = (theirs, workload, name, folder, warm_up if name.startswith("ours") else 0)
             processes.append(context.Process(target=train, args=arguments, daemon=True))
-            processes[-1].start()
+            other = []
+            if checkout := name.partition("@")[2]:  # its packages, and not its benchmarks
+                other = [tempfile.mkdtemp(dir=directory), f"{checkout}/exporters"]
+                os.symlink(f"{checkout}/gradlens_otel", f"{other[0]}/gradlens_otel")
+            with mock.patch.object(sys, "path", other + sys.path):  # which a spawned process takes over
+                processes[-1].start()
             theirs.close()
         for name in names:
             turn(name, 5)
@@ -111,10 +123,14 @@ def main():
     parser.add_argument("--warm-up", type=int, default=WARM_UP_STEPS)
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
     parser.add_argument("--contender", action="append", choices=CONTENDERS)
+    parser.add_argument(
+        "--beside", action="append", default=[], type=os.path.abspath, help="another checkout"
+    )
     options = parser.parse_args()
     os.environ |= STEADY_MALLOC
     chosen = options.contender or USUAL_CONTENDERS
     names = list(dict.fromkeys(["bare", *(CONTENDERS[name].against for name in chosen), *chosen]))
+    names += [f"ours@{checkout}" for checkout in options.beside]
     for workload in options.workload or USUAL:
         repeats = [measure(workload, names, options.seconds, options.warm_up) for _ in range(options.repeats)]
         rounds = min(len(repeat["bare"]) for repeat in repeats)
@@ -122,7 +138,7 @@ def main():
         bare = 1000 * results["bare"][..., 0].mean()
         print(f"{workload}: {bare:.1f} ms a step, {options.repeats} times {rounds} rounds")
         for name in names[1:]:
-            against = CONTENDERS[name].against
+            against = contender_of(name).against
             base, times, reported = results[against][..., 0], results[name][..., 0], results[name][..., 1]
             own = f"; reports {100 * reported.sum() / base.sum():.1f}%" if reported.any() else ""
             print(f"  {name:15} adds {added(times, base)} to {against}{own}", flush=True)
