@@ -13,6 +13,7 @@ from gradlens_otel.catalog import Training
 from gradlens_otel.guard import logger
 
 PREFIX = "GRADLENS_"
+_NO_SETTINGS = (PREFIX + "CONFIG", PREFIX + "RESUME_FROM")
 _HINTS = {"name": "Did you mean 'run'?", "optimizers": "Pass them as a list: watch(model, optimizer=[...])."}
 
 
@@ -149,7 +150,7 @@ def _checked(given: Mapping[str, object], source: str, as_text: bool = False) ->
 def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for variable, text in environ.items():
-        if not variable.startswith(PREFIX) or variable == PREFIX + "CONFIG" or not text:
+        if not variable.startswith(PREFIX) or variable in _NO_SETTINGS or not text:
             continue
         if _from_kubernetes(variable, text):
             continue

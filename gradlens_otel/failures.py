@@ -1,10 +1,17 @@
 """What an exception says about how a run ended. Its text travels far, so it loses its secrets here."""
 
+import re
+
 from gradlens_otel.catalog import State
 from gradlens_otel.records import Failure
 from gradlens_otel.redaction import without_secrets
 
 _LONGEST_MESSAGE = 300
+# How torch says that another rank has stopped answering.
+_CUT_OFF = re.compile(
+    r"(gloo|NCCL|^Dist\w+Error).*(by peer|remote|timed? ?out|broken pipe|abort)", re.I | re.S
+)
+UNSEEN_EXIT = "The program left by a SystemExit whose status cannot be seen, and may have failed."
 
 
 class Answered(Exception):
@@ -21,6 +28,11 @@ def state_after(error: BaseException | None) -> State:
         return "finished"
     cause = error.__context__ if isinstance(error, SystemExit) else error
     return "stopped" if isinstance(cause, KeyboardInterrupt) else "failed"
+
+
+def is_cut_off(failure: Failure | None) -> bool:
+    """Times cannot tell: a launcher also kills the others when one raises, and they last wrote before that."""
+    return bool(_CUT_OFF.search(str(failure)))
 
 
 def failure_of(error: BaseException) -> Failure:

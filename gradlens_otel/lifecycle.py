@@ -181,6 +181,11 @@ def ending() -> BaseException | None:
     return exits.ending(_program)
 
 
+def is_exiting() -> bool:
+    """Whether the program has ended, and only its exit handlers are left."""
+    return not threading.main_thread().is_alive()
+
+
 def _at_exit() -> None:
     _close_all(ending())
 

@@ -99,8 +99,8 @@ class Monitor:
     ) -> None:
         """End a step. Values are numbers or one-element tensors, and no device is waited for.
 
-        `loss` may be a dict of named losses. Steps count from 1. A resumed run passes `step`, and later
-        calls count on from there.
+        `loss` may be a dict of named losses. Steps count from 1, or from a known checkpoint that was loaded
+        after `watch`. Any other resumed run passes `step`, and later calls count on from there.
         """
         session = self._session
         if session is None or not session.live:
@@ -109,6 +109,8 @@ class Monitor:
         tracker.step += 1
         if step is not None:
             recorder.renumber(step)
+        if not session.begun:
+            session.guard(session.begin, step)
         if not self._paused:
             self._last_logged = tracker.step
             if recorder.guard(recorder.log, loss, metrics, samples, tokens):
@@ -212,10 +214,11 @@ class Monitor:
     def checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Note that the step last logged was saved to `path`, so that incidents can name a healthy one.
 
-        Call it once the file or folder is written. A thread of the monitor's then sees if it is changed or deleted.
+        The usual ways of saving are seen without it. Call it for any other, once the file or folder is written.
+        From then on, only what you name is a checkpoint.
         """
         if self._session is not None and self._session.live:
-            self._session.guard(self._session.checkpoint, path)
+            self._session.guard(self._session.saves.add, path)
 
     def mark(self, /, **tags: object) -> None:
         """Label the steps that follow, for filtering in the run store. Tags add up, and None removes one."""

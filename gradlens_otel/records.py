@@ -127,6 +127,9 @@ class Setup(NamedTuple):
     location: str | None  # the line of the step
     settings: Mapping[str, str] = MappingProxyType({})  # of the optimizers
     half_precision: Mapping[str, str] = MappingProxyType({})  # the dtype of each layer that is kept so
+    new_optimizer: bool = (
+        False  # one of the model's keeps a state, and had none before this process's first step
+    )
 
 
 @dataclass(slots=True)
@@ -237,7 +240,10 @@ class Incident:
 
 
 # unchecked: nobody has looked, or could. missing: it was never found, as when it is on another host.
-FileState = Literal["unchecked", "present", "missing", "overwritten", "deleted"]
+# incomplete: it is being written, or that was cut short.
+FileState = Literal["unchecked", "present", "missing", "incomplete", "overwritten", "deleted"]
+# state: the weights and an optimizer's state. unknown: the user has named it, and we did not see it saved.
+Holds = Literal["unknown", "weights", "state"]
 
 
 @dataclass(frozen=True)
@@ -249,16 +255,17 @@ class Checkpoint:
     healthy: bool
     time: float  # seconds since 1970
     file: FileState = "unchecked"
+    holds: Holds = field(default="unknown", repr=False, compare=False)
     stamp: str = field(default="", repr=False, compare=False)  # private: what the file was when it was saved
 
     @property
     def lost(self) -> bool:
-        return self.file in ("overwritten", "deleted")
+        return self.file in ("incomplete", "overwritten", "deleted")
 
 
 @dataclass(frozen=True)
 class Failure:
-    """The exception that ended a run."""
+    """The exception that ended a run, or the signal that killed it."""
 
     type: str
     message: str
@@ -276,6 +283,7 @@ class Verdict:
     detail: str = ""
     incident: int | None = None  # the number of the one that it speaks of
     failure: Failure | None = None
+    checkpoint: str | None = None  # the path of the last healthy one
 
     def __str__(self) -> str:
         return " ".join(filter(None, [f"{self.headline}.", self.detail, str(self.failure or "")]))
@@ -322,3 +330,4 @@ class Snapshot:
     incidents: tuple[Incident, ...] = ()
     verdict: Verdict = NO_VERDICT
     redacted: Mapping[str, str] = field(default_factory=dict)  # each message and detail, without its paths
+    left_to_parent: bool = False  # `gradlens-otel run` will tell of the run's end, or restart it

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gradlens_otel.config import suggestion
 from gradlens_otel.diagnosis.explanation import Explanations
+from gradlens_otel.diagnosis.restarts import restarts_of
 from gradlens_otel.diagnosis.stored import explain_stored, incidents_of, peers_of, stored_verdict
 from gradlens_otel.history.export import write_rows
 from gradlens_otel.history.store.reader import Reader, locate, rank_files
@@ -58,7 +59,7 @@ class Run:
     def verdict(self) -> Verdict:
         """How the run stands, over all its ranks."""
         peers = peers_of(reader := self._reader())
-        return stored_verdict(reader, peers, incidents_of(reader, peers))
+        return stored_verdict(reader, peers, incidents_of(reader, peers), checkpoint=True)
 
     @property
     def ranks(self) -> list[int]:
@@ -67,8 +68,9 @@ class Run:
     @property
     def attempts(self) -> list[dict[str, Any]]:
         """Every process that stored under this name and rank, oldest first."""
-        names = ("number", "continues", "state", "host", "started", "updated", "first_step", "last_step")
-        names += ("goodput", "redone_steps", "world_size", "version", "error_type", "error_message")  # type: ignore[assignment]
+        names = ["number", "continues", "state", "host", "started", "updated", "first_step", "last_step"]
+        names += ["goodput", "redone_steps", "world_size", "version", "error_type", "error_message"]
+        names += ["restart_cause", "restart_step", "restart_checkpoint", "lost_steps", "stack"]
         return [{name: getattr(one, name) for name in names} for one in self._reader().attempts]
 
     @property
@@ -134,7 +136,8 @@ class Run:
         peers = peers_of(reader := self._reader())
         seen = incidents_of(reader, peers)
         serious = (one for one in seen if one.stored.incident.severity != "info")
-        return Explanations(map(explain_stored, serious), stored_verdict(reader, peers, seen))
+        verdict = stored_verdict(reader, peers, seen, checkpoint=True)
+        return Explanations(map(explain_stored, serious), verdict, restarts_of(reader, peers))
 
     def export(
         self,

@@ -1,13 +1,12 @@
 """The wiring of one monitor, from start to close. No other file knows all the parts."""
 
 import errno
-import math
-import os
 import threading
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -25,13 +24,18 @@ from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.task import TaskSettings
 from gradlens_otel.distributed.identity import identify
 from gradlens_otel.distributed.store import connect
-from gradlens_otel.failures import failure_of, state_after
+from gradlens_otel.failures import UNSEEN_EXIT, failure_of, state_after
 from gradlens_otel.guard import Health
 from gradlens_otel.loop.phases import PAUSED
 from gradlens_otel.loop.tracker import StepTracker
+from gradlens_otel.notes import Counters, Plan
 from gradlens_otel.protection.protector import Protector
 from gradlens_otel.records import Failure, Update
-from gradlens_otel.redaction import without_secrets
+from gradlens_otel.saving import calls
+from gradlens_otel.saving.resuming import among, resumed_step
+from gradlens_otel.saving.saves import Saves
+from gradlens_otel.supervised.link import Link, plan_here
+from gradlens_otel.supervised.monitor_link import MonitorLink
 from gradlens_otel.torch_access.copier import HostCopier
 from gradlens_otel.torch_access.exits import UnseenExit
 from gradlens_otel.torch_access.model.optimizers import optimizers_of
@@ -46,7 +50,7 @@ from gradlens_otel.worker.series.layers import LayerFigures
 from gradlens_otel.worker.series.progress import Progress, Totals
 from gradlens_otel.worker.series.system import System
 from gradlens_otel.worker.storing.feeder import StoreFeeder
-from gradlens_otel.worker.worker import Worker
+from gradlens_otel.worker.worker import LONGEST_WAIT, Worker
 from gradlens_otel_exporters.exporters import Exporters
 
 _NAMES = "~/.cache/gradlens-otel"  # where runs that are not stored tell their names apart
@@ -70,6 +74,9 @@ class Session:
         self.requests = requests = Requests(may_probe=settings.signals.get("blame", True))
         copier, thread = HostCopier(), threading.get_ident()
         inbox = Inbox(copier, health)
+        link = (
+            Link(plan, "monitor", health.guard("parent", background=True)) if (plan := plan_here()) else None
+        )
 
         # On the training thread.
         self.tracker = tracker = StepTracker(roots, optimizers_of(optimizer), copier, health, thread)
@@ -81,16 +88,21 @@ class Session:
         for subscriber in filter(None, (gradients, sampler, inspector, self._protector)):
             tracker.subscribe(subscriber)
         protect = None if self._protector is None else self._protector.end_step
-        self.recorder = StepRecorder(context, gradients, sampler, inspector, protect, inbox.put)
+        counters = Counters() if link is None else link.counters
+        self.recorder = StepRecorder(context, gradients, sampler, inspector, protect, inbox.put, counters)
         if settings.deep is not None:
             sampler.signal(Deep, "The setting deep").choose(tracker.layout, settings.deep)
 
         # On the worker.
         loop, liveness = self.recorder.state, Liveness(tracker.phases, tracker.hook)
         detection = Detection(
-            settings.detectors, task_settings=task_settings, stall_after=settings.stall_after, health=health
+            settings.detectors,
+            task_settings=task_settings,
+            stall_after=settings.stall_after,
+            health=health,
+            now=time.monotonic(),
         )
-        feeder = StoreFeeder(detection, tracker.layout, settings, identity, health)
+        self._feeder = feeder = StoreFeeder(detection, tracker.layout, settings, identity, health)
         self.live_detection = LiveDetection(
             detection, feeder, inbox, liveness, loop, requests, identity, health
         )
@@ -112,17 +124,27 @@ class Session:
             identity,
             health,
             self._publish,
+            time.time() if link is None else link.note.started,
         )
 
-        self.exporters = Exporters(settings, identity, self.worker.snapshot, health, self.place, connect)
-        self.guard = self.health.guard("monitor")
+        self.guard = health.guard("monitor")
+        parent = None if link is None else MonitorLink(link, self.worker, self.live_detection, self.store)
+        self._parent = parent
+        keep = parent.keep_checkpoint if parent else lambda _: inbox.wake()
+        self.saves = Saves(tracker, self.recorder, self.live_detection.files, keep, self.guard)
+        tracker.subscribe(self.saves)
+        snapshot = parent.snapshot if parent else self.worker.snapshot
+        self.exporters = Exporters(settings, identity, snapshot, health, self.place, connect)
+        self.begun = False  # a step has been logged
         self.live = True
         self.abandoned = False
         self._closed = False
-        self._last_saved = 0.0
         try:
             lifecycle.register(self, settings.handle_sigterm)
             self.guard(self.worker.start)
+            if parent is not None:
+                self.guard(parent.start, identity, settings, self.exporters)
+            self.guard(calls.listen, self.saves)
             self.attach()
             if self._protector is not None:
                 self._protector.check()
@@ -131,7 +153,28 @@ class Session:
             raise
 
     def _publish(self, update: Update) -> None:
-        self.exporters.publish(update)
+        self.exporters.publish(update if self._parent is None else self._parent.held.passed(update))
+
+    def steps_done(self) -> int:
+        """By the checkpoint that the program has loaded. Ranks can agree on that only if all of them ask."""
+        alone = self.identity.world_size == 1
+        if not (calls.loaded if alone else Plan.given()):
+            return 0
+        return resumed_step(
+            partial(self._feeder.earlier_checkpoints, LONGEST_WAIT), list(calls.loaded), self.identity
+        )
+
+    def begin(self, step: object) -> None:
+        """Call before the first step is handed over, with the number that the user gave it."""
+        self.begun = True
+        if step is None:
+            self.tracker.step += self.steps_done()
+        self.recorder.counters.first_step = self.tracker.step
+        parent, first = self._parent, self.tracker.step <= 1 and self.identity.rank == 0
+        if first and parent is not None and parent.plan.must_resume:
+            loaded = list(calls.loaded)
+            if not among(self._feeder.earlier_checkpoints(LONGEST_WAIT), loaded):
+                parent.refuse_fresh_start(loaded)
 
     def attach(self) -> None:
         self.tracker.attach()
@@ -149,14 +192,6 @@ class Session:
         if self._protector is not None:
             self._protector.rebaseline()
         self.recorder.rebaseline()
-
-    def checkpoint(self, path: object) -> None:
-        text = os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else str(path)
-        text = without_secrets(text) if "://" in text else text
-        # A checkpoint is known by its time, which so must rise even if the clock is set back.
-        self._last_saved = max(time.time(), math.nextafter(self._last_saved, math.inf))
-        self.live_detection.files.follow(text, self._last_saved)
-        self.recorder.checkpoint(text, self._last_saved)
 
     def place(self) -> tuple[Path, int] | None:
         """The store's file and this attempt's number in it, while it takes what it is given."""
@@ -181,17 +216,22 @@ class Session:
             later.callback(self.tracker.close)
             if self._protector is not None:
                 later.callback(self._protector.release)
-            later.callback(self.guard, self.exporters.close)
+            later.callback(self.guard, self._close_outputs)
             later.callback(self.guard, worker.store_last)
             later.callback(worker.end, state, failure, overrules=_lost_work(error))
             later.callback(self.guard, worker.stop)
             later.callback(self.guard, self.detach)
+            self.guard(self.saves.close)
             if state != "failed" and not self.abandoned:
                 self.guard(self.recorder.end, by_itself=state == "finished")
 
+    def _close_outputs(self) -> None:
+        left_to_parent = self._parent is not None and self.guard(self._parent.end, lifecycle.is_exiting())
+        self.exporters.close(linger=not left_to_parent)
+
     def _unclear_end(self, error: BaseException | None, failure: Failure | None) -> str | None:
         if isinstance(error, UnseenExit):
-            return "The program left by a SystemExit whose status cannot be seen, and may have failed."
+            return UNSEEN_EXIT
         # After SIGTERM a script may leave by an exception of its own, and its workers and peers are dying too.
         if failure and self.live_detection.state == "stopped" and failure.type != "SystemExit":
             return (
@@ -217,11 +257,13 @@ class Session:
         if self.live:
             self.live, self.abandoned = False, True
             self.tracker.fall_silent()
+            self.saves.overrule()
             self.worker.end("finished", for_now=True)  # the program may yet fail
 
     def after_fork(self) -> None:
         self._closed, self.live = True, False
         self.tracker.fall_silent()
+        self.saves.overrule()
         self.worker.after_fork()
 
 

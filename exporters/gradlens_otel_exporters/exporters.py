@@ -53,6 +53,7 @@ class Exporters:
         health: Health,
         place: Callable[[], tuple[Path, int] | None] = lambda: None,
         connect: Callable[[], Any] = lambda: None,
+        awaited: float = 0.0,
     ) -> None:
         self._pid: int | None = os.getpid()  # None once closed
         self._outputs: dict[Guard, Output] = {}
@@ -63,7 +64,9 @@ class Exporters:
             guard = health.guard(name, background=True)
             try:
                 make = pkgutil.resolve_name(f"gradlens_otel_exporters.outputs.{where}")
-                context = Context(settings, identity, snapshot, place, health, guard, started, connect)
+                context = Context(
+                    settings, identity, snapshot, place, health, guard, started, connect, awaited
+                )
                 self._outputs[guard] = started[name] = make(context)
             except SettingError:
                 raise
@@ -75,6 +78,7 @@ class Exporters:
                     "errors", f"the {name} output did not start, and training goes on: {cause}"
                 )
         self.url: str | None = getattr(started.get("server"), "url", None)
+        self.scrape_gap: Callable[[], float] = getattr(started.get("server"), "scrape_gap", float)
 
     def publish(self, update: Update) -> None:
         """Never blocks."""
@@ -82,7 +86,7 @@ class Exporters:
             for guard, output in self._outputs.items():
                 guard(output.publish, update)
 
-    def close(self) -> None:
+    def close(self, linger: bool = True) -> None:
         """Deliver the final state, within bounds, and stop. Does nothing in a forked child."""
         if os.getpid() != self._pid:
             return
@@ -92,7 +96,7 @@ class Exporters:
             for guard, output in self._outputs.items():
                 guard.enabled = True  # one that rests after errors must still close
                 guard(output.end)
-            for guard, output in self._outputs.items():
+            for guard, output in self._outputs.items() if linger else ():
                 guard(output.linger, ended)
         finally:  # a second Ctrl-C ends the wait, and must still free the port
             self._stop()

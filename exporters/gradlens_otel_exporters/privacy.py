@@ -20,10 +20,8 @@ def without_paths(snapshot: Snapshot, exception_text: bool = True) -> Snapshot:
     def redacted(text: str) -> str:
         return _PATH.sub(_WITHHELD, snapshot.redacted.get(text, ""))
 
-    series, verdict = (
-        dict(snapshot.series),
-        replace(snapshot.verdict, detail=redacted(snapshot.verdict.detail)),
-    )
+    series = dict(snapshot.series)
+    verdict = replace(snapshot.verdict, detail=redacted(snapshot.verdict.detail), checkpoint=None)
     incidents = tuple(
         replace(one, message=redacted(one.message), checkpoint_path=None) for one in snapshot.incidents
     )

@@ -81,7 +81,7 @@ _DECLARED = (
         "GradlensBadResume",
         "A resumed run does not continue where it left off.",
         "harm",
-        _PAGES,
+        ("critical", "warning"),
         own_past=True,
     ),
     IncidentKind(

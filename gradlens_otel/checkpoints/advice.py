@@ -1,10 +1,19 @@
 """Writes an incident's message, and the checkpoint that it sends its reader back to. Nothing reads it back."""
 
+import json
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from gradlens_otel.catalog import OF_THE_PROCESS
 from gradlens_otel.records import Checkpoint, Facts, Incident
+
+_USELESS = {
+    "overwritten": "has been overwritten",
+    "deleted": "has been deleted",
+    "missing": "is missing",
+    "incomplete": "is incomplete",
+}
 
 
 def usable(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -13,6 +22,32 @@ def usable(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
     return [
         one for one in checkpoints if one.healthy and not one.lost and (one.file != "missing" or not visible)
     ]
+
+
+def to_resume(checkpoints: Sequence[Checkpoint], last: float = math.inf) -> Checkpoint | None:
+    """In a run that saves its optimizer's state, a file of weights alone is an export, and no way to go on."""
+    saves_state = any(one.holds == "state" for one in checkpoints)
+    return _last_safe([one for one in checkpoints if not (saves_state and one.holds == "weights")], last)
+
+
+def place_of(checkpoint: Checkpoint) -> str:
+    """Its absolute path, if its file has been seen."""
+    return str(json.loads(checkpoint.stamp)[0]) if checkpoint.stamp else checkpoint.path
+
+
+def agreed(own: Sequence[Checkpoint], others: Sequence[Sequence[Checkpoint]]) -> list[Checkpoint]:
+    """Not healthy is one that another rank doubts or has not finished, or has left out after a part in the last."""
+    checkpoints = list(own)
+    for theirs in others:
+        sound = {one.step: one.healthy and one.file != "incomplete" for one in theirs}
+        takes_part = False
+        for place, one in enumerate(checkpoints):
+            if one.holds == "weights" and one.step not in sound:
+                continue
+            if not sound.get(one.step, not takes_part):
+                checkpoints[place] = replace(one, healthy=False)
+            takes_part = one.step in sound
+    return checkpoints
 
 
 def shown(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -34,7 +69,7 @@ def written(incident: Incident, facts: Facts, checkpoints: Sequence[Checkpoint])
     last = incident.detected_step if incident.kind in OF_THE_PROCESS else incident.step - 1
     last = facts.get("best_step", last)
     checkpoints = () if incident.severity == "info" else checkpoints
-    safe = _last_safe(checkpoints, last)
+    safe = (_last_safe if "best_step" in facts else to_resume)(checkpoints, last)
     full = redacted = facts["summary"]
     if location := facts.get("location"):
         full = f"{full.removesuffix('.')}, at {location}."
@@ -51,9 +86,9 @@ def written(incident: Incident, facts: Facts, checkpoints: Sequence[Checkpoint])
 
 def way_back(checkpoints: Sequence[Checkpoint], last: float, step: int | None, paths: bool) -> str:
     """Sentences on going back to `last` or before, from `step` or from a run's end. With no checkpoints, none."""
-    if (safe := _last_safe(checkpoints, last)) is None:
+    if (safe := to_resume(checkpoints, last)) is None:
         if gone := [one for one in checkpoints if one.healthy and one.step <= last]:
-            how = f"has been {gone[-1].file}" if gone[-1].lost else "is missing"
+            how = _USELESS.get(gone[-1].file, "holds only weights")
             return f" No healthy checkpoint is left: the last one {how}."
         return " No checkpoint from before then is known to be healthy." if checkpoints else ""
     name = f"step {safe.step:,}{f' ({safe.path})' if paths else ''}"

@@ -24,6 +24,17 @@ def zip_digest(file: str) -> str:
     return digest_of(members) if any(checksum for _, checksum in members) else ""  # torch can leave them out
 
 
+def is_cut_short(file: str) -> bool:
+    """Whether it begins as torch.save's files do, and does not end so."""
+    if not os.path.isfile(file):
+        return False
+    try:
+        with open(file, "rb") as stream:
+            return stream.read(4) == b"PK\x03\x04" and not zipfile.is_zipfile(stream)
+    except OSError:
+        return False
+
+
 def sampled_digest(file: str, samples: int) -> str:
     """Of its size, both its ends, and evenly spread pieces between them, which cover a small file whole."""
     with open(file, "rb") as stream:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from gradlens_otel.checkpoints.digests import digest_of, sampled_digest, zip_digest
+from gradlens_otel.checkpoints.digests import digest_of, is_cut_short, sampled_digest, zip_digest
 from gradlens_otel.records import Checkpoint, FileState
 
 _MOST_FILES = 20_000  # of a folder
@@ -81,7 +81,11 @@ def state_of(stamp: str, same_host: bool = True) -> FileState:
                 same = _fingerprint(place, names and tuple(names), now.version) == fingerprint
     except OSError:
         return "unchecked"
-    return "present" if same else "overwritten"
+    return whole_or_not(now) if same else "overwritten"
+
+
+def whole_or_not(now: FileListing) -> FileState:
+    return "incomplete" if not now.contents and is_cut_short(now.place) else "present"
 
 
 def as_they_are_now(checkpoints: Sequence[Checkpoint], same_host: bool) -> list[Checkpoint]:
@@ -107,6 +111,8 @@ def _without_stamp(checkpoint: Checkpoint) -> FileState:
         return "unchecked"
     if now is None:
         return "deleted" if os.path.isdir(os.path.dirname(checkpoint.path)) else "unchecked"
+    if whole_or_not(now) == "incomplete":
+        return "incomplete"
     oldest = min(written for _, written in now.files.values())
     return "overwritten" if oldest / 1e9 > checkpoint.time + _WRITTEN_LATER else "unchecked"
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
-from gradlens_otel.checkpoints.file_state import FileListing, listing_of, state_of
+from gradlens_otel.checkpoints.file_state import FileListing, listing_of, state_of, whole_or_not
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Checkpoint, FileState
 
@@ -94,6 +94,8 @@ class CheckpointFiles:
             asked.put(None)
 
     def _add(self, followed: _Followed) -> None:
+        # One that is asked for again has been renamed.
+        self._followed = {place: one for place, one in self._followed.items() if one.time != followed.time}
         other = self._followed.get(followed.place)
         if other is not None and followed.stamp:
             return  # this process has saved there already
@@ -117,7 +119,7 @@ class CheckpointFiles:
             else:
                 _follow_writing(one, now, self._sampled)
         if one.stamp:
-            state = "present" if one.growing is not None else state_of(one.stamp)
+            state = state_of(one.stamp) if one.growing is None else whole_or_not(one.growing)
         if self.found.get(one.time) != (state, one.stamp):
             self.found = self.found | {one.time: (state, one.stamp)}
 

@@ -5,25 +5,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from gradlens_otel.checkpoints.advice import usable
-from gradlens_otel.records import Checkpoint, FileState
+from gradlens_otel.checkpoints.advice import to_resume
+from gradlens_otel.records import Checkpoint, FileState, Holds
 
 _KEPT = 200
 
 
 class Checkpoints:
-    def __init__(self) -> None:
+    def __init__(self, now: float = 0.0) -> None:
         self.saved: list[Checkpoint] = []
         self.changed: deque[Checkpoint] = deque(maxlen=1000)  # for the run store to take
         self.gaps: deque[float] = deque(maxlen=5)  # seconds for which the latest ones were waited
-        self.since = 0.0  # of the last one, or of this process's start, on the monotonic clock
+        self.since = now  # of the last one, or of this process's start, on the monotonic clock
         self._unusual = range(0)  # the latest run of unusual steps, and the few that may follow it
 
     def add(self, checkpoint: Checkpoint, now: float) -> None:
-        """A path that is written again no longer holds what it did."""
-        for place, old in enumerate(self.saved):
-            if old.path == checkpoint.path:
-                self._change(place, file="overwritten")
+        self._overwrite(checkpoint.path, checkpoint.time)
         if len(self.saved) >= _KEPT:  # the last healthy one must outlast any number of others
             self.saved.remove(next((old for old in self.saved if old.lost or not old.healthy), self.saved[0]))
         self.saved.append(checkpoint)
@@ -31,6 +28,14 @@ class Checkpoints:
         if self.since:
             self.gaps.append(now - self.since)
         self.since = now
+
+    def revise(self, time: float, path: str, holds: Holds, written: bool) -> None:
+        """The one that was saved at `time` has been completed, or renamed."""
+        self._overwrite(path, time)
+        for place, one in enumerate(self.saved):
+            if one.time == time:
+                file = "unchecked" if written else "incomplete"
+                self._change(place, path=path, holds=holds, file=file, stamp="")
 
     def follow_files(self, found: Mapping[float, tuple[FileState, str]]) -> None:
         last_at = {one.path: one.time for one in self.saved}
@@ -58,7 +63,13 @@ class Checkpoints:
         self.saved = [one for one in self.saved if one.step < step]
 
     def last_healthy(self) -> Checkpoint | None:
-        return next(reversed(usable(self.saved)), None)
+        return to_resume(self.saved)
+
+    def _overwrite(self, path: str, time: float) -> None:
+        """A path that is written again no longer holds what it did."""
+        for place, old in enumerate(self.saved):
+            if old.path == path and old.time != time:
+                self._change(place, file="overwritten")
 
     def _change(self, place: int, **fields: Any) -> None:
         if any(getattr(self.saved[place], name) != value for name, value in fields.items()):

@@ -4,6 +4,7 @@ import click
 
 from gradlens_otel._version import __version__
 from gradlens_otel.cli.assets import assets
+from gradlens_otel.cli.checkpoint import checkpoint
 from gradlens_otel.cli.demo import demo
 from gradlens_otel.cli.doctor import doctor
 from gradlens_otel.cli.explain import explain
@@ -18,7 +19,21 @@ from gradlens_otel.cli.serve import serve
 
 
 @click.group(
-    commands=[assets, demo, doctor, explain, export, oncall, profile, replay, report, run, runs, serve],
+    commands=[
+        assets,
+        checkpoint,
+        demo,
+        doctor,
+        explain,
+        export,
+        oncall,
+        profile,
+        replay,
+        report,
+        run,
+        runs,
+        serve,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="gradlens-otel")

@@ -15,11 +15,12 @@ from gradlens_otel.collectors.requests import LoopState
 from gradlens_otel.collectors.setup_inspector import SetupInspector
 from gradlens_otel.collectors.signals.base import CollectorContext
 from gradlens_otel.collectors.signals.sampler import Sampler
-from gradlens_otel.collectors.step import Command, Ended, Number, Rebaseline, Saved, Step, Tagged
+from gradlens_otel.collectors.step import Command, Ended, Number, Rebaseline, Revised, Saved, Step, Tagged
 from gradlens_otel.collectors.tags import Tags
 from gradlens_otel.interrupts import pass_on_interrupt
 from gradlens_otel.loop.names import NameLimit, shortened
-from gradlens_otel.records import Action, total_of
+from gradlens_otel.notes import Counters
+from gradlens_otel.records import Action, Holds, total_of
 from gradlens_otel.torch_access import copier as copiers
 from gradlens_otel.torch_access.hooks.internals import has_peers, world_size
 
@@ -38,16 +39,15 @@ class StepRecorder:
         inspector: SetupInspector,
         protect: Callable[[Step], Sequence[Action]] | None,
         hand_over: Callable[[Step | Command], None],
+        counters: Counters,
     ) -> None:
+        self.counters = counters
         self.gradients, self.sampler, self.inspector = gradients, sampler, inspector
         self.guard = context.health.guard("throughput")
         self.devices: frozenset[int] = frozenset()
         self._protect, self._hand_over = protect, hand_over
-        self._tracker, self._hook, self._phases = (
-            context.tracker,
-            context.tracker.hook,
-            context.tracker.phases,
-        )
+        self._tracker = tracker = context.tracker
+        self._hook, self._phases = tracker.hook, tracker.phases
         self._copier, self._requests, self._health = context.copier, context.requests, context.health
         self._tags = Tags(self.guard)
         self._metrics = NameLimit("names in metrics=", _MOST_METRICS, self.guard)
@@ -80,12 +80,19 @@ class StepRecorder:
     def rebaseline(self) -> None:
         self._hand_over(Rebaseline(self._copier.sent))
 
+    @property
+    def step_of_weights(self) -> int:
+        """A loop may save after an update that it has not yet logged."""
+        return self._tracker.step + bool(self.gradients.parts)
+
     def checkpoint(self, path: str, wall_time: float) -> None:
         path, weights = shortened(path, "checkpoints' paths", self.guard), self._weights()
-        step = self._tracker.step + bool(
-            self.gradients.parts
-        )  # it is saved after an update that is not yet logged
-        self._hand_over(Saved(step, path, time.monotonic(), wall_time, weights, self._copier.sent))
+        self._hand_over(
+            Saved(self.step_of_weights, path, time.monotonic(), wall_time, weights, self._copier.sent)
+        )
+
+    def revise(self, wall_time: float, path: str, holds: Holds, written: bool) -> None:
+        self._hand_over(Revised(wall_time, shortened(path, "checkpoints' paths", self.guard), holds, written))
 
     def end(self, by_itself: bool) -> None:
         if self._phases.started or self._tracker.has_read:
@@ -113,6 +120,7 @@ class StepRecorder:
         seconds = self._phases.step()
         parts = gradients.guard(gradients.finish) or ()
         step = Step(self._tracker.step, self._phases.position.since, parts, 0, time.time(), seconds)
+        self.counters.step = tracker.step
         # The usual types are taken here, since a call costs more than they do.
         usual = type(loss) is Tensor and copiers.on_host(loss) and not loss.ndim and loss.is_floating_point()
         step.loss = value = loss.item() if usual else self._loss(loss, step)
@@ -145,12 +153,8 @@ class StepRecorder:
             or self._hook.attached
             or schedule.steps + 1 >= sampler.next_due
         ):
-            step.sampled, step.new_round = sampler.guard(
-                sampler.end_step, tracker.layout, seconds, urgent
-            ) or (
-                (),
-                False,
-            )
+            sampled = sampler.guard(sampler.end_step, tracker.layout, seconds, urgent)
+            step.sampled, step.new_round = sampled or ((), False)
             if step.new_round:
                 self._find_devices(loss)
         elif schedule.is_due(seconds, sampler.cost, self._copier.sent > 0):

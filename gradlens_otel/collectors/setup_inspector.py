@@ -18,6 +18,8 @@ from gradlens_otel.loop.events import Subscriber
 from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.records import LoopEvidence, Setup
 from gradlens_otel.torch_access.heap import instances
+from gradlens_otel.torch_access.hooks.global_hooks import BEFORE_OPTIMIZER_STEP
+from gradlens_otel.torch_access.hooks.internals import no_compile
 from gradlens_otel.torch_access.loss_graph import form_of, reaches
 from gradlens_otel.torch_access.model.layout import Layout, is_a
 from gradlens_otel.torch_access.stacks import location_in, stack_of
@@ -50,12 +52,17 @@ class SetupInspector(Subscriber):
         self._looks = self._steps = self._rest = 0
         self._reading: int | None = None
         self._several_passes = False
+        self._stateless: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # before their first step
+        self._new_optimizer = False
 
     def attach(self) -> None:
+        if self._layout is None:
+            BEFORE_OPTIMIZER_STEP.add(self._before_first_update)
         self.busy, self.listening, self._looks, self._steps = True, True, 0, 0
 
     def detach(self) -> None:
         self.busy = self.listening = False
+        BEFORE_OPTIMIZER_STEP.remove(self._before_first_update)
 
     def release(self) -> None:
         self.module, self._layout = lambda: None, None
@@ -65,6 +72,8 @@ class SetupInspector(Subscriber):
         return (module := self.module()) is not None and not module.training
 
     def inspect(self, layout: Layout, loss: object, parts: Sequence[AppliedGradient]) -> Setup | None:
+        if self._layout is None:
+            BEFORE_OPTIMIZER_STEP.remove(self._before_first_update)
         self._layout = layout
         if not self.listening:
             self._rest -= 1
@@ -94,9 +103,9 @@ class SetupInspector(Subscriber):
             self.busy = bool(modes and modes[0])  # to see the mistake end
         if modes is None:
             return None
-        return Setup(
-            len(self._optimizers), modes[1], modes[0], *self._layers, modes[2], self._settings, self._half
-        )
+        in_eval, trainable, location = modes
+        setup = Setup(len(self._optimizers), trainable, in_eval, *self._layers, location, self._settings)
+        return setup._replace(half_precision=self._half, new_optimizer=self._new_optimizer)
 
     def backward_begins(self, losses: Sequence[Tensor]) -> None:
         """An integration logs the losses without their graphs."""
@@ -106,12 +115,20 @@ class SetupInspector(Subscriber):
     def after_update(self, optimizer: Optimizer, trained: object) -> None:
         ours = isinstance(optimizer, Optimizer) and (self._given is None or optimizer in self._given)
         if self.listening and ours and threading.get_ident() == self._hook.thread:
-            self.guard(self._note, optimizer)
+            self.guard(self._note, optimizer, trained is not None)
+
+    @no_compile
+    def _before_first_update(self, optimizer: Optimizer, *_: object) -> None:
+        if optimizer not in self._optimizers and not vars(optimizer).get("state", True):
+            self._stateless.add(optimizer)
 
     def _see_losses(self, losses: Sequence[object]) -> None:
         self.evidence = self.evidence._replace(losses=self.evidence.losses | {form_of(losses)})
 
-    def _note(self, optimizer: Optimizer) -> None:
+    def _note(self, optimizer: Optimizer, of_model: bool) -> None:
+        if of_model and optimizer in self._stateless and optimizer not in self._optimizers:
+            kept = next(iter(optimizer.state.values()), None)
+            self._new_optimizer |= isinstance(kept, dict) and any([one is not None for one in kept.values()])
         self._optimizers.add(optimizer)
         if (layout := self._layout) is None:
             return

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gradlens_otel.collectors.finite_check import FiniteCheck
 from gradlens_otel.collectors.gradients.reading import AppliedGradient
 from gradlens_otel.collectors.signals.base import Pending
-from gradlens_otel.records import Action, Floats, LoopEvidence, Setup
+from gradlens_otel.records import Action, Floats, Holds, LoopEvidence, Setup
 
 Number = float | Floats  # an array stands for a number that is still on its way from a device
 
@@ -48,12 +48,22 @@ class Tagged(NamedTuple):
 
 
 class Saved(NamedTuple):
+    """The weights of `step` are being saved. The checkpoint is incomplete until it is `Revised`."""
+
     step: int
     path: str
     time: float
     wall_time: float
     weights: FiniteCheck | None
     ticket: int
+
+
+class Revised(NamedTuple):
+    wall_time: float  # of `Saved`
+    path: str
+    holds: Holds
+    written: bool
+    ticket: int = 0
 
 
 class Ended(NamedTuple):
@@ -64,4 +74,4 @@ class Ended(NamedTuple):
     ticket: int
 
 
-Command = Rebaseline | Tagged | Saved | Ended
+Command = Rebaseline | Tagged | Saved | Revised | Ended

@@ -20,11 +20,12 @@ from gradlens_otel.detectors.baselines.series import LAG
 from gradlens_otel.detectors.detector_set import DetectorSet
 from gradlens_otel.detectors.finding import USUAL_TIME_LIMIT
 from gradlens_otel.detectors.incident_tracker import IncidentTracker
+from gradlens_otel.detectors.kinds.stall import DECLARED_FACTOR
 from gradlens_otel.detectors.settings import thresholds
 from gradlens_otel.detectors.task import Task, TaskSettings
 from gradlens_otel.guard import Health
 from gradlens_otel.history.store.batch import Attempt
-from gradlens_otel.records import Activity, Checkpoint, Incident, Origin, Sample, total_of
+from gradlens_otel.records import Activity, Checkpoint, FileState, Incident, Origin, Sample, total_of
 
 
 class Detection:
@@ -37,12 +38,13 @@ class Detection:
         task_settings: TaskSettings | None = None,
         stall_after: float | None = None,
         health: Health | None = None,
+        now: float = 0.0,
     ) -> None:
         self.task = Task(task_settings or TaskSettings())
         self.detectors = DetectorSet(thresholds(overrides, stall_after), self.training, health)
         if self.task.objective or self.task.limits:  # which may name any figure
             self.detectors.wake_all()
-        self.incident_tracker = IncidentTracker()
+        self.incident_tracker = IncidentTracker(now)
         self.history = LossHistory()
         self._past = Baselines(self.task)
         self._freeze = Freeze(self._past)
@@ -64,6 +66,11 @@ class Detection:
     def stall_limit(self) -> float:
         """Seconds that an undeclared gap may last."""
         return min((one.time_limit for one in self.detectors if one.on_the_clock), default=USUAL_TIME_LIMIT)
+
+    @property
+    def longest_silence(self) -> float | None:
+        """Seconds after which any gap is a stall. None if stalls are not looked for."""
+        return DECLARED_FACTOR * self.stall_limit if any(one.on_the_clock for one in self.detectors) else None
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -139,13 +146,21 @@ class Detection:
         changed = self.detectors.tick(lambda one: one.on_tick(now, activity, self._step))
         return self._update() if changed else ()
 
-    def checkpoint(self, step: int, path: str, time: float, now: float = 0.0, sound: bool = True) -> None:
+    def checkpoint(
+        self,
+        step: int,
+        path: str,
+        time: float,
+        now: float = 0.0,
+        sound: bool = True,
+        file: FileState = "unchecked",
+    ) -> None:
         """`time` is on the wall clock, and `now` on the monotonic one."""
         last = self._last
         finite = math.isfinite((last.loss or 0) + (last.gradient_norm or 0)) and not last.nonfinite_weights
         doubted = self._past.leap or self.rising_since() is not None or self._awaiting.harmed
         healthy = sound and finite and self.incident_tracker.harmed_since is None and not doubted
-        self.checkpoints.add(Checkpoint(step, path, healthy, time), now)
+        self.checkpoints.add(Checkpoint(step, path, healthy, time, file), now)
         self.history.cut()
 
     def weights_not_finite(self, origin: Origin) -> Sequence[Incident]:
@@ -181,9 +196,7 @@ class Detection:
         Incidents that were open come out of `observe` as resolved, once the steps show that they are over.
         Gives the seconds that went into steps which no longer count.
         """
-        since = self.checkpoints.since
         self.restore(state)
-        self.checkpoints.since = since
         for sample in later:
             self.history.add(sample)
         self.history.cut()
@@ -226,7 +239,8 @@ class Detection:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Carry on from `state()`. If that is damaged, this raises and changes nothing."""
-        past, incident_tracker, history = Baselines(self.task), IncidentTracker(), LossHistory()
+        past, history = Baselines(self.task), LossHistory()
+        incident_tracker = IncidentTracker(self.checkpoints.since)
         step = int(state["step"])
         past.restore(state["baselines"])
         incident_tracker.restore(state["ledger"], step)

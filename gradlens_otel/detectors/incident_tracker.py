@@ -15,13 +15,13 @@ KEPT = 1000
 class IncidentTracker:
     """The incidents of one run. Of the blow-ups, the first pages, and stays open until the last has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: float = 0.0) -> None:
         self.open: dict[Kind, tuple[Finding, int]] = {}  # with the incident's number
         self.leader: Kind | None = None  # the blow-up that paged
         self._incidents: dict[int, Incident] = {}
         self.facts: dict[int, Facts] = {}  # what each incident's message is written from
         self._count = 0
-        self.checkpoints = Checkpoints()
+        self.checkpoints = Checkpoints(now)
 
     @property
     def paged(self) -> dict[Kind, Finding]:
@@ -31,7 +31,7 @@ class IncidentTracker:
     @property
     def harmed_since(self) -> int | None:
         harmful = [found for kind, (found, _) in self.open.items() if kind in HARMFUL]
-        return min((found.step for found in harmful if found.severity != "info"), default=None)
+        return min((found.step for found in harmful if found.severity == "critical"), default=None)
 
     def update(self, findings: dict[Kind, Finding], step: int) -> list[Incident]:
         """Bring the incidents in line with all that the detectors now see, and give those that changed."""
@@ -118,7 +118,7 @@ class IncidentTracker:
         if severity == "critical" and kind in BLOW_UPS:
             self.leader = self.leader or kind
         self.open[kind] = (finding, number)
-        if severity != "info" and kind in HARMFUL:
+        if severity == "critical" and kind in HARMFUL:
             spoil = self.checkpoints.spoil_before_blow_up if kind in BLOW_UPS else self.checkpoints.spoil
             spoil(finding.step)
         self._write(

@@ -13,6 +13,7 @@ from gradlens_otel.detectors.finding import listed
 from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.diagnosis.causes import CAUSES, UNEXPLAINED_STALL
 from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
+from gradlens_otel.diagnosis.restarts import Restart
 from gradlens_otel.records import Incident, Verdict, named
 
 PENDING = "The layer's gradient is taken apart in the next training step. Ask again after that."
@@ -56,18 +57,23 @@ class Explanation:
 
 
 class Explanations(list[Explanation]):
-    """A list that prints as a report. That of a whole run has its `verdict`."""
+    """A list that prints as a report. That of a whole run has its `verdict`, and a stored one its `restarts`."""
 
-    def __init__(self, explanations: Iterable[Explanation] = (), verdict: Verdict | None = None) -> None:
+    def __init__(
+        self,
+        explanations: Iterable[Explanation] = (),
+        verdict: Verdict | None = None,
+        restarts: Iterable[Restart] = (),
+    ) -> None:
         super().__init__(explanations)
-        self.verdict = verdict
+        self.verdict, self.restarts = verdict, list(restarts)
 
     def __repr__(self) -> str:
         if (verdict := self.verdict) is None:
             return "\n\n".join(map(str, self)) or "No incident above info."
         rows = [("", verdict.detail), ("Exception", str(verdict.failure or ""))]
         lines = [f"Verdict: {verdict.level}. {verdict.headline}.", *(_row(*row) for row in rows if row[1])]
-        return "\n\n".join(["\n".join(lines), *map(str, self)])
+        return "\n\n".join(["\n".join(lines), *map(str, self.restarts), *map(str, self)])
 
 
 def explain(evidence: Evidence) -> Explanation:

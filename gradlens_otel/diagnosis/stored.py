@@ -2,8 +2,10 @@
 
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
+from gradlens_otel.checkpoints.advice import agreed
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.diagnosis.explanation import Explanation, explain
 from gradlens_otel.diagnosis.verdict import RankStatus, verdict_of
@@ -12,7 +14,7 @@ from gradlens_otel.history.store.life import is_frozen
 from gradlens_otel.history.store.reader import Reader, StoredIncident, rank_files
 from gradlens_otel.history.store.schema import STEPS, StoreError
 from gradlens_otel.history.store.tables import EMPTY
-from gradlens_otel.records import Failure, Verdict
+from gradlens_otel.records import Checkpoint, Failure, Verdict
 
 _SAME_ONSET = 10  # steps by which ranks may differ over one fault
 _CLOCKS_APART = 60  # seconds; a file that ended before that is left from an older run of the same name
@@ -61,7 +63,17 @@ def incidents_of(reader: Reader, peers: list[Reader]) -> list[Seen]:
     return seen
 
 
-def stored_verdict(reader: Reader, peers: list[Reader], seen: list[Seen], paths: bool = True) -> Verdict:
+def checkpoints_of(reader: Reader, peers: list[Reader]) -> list[Checkpoint]:
+    """Those of the lowest rank that saves any, as all ranks judge them. This looks at their files."""
+    readers = sorted((reader, *peers), key=lambda one: one.attempt.rank)
+    saving = [one for one in readers if one.stored_checkpoints]
+    return agreed(saving[0].saved, [one.stored_checkpoints for one in saving[1:]]) if saving else []
+
+
+def stored_verdict(
+    reader: Reader, peers: list[Reader], seen: list[Seen], paths: bool = True, checkpoint: bool = False
+) -> Verdict:
+    """Only with `checkpoint` is that field filled in: its path is absolute, and finding it takes time."""
     own = reader.attempt
     # A rank that ended before this one began is of an earlier attempt.
     attempts = [own, *(one.attempt for one in peers if one.attempt.updated >= min(own.started, own.updated))]
@@ -69,16 +81,17 @@ def stored_verdict(reader: Reader, peers: list[Reader], seen: list[Seen], paths:
     if unread := _unreadable_rank(reader, peers):
         ranks.append(_status_of(own)._replace(unknown_reason=f"The file of rank {unread} cannot be read."))
     rank_status = _status_of(own)
-    if any(one.state in ("failed", "lost") for one in ranks):  # this looks at the checkpoints' files
-        rank_status = rank_status._replace(
-            checkpoints=next(filter(None, (one.saved for one in (reader, *peers))), ())
-        )
+    if checkpoint or any(one.state in ("failed", "lost") for one in ranks):
+        rank_status = rank_status._replace(checkpoints=checkpoints_of(reader, peers))
     verdict = verdict_of(rank_status, [one.stored.incident for one in seen], ranks, paths=paths)
+    detail = f"{verdict.detail} {own.not_restarted or ''}".strip()
+    verdict = replace(verdict, detail=detail, checkpoint=verdict.checkpoint if checkpoint else None)
     frozen = min(filter(is_frozen, attempts), key=lambda one: one.updated, default=None)
     if frozen is None or verdict.level == "critical":
         return verdict
     minutes = (time.time() - frozen.updated) / 60
-    return Verdict("critical", f"The run has been silent for {minutes:,.0f} minutes", frozen.doubt or "")
+    headline = f"The run has been silent for {minutes:,.0f} minutes"
+    return Verdict("critical", headline, frozen.doubt or "", checkpoint=verdict.checkpoint)
 
 
 def explain_stored(seen: Seen) -> Explanation:

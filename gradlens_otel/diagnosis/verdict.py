@@ -1,19 +1,15 @@
 """A run's verdict. It is worked out here alone, and every surface shows the result."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from gradlens_otel.catalog import KINDS, SEVERITIES, Kind
-from gradlens_otel.checkpoints.advice import way_back
+from gradlens_otel.checkpoints.advice import place_of, to_resume, way_back
+from gradlens_otel.failures import is_cut_off
 from gradlens_otel.records import Checkpoint, Failure, Incident, Verdict, named
 
-# How torch says that another rank has stopped answering.
-_CUT_OFF = re.compile(
-    r"(gloo|NCCL|^Dist\w+Error).*(by peer|remote|timed? ?out|broken pipe|abort)", re.I | re.S
-)
 _AT_ONCE = 4.0  # seconds between a rank's writes, within which it is not known which went silent first
 
 
@@ -34,7 +30,14 @@ def verdict_of(
     own: RankStatus, incidents: Sequence[Incident], ranks: Sequence[RankStatus] = (), *, paths: bool = True
 ) -> Verdict:
     """`ranks` are all that are known, `own` among them, with the one that ended first at the front."""
-    ranks = ranks or [own]
+    safe = to_resume(own.checkpoints) if paths else None
+    path = None if safe is None or safe.file == "missing" else place_of(safe)
+    return replace(_verdict(own, incidents, ranks or [own], paths), checkpoint=path)
+
+
+def _verdict(
+    own: RankStatus, incidents: Sequence[Incident], ranks: Sequence[RankStatus], paths: bool
+) -> Verdict:
     serious = [one for one in incidents if one.severity != "info"]
     unresolved = [one for one in serious if one.resolved_step is None]
     worst = max(unresolved, key=lambda one: SEVERITIES.index(one.severity), default=None)
@@ -86,6 +89,9 @@ def _bad_ending(ranks: Sequence[RankStatus]) -> Verdict | None:
             why = f"First to go was {who}: it was killed, or is frozen. That cut off {where}."
             return Verdict("critical", f"The run lost a rank {_when(failed)}", why, failure=failed.failure)
         what = failed.failure.type if failed.failure else "an exception"
+        if what.startswith("SIG") and what.isupper():
+            headline = f"The run was killed by {what} {_when(failed)}"
+            return Verdict("critical", headline, f"That was on {where}.", failure=failed.failure)
         why = f"It was raised on {where}." + " Another rank probably went first." * _was_cut_off(failed)
         return Verdict("critical", f"The run failed with {what} {_when(failed)}", why, failure=failed.failure)
     if (lost := next((one for one in ranks if one.state == "lost"), None)) is not None:
@@ -96,8 +102,7 @@ def _bad_ending(ranks: Sequence[RankStatus]) -> Verdict | None:
 
 
 def _was_cut_off(rank_status: RankStatus) -> bool:
-    """Times cannot tell: a launcher also kills the others when one raises, and they last wrote before that."""
-    return bool(_CUT_OFF.search(str(rank_status.failure)))
+    return is_cut_off(rank_status.failure)
 
 
 def _since(incident: Incident) -> str:

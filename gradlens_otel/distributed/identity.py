@@ -2,20 +2,18 @@
 
 import hashlib
 import os
-import re
-import secrets
 import socket
 import sys
-import time
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch.distributed as dist
 
 from gradlens_otel.bounds import NAME_CHARACTERS
-from gradlens_otel.distributed.allocation import name_in_allocation
+from gradlens_otel.distributed.allocation import fresh_name, job_name, name_in_allocation
 from gradlens_otel.distributed.store import connect
 from gradlens_otel.guard import logger
+from gradlens_otel.notes import Plan
 from gradlens_otel.records import Identity
 
 # From the innermost launcher outwards: torchrun, Kubeflow and Ray; Open MPI; MPICH and Intel MPI; Slurm.
@@ -24,9 +22,6 @@ _RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RESTARTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
-_NO_JOB_ID = ("", "none", "default", "0")
-# The first pod of a Kubeflow PyTorchJob or TrainJob, whose name begins with the job's.
-_FIRST_POD = re.compile(r"([a-z0-9-]+?)-(?:master-0|worker-0|node-0-0)(?:\..*)?")
 
 
 def identify(run: str | None, environ: Mapping[str, str] = os.environ, folder: str | None = None) -> Identity:
@@ -35,11 +30,13 @@ def identify(run: str | None, environ: Mapping[str, str] = os.environ, folder: s
     if dist.is_available() and dist.is_initialized():
         rank, world_size = dist.get_rank(), dist.get_world_size()
     attempt, name = sum(_first(environ, (name,), 0) for name in _RESTARTS), run or job_name(environ)
+    if (plan := Plan.given(environ)) is not None:
+        attempt += plan.restarts
     if name and not run and folder is not None and environ.get("SLURM_JOB_ID"):
         name = name_in_allocation(name, _script(), sys.argv[1:], rank, attempt, folder)
         name = _agreed(_short(name), world_size) or name
     if not (name := name or _ray_name()):
-        own = _short(f"{_script()}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+        own = _short(fresh_name(_script()))
         if not (name := _agreed(own, world_size)):
             logger.warning("gradlens-otel: the ranks have no way to agree on a name for the run. Pass run=.")
             name = own.rpartition("-")[0]  # which those that start in one second share
@@ -51,18 +48,6 @@ def identify(run: str | None, environ: Mapping[str, str] = os.environ, folder: s
         world_size=max(world_size, rank + 1),
         attempt=attempt,
     )
-
-
-def job_name(environ: Mapping[str, str]) -> str | None:
-    """The launcher's name for the job. Slurm's and Kubeflow's outlast a restart, so they go before torchrun's."""
-    if job := environ.get("SLURM_JOB_ID"):
-        return f"slurm-{job}"
-    if "KUBERNETES_SERVICE_HOST" in environ:
-        for name in ("PET_MASTER_ADDR", "MASTER_ADDR"):
-            if pod := _FIRST_POD.fullmatch(environ.get(name, "")):
-                return pod[1]
-    job = environ.get("TORCHELASTIC_RUN_ID", "")
-    return None if job.lower() in _NO_JOB_ID else job
 
 
 def _ray_name() -> str | None:

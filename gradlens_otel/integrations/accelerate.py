@@ -26,6 +26,5 @@ def attach(accelerator: Any, **settings: Any) -> Monitor:
         instrumenter.close()
         original()
 
-    loop.patches.method(accelerator, "save_state", loop.in_phase("checkpoint", lambda path, *_, **__: path))
     loop.patches.method(accelerator, "end_training", end_training)
     return loop.monitor

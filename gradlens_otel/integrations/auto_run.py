@@ -24,6 +24,7 @@ class AutoRun:
         self._watchers: list[weakref.ref[nn.Module]] = []
         self.losses = Losses(roots, optimizers)
         self.first_step = 0
+        self._numbered = False  # it is known which step the first is
         self.passes = 0  # backward, so far
         self.scaled = False
         self._foreign = False  # an optimizer of something else has stepped since the last pass
@@ -101,6 +102,8 @@ class AutoRun:
 
     def log(self) -> None:
         """Apart from the rest, since a callback of the user's may stop the training from here."""
+        if self._ended and not self._numbered:
+            self._number(self.loop.steps_done())
         while self._ended:
             self.loop.log(self.loop.step + 1, self._ended.popleft())
 
@@ -128,7 +131,7 @@ class AutoRun:
 
     def begin_with(self, optimizer: Optimizer, losses: Sequence[Tensor], scaled: bool, steps: int) -> None:
         """With an update that was made before this run was opened, after `steps` earlier ones."""
-        self.first_step = self.loop.step = steps
+        self._number(steps)
         self.backward((), losses, scaled)()
         self.on_step(optimizer)
 
@@ -139,6 +142,10 @@ class AutoRun:
                 self._log_last()
         finally:
             self.loop.close(error)
+
+    def _number(self, steps: int) -> None:
+        self.first_step = self.loop.step = steps
+        self._numbered = True
 
     def _on_deleted(self, _: object) -> None:
         if self._watchers and not self.roots:

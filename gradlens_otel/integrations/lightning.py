@@ -47,8 +47,7 @@ class GradlensCallback(Callback):
         self._loop = loop = Loop(self.monitor)
         self._logged, self._total, self._batches = trainer.global_step, None, 0
         self._losses = Losses({"": pl_module}, trainer.optimizers) if manual else None
-        saving = loop.in_phase("checkpoint", lambda _, filepath, *__, **___: filepath)
-        loop.patches.method(trainer, "save_checkpoint", saving)
+        loop.patches.method(trainer, "save_checkpoint", loop.in_phase("checkpoint"))
         loop.patches.method(trainer.strategy, "backward", self._backward)  # its hook has the loss scaled
         loop.patches.method(trainer._logger_connector, "log_metrics", self._log_metrics)
         # These enclose the fetch alone. Between the batch hooks come loggers too, which wait for the device.

@@ -53,6 +53,18 @@ class Loop:
         evidence = self._session.recorder.inspector.evidence if self._session else LoopEvidence()
         return classify(None, evidence._replace(declared=None), None) == "reinforcement"
 
+    def steps_done(self) -> int:
+        """Before this process: as the framework counts, or else by the checkpoint that was loaded."""
+        done = self.guard(trainers.steps_done)
+        if done is None and self._session is not None:
+            done = self.guard(self._session.steps_done)
+        return done or 0
+
+    def overrule_saves(self) -> None:
+        """The framework moves what the script saves, so only `in_phase` names checkpoints."""
+        if self._session is not None:
+            self._session.saves.overrule()
+
     def let_go(self) -> None:
         if self._session is not None:
             self._session.model = None

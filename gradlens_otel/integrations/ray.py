@@ -32,6 +32,7 @@ def monitored(train_func: Callable[P, T], **settings: Any) -> Callable[P, T]:
 
 def _follow_reports(loop: Any) -> None:
     saving = loop.in_phase("checkpoint", _stored)
+    loop.overrule_saves()
 
     def report(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("checkpoint", args[1] if len(args) > 1 else None) is None:

@@ -1,4 +1,4 @@
-"""What a Hugging Face or TRL trainer shows of its training, found without importing either."""
+"""What a framework's trainer shows of its training, found without importing the framework."""
 
 import re
 from collections.abc import Mapping
@@ -19,6 +19,14 @@ def calling_trainer() -> Any:
         lambda code: code.co_name == "train" and code.co_varnames[:1] == ("self",),
         lambda owner: hasattr(owner, "training_step"),
     )
+
+
+def steps_done() -> int | None:
+    """The count of the Hugging Face or Lightning trainer that is making a step, without that step."""
+    if (trainer := calling_trainer()) is not None:
+        return int(trainer.state.global_step)
+    epochs = callers_variable("self", lambda code: code.co_qualname == "_TrainingEpochLoop.advance")
+    return None if epochs is None else int(epochs._batches_that_stepped)
 
 
 def training_of(trainer: object) -> Training | None:

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -85,10 +84,6 @@ class GradlensCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         if self._loop is not None and logs:
             self._loop.add_metrics(metrics_in(logs))
-
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._loop is not None:
-            self._loop.monitor.checkpoint(os.path.join(args.output_dir, f"checkpoint-{state.global_step}"))
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._close(None)

@@ -30,6 +30,10 @@ def in_later_cell(thread: int, progress: float) -> bool:
 
 def is_idle(thread: int, frames: list[FrameType]) -> bool:
     """For a thread and its stack. A loop on a thread of its own is idle only once that has ended."""
+    if any(
+        frame.f_globals.get("__name__") == "pdb" and frame.f_code.co_name == "interaction" for frame in frames
+    ):
+        return True
     if not hasattr(sys, "ps1"):
         return False
     if not frames:

@@ -49,6 +49,10 @@ def callers_variable(
     return None
 
 
+def is_library(file: str) -> bool:
+    return file.startswith((*_LIBRARIES, "<frozen"))
+
+
 def is_ours(frame: FrameType) -> bool:
     """The demo is a user of the monitor, like any other."""
     file = frame.f_code.co_filename
@@ -57,11 +61,7 @@ def is_ours(frame: FrameType) -> bool:
 
 def location_in(frames: list[FrameType]) -> str | None:
     """The innermost line of the user's own code. Only the file's name is given, since alerts travel far."""
-    theirs = [
-        frame
-        for frame in frames
-        if not frame.f_code.co_filename.startswith((*_LIBRARIES, "<frozen")) and not is_ours(frame)
-    ]
+    theirs = [frame for frame in frames if not is_library(frame.f_code.co_filename) and not is_ours(frame)]
     frame = next(iter(theirs or frames), None)
     if frame is None:
         return None

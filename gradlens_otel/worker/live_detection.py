@@ -8,7 +8,7 @@ from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric, State
 from gradlens_otel.checkpoints.file_watch import CheckpointFiles
 from gradlens_otel.collectors.requests import LoopState, Requests
-from gradlens_otel.collectors.step import Ended, Rebaseline, Saved, Step
+from gradlens_otel.collectors.step import Ended, Rebaseline, Revised, Saved, Step
 from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.diagnosis.explanation import Explanations
 from gradlens_otel.diagnosis.verdict import RankStatus, verdict_of
@@ -73,6 +73,10 @@ class LiveDetection(Consumer):
     def last_step_time(self) -> float:
         return (self._last and self._last.time) or 0.0
 
+    @property
+    def weights_are_ruined(self) -> bool:
+        return self._last is not None and self._last.nonfinite_weights
+
     def observe(self, samples: Sequence[Sample]) -> tuple[int, Sequence[Incident]]:
         """Judge samples until one changes an incident. Gives how many that took, and the changes."""
         self._look_back()
@@ -108,9 +112,11 @@ class LiveDetection(Consumer):
             series[catalog.OBJECTIVE] = {(objective.name,): objective.latest}
         return series
 
-    def obey(self, command: Rebaseline | Saved | Ended) -> None:
+    def obey(self, command: Rebaseline | Saved | Revised | Ended) -> None:
         if isinstance(command, Rebaseline):
             self.note(self._detectors_guard(self.detection.rebaseline) or ())
+        elif isinstance(command, Revised):
+            self.detection.checkpoints.revise(*command[:4])
         else:
             self._detectors_guard(self._judge_weights, command)
 
@@ -185,18 +191,15 @@ class LiveDetection(Consumer):
         loop = self._loop()
         if loop.position.phase == PAUSED and self._step is not None and loop.step > self._step:
             return f"The monitor is paused, and has seen no step after {self._step:,}."
-        if self.unclear_end:
-            return self.unclear_end
         if self._inbox.dropped:
             return f"The monitor fell behind, and did not judge {self._inbox.dropped:,} of the steps."
-        return self.detection.unknown_reason
+        return self.detection.unknown_reason or self.unclear_end
 
     def _judge_weights(self, command: Saved | Ended) -> None:
         detection, ruined = self.detection, command.weights and command.weights.first_nonfinite()
         if isinstance(command, Saved):
-            detection.checkpoint(
-                command.step, command.path, command.wall_time, command.time, sound=not ruined
-            )
+            step, path, now, wall_time = command[:4]
+            detection.checkpoint(step, path, wall_time, now, sound=not ruined, file="incomplete")
         else:
             self._loop_ended = True
             if command.by_itself:  # so it hangs no more

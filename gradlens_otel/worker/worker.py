@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 import numpy.ma
+import torch
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric, State
@@ -55,6 +56,7 @@ class Worker:
         identity: Identity,
         health: Health,
         publish: Callable[[Update], None],
+        started: float,
     ) -> None:
         self._analysis, self._live_detection, self._feeder = analysis, live_detection, feeder
         self._totals, self._loop, self._publish = totals, loop, publish
@@ -66,7 +68,7 @@ class Worker:
         self.inbox, self._jobs = inbox, inbox.jobs
         self._behind = False  # a job was given up on, and the worker has not come to it yet
         self._shards = Shards(loop().names, identity, health)
-        self._started = self._heartbeat = time.time()
+        self.started = self._heartbeat = started
         self._ended: float | None = None
         self._stopping = self._for_now = False
         self._stopped_at = float("inf")
@@ -116,6 +118,24 @@ class Worker:
             finally:
                 store_thread.end()
 
+    def store_now(self, patience: float) -> None:
+        """Wait until all that was handed over is in the store, but no longer than `patience` seconds."""
+        deadline, store_thread = time.monotonic() + patience, self._feeder.store_thread
+
+        def flush() -> None:
+            while time.monotonic() < deadline:
+                with self._draining(patience) as ours:
+                    if ours and not (len(self.inbox) or len(self._shards) or self._analysis.held):
+                        self._live_detection.follow_files(afresh=True)
+                        return self._feeder.flush(time.monotonic(), self._live_detection.rank_status())
+                self._shards.hurry()
+                time.sleep(0.001)
+
+        if store_thread is None or not store_thread.working or self._stopping or not self._thread.is_alive():
+            return
+        if self._ask(flush, patience):
+            store_thread.written.wait(max(0.0, deadline - time.monotonic()))
+
     def after_fork(self) -> None:
         self._forked = True
 
@@ -149,9 +169,8 @@ class Worker:
         if self._analysis.samples:  # an output may ask while the outputs are still being made
             self._send(with_changes=False)
         series[catalog.ENGINE_INFO] = {(self._loop().engine,): 1}
-        series |= status.run_series(
-            self._identity, self._live_detection.detection.training, state, self._started, self._heartbeat
-        )
+        who = (self._identity, str(torch.__version__), self._live_detection.detection.training)
+        series |= status.run_series(*who, state, self.started, self._heartbeat)
         series |= status.verdict_series(verdict)
         series |= status.phase_series(self._loop().position, self._ended or now)
         series |= status.health_series(self._health)

@@ -81,6 +81,13 @@ class Scrapers:
                 self._clients[who].seen = state_at
             self._changed.notify_all()
 
+    def longest_gap(self) -> float:
+        """Whole seconds within which every regular scraper comes again. 0 if there is none."""
+        with self._changed:
+            due = [one for one in self._clients.values() if one.expected_by() > time.monotonic()]
+            longest = max((one.expected_by() - one.times[-1] for one in due), default=0)
+        return min(math.ceil(longest), MAX_AUTOMATIC_LINGER_SECONDS)
+
     def wait_for_first_scrape(self, linger: float | None, ended: float) -> None:
         """For a process whose whole life may fall between two scrapes, and whose news must get out."""
         left = ended + (FIRST_SCRAPE_SECONDS if linger is None else linger) - time.monotonic()

@@ -36,3 +36,4 @@ class Context(NamedTuple):
     guard: Guard  # the output's own
     outputs: Mapping[str, Output]  # those that have started, by name
     connect: Callable[[], Any] = lambda: None  # to the key-value store that the ranks share, if there is one
+    awaited: float = 0.0  # seconds within which a scraper is due that knew a process which is now dead

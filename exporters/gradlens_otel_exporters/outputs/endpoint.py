@@ -30,7 +30,8 @@ class Endpoint(Output):
         self._exposition, self._scrapers = Exposition(context), Scrapers(context.health)
         paced = PacedSelector()
         self._caches = own_cache, others_cache = BodyCache(paced.is_overspent), BodyCache(paced.is_overspent)
-        self._linger, self._looping = settings.linger, False
+        self._linger, self._looping, self._awaited = settings.linger, False, context.awaited
+        self.scrape_gap = self._scrapers.longest_gap
         listener = listen(settings.host, settings.port, identity.local_rank, guard)
         try:
             self.url = address_of(listener, "https" if tls else "http")
@@ -70,7 +71,11 @@ class Endpoint(Output):
         self._expire()
 
     def linger(self, ended: float) -> None:
-        if self._looping:
+        if self._awaited:
+            self._scrapers.wait_for_first_scrape(
+                self._awaited if self._linger is None else self._linger, ended
+            )
+        elif self._looping:
             self._scrapers.wait_for_first_scrape(self._linger, ended)
         self._scrapers.wait_for_last_scrape(self._linger, ended)
 

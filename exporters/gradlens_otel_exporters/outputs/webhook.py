@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict
 
 from gradlens_otel import catalog
-from gradlens_otel.records import Identity, Incident, Snapshot, Update, Verdict
+from gradlens_otel.records import Identity, Incident, Update, Verdict
 from gradlens_otel_exporters.encoding import to_json
 from gradlens_otel_exporters.outputs.base import Context, Output
 from gradlens_otel_exporters.outputs.posting import post_json
@@ -38,12 +38,28 @@ def payload(
     return _post_of(f"{text} {incident.message}{rest}", "resolved", verdict, identity) | asdict(incident)
 
 
-def last_payload(snapshot: Snapshot, identity: Identity) -> Post:
+def last_payload(verdict: Verdict, step: int, identity: Identity) -> Post:
     """Of a bad end. It has an incident's fields too, so that a receiver of those can read it."""
-    verdict, step = snapshot.verdict, int(snapshot.series.get(catalog.STEP, {}).get((), 0))
-    ending = asdict(Incident("stall", "critical", step, step, str(verdict))) | {"kind": "run_ended"}
+    ending = asdict(Incident("run_ended", "critical", step, step, str(verdict)))
     text = f"[critical] {_where(identity)} has ended. {verdict}"
     return _post_of(text, "firing", verdict, identity) | ending
+
+
+def restart_payload(
+    restart: Incident, cause: str, lost_steps: int, verdict: Verdict, identity: Identity
+) -> Post:
+    """It is over as soon as it is posted, and so wakes nobody."""
+    post = _post_of(f"[info] {_where(identity)}: {restart.message}", "resolved", verdict, identity)
+    return post | asdict(restart) | {"cause": cause, "lost_steps": lost_steps}
+
+
+def deliver(address: str, post: Post) -> str | None:
+    """For a process that has nothing else to post. Gives the cause, if a few tries have failed."""
+    for pause in (*RETRY_AFTER_SECONDS[:2], 0):
+        if (failure := post_json(address, to_json(post))) is None or not failure.may_pass:
+            break
+        time.sleep(pause)
+    return None if failure is None else failure.cause
 
 
 def _where(identity: Identity) -> str:
@@ -81,8 +97,10 @@ class Webhook(Output):
             self._offer(payload(change.incident, change.verdict, self._context.identity, change.cause))
 
     def end(self) -> None:
-        if (snapshot := self._context.snapshot()).verdict.level == "critical":
-            self._offer(last_payload(snapshot, self._context.identity))
+        snapshot = self._context.snapshot()
+        if snapshot.verdict.level == "critical" and not snapshot.left_to_parent:
+            step = int(snapshot.series.get(catalog.STEP, {}).get((), 0))
+            self._offer(last_payload(snapshot.verdict, step, self._context.identity))
         if self._speaker is not None:
             self._speaker.end()
 

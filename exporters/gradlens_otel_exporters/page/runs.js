@@ -58,7 +58,9 @@ function showRuns() {
 
 function showAttempts({ attempt, attempts = [] }) {
   const ending = (one) => [one.state, one.error_type && `with ${one.error_type}${one.error_message ? `: ${one.error_message}` : ""}`].filter(Boolean).join(" ");
-  const content = JSON.stringify([attempt.number, attempts.map((one) => [one.state, one.last_step])]);
+  const troubles = { crash: "a crash", stall: "a stall", blowup: "a blow-up" };
+  const restart = (one) => (one.restart_cause ? `After ${troubles[one.restart_cause]}, from ${one.restart_step == null ? "the start" : `step ${whole(one.restart_step)}`}, losing ${counted(one.lost_steps, "step")}` : "");
+  const content = JSON.stringify([attempt.number, attempts.map((one) => [one.state, one.last_step, one.restart_cause])]);
   const latest = (held?.summary.attempt ?? attempts.at(-1))?.number;
   const canShow = (one) => !held || one.number === latest || held.attempts.some((other) => other.summary.attempt.number === one.number);
   const key = (one) => (one.number === latest ? "" : `${one.number}`);
@@ -66,10 +68,10 @@ function showAttempts({ attempt, attempts = [] }) {
   offer($("attempt"), attempts.filter(canShow).map((one) => [key(one), `${one.number}: ${one.state}`]), key(attempt));
   if ($("attempts").content === content || $("attempts").contains(document.activeElement)) return;
   $("attempts").content = content;
-  $("attempts").replaceChildren(table(["Attempt", "Began", "Host", "Steps", "Resumes", "How it ended"], attempts.map((one) => [
+  $("attempts").replaceChildren(table(["Attempt", "Began", "Host", "Steps", "Resumes", "How it ended", "Restart"], attempts.map((one) => [
     element("button", { disabled: !canShow(one), onclick: () => go({ attempt: key(one), range: null, incident: "" }).then(() => $("attempt").focus()) },
       `${one.number}${one.number === attempt.number ? " (shown)" : ""}`),
     clockTime(1000 * one.started), one.host, one.last_step == null ? "none" : `${whole(one.first_step)} to ${whole(one.last_step)}`,
-    whole(one.continues), ending(one),
+    whole(one.continues), ending(one), restart(one),
   ])));
 }

@@ -35,7 +35,7 @@ _EXPLAINED = 4  # at each end of the list; the others are when they are opened
 _MOST_LABELS, _MOST_SPANS = 500, 20_000
 _DRAWN_RANKS = 16
 _OF_AN_ATTEMPT = ("number", "continues", "state", "host", "started", "updated", "first_step", "last_step")
-_OF_AN_ATTEMPT += ("error_type", "error_message")  # type: ignore[assignment]
+_OF_AN_ATTEMPT += ("error_type", "error_message", "restart_cause", "restart_step", "lost_steps")  # type: ignore[assignment]
 
 
 def attempt_in(query: Query) -> int | None:
@@ -65,7 +65,7 @@ def summary(reader: Reader, query: Query) -> Json:
         listed = serious
     return {
         "run": attempt.run,
-        "attempt": asdict(attempt),
+        "attempt": asdict(attempt) | {"stack": None, "restart_checkpoint": None},  # which hold absolute paths
         "last_step": reader.stepped.last_step,
         "attempts": [{name: getattr(one, name) for name in _OF_AN_ATTEMPT} for one in reader.attempts[-200:]],
         "verdict": asdict(verdict) | {"redacted": stored_verdict(reader, peers, seen, paths=False).detail},

@@ -1,4 +1,4 @@
-"""bad_resume: a run says that it resumes, but its loss or learning rate does not continue."""
+"""bad_resume: a run says that it resumes, but its loss, its learning rate or its optimizer does not continue."""
 
 import math
 import statistics
@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import ClassVar
 
+from gradlens_otel.catalog import Severity
 from gradlens_otel.detectors.baselines.loss_history import LossHistory
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
@@ -16,6 +17,12 @@ _LOSSES = 5  # one batch may be a hard one
 _PLANNED_DECAY = 10.0  # a schedule may drop by this much at the very step at which the record ends
 _LOST_UNCOUNTED = 0.75  # in place of `lost_share`, when the step is not known
 _NEAR_STEPS, _BACK_WITHIN = 30, 0.1  # the second is a share of the old loss
+# For each symptom: what may not have been loaded, and the cause.
+_SYMPTOMS = {
+    "loss": ("checkpoint", "weights_not_restored"),
+    "rate": ("scheduler's state", "schedule_not_restored"),
+    "optimizer": ("optimizer's state", "optimizer_not_restored"),
+}
 
 
 @dataclass
@@ -24,7 +31,7 @@ class BadResume(Detector):
 
     lost_share: float = 0.25  # of the fall in the loss that the run had achieved
     rate_factor: float = 2.0
-    steps: int = 200  # for which a wrong learning rate keeps it open; after that, only a high loss does
+    steps: int = 200  # for which a wrong rate or optimizer keeps it open; after that, only a high loss does
     waits_for = ("time",)
 
     def __post_init__(self) -> None:
@@ -34,7 +41,7 @@ class BadResume(Detector):
         self._was = self._limit = self._back = math.inf
         self._rates: tuple[float, float, float] | None = None  # what it was, and the least and most allowed
         self._resumed = ""
-        self._by_loss = False
+        self._by_loss = self._counts_on = self._new_optimizer = False
 
     def on_resume(self, history: LossHistory, step: int, known: bool, blown_up: bool) -> None:
         """The coming sample is `step`. Unless that is `known` to be the run's own count, only the loss tells."""
@@ -42,7 +49,7 @@ class BadResume(Detector):
             return
         near = history.near(step) if known else history.buckets[-1:]
         sound = [one for one in history.buckets if one.last <= near[-1].last and math.isfinite(one.loss)]
-        self._left, self._onset = self.steps, step
+        self._left, self._onset, self._counts_on = self.steps, step, known
         self._resumed = f"The run resumed at step {step:,}" if known else "The launcher restarted the run"
         if sound:
             # With no step to go by, the run may be back at any checkpoint, so most of the fall must be gone.
@@ -74,6 +81,7 @@ class BadResume(Detector):
             (was, least, most), self._rates = self._rates, None
             if not least <= rate <= most:
                 self._open("rate", f"its learning rate is {rate:.3g}, where it was {was:.3g}")
+        self._new_optimizer |= self._counts_on and sample.setup is not None and sample.setup.new_optimizer
         if past.loss is not None:
             self._losses.append(past.loss)
             self._seen += 1
@@ -82,6 +90,8 @@ class BadResume(Detector):
             if self._seen == _LOSSES and high and self._finding is None:
                 self._by_loss = True
                 self._open("loss", f"its loss is {self._losses[0]:.4g}, where it was {self._was:.4g}")
+            elif self._seen == _LOSSES and self._new_optimizer and self._finding is None:
+                self._open("optimizer", "its optimizer began with no state, such as Adam's moments")
             elif self._seen >= _LOSSES and (self._finding is None or (self._by_loss and not high)):
                 self._left = 0
             if high and self._finding is not None:
@@ -89,13 +99,14 @@ class BadResume(Detector):
         elif self._by_loss:
             self._left = max(self._left, 1)
         # The old baselines would page for the same fault again, as a rise.
-        past.outdated |= self._finding is not None and not was_open
+        past.outdated |= self._finding is not None and self._finding.severity == "critical" and not was_open
         return self._finding if self._left else None
 
     def _open(self, symptom: str, sign: str) -> None:
-        what = "scheduler's state" if symptom == "rate" else "checkpoint"
-        message = f"{self._resumed}, but {sign}. Check that the {what} was loaded."
-        self._finding = Finding("critical", self._onset, message, clues={"symptom": symptom})
+        """A new optimizer only warns: the weights are whole, and some scripts never save its state."""
+        message = f"{self._resumed}, but {sign}. Check that the {_SYMPTOMS[symptom][0]} was loaded."
+        severity: Severity = "warning" if symptom == "optimizer" else "critical"
+        self._finding = Finding(severity, self._onset, message, clues={"symptom": symptom})
 
     causes: ClassVar = {
         "weights_not_restored": Cause(
@@ -106,9 +117,12 @@ class BadResume(Detector):
             "The run resumed without its learning-rate schedule.",
             "Save and load the scheduler's and the optimizer's state. If it was planned, call monitor.rebaseline().",
         ),
+        "optimizer_not_restored": Cause(
+            "The run resumed without its optimizer's state, so it no longer follows the run that it continues.",
+            "Save optimizer.state_dict() with the weights, and load it before the first step.",
+        ),
     }
 
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:
-        by_rate = evidence.facts.get("symptom") == "rate"
-        yield "schedule_not_restored" if by_rate else "weights_not_restored", ""
+        yield _SYMPTOMS[evidence.facts.get("symptom", "loss")][1], ""

@@ -13,6 +13,7 @@ from gradlens_otel.records import Activity, Sample
 _HABIT = 3  # stalls of like length, after which such a gap is part of the loop
 _MEMORY = 100  # times its length, for which a gap counts
 _KEPT_STALLS = 20
+DECLARED_FACTOR = 6.0
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Stall(Detector):
 
     least_seconds: float = USUAL_TIME_LIMIT
     gap_factor: float = 5.0
-    declared_factor: float = 6.0  # start-up, compilation and declared phases get this many limits
+    declared_factor: float = DECLARED_FACTOR  # limits for start-up, compilation and declared phases
     fixed: InitVar[float | None] = None
     on_the_clock: ClassVar = True
     waits_for = ("time",)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from gradlens_otel.history.store.tables import StepTable
-from gradlens_otel.records import Checkpoint, Facts, Incident
+from gradlens_otel.records import Checkpoint, Facts, Identity, Incident
 
 Recording: TypeAlias = Mapping[str, StepTable]  # by series
 
@@ -50,6 +50,19 @@ class Attempt:
     labels: dict[str, str] = field(default_factory=dict)
     lost_seconds: dict[str, float] = field(default_factory=dict)  # by reason, since the run first started
 
+    # By `gradlens-otel run`, once the process is gone.
+    restart_cause: str | None = None  # crash, stall or blowup, if the command was started again
+    restart_step: int | None = None  # of the checkpoint that it was given
+    restart_checkpoint: str | None = None
+    lost_steps: int | None = None
+    not_restarted: str | None = None  # a sentence on why it gave up
+    stack: str | None = None  # of all threads, from a hang
+
+    @classmethod
+    def of(cls, identity: Identity, version: str, now: float, shape: str = "") -> "Attempt":
+        who = (identity.run, identity.rank, identity.world_size, identity.host)
+        return cls(*who, version, shape, started=now, updated=now, labels=identity.labels)
+
 
 class Past(NamedTuple):
     """What a process needs to carry on from the last one."""
@@ -61,6 +74,7 @@ class Past(NamedTuple):
     later: StepTable  # the steps that were stored after the baselines
     incidents: list[Incident]
     facts: dict[int, Facts]  # of each, by its number
+    checkpoints: list[Checkpoint]
 
 
 @dataclass

@@ -112,7 +112,7 @@ class Reader:
         self.path = path
         with reading(path) as db:
             rows = db.execute("SELECT id, record FROM attempts ORDER BY id").fetchall()
-            by_number = {number: _attempt(text, number) for number, text in rows}
+            by_number = {number: attempt_in(text, number) for number, text in rows}
             if not by_number:
                 raise StoreError(f"{path} is empty: nothing has been stored in it.")
             last = max(by_number)
@@ -285,10 +285,11 @@ class Reader:
     @functools.cached_property
     def saved(self) -> list[Checkpoint]:
         """The same, with `healthy` as the run judged it."""
-        return as_they_are_now(self._stored_checkpoints(), same_host=self.stepped.host == gethostname())
+        return as_they_are_now(self.stored_checkpoints, same_host=self.stepped.host == gethostname())
 
+    @functools.cached_property
     @_again_if_overtaken
-    def _stored_checkpoints(self) -> list[Checkpoint]:
+    def stored_checkpoints(self) -> list[Checkpoint]:
         """A later attempt may store one again, to say that it is not healthy."""
         with reading(self.path) as db:
             rows = db.execute(f"SELECT record FROM checkpoints WHERE {self._ours} ORDER BY attempt, time")
@@ -332,7 +333,9 @@ class Reader:
             [one.incident for one in stored],
             {one.incident.number: one.facts for one in stored},
         )
-        return Past(self.stepped, first, self.chain[0].started, baselines, later, incidents, facts)
+        return Past(
+            self.stepped, first, self.chain[0].started, baselines, later, incidents, facts, self.saved
+        )
 
 
 def _facts_in(message: str) -> dict[str, str]:
@@ -368,7 +371,7 @@ def _test_for(annotation: Any) -> Callable[[object], bool]:
     return lambda value: isinstance(value, kinds)
 
 
-def _attempt(text: str, number: int) -> Attempt:
+def attempt_in(text: str, number: int) -> Attempt:
     """An older release stored exceptions with their secrets, which must not reach a report."""
     found = _record(Attempt, text)
     return replace(

@@ -32,6 +32,7 @@ class StoreThread:
         self, directory: str, limit_bytes: float, attempt: Attempt, modules: Sequence[Module], guard: Guard
     ) -> None:
         self.opened = threading.Event()  # the first try to open the file is over
+        self.written = threading.Event()  # all that was submitted is in the file
         self.place: tuple[Path, int] | None = None  # the file, and this process's attempt in it
         self._file = RankFile(directory, limit_bytes, attempt, modules, guard)
         self._guard = guard
@@ -95,6 +96,7 @@ class StoreThread:
                 if batch.shed(_BACKLOG_BYTES, _BACKLOG_ENTRIES):
                     self._guard.status.unavailable("unwritable")
             self._pending = batch
+            self.written.clear()
 
     def _run(self) -> None:
         while True:
@@ -161,6 +163,9 @@ class StoreThread:
                     return False
                 raise
             self._file.attempt, self.place = batch.attempt, (writer.path, writer.number)
+        with self._pending_lock:
+            if self._pending is None:
+                self.written.set()
         self._guard.status.available()
         if writer.over_limit:
             self._guard.status.say_once(

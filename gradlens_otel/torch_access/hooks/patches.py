@@ -74,9 +74,15 @@ class Patches:
             return adapter(patch.__wrapped__, args, kwargs)
 
         with lock:
-            patch: Any = functools.update_wrapper(call, getattr(owner, name))
+            original = vars(owner).get(name)
+            of_class = isinstance(original, classmethod)
+            patch: Any = functools.update_wrapper(
+                call, original.__func__ if of_class else getattr(owner, name)
+            )
+            if inspect.ismodule(owner):  # so that it can still be pickled, for a pool of processes
+                patch.__module__, patch.__qualname__ = owner.__name__, name
             _functions.add(patch)
-            self._set(owner, name, patch)
+            self._set(owner, name, classmethod(patch) if of_class else patch)
 
     def undo(self) -> None:
         """A patch that somebody has wrapped in turn stays, so each wrapper must cope with being called later."""
@@ -84,7 +90,9 @@ class Patches:
             while self._made:
                 owner, name, inherited, ours = self._made.pop()
                 above: Any = vars(owner).get(name)
-                if above is ours:
+                if above is ours and isinstance(ours, classmethod):
+                    setattr(owner, name, classmethod(vars(ours.__func__)["__wrapped__"]))
+                elif above is ours:
                     delattr(owner, name) if inherited else setattr(owner, name, ours.__wrapped__)
                 # Loops on several threads end in any order, so another's patch may lie over this one.
                 while above is not ours and above in _functions:

@@ -1,7 +1,5 @@
 """The series that describe the process and the monitor, rather than the steps."""
 
-import torch
-
 from gradlens_otel import catalog
 from gradlens_otel._version import __version__
 from gradlens_otel.catalog import LEVELS, STATES, Metric, State
@@ -11,10 +9,10 @@ from gradlens_otel.records import Identity, Series, Verdict
 
 
 def run_series(
-    identity: Identity, training: str, state: State, started: float, heartbeat: float
+    identity: Identity, torch_version: str, training: str, state: State, started: float, heartbeat: float
 ) -> dict[Metric, Series]:
     numbers = (identity.local_rank, identity.attempt, identity.world_size)
-    info = (__version__, str(torch.__version__), identity.host, *map(str, numbers), training)
+    info = (__version__, torch_version, identity.host, *map(str, numbers), training)
     return {
         catalog.RUN_INFO: {info: 1},
         catalog.RUN_STATE: {(other,): int(other == state) for other in STATES},

@@ -1,5 +1,6 @@
 """The worker's side of the run store: it takes over from the last attempt, and cuts batches."""
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +20,8 @@ from gradlens_otel.history.store.place import share_of
 from gradlens_otel.history.store.samples import samples_of
 from gradlens_otel.history.store.store_thread import StoreThread
 from gradlens_otel.history.store.tables import middle
-from gradlens_otel.records import Identity, Incident, Sample, Series
+from gradlens_otel.notes import RESUME_FROM, Plan
+from gradlens_otel.records import Checkpoint, Identity, Incident, Sample, Series
 from gradlens_otel.torch_access.model.layout import Layout
 from gradlens_otel.torch_access.model.outline import modules_of, shape_of
 from gradlens_otel.worker.consumer import Consumer
@@ -43,17 +45,16 @@ class StoreFeeder(Consumer):
         self.recordings = Recordings()
         self.store_thread: StoreThread | None = None
         self._detection = detection
-        self._restarted = identity.attempt > 0
+        # With no checkpoint to give, `run` starts afresh on purpose.
+        afresh = 0 if RESUME_FROM in os.environ or (plan := Plan.given()) is None else plan.restarts
+        self._restarted = identity.attempt > afresh
         self._guard = health.guard("store", background=True) if settings.store else health.guard("pipeline")
         now, shape = time.time(), shape_of(layout) if settings.store else ""
-        who = (identity.run, identity.rank, identity.world_size, identity.host, __version__)
-        self._attempt = Attempt(
-            *who, shape, started=now, updated=now, heartbeat=_HEARTBEAT, labels=identity.labels
-        )
+        self._attempt = replace(Attempt.of(identity, __version__, now, shape), heartbeat=_HEARTBEAT)
         self._settings = {"torch": str(torch.__version__)} | changed_settings(settings)
         self._lost = LostTime(detection)
         self._told_of_attempts = False
-        self._began = detection.checkpoints.since = time.monotonic()
+        self._began = time.monotonic()
         self._earlier_seconds = 0.0  # from the start of the run to the start of this process
         self._recorder: PendingRows | None = None
         if settings.store:
@@ -80,16 +81,17 @@ class StoreFeeder(Consumer):
             or self.store_thread.opened.is_set()
         )
 
+    def earlier_checkpoints(self, patience: float) -> list[Checkpoint]:
+        """Those of the stored run that this one would resume. Any thread may ask."""
+        past = self._past(patience)
+        return [] if past is None else past.checkpoints
+
     def begin(self, step: int) -> None:
+        self._cut = float("-inf")  # a kill may come soon, and the store must know what this attempt resumes
         self._attempt = replace(self._attempt, first_step=step)
         if self._recorder is not None:
             self._recorder.renumber(step)
-        past = (
-            self.store_thread.past
-            if self.store_thread is not None and self.store_thread.opened.is_set()
-            else None
-        )
-        if past is None or past.attempt.shape != self._attempt.shape:
+        if (past := self._past(0)) is None:
             return
         counts_on = step > max(1, past.first_step)
         if counts_on or self._restarted:
@@ -218,6 +220,11 @@ class StoreFeeder(Consumer):
             metric: {(): value} for metric, value in values.items() if value is not None
         }
         return series | {catalog.LOST_TIME: {(reason,): lost for reason, lost in self._lost.seconds.items()}}
+
+    def _past(self, patience: float) -> Past | None:
+        store = self.store_thread
+        past = store.past if store is not None and store.opened.wait(patience) else None
+        return past if past is not None and past.attempt.shape == self._attempt.shape else None
 
     def _resume(self, past: Past, step: int, counts_on: bool) -> None:
         incident_tracker = past.baselines["ledger"] | {
