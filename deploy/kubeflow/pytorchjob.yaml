@@ -18,7 +18,7 @@ spec:
           containers:
             - name: pytorch
               image: my-training-image
-              command: [torchrun, /app/train.py]
+              command: [gradlens-otel, run, --, torchrun, /app/train.py]
               ports: # one for each process
                 - {name: gradlens-0, containerPort: 19640}
                 - {name: gradlens-1, containerPort: 19641}

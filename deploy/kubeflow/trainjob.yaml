@@ -49,7 +49,7 @@ spec:
     kind: TrainingRuntime
     name: torch-gradlens
   trainer:
-    command: [torchrun, /app/train.py]
+    command: [gradlens-otel, run, --, torchrun, /app/train.py]
     numNodes: 2
     numProcPerNode: 2
     resourcesPerNode:

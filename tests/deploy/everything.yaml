@@ -18,7 +18,7 @@ job:
   command: [-m, gradlens_otel, demo, --fault, none, --steps, "1000000"]
   processesPerNode: 2
   env: [{name: GRADLENS_HANDLE_SIGTERM, value: "true"}]
-  persistence: {enabled: true}
+  resumeWith: --resume {checkpoint}
   shmSize: 8Gi
   podLabels: {team: speech}
   podAnnotations: {sidecar.istio.io/inject: "false"}

@@ -1,5 +1,6 @@
 """What the chart renders. test_cluster.py installs it."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tests.support.tools import ROOT, output_of, tool
 
 CHART = ROOT / "deploy/helm/gradlens-otel"
 EVERYTHING = ("--values", Path(__file__).with_name("everything.yaml"))
+JOB = "job.enabled=true,job.image=a,job.command={a.py}"
 
 
 def render(*flags, release="a"):
@@ -23,6 +25,16 @@ def render(*flags, release="a"):
     for one in yaml.safe_load_all(output_of(tool("kubernetes", "helm"), "template", release, CHART, *flags)):
         objects.setdefault(one["kind"], []).append(one)
     return objects
+
+
+def command_of(container, variables):
+    """The words that a kubelet starts: $$ is $, and $(NAME) is that variable, if there is one."""
+
+    def expanded(match):
+        return "$" if match[0] == "$$" else variables.get(match[1], match[0])
+
+    words = container["command"] + container["args"]
+    return [re.sub(r"\$\$|\$\(([^)]*)\)", expanded, word) for word in words]
 
 
 def test_the_chart_has_the_packages_version():
@@ -82,6 +94,53 @@ def test_a_restart_is_a_failed_pod_on_every_node(values, failed_pods):
     assert render(*EVERYTHING, "--set", values)["Job"][0]["spec"]["backoffLimit"] == failed_pods
 
 
+@pytest.mark.parametrize(
+    "text", ["", "--resume {checkpoint}", """-r "{checkpoint}" a: 'b' #$(HOME) $$ {{ . }}"""]
+)
+def test_the_job_runs_under_the_parent_and_the_words_to_resume_with_stay_text(text):
+    [job] = render("--set", JOB, "--set-literal", f"job.resumeWith={text}")["Job"]
+    [container] = job["spec"]["template"]["spec"]["containers"]
+    words = command_of(container, {"HOME": "/tmp", "JOB_COMPLETION_INDEX": "0"})
+    options = ["--resume-with", text] if text else []
+    assert words[: words.index("torchrun")] == ["gradlens-otel", "run", *options, "--"]
+    assert ("--node-rank=0" in words, words[-1]) == (True, "a.py")
+
+
+@pytest.mark.parametrize(("version", "policy"), [("1.28.0", None), ("1.29.0-eks", "Failed")])
+def test_a_pod_that_resumes_waits_for_the_one_before_it_where_kubernetes_can(version, policy):
+    [job] = render(*EVERYTHING, "--kube-version", version)["Job"]
+    assert job["spec"].get("podReplacementPolicy") == policy
+
+
+@pytest.mark.parametrize(
+    ("values", "mode"),
+    [
+        ("job.nodes=1", "ReadWriteOnce"),
+        ("job.nodes=2", "ReadWriteMany"),
+        ("job.persistence.accessMode=ReadWriteMany", "ReadWriteMany"),
+    ],
+)
+def test_the_store_is_on_a_claim_that_all_nodes_can_mount(values, mode):
+    objects = render("--set", f"{JOB},{values}")
+    [claim], [job] = objects["PersistentVolumeClaim"], objects["Job"]
+    assert claim["spec"]["accessModes"] == [mode]
+    volume = {"name": "runs", "persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}}
+    assert volume in job["spec"]["template"]["spec"]["volumes"]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        "job.persistence.existingClaim=ours",
+        "job.persistence.enabled=false,job.env[0].name=GRADLENS_DIRECTORY,job.env[0].value=/ours",
+    ],
+)
+def test_a_job_may_resume_from_a_store_of_the_users_own(values):
+    objects = render(*EVERYTHING, "--set", f"job.nodes=2,{values}")
+    assert "PersistentVolumeClaim" not in objects
+    assert "--resume-with" in objects["Job"][0]["spec"]["template"]["spec"]["containers"][0]["command"]
+
+
 def test_torchrun_waits_for_nearly_all_of_the_grace_period(monkeypatch):
     [job] = render(*EVERYTHING, "--set", "job.terminationGracePeriodSeconds=300")["Job"]
     for one in job["spec"]["template"]["spec"]["containers"][0]["env"]:
@@ -99,6 +158,9 @@ def test_torchrun_waits_for_nearly_all_of_the_grace_period(monkeypatch):
         ("job.runAsUser=0", "runAsUser"),
         ("job.enabled=true", "job.image is needed"),
         ("job.enabled=true,job.image=a", "job.command is needed"),
+        (f"{JOB},job.resumeWith=--resume", "must contain {checkpoint}"),
+        (f"{JOB},job.resumeWith=-r {{checkpoint}},job.persistence.enabled=false", "outlives the pods"),
+        (f"{JOB},job.nodes=2,job.persistence.accessMode=ReadWriteOnce", "several nodes cannot share"),
         ("rules.disabled={GradlensDied}", "there is no alert GradlensDied"),
         ("rules.for.GradlensRunDied=5h60m", "must be under 6h"),
         ("rules.additionalRuleLabels.severity=page", "each alert sets severity itself"),
@@ -114,6 +176,6 @@ def test_bad_values_are_refused_with_their_cause(values, cause):
 
 
 def test_the_charts_own_job_is_scraped_whatever_namespaces_are_listed():
-    job = "job.enabled=true,job.image=a,job.command={a.py},podMonitor.namespaces={ml}"
+    job = JOB + ",podMonitor.namespaces={ml}"
     [monitor] = render("--namespace", "own", "--set", job)["PodMonitor"]
     assert monitor["spec"]["namespaceSelector"] == {"matchNames": ["ml", "own"]}

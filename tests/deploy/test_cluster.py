@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import yaml
 from kubeflow_trainer_api import models
 
 from tests.deploy.cluster import POD_ADDRESS, Cluster
-from tests.deploy.test_chart import CHART, EVERYTHING
+from tests.deploy.test_chart import CHART, EVERYTHING, JOB, command_of
 from tests.support.tools import ROOT, tool, wait_for
 
 KINDS = "jobs,pods,services,configmaps,networkpolicies,podmonitors,prometheusrules,alertmanagerconfigs"
@@ -83,6 +84,20 @@ def test_install_upgrade_and_uninstall(cluster):
     helm("uninstall", "a")
     wait_for(lambda: not cluster.get(KINDS, "lifecycle"), what="all to be gone")
     assert len(cluster.get("persistentvolumeclaims", "lifecycle")) == 1
+
+
+def test_a_claim_keeps_its_mode_and_one_that_cannot_be_shared_is_refused(cluster):
+    def helm(action, release, values):
+        return cluster.helm(action, release, CHART, "--set", f"{JOB},{values}", "--namespace", "claims")
+
+    cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "claims"}})
+    assert "offers ReadWriteMany" in helm("install", "shrinks", "job.nodes=2")
+    helm("upgrade", "shrinks", "job.nodes=1")
+    helm("install", "grows", "job.nodes=1")
+    with pytest.raises(AssertionError, match="The claim gradlens-grows is ReadWriteOnce"):
+        helm("upgrade", "grows", "job.nodes=2")
+    modes = {one["metadata"]["name"]: one["spec"]["accessModes"] for one in cluster.get("pvc", "claims")}
+    assert modes == {"gradlens-shrinks": ["ReadWriteMany"], "gradlens-grows": ["ReadWriteOnce"]}
 
 
 @pytest.mark.parametrize("monitor", ["podMonitor", "serviceMonitor"])
@@ -199,21 +214,18 @@ def playing_kubelet(cluster, pod, root, token):
         name: f"{root}{value}" if value.startswith("/") else value for name, value in variables.items()
     }
     own_name = f"{pod['spec']['hostname']}.{pod['spec']['subdomain']}"
-    program, *arguments = (
-        re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], word).replace(own_name, POD_ADDRESS)
-        for word in container["command"] + container["args"]
-    )
+    program, *arguments = (word.replace(own_name, POD_ADDRESS) for word in command_of(container, variables))
+    variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     status = {"status": {"phase": "Running", "podIP": POD_ADDRESS, "podIPs": [{"ip": POD_ADDRESS}]}}
     patch = ("--subresource=status", "--type=merge", "--patch", json.dumps(status))
     cluster.kubectl("patch", "pod", pod["metadata"]["name"], "--namespace=training", *patch)
-    launcher = cluster.start(
-        "pod", [Path(sys.executable).with_name(program), *arguments], environment=variables
-    )
+    launcher = cluster.start("pod", [program, *arguments], environment=variables)
     try:
         yield
     finally:
         for worker in psutil.Process(launcher.pid).children(recursive=True):
-            worker.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
 
 
 def check_template(cluster, template, monitor):

@@ -12,6 +12,8 @@ from gradlens_otel.cli import main
 from gradlens_otel.config import load_settings
 from tests.support.tools import ROOT, output_of, tool
 
+SBATCH = ROOT / "deploy/slurm/train.sbatch"
+
 
 @pytest.fixture(scope="module")
 def services():
@@ -65,26 +67,23 @@ def test_composes_configurations_pass_their_checkers_and_name_its_services(servi
     assert Path(f"{root}{variables['GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH']}").is_file()
 
 
-def test_the_sbatch_script_announces_where_its_prometheus_looks(tmp_path, promtool, caplog):
-    stand_ins = {
-        "scontrol": "printf 'node1\\nnode2\\n'",
-        "srun": 'echo "$@"; env | grep -E "^(GRADLENS|TORCH)_"',
-    }
-    for name, script in stand_ins.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
+def sbatch(folder, srun, **variables):
+    """Runs the script as the first of two nodes, with that stand-in for srun."""
+    for name, script in {"scontrol": "printf 'node1\\nnode2\\n'", "srun": srun}.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
     job = {"JOB_ID": "71", "JOB_NAME": "tune", "JOB_NODELIST": "node[1-2]", "JOB_NUM_NODES": "2"}
-    script = (ROOT / "deploy/slurm/train.sbatch").read_text()
-    asked = dict(re.findall(r"^#SBATCH --([\w-]+)=(\S+)$", script, re.M))
-    job["CPUS_PER_TASK"] = asked["cpus-per-task"]
-    environment = {f"SLURM_{name}": value for name, value in job.items()} | {
-        "PATH": f"{tmp_path}:{os.environ['PATH']}"
-    }
-    command, *lines = output_of(
-        "bash", ROOT / "deploy/slurm/train.sbatch", "train.py", env=environment
-    ).splitlines()
+    variables |= {f"SLURM_{name}": value for name, value in job.items()}
+    variables["PATH"] = f"{folder}:{os.environ['PATH']}"
+    return output_of("bash", SBATCH, "train.py", env=variables, cwd=folder).splitlines()
+
+
+def test_the_sbatch_script_announces_where_its_prometheus_looks(tmp_path, promtool, caplog):
+    asked = dict(re.findall(r"^#SBATCH --([\w-]+)=(\S+)$", SBATCH.read_text(), re.M))
+    srun = 'echo "$@"; env | grep -E "^(GRADLENS|TORCH)_"'
+    command, *lines = sbatch(tmp_path, srun, SLURM_CPUS_PER_TASK=asked["cpus-per-task"])
     assert command.endswith("--rdzv-endpoint=node1:20071 train.py")
-    assert command.startswith(f"--cpus-per-task={asked['cpus-per-task']} torchrun ")
+    assert command.startswith(f"--cpus-per-task={asked['cpus-per-task']} gradlens-otel run -- torchrun ")
     assert int(asked["cpus-per-task"]) > int(asked["gpus-per-node"])
     variables = dict(line.split("=", 1) for line in lines)
     assert 30 < int(variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) < int(asked["signal"].removeprefix("TERM@"))
@@ -98,3 +97,21 @@ def test_the_sbatch_script_announces_where_its_prometheus_looks(tmp_path, promto
     config = ROOT / "deploy/slurm/prometheus.yml"
     assert f"[{settings.file_sd}/gradlens-*.json]" in config.read_text()
     assert "rules found" in output_of(promtool, "check", "config", config)
+    assert Path(settings.directory) == tmp_path / "gradlens-runs"
+
+
+def test_the_sbatch_script_passes_the_words_to_resume_with_as_they_are(tmp_path):
+    text = """--resume {checkpoint} --note "a  b" $HOME *"""
+    words = sbatch(tmp_path, """[ "$1" = test ] && exec "$@"; printf '%s\\n' "$@" """, RESUME_WITH=text)
+    assert words[:6] == ["gradlens-otel", "run", "--resume-with", text, "--", "torchrun"]
+    assert not list((tmp_path / "gradlens-runs").iterdir())
+
+
+def test_the_sbatch_script_does_not_resume_if_a_node_cannot_see_the_store(tmp_path):
+    with pytest.raises(AssertionError, match=f"^Not every node sees {re.escape(str(tmp_path))}/local"):
+        sbatch(
+            tmp_path,
+            '[ "$1" != test ] && echo started',
+            RESUME_WITH="--resume {checkpoint}",
+            GRADLENS_DIRECTORY=str(tmp_path / "local"),
+        )

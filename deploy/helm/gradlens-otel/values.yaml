@@ -88,7 +88,8 @@ networkPolicy:
         matchLabels:
           app.kubernetes.io/name: prometheus
 
-# A training job: torchrun on each of `nodes` pods. A change to its pods replaces the job.
+# A training job: torchrun under `gradlens-otel run`, on each of `nodes` pods.
+# A change to its pods replaces the job.
 job:
   enabled: false
   # It must hold your code, torch and gradlens-otel.
@@ -96,6 +97,9 @@ job:
   imagePullSecrets: []
   # What torchrun starts, such as [/app/train.py, --epochs, "3"].
   command: []
+  # Words that new pods add to the command to go on from the last healthy checkpoint, such as
+  # "--resume_from_checkpoint {checkpoint}". Save the checkpoints under /runs, or on another volume that lasts.
+  resumeWith: ""
   # The run's name. Empty is the release's.
   run: ""
   nodes: 1
@@ -127,10 +131,12 @@ job:
   tolerations: []
   volumes: []
   volumeMounts: []
-  # Keeps /runs beyond the pod. A claim that the chart made outlives `helm uninstall`.
+  # Keeps /runs, and the run store in it, beyond the pod. A claim that the chart made outlives `helm uninstall`.
   persistence:
-    enabled: false
+    enabled: true
     existingClaim: ""
+    # Empty is the cluster's default. Several nodes need one that offers ReadWriteMany, or the pods stay pending.
     storageClass: ""
-    accessMode: ReadWriteMany
+    # Empty is the mode that the claim has already, or else ReadWriteOnce for one node and ReadWriteMany for more.
+    accessMode: ""
     size: 10Gi

@@ -105,3 +105,30 @@ namespaceSelector:
 {{- end -}}
 {{- dict "groups" (prepend (rest $groups) (dict "name" "gradlens" "rules" $rules)) | toYaml -}}
 {{- end }}
+
+{{/* Takes the job's values. */}}
+{{- define "gradlens.checkResuming" -}}
+{{- if .resumeWith -}}
+  {{- if not (contains "{checkpoint}" .resumeWith) -}}
+    {{- fail "job.resumeWith must contain {checkpoint}, as in '--resume {checkpoint}'." -}}
+  {{- end -}}
+  {{- $kept := .persistence.enabled -}}
+  {{- range .env }}{{ if eq .name "GRADLENS_DIRECTORY" }}{{ $kept = true }}{{ end }}{{ end -}}
+  {{- if not $kept -}}
+    {{- fail "job.resumeWith needs a store that outlives the pods. Set job.persistence.enabled=true, or set GRADLENS_DIRECTORY in job.env to a volume that all nodes share." -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* The mode of the chart's own claim. Kubernetes lets nobody change that of a claim that exists. */}}
+{{- define "gradlens.accessMode" -}}
+{{- $name := include "gradlens.name" . }}{{ $several := gt (int .Values.job.nodes) 1 -}}
+{{- $present := lookup "v1" "PersistentVolumeClaim" .Release.Namespace $name | dig "spec" "accessModes" list | first -}}
+{{- $mode := coalesce .Values.job.persistence.accessMode $present (ternary "ReadWriteMany" "ReadWriteOnce" $several) -}}
+{{- if and $several $present (ne $present "ReadWriteMany") -}}
+  {{- fail (printf "The claim %s is %s, so several nodes cannot share it. Name one that they can in job.persistence.existingClaim, or delete it and the runs on it." $name $present) -}}
+{{- else if and $several (ne $mode "ReadWriteMany") -}}
+  {{- fail (printf "job.persistence.accessMode is %s, so several nodes cannot share the claim. Leave it empty, or set job.persistence.enabled=false." $mode) -}}
+{{- end -}}
+{{- $mode -}}
+{{- end }}

@@ -52,6 +52,14 @@ template:
         image: {{ required "job.image is needed: an image with your code, torch and gradlens-otel." $job.image | quote }}
         {{- if not $job.command }}{{ fail "job.command is needed: the script that torchrun starts, and its arguments." }}{{ end }}
         command:
+          - gradlens-otel
+          - run
+          {{- with $job.resumeWith }}
+          - --resume-with
+          {{- /* Kubernetes expands $(NAME) here, and reads $$ as $. */}}
+          - {{ replace "$" "$$" . | toJson }}
+          {{- end }}
+          - --
           - torchrun
           - --nnodes={{ int $job.nodes }}
           - --nproc-per-node={{ int $job.processesPerNode }}
@@ -118,6 +126,7 @@ template:
 
 {{- if and .Values.job.enabled (ne (toString .Values.enabled) "false") }}
 {{- $name := include "gradlens.name" . }}
+{{- include "gradlens.checkResuming" .Values.job }}
 {{- /* A Job's pods cannot be changed, so other pods get another Job. */}}
 {{- $jobName := printf "%s-%s" $name (include "gradlens.jobSpec" (list . "job") | sha256sum | trunc 6) }}
 apiVersion: batch/v1
@@ -132,6 +141,10 @@ spec:
   backoffLimit: {{ min 2147483647 (mul .Values.job.restarts .Values.job.nodes) }}
   {{- else }}
   backoffLimit: {{ int .Values.job.backoffLimit }}
+  {{- end }}
+  {{- if and .Values.job.resumeWith (semverCompare ">=1.29.0-0" .Capabilities.KubeVersion.Version) }}
+  # A pod that is being stopped may still save, so the next one waits for it before it picks a checkpoint.
+  podReplacementPolicy: Failed
   {{- end }}
   {{- include "gradlens.jobSpec" (list . $jobName) | nindent 2 }}
 ---
@@ -170,7 +183,7 @@ metadata:
   annotations:
     helm.sh/resource-policy: keep
 spec:
-  accessModes: [{{ .accessMode }}]
+  accessModes: [{{ include "gradlens.accessMode" $ }}]
   {{- with .storageClass }}
   storageClassName: {{ quote . }}
   {{- end }}
