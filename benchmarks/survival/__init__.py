@@ -1,0 +1,1 @@
+"""Whether unchanged scripts finish unattended when a fault strikes, beside torchrun's own restarts."""
