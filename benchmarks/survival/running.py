@@ -77,6 +77,9 @@ def run(case, launcher, folder):
         "OMP_NUM_THREADS": "1",
         "TMPDIR": str(folder / "tmp"),  # for what a killed process leaves behind
     }
+    if launcher == "torchrun":
+        # In torchrun's own store, new ranks may read the dead ones' addresses, which costs it restarts.
+        environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     with (folder / "output.log").open("w") as log:
         began = now()
         process = subprocess.Popen(
