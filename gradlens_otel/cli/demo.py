@@ -1,6 +1,13 @@
 """gradlens-otel demo"""
 
+import os
+import shlex
+import subprocess
+import sys
+
 import click
+
+from gradlens_otel.cli.stored import refusing
 
 # The keys of demo.faults.FAULTS, which cannot be imported without torch.
 FAULT_NAMES = (
@@ -21,13 +28,15 @@ FAULT_NAMES = (
 
 
 @click.command()
-@click.option("--fault", type=click.Choice(FAULT_NAMES), default="high_lr", show_default=True)
+@click.option("--fault", type=click.Choice((*FAULT_NAMES, "killed")), default="high_lr", show_default=True)
 @click.option("--steps", type=click.IntRange(min=1), default=1200, show_default=True)
 def demo(fault: str, steps: int) -> None:
     """Train a small transformer on real text under the monitor. The fault strikes halfway.
 
     Settings such as GRADLENS_PORT apply, as they do to any run.
     """
+    if fault == "killed":
+        return _show_restart(steps)
     from gradlens_otel.config import SettingError
     from gradlens_otel.demo.show import show
 
@@ -35,3 +44,22 @@ def demo(fault: str, steps: int) -> None:
         show(fault, steps)
     except SettingError as error:
         raise click.UsageError(str(error)) from None
+
+
+def _show_restart(steps: int) -> None:
+    from gradlens_otel.config import load_settings
+    from gradlens_otel.history.store.place import folder_name
+    from gradlens_otel.paths import absolute
+    from gradlens_otel.runs import open_run
+
+    with refusing():
+        settings = load_settings({})
+        name = settings.run or "demo-killed"
+        (folder := absolute(settings.directory) / folder_name(name)).mkdir(parents=True, exist_ok=True)
+    options = ["run", "--restarts", "1", "--resume-with", "--resume {checkpoint}", "--"]
+    script = ["-m", "gradlens_otel.demo.killed", str(steps), str(folder)]
+    click.echo(f"gradlens-otel {shlex.join([*options, 'python', *script])}")
+    command = [sys.executable, "-m", "gradlens_otel", *options, sys.executable, *script]
+    if status := subprocess.run(command, env=os.environ | {"GRADLENS_RUN": name}).returncode:
+        sys.exit(status)
+    click.echo(open_run(folder).explain())

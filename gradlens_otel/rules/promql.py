@@ -86,7 +86,8 @@ def crash_loops(selector: str, window: str, recent: str) -> str:
         return select(metric, selector, 'rank="0"', *matchers)
 
     def changes(metric: Metric, span: str) -> str:
-        return f"changes(max by ({RUN}) ({first(metric)})[{span}:15s])"
+        seen = f"{first(metric)} or last_over_time({first(metric)}[15s])"  # a process may live for less
+        return f"changes(max by ({RUN}) ({seen})[{span}:15s])"
 
     restarts, good = changes(catalog.RUN_START, window), first(catalog.RUN_STATE, 'state=~"finished|stopped"')
     failed = first(catalog.RUN_STATE, 'state="failed"')

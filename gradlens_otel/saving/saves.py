@@ -105,7 +105,7 @@ class Saves(Subscriber):
         if self._noted:
             self._guard(self._rename, old, new)
 
-    def after_update(self, *_: object) -> None:
+    def gradients_ready(self, *_: object) -> None:
         self.after_engine_step()
 
     def after_engine_step(self) -> None:
@@ -129,6 +129,7 @@ class Saves(Subscriber):
         if path is None or not (save.whole or os.path.exists(path)):  # a member of an archive has a name too
             return
         if step != self._step:
+            self.after_engine_step()
             self._expected_files = self._saved_files if self._of_step(self._step) else self._expected_files
             self._step, self._saved_files, self._with_optimizer = step, 0, False
         self._saved_files += 1

@@ -53,6 +53,7 @@ class Link:
         self.note.settings = {name: getattr(settings, name) for name in _OF_OUTPUTS} | paths
 
     def start(self, update: Callable[[], object]) -> None:
+        self.counters.heartbeats = 1
         self.write()
         self._thread = threading.Thread(target=self._run, args=(update,), name="gradlens-parent", daemon=True)
         self._thread.start()

@@ -44,6 +44,7 @@ class MonitorLink:
         self._link.describe(
             identity, replace(settings, port=port - identity.local_rank) if port else settings
         )
+        self._update(0.0)
         self._link.start(lambda: self._update(exporters.scrape_gap()))
 
     def snapshot(self) -> Snapshot:

@@ -69,7 +69,9 @@ def _as_other_nodes(reader: Reader, saved: Sequence[Checkpoint], chosen: Checkpo
     fair = [chosen, *filter(None, [to_resume(saved, chosen.step - 1)])]
     with suppress(OSError), open(reader.path.with_name(".resumed-from"), "a+") as choices:
         lines = {f"{reader.stepped.started!r} {one.time!r}\n": one for one in fair}
-        choices.write(next(iter(lines)))
+        choices.seek(0)
+        if lines.keys().isdisjoint(choices):
+            choices.write(next(iter(lines)))
         choices.seek(0)
         return next((lines[line] for line in choices if line in lines), chosen)
     return chosen

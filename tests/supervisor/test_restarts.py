@@ -1,0 +1,163 @@
+"""`run --restarts` and `--resume-with`, on a script that knows nothing of them."""
+
+import signal
+import subprocess
+
+import pytest
+
+from gradlens_otel.supervisor.tree import is_alive
+from tests.support.night import RESUME, RUN, until
+from tests.support.ranks import torchrun
+from tests.support.web import free_port, scrape
+
+pytestmark = pytest.mark.extended
+slow = pytest.mark.slow
+THRICE = ("--restarts", "3", *RESUME)
+
+
+def kinds_of(receiver):
+    return [(post.body["kind"], post.body["severity"]) for post in receiver.posts]
+
+
+def test_a_torn_save_a_hang_and_a_nan_in_one_night(night, receiver):
+    with subprocess.Popen(["sleep", "300"]) as bystander:
+        settings = {"GRADLENS_WEBHOOK": receiver.url, "GRADLENS_STALL_AFTER": "2"}
+        status = night.run("torn@20 spawn@24 wait@24 nan@47", *THRICE, **settings)
+        assert bystander.poll() is None
+        bystander.kill()
+    assert (status, night.starts()) == (0, [None, 10, 20, 40]), night.read("stderr")
+    assert night.ends_as_if_undisturbed()
+    assert not is_alive(int(night.read("spawned")))
+
+    run = night.stored()
+    assert run.steps()["step"].tolist()[-20:] == list(range(41, 61))
+    restarts = [(one["restart_cause"], one["restart_step"], one["lost_steps"]) for one in run.attempts]
+    assert restarts[:2] == [("crash", 10, 10), ("stall", 20, 4)]
+    assert restarts[2][:2] == ("blowup", 40)
+    assert kinds_of(receiver) == [("restart", "info")] * 3
+    assert [
+        (one.body["cause"], one.body["checkpoint_step"], one.body["lost_steps"]) for one in receiver.posts
+    ] == restarts[:3]
+    assert "in wait_for_ever" in str(run.explain())
+    run.report(night.folder / "report.html")
+    assert str(night.folder) not in night.read("report.html")
+
+
+def test_it_gives_up_when_the_same_failure_returns_at_the_same_step(night, receiver):
+    assert night.run("kill@25!", *THRICE, GRADLENS_WEBHOOK=receiver.url) == -signal.SIGKILL
+    assert night.starts() == [None, 20]
+    assert kinds_of(receiver) == [("restart", "info"), ("run_ended", "critical")]
+    assert "at step 25 before" in receiver.posts[-1].body["text"]
+    assert "at step 25 before" in night.stored().verdict.detail
+
+
+@slow
+def test_failures_at_other_steps_use_up_the_restarts_and_wake_nobody_until_then(night, receiver):
+    faults = "kill@21 kill@22 error@22 kill@23"
+    assert night.run(f"{faults} exit@24", "--restarts", "4", *RESUME, GRADLENS_WEBHOOK=receiver.url) == 3
+    assert night.starts() == [None, 20, 20, 20, 20]
+    assert kinds_of(receiver) == [("restart", "info")] * 4 + [("run_ended", "critical")]
+
+
+@slow
+@pytest.mark.parametrize("options", [(), RESUME], ids=["no_words", "ignored_words"])
+def test_a_script_that_begins_from_scratch_is_ended_before_it_saves(options, night):
+    job = night.start("kill@25", "--restarts", "3", *options, RESUMES="never")
+    until(lambda: len(night.starts()) == 2)
+    before = (night.folder / "a save 10.pt").stat().st_mtime_ns
+    assert (job.wait(90), len(night.starts())) == (1, 2)
+    assert (night.folder / "a save 10.pt").stat().st_mtime_ns == before
+    assert "from scratch" in night.stored().verdict.detail
+    assert night.stored().verdict.checkpoint.endswith("a save 20.pt")
+
+
+@slow
+def test_a_script_may_read_the_variable(night):
+    assert night.run("error@25", "--restarts", "1", RESUMES="variable", GRADLENS_RUN="") == 0
+    assert night.ends_as_if_undisturbed()
+    assert len(list((night.folder / "runs").iterdir())) == 1  # both attempts have one name
+
+
+@slow
+def test_no_start_from_scratch_once_the_checkpoints_are_gone(night):
+    assert (night.run("delete@25 error@25", *THRICE), night.starts()) == (1, [None])
+    assert (night.run("", *RESUME), night.starts()) == (2, [None])
+    assert "none of its checkpoints" in night.read("stderr")
+    assert subprocess.run([*RUN[:-1], "checkpoint", "runs/night"], cwd=night.folder).returncode == 1
+
+
+@slow
+def test_a_failure_before_the_first_checkpoint_starts_afresh_whatever_an_older_run_saved(night, receiver):
+    assert night.run("") == 0
+    assert night.run("kill@0 error@8", *THRICE, GRADLENS_WEBHOOK=receiver.url) == 0
+    assert night.starts() == [None] * 4
+    assert kinds_of(receiver) == [("restart", "info")] * 2
+    assert night.stored().verdict.level == "healthy"
+
+
+@slow
+@pytest.mark.parametrize("name", [{}, {"GRADLENS_RUN": "", "SLURM_JOB_ID": "7"}], ids=["named", "slurm"])
+def test_the_first_start_resumes_an_unfinished_run_and_no_finished_one(name, night):
+    assert [night.run("kill@35", *RESUME, **name) for _ in range(3)] == [-signal.SIGKILL, 0, 0]
+    assert night.starts() == [None, 30, None]
+
+
+@slow
+@pytest.mark.parametrize("to_parent", [True, False])
+def test_a_stopped_job_is_not_restarted(to_parent, night):
+    job = night.start("wait@25", *THRICE)
+    pid = until(lambda: night.read("waiting"))
+    subprocess.run(["kill", str(job.pid) if to_parent else pid], check=True)
+    assert (job.wait(60), night.starts(), night.stored().state) == (-signal.SIGTERM, [None], "stopped")
+
+
+@slow
+def test_only_the_chosen_troubles_restart(night, receiver):
+    assert night.run("nan@25", *THRICE, "--restart-on", "crash", GRADLENS_WEBHOOK=receiver.url) == 0
+    assert night.starts() == [None]
+    assert ("nonfinite", "critical") in kinds_of(receiver)
+
+
+@slow
+@pytest.mark.parametrize(("fault", "starts"), [("freeze@25", [None, 20]), ("wait@0", [None, None])])
+def test_a_frozen_process_and_a_hang_at_the_start_are_restarted(fault, starts, night):
+    assert (night.run(fault, *THRICE, GRADLENS_STALL_AFTER="1"), night.starts()) == (0, starts)
+    assert "train.py" in night.stored().explain().restarts[0].stacks[0]
+
+
+@slow
+def test_two_ranks_resume_together_and_each_leaves_its_stack(night, receiver):
+    settings = {"GRADLENS_WEBHOOK": receiver.url, "GRADLENS_STALL_AFTER": "3", "RANK_AT_FAULT": "1"}
+    assert night.run("kill@15 wait@35", *THRICE, launcher=torchrun(2), **settings) == 0, night.read("stderr")
+    assert night.starts(0) == night.starts(1) == [None, 10, 30]
+    assert night.ends_as_if_undisturbed(torchrun(2))
+    killed, hung = night.stored().explain().restarts
+    assert (killed.failure.type, sorted(hung.stacks)) == ("SIGKILL", [0, 1])
+    assert "wait_for_ever" in hung.stacks[1]
+    assert kinds_of(receiver) == [("restart", "info")] * 2
+
+
+@slow
+def test_prometheus_hears_nothing_critical_of_a_blow_up_that_will_be_mended(night):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    script = night.read("train.py").replace("(loss * torch.nan if", "(loss * 1e9 if step > 50 or")
+    (night.folder / "train.py").write_text(script)
+    night.start("wait@60", *THRICE, GRADLENS_SERVE="1", GRADLENS_PORT=str(port))
+    until(lambda: night.read("waiting"))
+    metrics = until(
+        lambda: (found := scrape(url)).value("gradlens_run_verdict", verdict="critical") and found
+    )
+    active = metrics.by("severity", "gradlens_incident_active", kind="exploding_gradients")
+    assert active == {"critical": 0, "info": 1}
+
+
+@slow
+def test_the_demo_is_killed_and_finishes(tmp_path):
+    done = subprocess.run(
+        [*RUN[:-1], "demo", "--fault", "killed", "--steps", "50"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "it starts again from step 20" in done.stdout
