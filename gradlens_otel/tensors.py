@@ -3,9 +3,13 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
+from operator import is_not
 from typing import Any
 
 from torch import Tensor
+
+is_present = partial(is_not, None)  # for filter() and map(), which then make no call in Python
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -35,11 +35,11 @@ def compare(one: Reader, other: Reader) -> Comparison:
         for reader in (one, other)
     ]
     pairs = {figure: _paired(tables[0], tables[1], figure) for figure in ("loss", "grad_norm")}
-    twins = all(len(steps) < 2 or not _differ(ours, theirs)[0] for steps, ours, theirs in pairs.values())
+    exact = all(len(steps) < 2 or not _differ(ours, theirs)[0] for steps, ours, theirs in pairs.values())
     partings = [
-        Parting(int(step), figure, twins)
+        Parting(int(step), figure, exact)
         for figure, pair in pairs.items()
-        if (step := (_first_difference if twins else _beyond_noise)(*pair)) is not None
+        if (step := (_first_difference if exact else _beyond_noise)(*pair)) is not None
     ]
     parting = min(partings, key=lambda found: found.step, default=None)
     ours, theirs = map(_settings, (one, other), tables)

@@ -14,9 +14,9 @@ from gradlens_otel.distributed.store import connect
 from gradlens_otel.distributed.tree import FAN_OUT, Key, Node, Terms
 from gradlens_otel.guard import Guard
 
-_HURRIED = 0.005  # seconds between turns while a getter waits
+_HURRIED = 0.005  # seconds between two exchanges while a getter waits
 _FAREWELL = 1.0  # for the other ranks to take what we sent, since the store may end with this process
-_LEGENDS = "gradlens/legends/"
+_MANIFESTS = "gradlens/manifests/"
 
 
 @dataclass
@@ -28,14 +28,14 @@ class Ticket:
 class Exchange:
     """`name` is the same on all of `ranks`, and differs between the models and attempts of a job.
 
-    A term that is named `LEGEND/...` has a text that says what its numbers are. That goes through the store
-    once, and is in every rank's `legends` by the time that the term is in a total.
+    A term that is named `MANIFEST/...` has a text that says what its numbers are. That goes through the store
+    once, and is in every rank's `manifests` by the time that the term is in a total.
     """
 
     def __init__(self, name: str, ranks: tuple[int, ...], guard: Guard) -> None:
         self.name = name
         self.manifests: dict[str, bytes] = {}
-        self._shared: set[str] = set()  # the legends that are in the store
+        self._shared: set[str] = set()  # the manifests that are in the store
         self._place = (f"gradlens/{name}", ranks.index(dist.get_rank()), len(ranks))
         self._guard = guard
         self._interval = 0.1 if len(ranks) <= FAN_OUT else 0.2
@@ -66,14 +66,14 @@ class Exchange:
             return
         while not self._stopping and self._guard.enabled:
             if self._new or node.busy:
-                self._guard(self._turn, node)
+                self._guard(self._exchange, node)
             self._wake.wait(self._interval)
             self._wake.clear()
             time.sleep(_HURRIED)
         try:
             deadline = time.monotonic() + _FAREWELL
             while self._guard.enabled and time.monotonic() < deadline and not node.is_delivered():
-                self._turn(node)
+                self._exchange(node)
                 time.sleep(4 * _HURRIED)
             node.withdraw()
         except RuntimeError:
@@ -83,22 +83,22 @@ class Exchange:
         self._store: Any = connect()
         return None if self._store is None else Node(self._store, *self._place)
 
-    def _turn(self, node: Node) -> None:
+    def _exchange(self, node: Node) -> None:
         now = time.monotonic()
         with np.errstate(all="ignore"):
             while self._new:
                 if (ticket := self._tickets.get(key := self._new.popleft())) is not None:
-                    self._share_legends(ticket.terms)
+                    self._share_manifests(ticket.terms)
                     node.add(key, ticket.terms, now)
-            for key, total in node.turn(now).items():
+            for key, total in node.exchange(now).items():
                 if (ticket := self._tickets.get(key)) is not None:
-                    self._share_legends(total)
+                    self._share_manifests(total)
                     ticket.total = total
 
-    def _share_legends(self, terms: Terms) -> None:
+    def _share_manifests(self, terms: Terms) -> None:
         for manifest in {name.partition("/")[0] for name in terms if "/" in name} - self._shared:
             if manifest in self.manifests:
-                self._store.set(_LEGENDS + manifest, self.manifests[manifest])
+                self._store.set(_MANIFESTS + manifest, self.manifests[manifest])
             else:
-                self.manifests[manifest] = self._store.get(_LEGENDS + manifest)
+                self.manifests[manifest] = self._store.get(_MANIFESTS + manifest)
             self._shared.add(manifest)

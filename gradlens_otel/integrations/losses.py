@@ -12,18 +12,17 @@ from torch.optim import LBFGS, Optimizer
 from gradlens_otel.integrations.sums import added, one_value
 from gradlens_otel.torch_access.loss_graph import is_surrogate, reaches_a_parameter
 from gradlens_otel.torch_access.model.layout import is_whole, local
+from gradlens_otel.torch_access.model.optimizers import parameters_of as parameters_of
 
 
 @dataclass(eq=False)
 class OptimizerSlot:
-    """What an optimizer trains. One that takes its place for the same parameters has the same role."""
+    """What an optimizer trains. One that takes its place for the same parameters has the same slot."""
 
     name: str
-    probe_parameter: (
-        "weakref.ref[Tensor]"  # a parameter, whose gradient shows whether a backward pass came this way
-    )
+    probe_parameter: "weakref.ref[Tensor]"  # its gradient shows whether a backward pass came this way
     closure: bool = False  # it evaluates one loss many times over
-    version: int | None = None  # of the witness, after the last update; None until there was one
+    version: int | None = None  # of that parameter, after the last update; None until there was one
     rewritten: bool = False  # since then, as when weights are loaded or drawn again
     left: tuple[int, int] | None = None  # the `mark` after the last pass
 
@@ -49,17 +48,13 @@ class OptimizerSlot:
         return -1 if (probe_parameter := self.probe_parameter()) is None else probe_parameter._version
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 class Losses:
     """A loss waits for an optimizer whose parameters its backward pass reached, and then bears that one's name."""
 
     def __init__(self, roots: Mapping[str, nn.Module], optimizers: Sequence[Optimizer]) -> None:
         self.slots: weakref.WeakKeyDictionary[Optimizer, OptimizerSlot] = weakref.WeakKeyDictionary()
         self.all: list[OptimizerSlot] = []
-        self.waiting: dict[frozenset[OptimizerSlot], Tensor | None] = {}  # by the roles that were reached
+        self.waiting: dict[frozenset[OptimizerSlot], Tensor | None] = {}  # by the slots that were reached
         self._roots = weakref.WeakValueDictionary(roots)
         self._claimed: dict[OptimizerSlot, Tensor] = {}
         self._first: OptimizerSlot | None = None  # to claim a loss

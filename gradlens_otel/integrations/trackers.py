@@ -10,9 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradlens_otel.integrations.loop import Loop
-from gradlens_otel.integrations.losses import parameters_of
 from gradlens_otel.integrations.trainers import metrics_in
 from gradlens_otel.loop.events import Subscriber
+from gradlens_otel.torch_access.model.optimizers import parameters_of
 
 _Scalars = Callable[..., Mapping[str, Any]]  # of a method's arguments
 

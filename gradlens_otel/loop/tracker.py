@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from functools import partial
-from operator import is_not
 from typing import Any
 
 import torch
@@ -12,11 +10,12 @@ from torch.optim import Optimizer
 
 from gradlens_otel.guard import Health
 from gradlens_otel.loop.engines import engine_for
-from gradlens_otel.loop.engines.base import UNKNOWN, Engine
+from gradlens_otel.loop.engines.base import UNKNOWN, Engine, EngineEvents
 from gradlens_otel.loop.engines.pieces import LocalGradients, Unavailable
 from gradlens_otel.loop.engines.plain import Plain
 from gradlens_otel.loop.events import Subscriber
 from gradlens_otel.loop.phases import Phases
+from gradlens_otel.tensors import is_present
 from gradlens_otel.torch_access import copier as copiers
 from gradlens_otel.torch_access.copier import HostCopier, is_readable
 from gradlens_otel.torch_access.hooks.backward import BackwardHooks
@@ -38,7 +37,6 @@ from gradlens_otel.torch_access.waits import Waits
 
 _SEARCHES = (10, 100)  # the backward passes at which an engine that is still unknown is looked for again
 _MOST_UNREAD = 16  # updates in a row with no backward pass seen, after which that is said
-_is_present = partial(is_not, None)
 _NO_BACKWARD = Unavailable(
     "no_backward",
     "the optimizer steps, but no backward() reaches the model's parameters. If you set .grad yourself, call "
@@ -46,7 +44,7 @@ _NO_BACKWARD = Unavailable(
 )
 
 
-class StepTracker:
+class StepTracker(EngineEvents):
     """Finds the model's engine, and passes the loop's events on to the subscribers, in the order that they came.
 
     The engine tells it when gradients are ready, torch when an optimizer steps, and an integration the rest.
@@ -157,7 +155,7 @@ class StepTracker:
             self._choose_engine()  # the model may have been wrapped since it was scanned
         gradients = self._refused or self.engine.gradients(by_hand)
         if type(gradients) is LocalGradients:
-            first = next(filter(_is_present, gradients.tensors), None)
+            first = next(filter(is_present, gradients.tensors), None)
             if first is None or not copiers.on_host(first) or self._inside_backward != -1:
                 gradients = self._unreadable(first) or gradients
         if type(gradients) is not LocalGradients:

@@ -29,6 +29,7 @@ from gradlens_otel.protection.snapshots import Buffers, TrainingSnapshot, bytes_
 from gradlens_otel.records import Action, LoopEvidence, Sample
 from gradlens_otel.torch_access.copier import settle
 from gradlens_otel.torch_access.hooks.internals import is_capturing, is_transformed
+from gradlens_otel.torch_access.model.optimizers import parameters_of
 
 
 class Protector(Subscriber):
@@ -109,18 +110,11 @@ class Protector(Subscriber):
             )
 
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        if (
-            not self._tracker.active
-            or threading.get_ident() != self._tracker.hook.thread
-            or optimizer is self._stepping
-        ):
+        tracker = self._tracker
+        if not tracker.active or threading.get_ident() != tracker.hook.thread or optimizer is self._stepping:
             return None
-        positions = self._tracker.layout.positions
-        if (
-            is_transformed()
-            or is_capturing()
-            or not any(id(one) in positions for one in _parameters(optimizer))
-        ):
+        unrelated = tracker.layout.positions.keys().isdisjoint(map(id, parameters_of(optimizer)))
+        if unrelated or is_transformed() or is_capturing():
             return None
         self._stepping = optimizer  # a subclass may call its parent's step
         closure: Callable[[], object] | None = kwargs.get("closure") or next(iter(args[1:]), None)
@@ -164,7 +158,7 @@ class Protector(Subscriber):
         if (action := outliers.judge(norm, self._loose)) is not None:
             if not self._actions:  # several optimizers skip one step
                 self._actions.append(action)
-            self._hidden = [(one, one.grad) for one in _parameters(optimizer) if one.grad is not None]
+            self._hidden = [(one, one.grad) for one in parameters_of(optimizer) if one.grad is not None]
             for parameter, _ in self._hidden:
                 parameter.grad = None  # a zero gradient would still decay the weights and the moments
             self._guard(self._buffers.restore)
@@ -179,9 +173,8 @@ class Protector(Subscriber):
             return None
         ranks.wait_for_device(self._copier)
         weights = np.zeros(len(layout.parameters))
-        weights[
-            [layout.positions[id(one)] for one in _parameters(optimizer) if id(one) in layout.positions]
-        ] = 1
+        held = map(id, parameters_of(optimizer))
+        weights[[layout.positions[one] for one in held if one in layout.positions]] = 1
         if sharding.ranks and sharding.shares is not None:
             weights *= sharding.shares
         weights = weights[reading.selection.present]
@@ -240,7 +233,3 @@ class Protector(Subscriber):
 
     def _device(self) -> torch.device:
         return next((one.device for one in self._tracker.layout.parameters), torch.device("cpu"))
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [one for group in optimizer.param_groups for one in group["params"]]

@@ -21,7 +21,6 @@ class Waits:
     """
 
     def __init__(self) -> None:
-        self.under_ddp = False
         self._timed: float | None = None
         self._sampled = 0.0
         self._looked: float | None = None
@@ -33,12 +32,12 @@ class Waits:
     def seconds(self) -> float | None:
         return None if self._timed is None else self._timed + self._sampled
 
-    def begin_reduction(self, on_gpu: bool) -> None:
+    def begin_reduction(self, on_gpu: bool, under_ddp: bool) -> None:
         """Call when this rank's own backward is done."""
         self._on_host = not on_gpu
         if not on_gpu:
             self._began = time.perf_counter()
-        elif self.under_ddp and not is_capturing():
+        elif under_ddp and not is_capturing():
             self._began = _event()
 
     def end_reduction(self) -> None:

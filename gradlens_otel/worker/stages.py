@@ -15,7 +15,7 @@ from gradlens_otel.records import Pipelined, Sample
 from gradlens_otel.torch_access.model.layout import ROOT, LayerNames
 
 
-def legend_of(selection: Selection, sharding: Sharding) -> tuple[str, bytes]:
+def manifest_of(selection: Selection, sharding: Sharding) -> tuple[str, bytes]:
     """What this rank's numbers stand for, and a name for that. Another stage's parameter is left out."""
     names, stage = selection.names, sharding.stage
     assert stage is not None
@@ -64,13 +64,11 @@ class Stages:
             tuple(dict.fromkeys(named(*pair) for pair in measured)),
         )
         self.trainable = np.array([row[-1] for row in rows], bool)
-        # For each legend: the positions that count, and their places in the whole model.
-        self.places: dict[str, NDArray[np.intp]] = {
-            key: np.array([(row[2], place) for place, row in enumerate(rows) if row[1] == key], np.intp)
-            .reshape(-1, 2)
-            .T
-            for key in parsed
-        }
+        # For each manifest: the positions that count, and their places in the whole model.
+        self.places: dict[str, NDArray[np.intp]] = {}
+        for key in parsed:
+            pairs = [(row[2], place) for place, row in enumerate(rows) if row[1] == key]
+            self.places[key] = np.array(pairs, np.intp).reshape(-1, 2).T
         self._renamed = {layer: named(layer, stage) for layer, stage in parsed[own]["layers"].items()}
         self._pipelined = Pipelined(self.names.measured, leads)
 

@@ -16,7 +16,7 @@ from gradlens_otel.records import Floats, Layers, Sample
 from gradlens_otel.torch_access.copier import settle
 from gradlens_otel.torch_access.model.layout import LayerNames
 from gradlens_otel.worker.gradient import Gradient
-from gradlens_otel.worker.stages import Stages, legend_of
+from gradlens_otel.worker.stages import Stages, manifest_of
 
 _FLAGS = ("absent", "unknown")  # sent only by a rank that has some
 _OF_WEIGHTS: tuple[str, ...] = ("weight", "change", "changed")
@@ -45,7 +45,7 @@ class Sums:
 
     def __init__(self) -> None:
         self._described: tuple[object, object] = (None, None)
-        self._legend = ("", b"")
+        self._manifest = ("", b"")
         self._stages: Stages | None = None
         self._selection: Selection | None = None
 
@@ -67,8 +67,8 @@ class Sums:
         if sharding.stage is None:
             return {name: np.append(values, 1.0) for name, values in terms.items()}
         if self._described[0] is not selection or self._described[1] is not sharding:
-            self._described, self._legend = (selection, sharding), legend_of(selection, sharding)
-        key, manifests[key] = self._legend[0], self._legend[1]
+            self._described, self._manifest = (selection, sharding), manifest_of(selection, sharding)
+        key, manifests[key] = self._manifest[0], self._manifest[1]
         if (absent := selection.trainable & ~selection.present).any():
             terms["absent"] = absent
         terms = {f"{key}/{name}": np.append(values, 1.0) for name, values in terms.items()}
@@ -89,16 +89,16 @@ class Sums:
         each = len(sharding.ranks) / (len(sharding.stage.ranks) if sharding.stage else 1)
         if any(some["gradient"][-1] != each for some in grouped.values()):
             return False
-        by_legend = {key: _by_parameter(some) for key, some in grouped.items()}
+        by_manifest = {key: _by_parameter(some) for key, some in grouped.items()}
         if sharding.stage is None:
-            sums, names, present, trainable = by_legend[""], *selection
+            sums, names, present, trainable = by_manifest[""], *selection
         else:
             stages = self._stages
             if stages is None or stages.places.keys() != grouped.keys():
                 mine = next(iter(own)).partition("/")[0]
                 texts = {key: manifests[key] for key in grouped}
                 stages = self._stages = Stages(texts, mine, leads=0 in sharding.stage.ranks)
-            sums, names, trainable = _joined(by_legend, stages), stages.names, stages.trainable
+            sums, names, trainable = _joined(by_manifest, stages), stages.names, stages.trainable
             present = trainable & (sums.get("absent", 0) == 0)
             gradient.reading = replace(gradient.reading, fired=list(range(len(present)))[::-1])
             step.sampled = [*step.sampled, stages]
@@ -138,10 +138,10 @@ def _by_parameter(total: Terms) -> dict[str, Floats]:
     return sums
 
 
-def _joined(by_legend: Mapping[str, Terms], stages: Stages) -> dict[str, Floats]:
+def _joined(by_manifest: Mapping[str, Terms], stages: Stages) -> dict[str, Floats]:
     size = len(stages.trainable)
     whole: dict[str, Floats] = {}
-    for key, sums in by_legend.items():
+    for key, sums in by_manifest.items():
         positions, places = stages.places[key]
         for name, values in sums.items():
             if name not in whole:

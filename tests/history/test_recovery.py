@@ -15,7 +15,7 @@ from gradlens_otel import session
 from gradlens_otel.history.store import rank_file, store_thread
 from gradlens_otel.history.store.claim import Claim
 from gradlens_otel.history.store.writer import Writer
-from gradlens_otel.worker.storing import feeder as archive
+from gradlens_otel.worker.storing import feeder
 from tests.history.test_trouble import last_stored, warnings
 from tests.support.stored import stored
 from tests.support.tools import wait_for
@@ -26,7 +26,7 @@ FILE = "rank-0.sqlite"
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(archive, "BATCH_SECONDS", 0.05)
+    monkeypatch.setattr(feeder, "BATCH_SECONDS", 0.05)
     monkeypatch.setattr(rank_file, "_STILL_SECONDS", 0.05)
     monkeypatch.setattr(store_thread, "_LATER", 0.3)
 

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from gradlens_otel.checkpoints import file_state as stamps
+from gradlens_otel.checkpoints import file_state
 from gradlens_otel.checkpoints.file_state import listing_of, state_of
 
 
@@ -67,8 +67,8 @@ def test_a_folder_that_was_copied_back_is_present_until_it_loses_a_file(tmp_path
 
 def test_a_touched_folder_may_gain_files_and_is_read_once(tmp_path, monkeypatch):
     (tmp_path / "weights").write_bytes(b"1234")
-    saved, read, digest = stamp(tmp_path), [], stamps.sampled_digest
-    monkeypatch.setattr(stamps, "sampled_digest", lambda *given: read.append(given) or digest(*given))
+    saved, read, digest = stamp(tmp_path), [], file_state.sampled_digest
+    monkeypatch.setattr(file_state, "sampled_digest", lambda *given: read.append(given) or digest(*given))
     assert (state_of(saved), read) == ("present", [])
     (tmp_path / "scores").write_bytes(b"5")
     touch(*tmp_path.iterdir())

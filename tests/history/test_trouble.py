@@ -16,7 +16,7 @@ from gradlens_otel.history.store import schema
 from gradlens_otel.history.store.reading import kept_open, reading
 from gradlens_otel.history.store.store_thread import StoreThread
 from gradlens_otel.history.store.writer import Writer
-from gradlens_otel.worker.storing import feeder as archive
+from gradlens_otel.worker.storing import feeder
 from tests.history.test_store import FIXTURE
 from tests.support.stored import Job, MadeUp, stored
 from tests.support.tools import wait_for
@@ -37,7 +37,7 @@ ENDLESS = """
 
 @pytest.fixture
 def quick_batches(monkeypatch):
-    monkeypatch.setattr(archive, "BATCH_SECONDS", 0.05)
+    monkeypatch.setattr(feeder, "BATCH_SECONDS", 0.05)
 
 
 def warnings(caplog):
@@ -114,9 +114,9 @@ def test_a_full_disk_costs_a_warning_and_nothing_is_lost_once_there_is_room(tmp_
     """The kernel itself refuses the writes, through the limit on a file's size."""
     done = python(f"""
         import resource, signal, time
-        from gradlens_otel.worker.storing import feeder as archive
+        from gradlens_otel.worker.storing import feeder
         from tests.support.stored import Job, stored
-        archive.BATCH_SECONDS = 0.05
+        feeder.BATCH_SECONDS = 0.05
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         job = Job()
         with stored(job.model, {str(tmp_path)!r}) as monitor:

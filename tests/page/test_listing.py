@@ -38,7 +38,7 @@ def compared(many, one, other):
     return compare(*(Reader(locate(many / name)) for name in (one, other)))
 
 
-def test_twins_part_at_the_step_and_the_layer_of_the_fault(many):
+def test_equal_runs_part_at_the_step_and_the_layer_of_the_fault(many):
     found = compared(many, "hooked", "base")
     assert (found.parting, found.layer[0]) == ((120, "grad_norm", True), "blocks.1.feed_forward")
     assert compared(many, "base", "base")[1:] == (None, None, [])

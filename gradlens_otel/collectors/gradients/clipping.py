@@ -4,7 +4,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from gradlens_otel.collectors.gradients.norms import Norms
 from gradlens_otel.guard import Health
 from gradlens_otel.interrupts import pass_on_interrupt
 from gradlens_otel.loop.engines import engine_for
+from gradlens_otel.loop.engines.base import EngineEvents
 from gradlens_otel.torch_access import copier as copiers
 from gradlens_otel.torch_access.copier import HostCopier
 from gradlens_otel.torch_access.hooks.backward import BackwardHooks
@@ -52,7 +53,7 @@ class Clipper:
     def _refuse_pieces(self) -> None:
         layout = Layout({str(place): root for place, root in enumerate(self._live_roots())})
         hooks = BackwardHooks(Waits(), Health().guard("clipping"))
-        engine = engine_for(layout, hooks, cast(Any, None))  # it is never attached, so it needs no tracker
+        engine = engine_for(layout, hooks, EngineEvents())
         if not engine.clippable:
             raise RuntimeError(
                 f"clip_grad_norm_ cannot see the whole gradient under {engine.name}. Use that engine's own clipping."

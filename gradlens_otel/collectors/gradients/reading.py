@@ -1,8 +1,6 @@
 """One read of every parameter's gradient."""
 
 from dataclasses import dataclass
-from functools import partial
-from operator import is_not
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +14,11 @@ from gradlens_otel.collectors.gradients.coordinates import CoordinateSample
 from gradlens_otel.collectors.gradients.norms import Norms
 from gradlens_otel.loop.engines.pieces import LocalGradients, Sharding
 from gradlens_otel.records import Floats, Origin
+from gradlens_otel.tensors import is_present
 from gradlens_otel.torch_access import copier as copiers
 from gradlens_otel.torch_access.copier import Gathered, HostCopier, settle
 from gradlens_otel.torch_access.model.layout import LayerNames, Layout
 from gradlens_otel.torch_access.model.scaler import Scale
-
-is_present = partial(is_not, None)
 
 
 class Selection(NamedTuple):

@@ -178,15 +178,15 @@ class Weights(Signal):
             return
         if is_capturing():
             return self.discard()
-        turn = self._waiting.intersection(np.flatnonzero(mask).tolist())
-        self._waiting -= turn
+        updated = self._waiting.intersection(np.flatnonzero(mask).tolist())
+        self._waiting -= updated
         compared, changes = [], []
         for group, copy in self._copies:
-            has_turn = not turn.isdisjoint([one.position for one in group])
-            if has_turn and False not in [one.form == form_of(one.parameter) for one in group]:
+            chosen = [i for i, one in enumerate(group) if one.position in updated]
+            if chosen and False not in [one.form == form_of(one.parameter) for one in group]:
                 now = list(map(_sample, group))
                 pieces = copy.split([len(one) for one in now])
-                if len(chosen := [i for i, one in enumerate(group) if one.position in turn]) == len(group):
+                if len(chosen) == len(group):
                     copy.sub_(now[0] if len(now) == 1 else torch.cat(now))
                 else:
                     torch._foreach_sub_([pieces[i] for i in chosen], [now[i] for i in chosen])
@@ -202,7 +202,7 @@ class Weights(Signal):
             )
 
     def _complete(self, layout: Layout) -> None:
-        """An optimizer that had no turn says nothing of its parameters."""
+        """An optimizer that has not stepped says nothing of its parameters."""
         self._compare(~self._optimizers.trained(layout))
         self._found += [] if self._change is None else [self._change]
         self.discard()

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 _PERIOD = 0.25  # seconds between two rounds, at least
 _SHARE = 0.002  # of a core, that rounds may take
-_TURN = 0.01  # seconds; each read may have to wait for the interpreter lock, and the steps must not
+_LONGEST_POLL = 0.01  # seconds; each read may have to wait for the interpreter lock, and the steps must not
 _ANONYMOUS = re.compile(rb"^RssAnon:\s*(\d+) kB", re.MULTILINE)
 
 
@@ -27,7 +27,7 @@ class Children:
         """Their growth in bytes, when a round over them is complete. None until there has been a child."""
         if now < self._due:
             return None
-        began, deadline = time.thread_time(), time.monotonic() + _TURN
+        began, deadline = time.thread_time(), time.monotonic() + _LONGEST_POLL
         self._round = self._round or _descendants()
         for process, size in self._round:
             self._sizes[process] = size

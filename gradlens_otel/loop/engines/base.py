@@ -1,7 +1,7 @@
 """What an engine is: the way in which a training library computes, holds and applies a model's gradients."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -28,8 +28,8 @@ Call = Callable[..., Any]
 Tap = tuple[Any, str, Call]  # a class or module, or None if it is not imported; a function of it; the wrapper
 
 
-class EngineEvents(Protocol):
-    """Takes an engine's events."""
+class EngineEvents:
+    """Takes an engine's events. An engine that is only asked about the model gets this one, which ignores them."""
 
     def gradients_ready(self, order: list[int]) -> None: ...
 
@@ -64,9 +64,12 @@ class Engine:
     stepping = False  # it is in a step of its own, so what torch's optimizers report is a part of that
     scales_loss = False  # it may, so `loss_scale` is worth asking
     shows_losses = False  # through its taps alone, so what reaches backward() does not count
+    under_ddp = False  # whose reduction can be timed on a GPU
 
     def __init__(self, layout: Layout, hooks: BackwardHooks, tracker: EngineEvents) -> None:
         self._layout, self._hooks, self._tracker = layout, hooks, tracker
+        guard: Call = hooks.guard
+        self._ready: Callable[[list[int]], object] = partial(guard, tracker.gradients_ready)
         self.patches = Patches()
 
     @staticmethod
@@ -96,7 +99,7 @@ class Engine:
             )
         if uses_compiled_autograd():
             return Unavailable("compiled_autograd", f"compiled autograd runs no callbacks. {remedy}", True)
-        self._hooks.attach(self._layout.leaves, self._after_backward())
+        self._hooks.attach(self._layout.leaves, self._after_backward(), self.under_ddp)
         return None
 
     def detach(self) -> None:
@@ -118,10 +121,11 @@ class Engine:
         """If the library scales the loss by itself: the factor, and the number of steps that it has tried."""
         return None
 
-    @cached_property
-    def _ready(self) -> Callable[[list[int]], object]:
-        guard: Call = self._hooks.guard
-        return partial(guard, self._tracker.gradients_ready)
+    def show_loss(self, loop: UnchangedLoop, output: object) -> None:
+        """For a tap that sees every loss. From now on, those that reach backward() do not count."""
+        self.shows_losses = True
+        if isinstance(output, Tensor) and not output.ndim:  # as only a pipeline's last stage's is
+            loop.add_loss(None, output)
 
     def _after_backward(self) -> Callable[[list[int]], object]:
         """What takes the order in which a pass reached the layout's leaves."""

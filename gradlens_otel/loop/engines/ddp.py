@@ -48,7 +48,7 @@ class Ddp(Engine):
 
     def _find_wrappers(self) -> None:
         self._wrappers = tuple(map(weakref.ref, wrappers_of(self._layout)))
-        self._hooks.waits.under_ddp = bool(self._wrappers)
+        self.under_ddp = bool(self._wrappers)
 
     def _span(self) -> int:
         """The number of ranks that train these parameters."""

@@ -61,7 +61,8 @@ class DeepSpeed(Stepping):
 
     def attach(self) -> Unavailable | None:
         self._hooks.detach()
-        self._engine, self._layout.trained_by_engine = self._found[-1], True
+        self._engine = self._found[-1]
+        self._layout.note_copies()
         try:
             self._feature = self._unreadable()
             self._follow([self._kind], "_take_model_step")

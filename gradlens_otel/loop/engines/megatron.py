@@ -39,9 +39,7 @@ class Megatron(Stepping):
     def taps(loop: UnchangedLoop) -> Iterable[Tap]:
         def note(output: Any) -> None:
             if (engine := loop.find_engine(output)) is not None and engine.stepper is not None:
-                engine.shows_losses = True  # the schedule's backward may get a loss that has been freed
-                if isinstance(output, Tensor) and not output.ndim:  # as only the last stage's is
-                    loop.add_loss(None, output)
+                engine.show_loss(loop, output)  # the schedule's backward may get a loss that has been freed
 
         def with_loss(original: Call, /, *args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)

@@ -34,7 +34,7 @@ class PartialGradient(NamedTuple):
 
 
 class Sharding(NamedTuple):
-    """With no `ranks` and no `doubt`, this rank holds the whole gradient."""
+    """With no `ranks` and no `unknown_reason`, this rank holds the whole gradient."""
 
     unknown_reason: Unavailable | None = None  # then only the detectors see this rank's own
     ranks: tuple[int, ...] = ()  # whose pieces add up to it

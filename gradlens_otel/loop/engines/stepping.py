@@ -24,7 +24,9 @@ class Stepping(Engine):
         def before(stepper: Any) -> bool:
             if not self._is_ours(stepper):
                 return False
-            self._steps, self._layout.trained_by_engine = self._steps + 1, True
+            if not self._steps:
+                self._layout.note_copies()
+            self._steps += 1
             self._ready([])
             # The step may move the schedule on, so the rates that it applies are those from before.
             update.param_groups = [{"lr": rate, "params": ()} for rate in self._rates()] or [{}]

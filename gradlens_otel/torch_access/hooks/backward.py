@@ -39,7 +39,7 @@ class BackwardHooks:
 
     def __init__(self, waits: Waits, guard: Guard) -> None:
         self.thin = False
-        self.waits = waits
+        self._waits = waits
         self._on_end: Callable[[list[int]], object] = bool
         self._parameters: Sequence[Tensor] = ()
         self.guard = guard
@@ -51,10 +51,12 @@ class BackwardHooks:
         self._ids: list[int] = []  # of the last pass
         self._order: list[int] = []
         self._steady = 0
-        self._has_missed = False
+        self._has_missed = self._under_ddp = False
 
-    def attach(self, parameters: Sequence[Tensor], on_end: Callable[[list[int]], object]) -> None:
-        self._on_end = on_end
+    def attach(
+        self, parameters: Sequence[Tensor], on_end: Callable[[list[int]], object], under_ddp: bool
+    ) -> None:
+        self._on_end, self._under_ddp = on_end, under_ddp
         if parameters is self._parameters:
             return
         self.detach()
@@ -109,11 +111,11 @@ class BackwardHooks:
             # Reentrant checkpointing runs a backward inside a node. The outer one is what counts.
             return self.guard(self._arm_after, node)
         if reduced:
-            self.guard(self.waits.end_reduction)
+            self.guard(self._waits.end_reduction)
         elif has_peers() and self._parameters:
             # DDP finishes its all-reduce in a callback of its own; queuing twice puts ours after it.
             queue_callback(partial(self._after_pass, reduced=True))
-            return self.guard(self.waits.begin_reduction, self._parameters[0].is_cuda)
+            return self.guard(self._waits.begin_reduction, self._parameters[0].is_cuda, self._under_ddp)
         while self._passing:
             self._passing.pop().remove()
         ids = list(map(id, self.fired))

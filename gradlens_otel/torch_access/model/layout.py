@@ -159,7 +159,7 @@ class Layout:
         self._views = [table.values() for table in self._tables]
         self._keys = list(chain.from_iterable(self._tables))
         self._reads = self._fired = 0
-        self.trained_by_engine = False  # whose optimizers hold copies that cannot be traced to the parameters
+        self._through_copies = False
         self._compiled = self._count_compiled()
         self._members = [shards.get(id(member), member) for member in chain.from_iterable(self._views)]
 
@@ -172,15 +172,16 @@ class Layout:
         position = self.positions.get(id(tensor))
         return self._melted.get(id(tensor), []) if position is None else [position]
 
+    def note_copies(self) -> None:
+        """It has turned out that the optimizers hold copies, which cannot be traced to the parameters."""
+        self._through_copies = True
+
     def originals(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """An optimizer's tensors, with the model's parameters in the place of those that stand for them."""
-        if self.trained_by_engine:
+        if self._through_copies:
             return self.parameters
-        return [
-            one
-            for tensor in tensors
-            for one in [self.parameters[i] for i in self.members(tensor)] or [tensor]
-        ]
+        meant = ([self.parameters[i] for i in self.members(tensor)] or [tensor] for tensor in tensors)
+        return list(chain.from_iterable(meant))
 
     def is_current(self) -> bool:
         """False once a module or parameter has come, gone, or been replaced or renamed."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gradlens_otel.records import Floats
@@ -88,16 +89,18 @@ class Optimizers:
             if optimizer not in self.given:
                 share = None
             elif share is None:
-                share, layout.trained_by_engine = (
-                    OptimizerMask(np.ones(len(layout.parameters), bool), True),
-                    True,
-                )
+                share = OptimizerMask(np.ones(len(layout.parameters), bool), True)
+                layout.note_copies()
         known = _Known(weakref.ref(optimizer), key, share, [])
         if known.share is None and id(optimizer) not in self._known:
             self._unrelated = _alive(self._unrelated) | {id(optimizer): known}
         else:
             self._known = _alive(self._known) | {id(optimizer): known}
         return known
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def optimizers_of(given: object) -> list[Optimizer]:
