@@ -79,8 +79,7 @@ def check(value: object, most_characters: int) -> None:
 def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
     """A pipe will do, if it ends soon. Raises `OSError`, `UnicodeError` or `PastLimit`."""
     raw, deadline = b"", time.monotonic() + PIPE_SECONDS
-    no_wait = getattr(os, "O_NONBLOCK", 0)
-    with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | no_wait)) as file:
+    with open(path, "rb", buffering=0, opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
         pipe = stat.S_ISFIFO(os.fstat(file.fileno()).st_mode)
         # A pipe also reads as ended until its writer has come.
         while (piece := file.read(most_bytes + 1)) != b"" or (pipe and not raw):

@@ -60,7 +60,7 @@ def oncall(
                 "--slack and --webhook take an address that starts with http:// or https://."
             )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if os.name == "posix" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, signal.default_int_handler)  # or the servers would outlive the terminal
     try:
         with Servers(directory, bundled(), click.echo) as servers:
@@ -87,6 +87,6 @@ def _leave_the_command_line(addresses: dict[str, str | None]) -> None:
         for before, word in pairwise(words)
         if before not in _VARIABLES and word.partition("=")[0] not in _VARIABLES
     ]
-    if os.name == "posix" and "oncall" in words and len(kept) < len(words) - 1:
+    if "oncall" in words and len(kept) < len(words) - 1:
         given = {_VARIABLES[option]: address or "" for option, address in addresses.items()}
         os.execve(sys.executable, [sys.executable, *kept], os.environ | given)

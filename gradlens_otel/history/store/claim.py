@@ -1,6 +1,7 @@
 """The claim that keeps a second process out of a rank's file, and tells a reader whether the writer lives."""
 
 import errno
+import fcntl
 import os
 import struct
 import sys
@@ -8,11 +9,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
-
-if sys.platform == "win32":
-    import msvcrt
-else:
-    import fcntl
 
 _PROBE_SECONDS = 0.05  # for which a reader's look at the lock may keep a writer out
 
@@ -60,7 +56,7 @@ class Claim:
 def claim_on(file: Path) -> Literal["held", "ended", "unseen", "none"]:
     """`unseen` is no proof of an end: some network file systems show a lock only on the host that took it."""
     try:
-        descriptor = os.open(_lock_of(file), os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
+        descriptor = os.open(_lock_of(file), os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
         return "none" if isinstance(error, FileNotFoundError) else "unseen"
     try:
@@ -104,16 +100,13 @@ def _taken(descriptor: int) -> bool:
 
 def _lock(descriptor: int, take: bool) -> None:
     """The lock is the open file's. A process's own, as from lockf(), ends when it closes any copy or reader."""
-    if sys.platform == "win32":
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if take else msvcrt.LK_UNLCK, 1)
-        return
     kind = fcntl.F_WRLCK if take else fcntl.F_UNLCK
     if sys.platform != "linux" or not _open_file_lock(descriptor, "F_OFD_SETLK", kind):
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if take else fcntl.LOCK_UN)
 
 
 def _open_file_lock(descriptor: int, command: str, kind: int) -> bytes | None:
-    """Unlike flock() on Linux, this kind also excludes the lockf() of release 0.1. A sandbox's kernel may lack it."""
+    """Unlike flock(), this kind can be looked at without being taken. A sandbox's kernel may lack it."""
     # Python names the commands only if it was built on a new enough system.
     number = getattr(fcntl, command, {"F_OFD_GETLK": 36, "F_OFD_SETLK": 37}[command])
     try:
@@ -129,5 +122,4 @@ def _in_child() -> None:
         claim._close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
+os.register_at_fork(after_in_child=_in_child)

@@ -187,5 +187,5 @@ def _after_compiling(*_: object) -> None:
     FORWARD.settle(allowed=True)
 
 
-if hasattr(os, "register_at_fork"):  # the thread that held the lock is not in the child
-    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+# The thread that held the lock is not in the child.
+os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
