@@ -46,12 +46,14 @@ def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}...{text[3 - most // 2 :]}"
 
 
+def digest(text: str, digits: int) -> str:
+    """The start of its SHA-256. Names on the disk hold these, so it must not change."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:digits]
+
+
 def abbreviated(name: str, most: int) -> str:
     """A long name gives way to its start and a digest, so that different ones stay different."""
-    if len(name) <= most:
-        return name
-    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
-    return f"{name[: most - len(digest) - 1]}~{digest}"
+    return name if len(name) <= most else f"{name[: most - 13]}~{digest(name, 12)}"
 
 
 def check(value: object, most_characters: int) -> None:

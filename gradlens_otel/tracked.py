@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from itertools import repeat
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -18,7 +19,12 @@ class Tracked(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         with self._waiting():  # this is where a DataLoader starts its workers
             batches = iter(self._loader)
-        return _Batches(batches, self._waiting)
+        # Not a generator, which would end at the first batch that raises, where a loader can go on.
+        return map(self._next_of, repeat(batches))
+
+    def _next_of(self, batches: Iterator[T]) -> T:
+        with self._waiting():
+            return next(batches)
 
     def __next__(self) -> T:
         if self._batches is None:
@@ -35,18 +41,3 @@ class Tracked(Generic[T]):
         if name == "_loader":
             raise AttributeError(name)
         return getattr(self._loader, name)
-
-
-class _Batches(Generic[T]):
-    """Not a generator, which would end at the first batch that raises, where a loader can go on."""
-
-    def __init__(self, batches: Iterator[T], waiting: Callable[[], AbstractContextManager[None]]) -> None:
-        self._batches = batches
-        self._waiting = waiting
-
-    def __iter__(self) -> Iterator[T]:
-        return self
-
-    def __next__(self) -> T:
-        with self._waiting():
-            return next(self._batches)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradlens_otel.collectors.signals.chunked import measurable, nonzero, unit_axis
 from gradlens_otel.records import Floats
 from gradlens_otel.torch_access.hooks.global_hooks import BEFORE_FORWARD
-from gradlens_otel.torch_access.hooks.internals import eagerly
+from gradlens_otel.torch_access.hooks.internals import eagerly, without_fast_path
 from gradlens_otel.torch_access.model.layout import Layout, roots_of
 
 _FAINT = 0.01  # of the mean over a layer's units, below which a smooth activation's unit counts as dead
@@ -58,9 +58,7 @@ def audit_dead_units(
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
-        # The fused path of Transformer layers calls none of their modules.
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
+        stack.enter_context(without_fast_path())
         stack.enter_context(eagerly())
         stack.enter_context(torch.no_grad())
         stack.enter_context(BEFORE_FORWARD.listening(note_layer))

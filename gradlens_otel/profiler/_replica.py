@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from gradlens_otel.profiler._records import ProfileError
 from gradlens_otel.tools._choice import is_compiled, unwrapped
+from gradlens_otel.torch_access.model.layout import is_a
 
 _SHARDED = ("FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine", "DTensor")
 
@@ -126,7 +127,7 @@ def _refuse_unfit(model: nn.Module) -> None:
     for name, part in (*model.named_modules(), *model.named_parameters(), *model.named_buffers()):
         if nn.parameter.is_lazy(part):
             raise ProfileError(f"{name} is lazy and has no shape yet. Run one batch through the model first.")
-        if any(kind.__name__ in _SHARDED for kind in type(part).__mro__):
+        if is_a(part, *_SHARDED):
             raise ProfileError(
                 f"{name or 'The model'} is sharded, so one rank cannot run it alone. "
                 "Profile the model before sharding it, or build another on the meta device."

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradlens_otel.tensors import map_tensors, tensors_in
-from gradlens_otel.tools._random import kept_random_state
+from gradlens_otel.tools._random import RandomState
 from gradlens_otel.torch_access.hooks.global_hooks import BEFORE_FORWARD, FORWARD
 from gradlens_otel.torch_access.hooks.internals import eagerly
 
@@ -37,7 +37,7 @@ class Example(NamedTuple):
 def isolated() -> Iterator[None]:
     """Gradients on, compiled functions run as written, and the generators put back afterwards."""
     with ExitStack() as stack:
-        stack.enter_context(kept_random_state())
+        stack.callback(RandomState().restore)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         # One call under a dispatch mode would leave a compiled function running eagerly for good.

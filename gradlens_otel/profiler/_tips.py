@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from gradlens_otel.profiler._records import ROOT, Timing, Tip
 from gradlens_otel.profiler._trace import Trace
+from gradlens_otel.torch_access.hooks.internals import allows_tf32
 
 _ALIGNMENT = 8  # elements of 16 bits in the 16 bytes that a tensor core loads
 _SMALLEST = 16  # a narrower side is a picture's channels or a few classes, which padding would not speed up
@@ -55,7 +56,7 @@ def model_tips(model: nn.Module, trace: Trace, gpu: bool) -> Iterator[Tip]:
         )
         yield Tip("mixed_precision", (), message)
         products = any(t.macs and not isinstance(modules[n], _ConvNd) for n, t in trace.tallies.items())
-        if products and not _allows_tf32():
+        if products and not allows_tf32(torch.backends.cuda.matmul):
             message = (
                 "TF32 is off, so float32 matrix products use no tensor cores. "
                 'From Ampere on, torch.set_float32_matmul_precision("high") turns it on.'
@@ -114,8 +115,3 @@ def _subtracts_mean(module: nn.Module | None) -> bool:
     if isinstance(module, _BatchNorm | _InstanceNorm):
         return module.training or not module.track_running_stats
     return isinstance(module, nn.GroupNorm) and module.num_groups == module.num_channels
-
-
-def _allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)

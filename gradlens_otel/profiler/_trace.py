@@ -3,8 +3,8 @@
 import sys
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,12 @@ from gradlens_otel.profiler._records import ROOT, ProfileError, Shape
 from gradlens_otel.profiler._running import Example, backward, following
 from gradlens_otel.profiler._values import Values
 from gradlens_otel.tensors import bytes_of, tensors_in
-from gradlens_otel.torch_access.hooks.internals import TorchDispatchMode, current_node, next_node_number
+from gradlens_otel.torch_access.hooks.internals import (
+    TorchDispatchMode,
+    current_node,
+    next_node_number,
+    without_fast_path,
+)
 
 
 @dataclass
@@ -56,21 +61,18 @@ class Trace(TorchDispatchMode):
         self._resident = {*self._weights, *map(_storage, model.buffers())}
         self._saved, self._produced = set(self._resident), set(self._resident)
         self._producers: dict[StorageWeakRef | None, str] = {}
-        self._backups: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        self.writes_weights = False
+        self._undoing = ExitStack()  # of those writes
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled under `isolated`, and skipping would import the compiler
 
-    @property
-    def writes_weights(self) -> bool:
-        return bool(self._backups)
-
     def run(self, given: Example, meta: bool) -> None:
         example = given.fresh(meta)
         self._values = Values(example, given) if meta else None
         self._produced.update(map(_storage, tensors_in(example)))
-        with self._undone_writes(), _without_fast_path(), following(self._model, self._enter, self._leave):
+        with self._undoing, without_fast_path(), following(self._model, self._enter, self._leave):
             try:
                 with torch.autograd.graph.saved_tensors_hooks(self._save, lambda tensor: tensor), self:
                     output = self._model(*example.args, **example.kwargs)
@@ -159,15 +161,10 @@ class Trace(TorchDispatchMode):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 for tensor in tensors_in(args[place] if place < len(args) else kwargs.get(argument.name)):
                     if not tensor.is_meta and self._weights.pop(_storage(tensor), None) is not None:  # type: ignore[arg-type]
-                        self._backups.append((tensor.untyped_storage(), tensor.untyped_storage().clone()))
-
-    @contextmanager
-    def _undone_writes(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            for storage, backup in self._backups:
-                storage.copy_(backup)
+                        self._undoing.callback(
+                            tensor.untyped_storage().copy_, tensor.untyped_storage().clone()
+                        )
+                        self.writes_weights = True
 
     def _explain(self, error: Exception, example: Example) -> str:
         given = ", ".join(f"{_text(one)} {str(one.dtype)[6:]} on {one.device}" for one in tensors_in(example))
@@ -180,17 +177,6 @@ class Trace(TorchDispatchMode):
         if "meta" in str(error).lower():
             message += ". On the meta device tensors have no values, so try a real one"
         return f"{message}: {_first_line(error)}"
-
-
-@contextmanager
-def _without_fast_path() -> Iterator[None]:
-    """The Transformer's fused path hides its layers, and drops padding."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef | None:

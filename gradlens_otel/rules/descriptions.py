@@ -1,11 +1,12 @@
 """The alerts' texts: templates that look up the step, layer and rank, which must not be among the labels."""
 
 import json
+from functools import partial
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import BLOW_UPS, IncidentKind, Metric
 from gradlens_otel.rules.options import RuleOptions
-from gradlens_otel.rules.promql import dead_processes, rarely_scraped, select
+from gradlens_otel.rules.promql import dead_processes, last_seen, rarely_scraped, select
 
 _FIRST = 'rank="0"'
 _EXCEPTION = " The exception was {{ .Labels.exception }}{{ with .Labels.message }}: {{ . }}{{ end }}"
@@ -16,7 +17,7 @@ def incident(kind: IncidentKind, options: RuleOptions, without_details: str) -> 
     run, this = this_run(options), f'kind="{kind.name}"'
 
     def held(metric: Metric) -> str:
-        return f"last_over_time({select(metric, run, this)}[{options.incident_hold}])"
+        return last_seen(run, options.incident_hold, metric, this)
 
     join = "* ignoring (layer, message) group_right ()"
     live = f"{select(catalog.INCIDENT_ONSET, run, this)} {join} {select(catalog.INCIDENT_INFO, run, this)}"
@@ -53,8 +54,7 @@ def incident(kind: IncidentKind, options: RuleOptions, without_details: str) -> 
 
 
 def died(options: RuleOptions) -> str:
-    def last(metric: Metric, *matchers: str) -> str:
-        return f"last_over_time({select(metric, this_run(options), *matchers)}[{options.died_window}])"
+    last = partial(last_seen, this_run(options), options.died_window)
 
     # An earlier attempt may have been on another host, or further on.
     newest = f"topk(1, {last(catalog.HEARTBEAT, _FIRST)})"
@@ -88,8 +88,7 @@ def end_unseen(options: RuleOptions) -> str:
 
 
 def crash_loop(options: RuleOptions) -> str:
-    def last(metric: Metric) -> str:
-        return f"last_over_time({select(metric, this_run(options))}[{options.crash_loop_window}])"
+    last = partial(last_seen, this_run(options), options.crash_loop_window)
 
     return (
         "Run {{ $labels.run }} keeps failing and restarting"
@@ -116,8 +115,7 @@ def straggler(options: RuleOptions) -> str:
 
 
 def _stopped_first(suspects: str, run: str) -> str:
-    def detail(series: str, text: str) -> str:
-        return lookup(series, text, rank=".Labels.rank")
+    detail = partial(lookup, rank=".Labels.rank")
 
     device = f"topk(1, {select(catalog.GPU_MEMORY_ALLOCATED, run, 'rank=%[4]q')})"
     return lookup(

@@ -6,7 +6,7 @@ from gradlens_otel import catalog
 from gradlens_otel.catalog import IncidentKind, Metric
 from gradlens_otel.rules.descriptions import lookup, this_run
 from gradlens_otel.rules.options import RuleOptions
-from gradlens_otel.rules.promql import select
+from gradlens_otel.rules.promql import last_seen
 
 AN_HOUR_AGO = "vector(time() - 3600)"
 _THIS_RUN = (
@@ -46,5 +46,4 @@ def last_sign_of_life(options: RuleOptions) -> str:
 
 
 def _before(metric: Metric, pick: str, window: str, options: RuleOptions, *matchers: str) -> str:
-    series = select(metric, this_run(options), *matchers)
-    return f"{pick}(last_over_time({series}[{window}])) - 1800 or {AN_HOUR_AGO}"
+    return f"{pick}({last_seen(this_run(options), window, metric, *matchers)}) - 1800 or {AN_HOUR_AGO}"

@@ -1,5 +1,7 @@
 """Expressions that the rules and the dashboards share, so that they never disagree."""
 
+from functools import partial
+
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
 
@@ -31,6 +33,10 @@ OUTAGE = "gradlens:rules:outage_start"
 def select(metric: Metric | str, selector: str, *matchers: str) -> str:
     inside = ",".join(filter(None, [*matchers, selector]))
     return f"{metric}{{{inside}}}" if inside else str(metric)
+
+
+def last_seen(selector: str, window: str, metric: Metric, *matchers: str) -> str:
+    return f"last_over_time({select(metric, selector, *matchers)}[{window}])"
 
 
 def one_per_run(series: str, *more: str) -> str:
@@ -104,8 +110,7 @@ def crash_loops(selector: str, window: str, recent: str) -> str:
 def dead_processes(selector: str, window: str, states: str) -> str:
     """A process last said one of `states`, its rank is not running now, and no later one took over."""
 
-    def last(metric: Metric, *matchers: str) -> str:
-        return f"last_over_time({select(metric, selector, *matchers)}[{window}])"
+    last = partial(last_seen, selector, window)
 
     said = last(catalog.RUN_STATE, f'state=~"{states}"')
     running = select(catalog.RUN_STATE, selector, 'state="running"')

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from gradlens_otel.config import suggestion
+from gradlens_otel.torch_access.model.layout import ROOT
 
-ROOT = "(root)"
 _WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "DistributedDataParallel": "module",

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, Self, get_args
+from contextlib import AbstractContextManager
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,13 @@ from gradlens_otel.config import known
 from gradlens_otel.guard import logger
 from gradlens_otel.tensors import map_tensors, tensors_in
 from gradlens_otel.tools._choice import is_compiled, layers
+from gradlens_otel.torch_access.hooks.taps import carrier_of
 
 Kind = Literal["input", "output", "input_gradient", "output_gradient"]
 Hook = Callable[[str, nn.Module, Any], Any]
 
 
-class Hooks:
+class Hooks(AbstractContextManager["Hooks"]):
     """Hooks on some layers, until `remove()` or the end of a `with` block."""
 
     def __init__(self, model: nn.Module, chosen: dict[str, nn.Module], kind: Kind, hook: Hook) -> None:
@@ -43,21 +45,16 @@ class Hooks:
         while self._handles:
             self._handles.pop().remove()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *error: object) -> None:
         self.remove()
 
     def _before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._kind == "input":
-            return self._hook(name, module, (args, kwargs))
-        return self._follow(name, module, (args, kwargs))
+        call = self._hook if self._kind == "input" else self._follow
+        return call(name, module, (args, kwargs))
 
     def _after(self, name: str, module: nn.Module, _: Any, output: Any) -> Any:
-        if self._kind == "output":
-            return self._hook(name, module, output)
-        return self._follow(name, module, output)
+        call = self._hook if self._kind == "output" else self._follow
+        return call(name, module, output)
 
     def _follow(self, name: str, module: nn.Module, value: Any) -> None:
         """Hooks on the tensors, since a module's backward hooks raise beside an in-place operation."""
@@ -124,14 +121,8 @@ def _inert(*_: object) -> None:
 
 
 def _source(tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """After an in-place operation a view's hooks never fire. Linear returns such a view for a 3-D input."""
-    base, shape = tensor._base, tensor.shape
-    whole = (
-        base is not None
-        and base.numel() == tensor.numel()
-        and base.is_contiguous()
-        and tensor.is_contiguous()
-    )
-    if base is not None and whole and base.grad_fn is not None and tensor.grad_fn is not None:
-        return base, lambda gradient: gradient.reshape(shape)
+    """The tensor to hook, and what gives its gradient the shape of `tensor`."""
+    shape = tensor.shape
+    if tensor.grad_fn is not None and (carrier := carrier_of(tensor)) is not tensor:
+        return carrier, lambda gradient: gradient.reshape(shape)
     return tensor, lambda gradient: gradient

@@ -2,8 +2,7 @@
 
 import operator
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, Self, TypeVar
 
@@ -35,15 +34,6 @@ class RandomState:
             backend.set_rng_state_all(states)
         if self._mps is not None:
             torch.mps.set_rng_state(self._mps)
-
-
-@contextmanager
-def kept_random_state() -> Iterator[None]:
-    state = RandomState()
-    try:
-        yield
-    finally:
-        state.restore()
 
 
 class seed:

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from urllib.parse import quote
 
 import torch
@@ -16,7 +17,7 @@ from gradlens_otel.tools._hooks import Hooks, Kind
 from gradlens_otel.torch_access.hooks.internals import current_backward, without_dispatch_modes
 
 
-class Recorder(Mapping[str, list[Any]]):
+class Recorder(Mapping[str, list[Any]], AbstractContextManager["Recorder"]):
     """By layer, a list with a detached copy from each call. See `attach` for the kinds, `layers` for the choice.
 
     `condition(name, value)` says whether to keep a value. `reduction(kept, value)` folds each into the one
@@ -71,9 +72,6 @@ class Recorder(Mapping[str, list[Any]]):
 
     def __len__(self) -> int:
         return len(self._records)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.remove()

@@ -1,7 +1,5 @@
 """Looks at the training thread from outside, once a step is overdue."""
 
-from types import FrameType
-
 from gradlens_otel.loop.phases import PAUSED, Phases
 from gradlens_otel.records import Activity
 from gradlens_otel.torch_access.hooks.forward import ForwardHook
@@ -35,7 +33,7 @@ class Liveness:
         stepped = max(position.progress, self._hook.last_update)
         if in_later_cell(self._hook.thread, stepped) or is_idle(self._hook.thread, frames):
             return Activity(PAUSED, True, progress)
-        compiling = any(_module(frame) in _COMPILER for frame in frames)
+        compiling = any(frame.f_globals.get("__name__") in _COMPILER for frame in frames)
         if not compiling:
             self._hook.attach()  # the training thread takes it off at its next step
         # Compiled code calls no hook, but it shows as new places inside a module's call.
@@ -49,7 +47,3 @@ class Liveness:
         return Activity(
             position.phase, position.declared or compiling or training, progress, location_in(frames)
         )
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))

@@ -1,6 +1,5 @@
 """Compares the fingerprints of data-parallel replicas. No step waits for the answer."""
 
-import hashlib
 import logging
 import time
 from collections import deque
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradlens_otel.bounds import digest
 from gradlens_otel.collectors.signals.fingerprints import Fingerprint
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.distributed.exchange import Exchange, Ticket
@@ -54,9 +54,7 @@ class Comparisons:
             self._exchange.stop(patience)
 
     def _ask(self, step: Step, fingerprint: Fingerprint) -> None:
-        name = hashlib.sha256(
-            repr((self._model, fingerprint.ranks, fingerprint.layers)).encode()
-        ).hexdigest()[:16]
+        name = digest(repr((self._model, fingerprint.ranks, fingerprint.layers)), 16)
         if self._exchange is None or self._exchange.name != name:
             self.stop(0)
             self._exchange = Exchange(name, fingerprint.ranks, self._health.guard("replicas"))

@@ -1,6 +1,5 @@
 """Holds steps, in order, until the other ranks' shares of their figures have come."""
 
-import hashlib
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from gradlens_otel.bounds import digest
 from gradlens_otel.collectors.step import Command, Rebaseline, Step
 from gradlens_otel.distributed.exchange import Exchange, Ticket
 from gradlens_otel.guard import Health
@@ -95,7 +95,7 @@ class Shards:
         sharding, names = gradient.reading.sharding, gradient.selection.names
         if self._exchange is None or self._members != (names, sharding.ranks):
             model = self._order if sharding.stage else (self._order_in_shape, names.parameters)
-            name = hashlib.sha256(repr((self._attempt, model, sharding.ranks)).encode()).hexdigest()[:16]
+            name = digest(repr((self._attempt, model, sharding.ranks)), 16)
             if self._exchange is None or self._exchange.name != name:
                 if self._exchange is not None:
                     self._exchange.stop(0)

@@ -1,6 +1,5 @@
 """Puts a pipeline's model together again from the names that its stages hold."""
 
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradlens_otel.bounds import digest
 from gradlens_otel.collectors.gradients.reading import Selection
 from gradlens_otel.loop.engines.pieces import Sharding
 from gradlens_otel.records import Pipelined, Sample
@@ -29,8 +29,8 @@ def manifest_of(selection: Selection, sharding: Sharding) -> tuple[str, bytes]:
             [name, names.layers[owner], trained] if share else None for name, owner, trained, share in rows
         ],
     }
-    text = json.dumps(manifest).encode()
-    return hashlib.sha256(text).hexdigest()[:16], text
+    text = json.dumps(manifest)
+    return digest(text, 16), text.encode()
 
 
 class Stages:

@@ -4,6 +4,7 @@ import base64
 import hmac
 import time
 
+from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -57,6 +58,10 @@ class Gate:
             except ValueError:
                 return False
         return hmac.compare_digest(given.strip(), self._token) and scheme.lower() == b"bearer"
+
+
+async def healthz(_request: Request) -> Response:
+    return PlainTextResponse("ok\n")
 
 
 def _refuse(status: int, text: str, headers: dict[str, str] | None = None) -> Response:

@@ -12,7 +12,7 @@ from gradlens_otel.guard import Guard
 from gradlens_otel.records import Identity, Snapshot
 from gradlens_otel_exporters.encoding import to_json
 from gradlens_otel_exporters.http.cache import BodyCache
-from gradlens_otel_exporters.http.gate import Gate
+from gradlens_otel_exporters.http.gate import Gate, healthz
 from gradlens_otel_exporters.http.peers import is_own_user
 from gradlens_otel_exporters.http.scrapers import Scrapers
 from gradlens_otel_exporters.otel.instruments import supported
@@ -63,10 +63,6 @@ async def _metrics(request: Request) -> Response:
     return Response(body, media_type=CONTENT_TYPE)
 
 
-async def _healthz(_request: Request) -> Response:
-    return PlainTextResponse("ok\n")
-
-
 def _status(identity: Identity, snapshot: Snapshot) -> object:
     def value(metric: catalog.Metric) -> float | None:
         return snapshot.series.get(metric, {}).get(())
@@ -94,7 +90,7 @@ def _json(describe: Callable[[Identity, Snapshot], object]) -> Route:
 
 ROUTES: dict[str, Route] = {
     "/metrics": _metrics,
-    "/healthz": _healthz,
+    "/healthz": healthz,
     "/api/v1/status": _json(_status),
     "/api/v1/incidents": _json(lambda _, snapshot: [asdict(one) for one in snapshot.incidents]),
 }

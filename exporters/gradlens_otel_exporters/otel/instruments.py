@@ -3,10 +3,9 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
-from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
+from opentelemetry.metrics import MeterProvider, Observation
 
 from gradlens_otel._version import __version__
 from gradlens_otel.catalog import STEP_DURATION, Counter, Histogram, Metric
@@ -53,13 +52,11 @@ class Instruments:
         metrics: Iterable[Metric],
         observe: Callable[[Metric], list[Observation]],
     ) -> None:
-        def callback(metric: Metric, _options: CallbackOptions) -> list[Observation]:
-            return observe(metric)
 
         self._histograms = {}
         meter = provider.get_meter("gradlens_otel", __version__)
         for metric in metrics:
-            callbacks = [partial(callback, metric)]
+            callbacks = [lambda _options, metric=metric: observe(metric)]
             if isinstance(metric, Histogram):
                 self._histograms[metric] = meter.create_histogram(
                     metric.name,

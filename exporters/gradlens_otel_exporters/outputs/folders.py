@@ -1,11 +1,11 @@
 """One process's file in a folder that many share and that another program reads at any moment."""
 
 import contextlib
-import hashlib
 import os
 import re
 from pathlib import Path
 
+from gradlens_otel.bounds import digest
 from gradlens_otel.paths import absolute, replacing
 
 PREFIX = "gradlens-"
@@ -15,9 +15,8 @@ class SharedFile:
     """Written whole or not at all. Files of its kind go stale when nobody writes them."""
 
     def __init__(self, directory: str, name: str, suffix: str, stale_after: float) -> None:
-        digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
         readable = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[:80]
-        self.path = Path(directory, f"{PREFIX}{readable}-{digest}{suffix}")
+        self.path = Path(directory, f"{PREFIX}{readable}-{digest(name, 8)}{suffix}")
         with contextlib.suppress(OSError):  # each write tries again, and tells
             self.path = absolute(str(self.path))
         # Strict, so that no file of the user's can match. The last part is a write that was cut short.

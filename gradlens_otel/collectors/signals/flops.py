@@ -17,6 +17,7 @@ from gradlens_otel.collectors.signals.node_flops import Formula, formula_of
 from gradlens_otel.records import FlopCount, Sample
 from gradlens_otel.tensors import tensors_in
 from gradlens_otel.torch_access.hooks.internals import (
+    allows_tf32,
     current_backward,
     never_compiled_alone,
 )
@@ -148,8 +149,7 @@ def _precision(dtype: torch.dtype, operation: str) -> str:
     cudnn: Any = torch.backends.cudnn
     part = "conv" if operation.startswith("Conv") else "rnn" if "Rnn" in operation else None
     flags = getattr(cudnn, part, cudnn) if part else torch.backends.cuda.matmul
-    allowed = flags.fp32_precision == "tf32" if hasattr(flags, "fp32_precision") else flags.allow_tf32
-    return "tf32" if allowed else name
+    return "tf32" if allows_tf32(flags) else name
 
 
 def _stored_precision(parameters: list[Tensor]) -> str | None:

@@ -1,5 +1,6 @@
 """The deep statistics of one tensor, as 0-d tensors on its device."""
 
+import itertools
 import math
 
 import torch
@@ -27,11 +28,13 @@ def widened(tensor: Tensor, copy: bool = False) -> Tensor:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=copy)
 
 
+def coprime_stride(least: int, size: int) -> int:
+    """A sample with this stride meets every row and column alike."""
+    return next(stride for stride in itertools.count(least) if math.gcd(stride, size) == 1)
+
+
 def sample_of(tensor: Tensor) -> Tensor:
-    """The stride is coprime to the size, so that it meets every row and column alike."""
-    stride = math.ceil(tensor.numel() / MOST_SORTED)
-    while math.gcd(stride, tensor.numel()) != 1:
-        stride += 1
+    stride = coprime_stride(math.ceil(tensor.numel() / MOST_SORTED), tensor.numel())
     if tensor.is_contiguous():
         return tensor.view(-1)[::stride]
     return tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))

@@ -16,6 +16,7 @@ from gradlens_otel.collectors.finite_check import FiniteCheck, check_weights, is
 from gradlens_otel.collectors.gradients.norms import Norms, flat
 from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
 from gradlens_otel.collectors.signals.schedule import next_agreed
+from gradlens_otel.collectors.signals.statistics import coprime_stride
 from gradlens_otel.loop.engines.base import Engine
 from gradlens_otel.loop.engines.pieces import Sharding
 from gradlens_otel.records import Floats, Layers, Origin, Sample
@@ -244,11 +245,8 @@ def _bytes_for_each(sizes: list[int]) -> float:
 
 
 def _stride(parameter: Tensor, limit: float) -> int:
-    """Coprime to the size, so that the sample meets every row and column alike."""
-    stride = max(1, math.ceil(parameter.nbytes / limit), math.ceil(parameter.numel() / _TOGETHER / 2))
-    while math.gcd(stride, parameter.numel()) != 1:
-        stride += 1
-    return stride
+    least = max(1, math.ceil(parameter.nbytes / limit), math.ceil(parameter.numel() / _TOGETHER / 2))
+    return coprime_stride(least, parameter.numel())
 
 
 def _sample(held: _HeldWeight) -> Tensor:

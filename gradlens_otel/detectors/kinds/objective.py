@@ -5,8 +5,7 @@ from typing import ClassVar
 
 from gradlens_otel.detectors.baselines.objective import FEW, Objective
 from gradlens_otel.detectors.baselines.past import Baselines
-from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons
+from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding
 from gradlens_otel.detectors.reasons import rate_jumped
 from gradlens_otel.records import Sample
 
@@ -120,6 +119,4 @@ class ObjectiveDecline(_Worsening):
     def _more(self, objective: Objective) -> str:
         return f"; it began at {objective.sign * objective.first:.4g}"
 
-    @staticmethod
-    def reasons(evidence: Evidence) -> Reasons:
-        yield from rate_jumped(evidence)
+    reasons = staticmethod(rate_jumped)

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
@@ -15,10 +15,6 @@ _LENGTHS = (1, 2, 4, 8, 16)  # of stretches, in blocks
 _SPREADS = 10  # times the past stretches' range, over their number, is added to the bar
 _SLOW_STRETCHES, _CALM_STRETCHES = 5, 2  # in a row, to begin and to end
 _LEAST_STRETCHES, _LEAST_BLOCKS = 4, 3  # that make a past
-
-
-def _mean(seconds: list[float]) -> float:
-    return sum(seconds) / len(seconds)
 
 
 class _Stretches:
@@ -39,7 +35,7 @@ class _Stretches:
         if len(self._means) < self.blocks:
             return None
         means, self._means = self._means, []
-        return _mean(means)
+        return fmean(means)
 
     def interrupt(self) -> None:
         self._means, self.slow = [], []
@@ -84,7 +80,7 @@ class Slowdown(Detector):
             if len(self._block) >= self.steps:
                 if self._bursts is None:
                     self._judge(sorted(self._block), sample.step)
-                self._judge_means(_mean(self._block), sample.step)
+                self._judge_means(fmean(self._block), sample.step)
                 self._block.clear()
         return self._finding
 
@@ -134,7 +130,7 @@ class Slowdown(Detector):
         lost = (min(stretches.slow) - usual) * steps
         if len(stretches.slow) >= _SLOW_STRETCHES and lost >= self.lost_seconds:
             self._bursts, self._calm = stretches, 0
-            self._open(stretches.onset, _mean(stretches.slow), usual, " on average").worsen(mean, step)
+            self._open(stretches.onset, fmean(stretches.slow), usual, " on average").worsen(mean, step)
         elif len(stretches.slow) >= _SLOW_STRETCHES and steps >= self.settle:
             stretches.past.extend(stretches.slow)
             stretches.slow = []

@@ -70,12 +70,8 @@ def figures(line: str) -> dict[str, Any]:
     return found
 
 
-def is_judged(found: dict[str, Any]) -> bool:
-    return any((meaning(name) or (None,))[0] in JUDGED for name in found)
-
-
 def states_a_figure(line: str) -> bool:
-    return is_judged(figures(cleaned(line)))
+    return any((meaning(name) or (None,))[0] in JUDGED for name in figures(cleaned(line)))
 
 
 def _is_spoken(name: str, value: str) -> bool:

@@ -1,17 +1,16 @@
 """Where a run is stored."""
 
-import hashlib
 import re
 from pathlib import Path
+
+from gradlens_otel.bounds import digest
 
 
 def folder_name(run: str) -> str:
     """The run's name, unless it could lead out of the directory or is no name for a folder."""
     safe = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|\ud800-\udfff]|^\.|[. ]$', "_", run)
     safe = safe.encode()[:200].decode(errors="ignore")
-    return (
-        run if safe == run else f"{safe}-{hashlib.sha256(run.encode(errors='surrogatepass')).hexdigest()[:8]}"
-    )
+    return run if safe == run else f"{safe}-{digest(run, 8)}"
 
 
 def share_of(limit_bytes: float, rank: int, world_size: int) -> float:

@@ -181,11 +181,7 @@ class DeepSpeed(Stepping):
     def _weight_pieces(self) -> Pieces:
         optimizer, kind = self._engine.optimizer, self._optimizer_kind
         if kind != _STAGE_3:
-            yield from self._cut(
-                optimizer.fp32_groups_flat_partition
-                if kind == _BF16
-                else optimizer.single_partition_of_fp32_groups
-            )
+            yield from self._cut(_masters_of(optimizer))
             return
         for group, flat in zip(optimizer.fp16_groups, optimizer.fp32_partitioned_groups_flat, strict=True):
             if len(flat) == sum(sizes := [one.partition_numel() for one in group]):  # or it is on a disk
@@ -225,13 +221,17 @@ def _offloaded(optimizer: Any, group: list[Tensor]) -> Pieces:
     return ((one, norms.get(optimizer.get_param_id(one))) for one in group)
 
 
+def _masters_of(optimizer: Any) -> Any:
+    bf16 = type(optimizer).__name__ == _BF16
+    return optimizer.fp32_groups_flat_partition if bf16 else optimizer.single_partition_of_fp32_groups
+
+
 def _cuts_of(optimizer: Any) -> Iterator[Cuts]:
     """Below stage 3, a rank's partition is a stretch of all of a group's parameters, laid end to end.
 
     DeepSpeed's own `_hp_mapping` says the same, but is wrong under `round_robin_gradients`.
     """
-    bf16 = type(optimizer).__name__ == _BF16
-    masters = optimizer.fp32_groups_flat_partition if bf16 else optimizer.single_partition_of_fp32_groups
+    bf16, masters = type(optimizer).__name__ == _BF16, _masters_of(optimizer)
     for number, group in enumerate(optimizer.bf16_groups if bf16 else optimizer.round_robin_bit16_groups):
         offsets = list(accumulate((one.numel() for one in group), initial=0))[:-1]
         if hasattr(optimizer, "round_robin_bit16_offsets"):  # with padding between them

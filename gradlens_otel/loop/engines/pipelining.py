@@ -68,7 +68,7 @@ class Pipeline(DTensors):
 
     def attach(self) -> Unavailable | None:
         def after(schedule: Any) -> None:
-            stages = stages_of(schedule)
+            stages = getattr(schedule, "_stages", None) or [schedule._stage]
             if getattr(schedule, "_has_backward", True) and any(map(self._holds, stages)):  # not in eval()
                 self._ready([])
 
@@ -127,7 +127,3 @@ class Pipeline(DTensors):
         return own._replace(
             ranks=tuple(range(world_size())), shares=shares, weight_shares=weight_shares, stage=stage
         )
-
-
-def stages_of(schedule: Any) -> list[Any]:
-    return getattr(schedule, "_stages", None) or [schedule._stage]

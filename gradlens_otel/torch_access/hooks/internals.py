@@ -162,6 +162,22 @@ def eagerly() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_fast_path() -> Iterator[None]:
+    """The Transformer's fused path calls none of its modules, and drops padding."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def allows_tf32(flags: Any) -> bool:
+    """Of a part of `torch.backends`."""
+    return bool(flags.fp32_precision == "tf32" if hasattr(flags, "fp32_precision") else flags.allow_tf32)
+
+
 def is_transformed() -> bool:
     """Whether this thread's tensors are being traced, faked or mapped over, and so are not training's own."""
     if _C._get_tracing_state() is not None or _C._are_functorch_transforms_active():

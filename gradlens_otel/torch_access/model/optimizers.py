@@ -123,6 +123,5 @@ def _alive(known: dict[int, _Known]) -> dict[int, _Known]:
 
 def _share(optimizer: Optimizer, layout: Layout) -> OptimizerMask | None:
     mask = np.zeros(len(layout.parameters), bool)
-    for group in optimizer.param_groups:
-        mask[[position for one in group["params"] for position in layout.members(one)]] = True
+    mask[[position for one in parameters_of(optimizer) for position in layout.members(one)]] = True
     return OptimizerMask(mask, bool(mask.all())) if mask.any() else None

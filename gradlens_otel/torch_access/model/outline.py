@@ -1,9 +1,8 @@
 """The model as the run store describes it."""
 
-import hashlib
-
 from torch.nn.parameter import is_lazy
 
+from gradlens_otel.bounds import digest
 from gradlens_otel.history.store.batch import Module
 from gradlens_otel.torch_access.model.layout import Layout
 
@@ -27,4 +26,4 @@ def shape_of(layout: Layout) -> str:
         None if is_lazy(parameter) else tuple(getattr(parameter, "ds_shape", parameter.shape))
         for parameter in layout.parameters
     ]
-    return hashlib.sha256(ascii((layout.names.parameters, shapes)).encode()).hexdigest()[:16]
+    return digest(ascii((layout.names.parameters, shapes)), 16)
