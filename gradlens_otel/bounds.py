@@ -99,10 +99,8 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
 def encoding_of(raw: bytes, further: Sequence[str] = ()) -> str:
     """UTF-8, UTF-16 or UTF-32 with its mark, or one of `further`. Raises `UnicodeError` if none fits."""
     # A threshold that nothing reaches, since the usual one is for prose, and takes tables of figures for noise.
-    matches = charset_normalizer.from_bytes(
-        raw, threshold=100, cp_isolation=["utf_8", "utf_16", "utf_32", *further]
-    )
-    if (best := matches.best()) is None:
+    encodings = ["utf_8", "utf_16", "utf_32", *further]
+    if (best := charset_normalizer.from_bytes(raw, threshold=100, cp_isolation=encodings).best()) is None:
         raise UnicodeError("it is not text in UTF-8, UTF-16 or UTF-32. Save it as UTF-8.")
     return best.encoding
 

@@ -126,9 +126,8 @@ class Guard:
         """Count an error that is no reason to give up, such as a dead collector."""
         pass_on_interrupt(error)
         self.errors += 1
-        self.status.say_once(
-            "error", f"{self.name} failed, and training goes on: {type(error).__name__}: {error}"
-        )
+        message = f"{self.name} failed, and training goes on: {type(error).__name__}: {error}"
+        self.status.say_once("error", message)
         logger.debug("%s failed", self.name, exc_info=error)
 
     def _is_failing(self) -> bool:
@@ -146,9 +145,8 @@ class Health:
     def guard(self, name: str, *, background: bool = False) -> Guard:
         """The guard of a component. A background one is charged its CPU time, not its waiting."""
         if name not in self._guards:
-            self._guards[name] = Guard(
-                name, time.thread_time if background else time.perf_counter, self._calls
-            )
+            clock = time.thread_time if background else time.perf_counter
+            self._guards[name] = Guard(name, clock, self._calls)
         return self._guards[name]
 
     @property

@@ -40,9 +40,8 @@ def check_outputs(settings: Settings, *, port: bool) -> Iterator[Result]:
     if not settings.enabled:
         yield Result("enabled", "warning", "the monitor is switched off", "Unset GRADLENS_ENABLED.")
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        yield Result(
-            "sdk", "failed", "OTEL_SDK_DISABLED is true, so there are no metrics", "Unset it for the job."
-        )
+        detail = "OTEL_SDK_DISABLED is true, so there are no metrics"
+        yield Result("sdk", "failed", detail, "Unset it for the job.")
     if settings.serve:
         if port:
             yield _port(settings)
@@ -70,9 +69,8 @@ def _port(settings: Settings) -> Result:
         bind(host, settings.port).close()
     except OSError:
         fix = "If that is not a run of yours, set GRADLENS_PORT. Otherwise pass its address as --endpoint."
-        return Result(
-            "port", "warning", f"port {settings.port} is taken, so a new run would move to another", fix
-        )
+        detail = f"port {settings.port} is taken, so a new run would move to another"
+        return Result("port", "warning", detail, fix)
     return Result("port", "ok", f"a run can listen on {host}, port {settings.port}")
 
 

@@ -46,9 +46,8 @@ class _Passer(BaseHTTPRequestHandler):
             headers["authorization"] = self.server.login.header
         inner = http.client.HTTPConnection("127.0.0.1", self.server.inner_port)
         with closing(inner), suppress(OSError, ValueError, http.client.HTTPException):  # either end has left
-            inner.request(
-                self.command, self.path, self.rfile.read(int(headers.get("content-length", 0))), headers
-            )
+            body = self.rfile.read(int(headers.get("content-length", 0)))
+            inner.request(self.command, self.path, body, headers)
             answer = inner.getresponse()
             self.send_response_only(answer.status)
             for name, text in answer.getheaders():

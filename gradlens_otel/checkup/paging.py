@@ -42,10 +42,8 @@ class Servers(ExitStack):
 
     def start(self, ports: Mapping[str, int], addresses: Mapping[str, str], token: str | None) -> None:
         """The ports are by server, the addresses by receiver, and the token is the runs'."""
-        programs = {
-            name: shutil.which(name) or shutil.which(f"prometheus-{name}")
-            for name in ("alertmanager", "prometheus")
-        }
+        names = ("alertmanager", "prometheus")
+        programs = {name: shutil.which(name) or shutil.which(f"prometheus-{name}") for name in names}
         if missing := [name for name, path in programs.items() if path is None]:
             raise PagingError(f"There is no {missing[0]} on the PATH. {_INSTALL}")
         self._directory.mkdir(parents=True, exist_ok=True)
@@ -54,9 +52,8 @@ class Servers(ExitStack):
             try:
                 self._fronts[name] = self.enter_context(Front(port, self._login))
             except OSError as error:
-                raise PagingError(
-                    f"Port {port} cannot be used: {error.strerror}. Pass another --{name}-port."
-                ) from None
+                remedy = f"Pass another --{name}-port."
+                raise PagingError(f"Port {port} cannot be used: {error.strerror}. {remedy}") from None
         relay = self.enter_context(Relay(addresses, self._login.header, self._holds, self._say))
         self._serve(relay)
         files = Path(self.enter_context(tempfile.TemporaryDirectory()))
@@ -74,19 +71,14 @@ class Servers(ExitStack):
             self._launch(name, [str(programs[name]), *flags, f"--web.config.file={files / 'web.yml'}"])
 
     def send_test(self) -> None:
+        run = f"test-{time.strftime('%H%M%S')}"
         alert = {
-            "labels": {
-                "alertname": TEST_ALERT,
-                "run": f"test-{time.strftime('%H%M%S')}",
-                "severity": "critical",
-            },
+            "labels": {"alertname": TEST_ALERT, "run": run, "severity": "critical"},
             "annotations": {"description": "This is a test. A run's alerts arrive the same way."},
             "endsAt": (datetime.now(UTC) + timedelta(minutes=1)).isoformat(),
         }
         if self._ask("alertmanager", "/api/v2/alerts", [alert]) is None:
-            raise PagingError(
-                f"Alertmanager did not take the test. See {self._directory / 'alertmanager.log'}."
-            )
+            raise PagingError(f"Alertmanager did not take the test. See {self._directory}/alertmanager.log.")
 
     def wait(self) -> None:
         """Raises once a server has ended, or the folder of targets is no longer the user's own."""
@@ -138,10 +130,8 @@ class Servers(ExitStack):
 
     def _launch(self, name: str, command: list[str]) -> None:
         front = self._fronts[name]
-        command += [
-            f"--web.listen-address=127.0.0.1:{front.inner_port}",
-            f"--web.external-url=http://127.0.0.1:{front.server_port}",
-        ]
+        command.append(f"--web.listen-address=127.0.0.1:{front.inner_port}")
+        command.append(f"--web.external-url=http://127.0.0.1:{front.server_port}")
         with self._private(f"{name}.log").open("wb") as log:
             process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         self._processes[name] = self.enter_context(process)
@@ -150,9 +140,8 @@ class Servers(ExitStack):
         while self._ask(name, "/-/ready") is None:
             self._check()
             if time.monotonic() > deadline:
-                raise PagingError(
-                    f"{name} is not ready after {_START_SECONDS:.0f} seconds. See {self._directory / name}.log."
-                )
+                log_file = self._directory / f"{name}.log"
+                raise PagingError(f"{name} is not ready after {_START_SECONDS:.0f} seconds. See {log_file}.")
             time.sleep(0.2)
         self._serve(front)
 

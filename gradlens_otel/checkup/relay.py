@@ -39,11 +39,8 @@ class Relay(ThreadingHTTPServer):
 
     def pass_on(self, receiver: str, notification: dict[str, Any]) -> int:
         """The status for Alertmanager, which tries again at once after 5xx, and in a minute after 4xx."""
-        alerts = [
-            one
-            for one in notification["alerts"]
-            if one["status"] == "firing" or self._holds(recovery(one["labels"]))
-        ]
+        given = notification["alerts"]
+        alerts = [one for one in given if one["status"] == "firing" or self._holds(recovery(one["labels"]))]
         if receiver == TERMINAL or not alerts:
             for alert in alerts:
                 state = alert["labels"].get("severity") if alert["status"] == "firing" else "resolved"
@@ -90,26 +87,20 @@ def _for_slack(notification: Mapping[str, Any]) -> object:
     for alert in alerts:
         notes = alert["annotations"]
         lines.append(f"*{alert['labels']['alertname']}* ({alert['status']}): {notes.get('description', '')}")
-        lines += (
-            f"{name.title()}: {notes[key]}"
-            for name in ("dashboard", "runbook")
-            if (key := f"{name}_url") in notes
-        )
+        links = {"Dashboard": "dashboard_url", "Runbook": "runbook_url"}
+        lines += (f"{name}: {notes[key]}" for name, key in links.items() if key in notes)
     fields = {"title": title, "fallback": title, "text": "\n".join(lines)}
     shown = {name: html.escape(text, quote=False) for name, text in fields.items()}  # <...> is markup
-    return {
-        "attachments": [shown | {"color": "danger" if status == "firing" else "good", "mrkdwn_in": ["text"]}]
-    }
+    colour = "danger" if status == "firing" else "good"
+    return {"attachments": [shown | {"color": colour, "mrkdwn_in": ["text"]}]}
 
 
 class _Taker(BaseHTTPRequestHandler):
     server: Relay
 
     def do_POST(self) -> None:
-        status = 401
-        if hmac.compare_digest(
-            self.headers.get("Authorization", "").encode(), self.server.authorization.encode()
-        ):
+        status, given = 401, self.headers.get("Authorization", "")
+        if hmac.compare_digest(given.encode(), self.server.authorization.encode()):
             notification = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             status = self.server.pass_on(self.path.lstrip("/"), notification)
         self.send_response_only(status)

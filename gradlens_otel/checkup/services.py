@@ -85,22 +85,17 @@ def check_prometheus(url: str, process: Process | None) -> Iterator[Result]:
 def _scraping(url: str, process: Process | None) -> Result:
     found = [one["metric"] for one in _api(url, "query", query=f"{catalog.RUN_STATE} == 1")["result"]]
     if process:
-        found = [
-            one
-            for one in found
-            if (one.get("run"), one.get("rank")) == (run_label(process.run), str(process.rank))
-        ]
+        wanted = (run_label(process.run), str(process.rank))
+        found = [one for one in found if (one.get("run"), one.get("rank")) == wanted]
     if found:
         runs = sorted({one.get("run", "") for one in found})
         return Result("scraping", "ok", f"Prometheus has current metrics of {', '.join(runs[:10])}")
     port = process.port if process else Settings.port
+    failing = [one for one in _api(url, "targets", state="active")["activeTargets"] if one["lastError"]]
     errors = [
         f"{target['scrapeUrl']}: {target['lastError']}"
-        for target in _api(url, "targets", state="active")["activeTargets"]
-        if target["lastError"]
-        and (
-            urlsplit(target["scrapeUrl"]).port == port or (not process and "gradlens" in target["scrapePool"])
-        )
+        for target in failing
+        if urlsplit(target["scrapeUrl"]).port == port or (not process and "gradlens" in target["scrapePool"])
     ]
     detail = f"Prometheus has no current metrics of {f'run {process.run}' if process else 'any run'}"
     fix = _SCRAPE
@@ -132,20 +127,15 @@ def _alertmanager(urls: list[str]) -> Result:
     fix = "Add one under `alerting`, as in deploy/prometheus/prometheus.yml."
     for url in urls[:3]:
         base = url.partition("/api/")[0]
-        shown = urlsplit(base).netloc.rpartition("@")[2]
+        sends = f"Prometheus sends alerts to {urlsplit(base).netloc.rpartition('@')[2]}"
         try:
             _get(base, "/-/ready")
+            return Result("alertmanager", "ok", f"{sends}, which answers")
         except OSError as error:
             if isinstance(error, _Refused) and error.status == 401:
-                return Result(
-                    "alertmanager", "ok", f"Prometheus sends alerts to {shown}, which asks for a login"
-                )
-            detail = f"Prometheus sends alerts to {shown}, which does not answer from here: {error}"
-            fix = (
-                "Start it. If only Prometheus can reach it, check its prometheus_notifications_errors_total."
-            )
-        else:
-            return Result("alertmanager", "ok", f"Prometheus sends alerts to {shown}, which answers")
+                return Result("alertmanager", "ok", f"{sends}, which asks for a login")
+            detail = f"{sends}, which does not answer from here: {error}"
+        fix = "Start it. If only Prometheus can reach it, check its prometheus_notifications_errors_total."
     return Result("alertmanager", "warning", detail, fix)
 
 

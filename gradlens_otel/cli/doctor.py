@@ -19,12 +19,8 @@ def _address(_context: click.Context, _option: click.Parameter, text: str | None
     url = text if "://" in text else f"http://{text}"
     with contextlib.suppress(ValueError):
         parts = urlsplit(url)
-        if (
-            parts.scheme in ("http", "https")
-            and parts.hostname
-            and parts.port != 0
-            and re.fullmatch("[!-~]+", url)
-        ):
+        printable = re.fullmatch("[!-~]+", url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and printable:
             return url.rstrip("/")
     raise click.BadParameter("it must be an address such as http://localhost:9090.")
 

@@ -36,8 +36,6 @@ def export(
         run = open_run(run_dir, rank=rank, attempt=attempt)
         run.export(output, table, tags=dict(tag.split("=", 1) for tag in tags), redone=redone)
         if len(run.attempts) > 1 and attempt is None:
-            click.echo(
-                f"The run has {len(run.attempts)} attempts. See --attempt and --redone for other steps.",
-                err=True,
-            )
+            hint = "See --attempt and --redone for other steps."
+            click.echo(f"The run has {len(run.attempts)} attempts. {hint}", err=True)
     click.echo(f"Wrote {click.format_filename(output)}")

@@ -54,21 +54,15 @@ def oncall(
     from gradlens_otel_exporters.http.access import read_token
 
     addresses = {name: address for name, address in ((SLACK, slack), (WEBHOOK, webhook)) if address}
-    for address in addresses.values():
-        if not address.startswith(("http://", "https://")):
-            raise click.UsageError(
-                "--slack and --webhook take an address that starts with http:// or https://."
-            )
+    if not all(address.startswith(("http://", "https://")) for address in addresses.values()):
+        raise click.UsageError("--slack and --webhook take an address that starts with http:// or https://.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
         signal.signal(signal.SIGHUP, signal.default_int_handler)  # or the servers would outlive the terminal
     try:
         with Servers(directory, bundled(), click.echo) as servers:
-            servers.start(
-                {"prometheus": prometheus_port, "alertmanager": alertmanager_port},
-                addresses,
-                read_token(load_settings({})),
-            )
+            ports = {"prometheus": prometheus_port, "alertmanager": alertmanager_port}
+            servers.start(ports, addresses, read_token(load_settings({})))
             click.echo(f"Watching your runs on this host. Alerts: http://127.0.0.1:{prometheus_port}/alerts")
             if test:
                 servers.send_test()

@@ -77,9 +77,8 @@ def profile(
         with contextlib.redirect_stdout(sys.stderr):  # what the model prints must not get into the JSON
             model = _build(target, options, device)
             args, kwargs = _example(inputs, model)
-            result = profiler.profile(
-                model.eval() if evaluate else model, args, kwargs, latency=latency, gpu=gpu or None
-            )
+            model = model.eval() if evaluate else model
+            result = profiler.profile(model, args, kwargs, latency=latency, gpu=gpu or None)
         flat = flat or bool(view.keys() & {"sort", "exclude", "rename"})
         shown = result.table(**view) if flat else result.tree(**view)
         if output is not None:
@@ -146,13 +145,12 @@ def _example(inputs: tuple[str, ...], model: Any) -> tuple[list[Any], dict[str, 
         dtype = getattr(torch, match[3], None) if match[3] else torch.int64 if indices else weight.dtype
         if not isinstance(dtype, torch.dtype):
             raise click.UsageError(f"--input {text!r}: {match[3]} is not a dtype such as float32 or int64.")
+        make = (
+            torch.randn if dtype.is_floating_point else torch.ones
+        )  # ones are valid as indices and as a mask
+        device = "cpu" if weight.is_meta and not dtype.is_floating_point else weight.device
         try:
-            # Ones are valid both as indices and as a mask.
-            tensor = (torch.randn if dtype.is_floating_point else torch.ones)(
-                shape,
-                dtype=dtype,
-                device="cpu" if weight.is_meta and not dtype.is_floating_point else weight.device,
-            )
+            tensor = make(shape, dtype=dtype, device=device)
         except (RuntimeError, TypeError) as error:
             raise click.UsageError(f"--input {text!r} cannot be made: {str(error).splitlines()[0]}") from None
         if match[1]:

@@ -2,6 +2,7 @@
 
 import os
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -56,13 +57,9 @@ def replay(
     figures: tuple[Figure, ...] = ("step", "loss", "grad-norm", "lr", "step-time")
     columns = {figure: name for figure in figures if (name := flags[figure.replace("-", "_")])}
     with refusing():
-        settings = load_settings(
-            {name: flags[name] or None for name in ("training", "objective", "direction")}
-        )
-        task_settings = TaskSettings(
-            settings.training, settings.objective, settings.direction, settings.limits
-        )
-        new_detection = partial(Detection, settings.detectors, task_settings=task_settings)
+        task = load_settings({name: flags[name] or None for name in ("training", "objective", "direction")})
+        task_settings = TaskSettings(task.training, task.objective, task.direction, task.limits)
+        new_detection = partial(Detection, task.detectors, task_settings=task_settings)
         new_detection()
 
     metrics = {*filter(None, [task_settings.objective]), *task_settings.checked_limits}
@@ -124,22 +121,16 @@ def _show(file: str, run: "Replayed", as_json: bool) -> None:
     for note in notes:
         click.echo(f"{title}: {note}", err=True)
     if as_json:
+        source = {"file": file, "run": run.name, "training": detection.training}
         for incident in incidents:
-            click.echo(
-                to_json({"file": file, "run": run.name, "training": detection.training} | asdict(incident))
-            )
+            click.echo(to_json(source | asdict(incident)))
         return
-    counts = [
-        f"{count} {severity}"
-        for severity in _COLOURS
-        if (count := sum(incident.severity == severity for incident in incidents))
-    ]
+    found = Counter[str](incident.severity for incident in incidents)
+    counts = [f"{found[severity]} {severity}" for severity in _COLOURS if found[severity]]
     click.secho(f"{title}: {run.rows:,} rows; {', '.join(counts) or 'no incidents'}", bold=True)
     click.echo(f"  Read {run.sources}.")
-    click.echo(
-        f"  Judged as {detection.training} training"
-        + (f', by "{detection.objective}".' if detection.objective else ".")
-    )
+    by = f', by "{detection.objective}"' if detection.objective else ""
+    click.echo(f"  Judged as {detection.training} training{by}.")
     for incident in incidents:
         end = "the end" if incident.resolved_step is None else f"{incident.resolved_step:,}"
         if incident.resolved_step is not None and incident.resolved_step < incident.step:

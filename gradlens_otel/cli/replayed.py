@@ -76,15 +76,12 @@ def of_log(log: Log, new_detection: Callable[[], Detection]) -> list[Replayed]:
         if log.cut:
             notes.append(f"{log.unit} {log.cut} is cut short, and was left out.")
         if restarts.count:
-            notes.append(
-                f"holds {restarts.count + 1} runs that start from the first step; each has its own baseline."
-            )
+            held = restarts.count + 1
+            notes.append(f"holds {held} runs that start from the first step; each has its own baseline.")
         if run.steps.counted_on:
             notes.append("its steps start again with each epoch, and are counted on from the first.")
-        if run.blanks.first is not None:
-            notes.append(
-                f"the loss is empty from step {run.blanks.first:,} on, which is how pandas saves NaN."
-            )
+        if (first := run.blanks.first) is not None:
+            notes.append(f"the loss is empty from step {first:,} on, which is how pandas saves NaN.")
     return [runs[run][0] for run in sorted(runs, key=lambda run: run.name or "") if run.judged]
 
 

@@ -20,7 +20,6 @@ def report(run_dir: Path, rank: int | None, attempt: int | None, output: Path, c
     if output.suffix.lower() == ".pdf":
         raise BadInput(f"{output}: a report is HTML. For a PDF, print it from a browser.")
     with refusing(output):
-        open_run(run_dir, rank=rank, attempt=attempt).report(
-            output, compare=open_run(compare) if compare else None
-        )
+        run = open_run(run_dir, rank=rank, attempt=attempt)
+        run.report(output, compare=open_run(compare) if compare else None)
     click.echo(f"Wrote {click.format_filename(output)}")

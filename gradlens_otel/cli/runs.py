@@ -38,16 +38,14 @@ def runs(directory: Path | None, as_json: bool) -> None:
 
 
 def _cells(row: dict[str, Any]) -> dict[str, str]:
-    incident, seen = row["incident"], row["last_seen"]
+    incident, seen, value = row["incident"], row["last_seen"], row["objective_value"]
     return {
         "run": row["run"],
         "verdict": row["verdict"],
         "state": row["state"],
         "step": "-" if row["step"] is None else f"{row['step']:,}",
         "loss": "-" if row["loss"] is None else f"{row['loss']:.4g}",
-        "objective": "-"
-        if row["objective_value"] is None
-        else f"{row['objective']} {row['objective_value']:.4g}",
+        "objective": "-" if value is None else f"{row['objective']} {value:.4g}",
         "open": str(len(row["open_incidents"])),
         "gravest incident": f"{incident['kind']} at {incident['step']:,}" if incident else "-",
         "labels": " ".join(map("=".join, row["labels"].items())) or "-",

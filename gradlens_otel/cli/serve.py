@@ -33,13 +33,11 @@ def serve(directory: Path | None, host: str, port: int) -> None:
     try:
         listener = bind(host, port)
     except OSError as error:
-        raise BadInput(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Try another --port."
-        ) from None
+        message = f"Cannot listen on {host}, port {port}: {error.strerror}. Try another --port."
+        raise BadInput(message) from None
     if token is None and not on_loopback(listener):
-        click.echo(
-            "Anyone who can reach this port can read the runs. GRADLENS_TOKEN sets a password.", err=True
-        )
+        warning = "Anyone who can reach this port can read the runs. GRADLENS_TOKEN sets a password."
+        click.echo(warning, err=True)
     url, server = address_of(listener, "http"), serve_directory(directory, listener, token)
     click.echo(f"The runs in {click.format_filename(directory)} are at {url} until Ctrl-C.")
     with suppress(KeyboardInterrupt):

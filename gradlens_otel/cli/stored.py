@@ -30,8 +30,7 @@ def refusing(output: Path | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise BadInput(
-            f"{output} cannot be written: {error.strerror}." if error.errno and output else str(error)
-        ) from None
+        message = f"{output} cannot be written: {error.strerror}." if error.errno and output else str(error)
+        raise BadInput(message) from None
     except (ValueError, ImportError) as error:
         raise BadInput(str(error)) from None

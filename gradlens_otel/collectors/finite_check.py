@@ -51,11 +51,8 @@ def check_weights(layout: Layout, copier: HostCopier, pieces: Sequence[Tensor | 
         if statistic is not None
     ]
     found = [(origin, local(tensor)) for origin, tensor in found if is_plain(local(tensor))]
-    return (
-        FiniteCheck([origin for origin, _ in found], Norms(copier)([one for _, one in found]))
-        if found
-        else None
-    )
+    origins, tensors = [origin for origin, _ in found], [tensor for _, tensor in found]
+    return FiniteCheck(origins, Norms(copier)(tensors)) if found else None
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -14,9 +14,8 @@ class Requests:
     """The worker writes, and the training thread reads at the end of each step."""
 
     sample: bool = False  # check the weights, and sample the coming step, whatever the budget says
-    probes: deque[str] = field(
-        default_factory=lambda: deque(maxlen=16)
-    )  # layers whose gradient to take apart
+    # The layers whose gradient to take apart.
+    probes: deque[str] = field(default_factory=lambda: deque(maxlen=16))
     may_probe: bool = True  # the signal that answers `probes` is on
     incidents: deque[Incident] | None = None  # for the user's callbacks, once there are any
 

@@ -50,10 +50,9 @@ class DetectorSet:
             self._wake([name for name in self._unseen if getattr(sample, name) != getattr(_BLANK, name)])
         findings, failing = {}, self._failing
         for kind, detector in self._awake:
+            retrying = kind in failing
             try:
-                finding = (
-                    self._retry(kind, sample, past) if kind in failing else detector.on_step(sample, past)
-                )
+                finding = self._retry(kind, sample, past) if retrying else detector.on_step(sample, past)
             except Exception as error:
                 if self._health is None:
                     raise

@@ -138,9 +138,8 @@ class Evidence:
         calm = np.where(np.isfinite(calm), calm, 0)
         limit = np.maximum(_MOVED * np.median(calm, axis=1), 2 * calm.max(axis=1))
         limit = np.where(limit > _NEGLIGIBLE * limit.max(), limit, np.inf)  # below that lies rounding error
-        later = table.rows(
-            (table.steps >= onset - _LEAD_STEPS) & (table.steps <= self.incident.detected_step)
-        )
+        first, last = onset - _LEAD_STEPS, self.incident.detected_step
+        later = table.rows((table.steps >= first) & (table.steps <= last))
         ratios = np.where(nonfinite(later.values), np.inf, later.values / limit[:, None])
         rows = np.flatnonzero((ratios > 1).any(axis=0))
         if not len(rows):

@@ -29,24 +29,19 @@ def blow_up(evidence: Evidence) -> Reasons:
         yield "gradients_not_cleared", ""
     yield from odd_ranks(evidence)
     if evidence.loss_leap:
+        weights = evidence.changes("weight_norm")
         if evidence.weight_jump:
             yield "corrupt_weights", ""
-        elif (weights := evidence.changes("weight_norm")) and all(
-            _STEADY_LOW < one.factor < _STEADY_HIGH for one in weights
-        ):
+        elif weights and all(_STEADY_LOW < one.factor < _STEADY_HIGH for one in weights):
             yield "data_change", "No layer's weights changed much in size."
     elif evidence.zigzags:
         yield "learning_rate", "Successive gradients point in opposite directions: each step overshoots."
     elif evidence.rate_climb:
         yield "learning_rate", ""
-    elif (
-        since is None
-        and evidence.incident.kind == "exploding_gradients"
-        and (moved := evidence.first_to_move)
-    ):
-        usual, losses = evidence.usual("loss"), evidence.during("loss")
+    elif since is None and evidence.incident.kind == "exploding_gradients":
+        usual, losses, moved = evidence.usual("loss"), evidence.during("loss"), evidence.first_to_move
         calm = usual is not None and len(losses) and losses[0] < usual + _LOSS_MOVED * abs(usual)
-        if calm and len(moved[1]) < moved[2]:
+        if calm and moved and len(moved[1]) < moved[2]:
             norms = evidence.during("grad_norm")
             if not evidence.rose_before and len(norms) and norms.max() < _GREW_ON * norms[0]:
                 yield "unstable_layer", "The gradient leapt in one step, before the loss had moved."

@@ -63,9 +63,8 @@ def thresholds(
     """The detectors that are on, each with the thresholds that the user changed."""
     for kind in overrides:
         known(kind, DETECTORS, "detectors: there is no detector")
-    chosen = {
-        kind: _checked(kind, given) for kind in DETECTORS if (given := overrides.get(kind, True)) is not False
-    }
+    switches = {kind: overrides.get(kind, True) for kind in DETECTORS}
+    chosen = {kind: _checked(kind, given) for kind, given in switches.items() if given is not False}
     if stall_after is not None and "stall" in chosen:
         chosen["stall"]["fixed"] = stall_after
     return chosen
@@ -75,9 +74,8 @@ def _checked(kind: Kind, given: object) -> dict[str, float]:
     if given is True:
         return {}
     if not isinstance(given, Mapping):
-        raise SettingError(
-            f"detectors: {kind} must be true, false or a table of thresholds, not {shown(given)}."
-        )
+        need = "true, false or a table of thresholds"
+        raise SettingError(f"detectors: {kind} must be {need}, not {shown(given)}.")
     from gradlens_otel.validation import checked_thresholds
 
     return checked_thresholds(kind, DETECTORS[kind], given)

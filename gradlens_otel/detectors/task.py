@@ -77,9 +77,8 @@ class Task:
             self.minimises = self.training == "supervised"
             self.annealed |= self._setting is None and "density" in self._loop.losses
         if self._weights and not self.annealed:
-            self.annealed = any(
-                value_of(name, sample) not in (None, first) for name, first in self._weights.items()
-            )
+            weights = self._weights.items()
+            self.annealed = any(value_of(name, sample) not in (None, first) for name, first in weights)
         if sample.loss is not None and math.isfinite(sample.loss):
             self._losses.append(sample.loss)
         if (objective := self.objective) is not None:

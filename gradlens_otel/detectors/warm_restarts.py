@@ -35,7 +35,5 @@ class WarmRestarts:
             return incident
         if (during > (during.max() + np.median(during[-ARMED_AFTER:])) / 2).sum() < _LEAST_HIGH:
             return incident
-        message = (
-            f"{incident.message} It came back slowly, as after a warm restart; the log has no learning rate."
-        )
-        return replace(incident, severity="warning", message=message)
+        excuse = "It came back slowly, as after a warm restart; the log has no learning rate."
+        return replace(incident, severity="warning", message=f"{incident.message} {excuse}")

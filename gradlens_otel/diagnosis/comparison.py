@@ -23,17 +23,14 @@ class Parting(NamedTuple):
 class Comparison(NamedTuple):
     shared_steps: int
     parting: Parting | None
-    layer: (
-        tuple[str, int, float] | None
-    )  # whose gradient differs most just after: its name, the step, and the ratio
+    # The one whose gradient differs most just after: its name, the step, and the ratio.
+    layer: tuple[str, int, float] | None
     settings: list[tuple[str, str | None, str | None]]
 
 
 def compare(one: Reader, other: Reader) -> Comparison:
-    tables = [
-        reader.not_redone(STEPS, ("loss", "grad_norm", "learning_rate", "samples", "tokens"))
-        for reader in (one, other)
-    ]
+    columns = ("loss", "grad_norm", "learning_rate", "samples", "tokens")
+    tables = [reader.not_redone(STEPS, columns) for reader in (one, other)]
     pairs = {figure: _paired(tables[0], tables[1], figure) for figure in ("loss", "grad_norm")}
     exact = all(len(steps) < 2 or not _differ(ours, theirs)[0] for steps, ours, theirs in pairs.values())
     partings = [
@@ -43,11 +40,8 @@ def compare(one: Reader, other: Reader) -> Comparison:
     ]
     parting = min(partings, key=lambda found: found.step, default=None)
     ours, theirs = map(_settings, (one, other), tables)
-    differing = [
-        (name, ours.get(name), theirs.get(name))
-        for name in ours | theirs
-        if ours.get(name) != theirs.get(name)
-    ]
+    settings = [(name, ours.get(name), theirs.get(name)) for name in ours | theirs]
+    differing = [setting for setting in settings if setting[1] != setting[2]]
     shared = max(len(steps) for steps, _, _ in pairs.values())
     return Comparison(shared, parting, parting and _layer(one, other, parting.step), differing)
 
@@ -93,11 +87,8 @@ def _layer(one: Reader, other: Reader, step: int) -> tuple[str, int, float] | No
         place = int(apart.argmax())
         # One that does not stand out from the others tells nothing.
         stands_out = apart[place] > max(_SAME, 2 * np.median(apart)) or len(shared) == 1
-        return (
-            (shared[place], int(max(at, rows[0].steps[0])), float(ours[place] / theirs[place]))
-            if stands_out
-            else None
-        )
+        ratio = float(ours[place] / theirs[place])
+        return (shared[place], int(max(at, rows[0].steps[0])), ratio) if stands_out else None
 
 
 def _settings(reader: Reader, steps: StepTable) -> dict[str, str]:
@@ -106,9 +97,6 @@ def _settings(reader: Reader, steps: StepTable) -> dict[str, str]:
     found["trainable parameters"] = f"{sum(one.trainable for one in modules):,}"
     if len(rates := (column := steps.column("learning_rate"))[np.isfinite(column)]):
         found["highest learning rate"] = f"{rates.max():.4g}"
-    found |= {
-        f"{unit} a step": f"{size:,.0f}"
-        for unit in ("samples", "tokens")
-        if (size := middle(steps.column(unit)))
-    }
+    sizes = {unit: middle(steps.column(unit)) for unit in ("samples", "tokens")}
+    found |= {f"{unit} a step": f"{size:,.0f}" for unit, size in sizes.items() if size}
     return found | attempt.settings | {f"label {name}": value for name, value in attempt.labels.items()}

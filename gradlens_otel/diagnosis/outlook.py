@@ -24,10 +24,8 @@ def outlook_of(evidence: Evidence) -> tuple[Outlook, str]:
             return "unknown", f"{ended}, but only as the lower loss had become the usual one."
         pace, usual_pace = evidence.facts.get("step_seconds_at_end"), evidence.usual("step_seconds")
         if incident.kind == "slowdown" and pace and usual_pace and _high(pace, usual_pace):
-            return (
-                "unknown",
-                f"{ended}, but with steps of {pace:.3g} s, where they had taken {usual_pace:.3g} s.",
-            )
+            slower = f"steps of {pace:.3g} s, where they had taken {usual_pace:.3g} s"
+            return "unknown", f"{ended}, but with {slower}."
         return "recovered", f"{ended}."
     if incident.kind == "bad_resume":
         return "rollback", "It needs another restart."
@@ -53,10 +51,8 @@ def _while_open(evidence: Evidence, usual: float | None) -> tuple[Outlook, str]:
     if len(losses) >= 3 and nonfinite(losses[-3:]).all():
         return "rollback", f"{back}: the loss stays not finite."
     if len(losses) < 10 or usual is None or (now := middle(losses[-10:])) is None:
-        return (
-            "unknown",
-            f"There are too few steps to tell whether it {'had recovered' if evidence.ended else 'recovers'}.",
-        )
+        recovers = "had recovered" if evidence.ended else "recovers"
+        return "unknown", f"There are too few steps to tell whether it {recovers}."
     state = f"the loss is {now:.4g}, where it was {usual:.4g}"
     norm, usual_norm = middle(latest.column("grad_norm")[-10:]), evidence.usual("grad_norm")
     recovering = "It was recovering when the run ended," if evidence.ended else "It is recovering"

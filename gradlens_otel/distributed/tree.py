@@ -107,9 +107,8 @@ class Node:
 
     def _forget(self, before: float, known: dict[Key, Terms]) -> None:
         self._sums = {key: partial for key, partial in self._sums.items() if partial.since >= before}
-        self._awaited = {
-            key: one for key, one in self._awaited.items() if one[0] >= before and key not in known
-        }
+        recent = ((key, one) for key, one in self._awaited.items() if one[0] >= before)
+        self._awaited = {key: one for key, one in recent if key not in known}
         self._numbers = sum(size for _, size in self._awaited.values())
         for queued in self._outgoing.values():
             queued[:] = [item for item in queued if item[0] >= before]

@@ -12,7 +12,7 @@ from gradlens_otel.paths import replacing
 Rows = Iterable[Sequence[object]]
 
 _SHEET_ROWS = 1_048_575  # below the header
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULAS = ("=", "+", "-", "@", "\t", "\r")  # how one starts
 
 
 def write_rows(path: Path, header: Sequence[str], rows: Rows, title: str) -> None:
@@ -26,13 +26,11 @@ def write_rows(path: Path, header: Sequence[str], rows: Rows, title: str) -> Non
 
 def _csv(path: Path, header: Sequence[str], rows: Rows, title: str) -> None:
     with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-        csv.writer(file).writerows(
-            [
-                f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
-                for cell in row
-            ]
-            for row in chain([header], rows)
-        )
+        writer = csv.writer(file)
+        for row in chain([header], rows):
+            writer.writerow(
+                f"'{one}" if isinstance(one, str) and one.startswith(_FORMULAS) else one for one in row
+            )
 
 
 def _json_lines(path: Path, header: Sequence[str], rows: Rows, title: str) -> None:
@@ -48,15 +46,12 @@ def _xlsx(path: Path, header: Sequence[str], rows: Rows, title: str) -> None:
         raise ImportError("XLSX needs XlsxWriter: pip install 'gradlens-otel[xlsx]'") from None
 
     rest = iter(rows)
-    with (
-        path.open("wb") as file,
-        xlsxwriter.Workbook(file, {"constant_memory": True, "use_zip64": True}) as book,
-    ):
+    options = {"constant_memory": True, "use_zip64": True}
+    with path.open("wb") as file, xlsxwriter.Workbook(file, options) as book:
         first = list(islice(rest, 1))
         while first or not book.worksheets():
-            sheet = book.add_worksheet(
-                f"{title} {len(book.worksheets()) + 1}" if book.worksheets() else title
-            )
+            count = len(book.worksheets())
+            sheet = book.add_worksheet(f"{title} {count + 1}" if count else title)
             sheet.freeze_panes(1, 1)
             widths = [12] * len(header)
             for down, row in enumerate(chain([header], first, islice(rest, _SHEET_ROWS - 1))):

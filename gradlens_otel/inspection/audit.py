@@ -111,6 +111,5 @@ class _Tally:
         smooth = fired.sum() > 0.9 * self._rows * torch.count_nonzero(fired)
         dead = (fired == 0) | (smooth & (largest < _FAINT * largest.nanmean()))
         positions = None if self._positions is None else self._positions.cpu().numpy() / self._cells
-        return Units(
-            self._rows, tuple(dead.nonzero().flatten().tolist()), fired.numpy() / self._rows, positions
-        )
+        places = tuple(dead.nonzero().flatten().tolist())
+        return Units(self._rows, places, fired.numpy() / self._rows, positions)

@@ -71,9 +71,8 @@ class _Watch:
         self.forward: Diagnosis | None = None
         self._layout = layout
         self._backward: Diagnosis | None = None
-        self._open: list[
-            tuple[str, str | None]
-        ] = []  # the calls in progress, and what was wrong with their input
+        # The calls in progress, and what was wrong with their input.
+        self._open: list[tuple[str, str | None]] = []
         self._nodes: set[Any] = set()
         self._calls = 0
         self._ran_backward = False
@@ -97,9 +96,8 @@ class _Watch:
         elif calls[-1][1] is None:
             self.forward = _found("forward", layer, flaw, ", from finite input")
         elif clean := [name for name, fed in calls if fed is None]:
-            self.forward = _found(
-                "forward", clean[-1], calls[-1][1], f", in its own code before it calls {layer}"
-            )
+            where = f", in its own code before it calls {layer}"
+            self.forward = _found("forward", clean[-1], calls[-1][1], where)
         else:
             self.forward = _found("input", layer, calls[-1][1])
 
@@ -120,12 +118,9 @@ class _Watch:
         for owner, parameter in zip(names.owners, self._layout.parameters, strict=True):
             if parameter.requires_grad and (flaw := _flaw(parameter)):
                 return _found("update", names.layers[owner], flaw)
-        passes = (
-            "forward and backward passes"
-            if self._ran_backward
-            else "forward pass; there was no backward pass"
-        )
-        return Diagnosis(None, None, f"All is finite in the {passes}.")
+        if self._ran_backward:
+            return Diagnosis(None, None, "All is finite in the forward and backward passes.")
+        return Diagnosis(None, None, "All is finite in the forward pass; there was no backward pass.")
 
     def _name(self, module: nn.Module) -> str | None:
         known = self._layout.modules.get(id(module))
@@ -163,12 +158,8 @@ def _flaw(value: Any, masks: bool = False) -> str | None:
     flaw = None
     for given in tensors_in(value):
         tensor = given.to_local() if hasattr(given, "to_local") else given
-        if (
-            not tensor.is_floating_point()
-            or tensor.element_size() < 2
-            or tensor.is_nested
-            or not is_readable(tensor)
-        ):
+        floats = tensor.is_floating_point() and tensor.element_size() > 1
+        if not floats or tensor.is_nested or not is_readable(tensor):
             continue
         tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
         if tensor.isnan().any():

@@ -39,10 +39,8 @@ def counted(batch: object, rows_for_each: int = 1) -> tuple[Any, Any]:
     if (tokens := tensors.get("input_ids")) is None:
         return _rows(batch), None
     mask, places = tensors.get("attention_mask"), tensors.get("position_ids")
-    if mask is not None and mask.shape == tokens.shape:
-        count: Any = torch.count_nonzero(mask)
-    else:
-        count = tokens.numel()
+    masked = mask is not None and mask.shape == tokens.shape
+    count: Any = torch.count_nonzero(tensors["attention_mask"]) if masked else tokens.numel()
     if tokens.ndim != 2:
         return _rows(batch), count
     if mask is None and places is not None and places.shape == tokens.shape and len(tokens) == 1:

@@ -34,11 +34,8 @@ class OptimizerSlot:
 
     def is_cleared(self) -> bool | Tensor:
         """Whether the gradient that the last pass left has been thrown away."""
-        if (
-            (probe_parameter := self.probe_parameter()) is None
-            or self.left in (None, self.mark())
-            or not is_whole(probe_parameter)
-        ):
+        probe_parameter = self.probe_parameter()
+        if probe_parameter is None or self.left in (None, self.mark()) or not is_whole(probe_parameter):
             return False
         if (gradient := probe_parameter.grad) is None:
             return True

@@ -73,9 +73,8 @@ class Trackers(Subscriber):
         """Until this run makes another step, figures may be the next trial's, from before it has learnt anything."""
         original(optimizer, *args, **kwargs)
         if threading.get_ident() == self._thread:
-            self._between |= any(
-                isinstance(one, nn.Parameter) for one in self._loop.guard(parameters_of, optimizer) or ()
-            )
+            parameters = self._loop.guard(parameters_of, optimizer) or ()
+            self._between |= any(isinstance(one, nn.Parameter) for one in parameters)
 
     def _look(self) -> None:
         self._between = False

@@ -8,9 +8,8 @@ def shortened(text: str, what: str, guard: Guard) -> str:
     """As `abbreviated`, with a warning."""
     if len(text) <= NAME_CHARACTERS:
         return text
-    guard.status.say_once(
-        f"long {what}", f"{what} are shortened to {NAME_CHARACTERS:,} characters, such as {text[:40]!r}..."
-    )
+    message = f"{what} are shortened to {NAME_CHARACTERS:,} characters, such as {text[:40]!r}..."
+    guard.status.say_once(f"long {what}", message)
     return abbreviated(text, NAME_CHARACTERS)
 
 

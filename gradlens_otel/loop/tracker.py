@@ -217,9 +217,9 @@ class StepTracker(EngineEvents):
             return None
         if is_capturing():
             return Unavailable("cuda_graph", "backward() is in a CUDA graph; call read_gradients()")
-        return (
-            None if is_readable(first) else Unavailable("device", f"tensors on {first.device} cannot be read")
-        )
+        if is_readable(first):
+            return None
+        return Unavailable("device", f"tensors on {first.device} cannot be read")
 
     def _no_gradients(self, why: Unavailable | None) -> None:
         self._absent |= why is not None

@@ -84,10 +84,10 @@ class Table:
         styles = [f"text-align:{'right' if right else 'left'};white-space:pre" for right in self._numeric()]
 
         def line(tag: str, texts: Sequence[str]) -> str:
-            cells = (
-                f'<{tag} style="{s}">{html.escape(t)}</{tag}>' for s, t in zip(styles, texts, strict=True)
+            pairs = zip(styles, map(html.escape, texts), strict=True)
+            return (
+                "<tr>" + "".join(f'<{tag} style="{style}">{text}</{tag}>' for style, text in pairs) + "</tr>"
             )
-            return f"<tr>{''.join(cells)}</tr>"
 
         body = "".join(line("td", row) for row in self._cells())
         head = line("th", self._headings)
@@ -95,10 +95,8 @@ class Table:
 
     def _cells(self) -> Iterator[list[str]]:
         for row in self.rows:
-            yield [
-                cell(name, value, self._units)
-                for name, value in zip(self._columns, row.values(), strict=True)
-            ]
+            pairs = zip(self._columns, row.values(), strict=True)
+            yield [cell(name, value, self._units) for name, value in pairs]
 
     def _numeric(self) -> list[bool]:
         return [any(is_number(row[heading]) for row in self.rows) for heading in self._headings]
@@ -109,9 +107,8 @@ def tree_rows(layers: Sequence[Layer], shown: Sequence[Layer], view: View) -> li
     children: dict[str, list[Layer]] = {layer.name: [] for layer in layers}
     for layer in layers[1:]:
         children[layer.name.rpartition(".")[0] or layers[0].name].append(layer)
-    compared = [
-        name for name in (*_ALIKE, *column_names(view.columns or _USUAL, COLUMNS)) if name not in _UNIQUE
-    ]
+    columns = column_names(view.columns or _USUAL, COLUMNS)
+    compared = [name for name in (*_ALIKE, *columns) if name not in _UNIQUE]
     forms: dict[str, int] = {}  # equal for layers with equal figures, all the way down
     numbers: dict[object, int] = {}
     for layer in reversed(layers):
@@ -125,10 +122,8 @@ def tree_rows(layers: Sequence[Layer], shown: Sequence[Layer], view: View) -> li
         below = [] if layer.same_as and not layer.macs else children[layer.name]
         branches = list(_folded([one for one in below if one.name in visible], forms, view.fold))
         for place, (child, text) in enumerate(branches, 1):
-            last = place == len(branches)
-            yield from rows(
-                child, f"{indent}{'└─' if last else '├─'} {text}", indent + ("   " if last else "│  ")
-            )
+            branch, under = ("└─", "   ") if place == len(branches) else ("├─", "│  ")
+            yield from rows(child, f"{indent}{branch} {text}", indent + under)
 
     return list(rows(shown[0], shown[0].name, ""))
 

@@ -160,8 +160,7 @@ def _formula(operation: Any) -> Formula | None:
     name = operation.overloadpacket.__name__.removesuffix("_")
     if name in _FORMULAS:
         return _FORMULAS[name]
-    plain = getattr(getattr(torch.ops.aten, name, None), "Tensor", None) or getattr(
-        getattr(torch.ops.aten, name, None), "default", operation
-    )
+    overloads = getattr(torch.ops.aten, name, None)
+    plain = getattr(overloads, "Tensor", None) or getattr(overloads, "default", operation)
     tagged = operation.is_view or _TAGS.intersection((*operation.tags, *plain.tags))
     return _nothing if tagged or _WITHOUT_PRODUCTS.search(name.lstrip("_")) or _RANDOM.match(name) else None

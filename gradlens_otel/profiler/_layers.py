@@ -46,34 +46,33 @@ def layers_of(
         gradients = sum(bytes_of(one.grad) for one in parameters if one.grad is not None) if trained else None
         state = sum(filter(None, states)) if trained and None not in states else None
         first = first_names.setdefault(id(module), name)
-        layers.append(
-            Layer(
-                name=name or ROOT,
-                type=getattr(module, "original_name", type(module).__name__),
-                depth=name.count(".") + bool(name),
-                details=" ".join(module.extra_repr().split()),
-                tensors=_tensors(module),
-                same_as=None if first == name else first or ROOT,
-                calls=own.calls,
-                inputs=own.inputs,
-                outputs=own.outputs,
-                parameters=sum(one.numel() for one in parameters),
-                trainable_parameters=sum(one.numel() for one in parameters if one.requires_grad),
-                macs=macs,
-                flops=2 * macs,
-                training_macs=training if trained else None,
-                training_flops=2 * training if trained else None,
-                uncounted=tuple(sorted({operation for tally in tallies for operation in tally.uncounted})),
-                output_bytes=sum(tally.output_bytes for tally in tallies),
-                gradient_bytes=gradients,
-                optimizer_bytes=state,
-                training_bytes=None if state is None else sum(memory.values()) + (gradients or 0) + state,
-                latency=timing.median if timing else None,
-                latency_spread=timing.spread if timing else None,
-                throughput=samples / timing.median if timing and timing.median and samples else None,
-                **memory,
-            )
+        layer = Layer(
+            name=name or ROOT,
+            type=getattr(module, "original_name", type(module).__name__),
+            depth=name.count(".") + bool(name),
+            details=" ".join(module.extra_repr().split()),
+            tensors=_tensors(module),
+            same_as=None if first == name else first or ROOT,
+            calls=own.calls,
+            inputs=own.inputs,
+            outputs=own.outputs,
+            parameters=sum(one.numel() for one in parameters),
+            trainable_parameters=sum(one.numel() for one in parameters if one.requires_grad),
+            macs=macs,
+            flops=2 * macs,
+            training_macs=training if trained else None,
+            training_flops=2 * training if trained else None,
+            uncounted=tuple(sorted({operation for tally in tallies for operation in tally.uncounted})),
+            output_bytes=sum(tally.output_bytes for tally in tallies),
+            gradient_bytes=gradients,
+            optimizer_bytes=state,
+            training_bytes=None if state is None else sum(memory.values()) + (gradients or 0) + state,
+            latency=timing.median if timing else None,
+            latency_spread=timing.spread if timing else None,
+            throughput=samples / timing.median if timing and timing.median and samples else None,
+            **memory,
         )
+        layers.append(layer)
     return tuple(layers)
 
 

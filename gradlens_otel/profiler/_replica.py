@@ -52,9 +52,8 @@ class Replica:
             vars(module).update({name: self._copy(item) for name, item in vars(value).items()})
             vars(module).pop("_compiled_call_impl", None)
             if isinstance(module, nn.RNNBase):  # or it would move the shared weights into a new buffer
-                module._flat_weight_refs = [
-                    None if one is None else weakref.ref(one) for one in module._flat_weights
-                ]
+                weights = module._flat_weights
+                module._flat_weight_refs = [None if one is None else weakref.ref(one) for one in weights]
             return module
         if isinstance(value, Tensor):
             return self._tensor(value)
@@ -95,10 +94,8 @@ class Replica:
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nn.Module):
             return types.MethodType(value.__func__, self._copy(value.__self__))
         if type(value) is functools.partial:
-            arguments = map(self._part, value.args)
-            return functools.partial(
-                self._part(value.func), *arguments, **{k: self._part(v) for k, v in value.keywords.items()}
-            )
+            named = {name: self._part(one) for name, one in value.keywords.items()}
+            return functools.partial(self._part(value.func), *map(self._part, value.args), **named)
         if not isinstance(value, types.FunctionType):
             return value
         if hasattr(value, "_torchdynamo_orig_callable"):
@@ -112,9 +109,8 @@ class Replica:
             cells.append(cell)
         if all(new is old for new, old in zip(cells, value.__closure__ or (), strict=True)):
             return value
-        function = types.FunctionType(
-            value.__code__, value.__globals__, None, value.__defaults__, tuple(cells)
-        )
+        code, closure = value.__code__, tuple(cells)
+        function = types.FunctionType(code, value.__globals__, None, value.__defaults__, closure)
         function.__kwdefaults__ = value.__kwdefaults__
         return functools.update_wrapper(function, value)
 

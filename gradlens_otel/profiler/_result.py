@@ -125,11 +125,8 @@ class Profile:
             lines["Training step"] += f", {median} median, {spread} spread"
         if self.uncounted:
             lines["Not counted"] = f"{', '.join(self.uncounted)}. The column uncounted says where."
-        labelled = [
-            *lines.items(),
-            *(("Note", note) for note in self.notes),
-            *(("Tip", str(t)) for t in self.tips),
-        ]
+        labelled = [*lines.items(), *(("Note", note) for note in self.notes)]
+        labelled += [("Tip", str(tip)) for tip in self.tips]
         return "\n".join(f"{title:14}{text}" for title, text in labelled if text)
 
     def to_dict(self) -> dict[str, Any]:

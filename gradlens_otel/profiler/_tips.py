@@ -38,10 +38,8 @@ def model_tips(model: nn.Module, trace: Trace, gpu: bool) -> Iterator[Tip]:
             found["depthwise", message].append(name or ROOT)
         readers = [modules.get(reader) if reader is not None else None for reader in tally.readers]
         if readers and _adds_bias(module, tally.outputs) and all(map(_subtracts_mean, readers)):
-            message = (
-                "Only a normalisation reads this output, and it subtracts the bias again. Pass bias=False."
-            )
-            found["bias_before_norm", message].append(name or ROOT)
+            fact = "Only a normalisation reads this output, and it subtracts the bias again."
+            found["bias_before_norm", f"{fact} Pass bias=False."].append(name or ROOT)
     yield from (Tip(kind, tuple(names), message) for (kind, message), names in found.items())
     idle = [name for name, one in model.named_parameters() if one.requires_grad and one.grad is None]
     if idle and trace.backward_failure is None:
@@ -51,10 +49,8 @@ def model_tips(model: nn.Module, trace: Trace, gpu: bool) -> Iterator[Tip]:
         )
         yield Tip("no_gradient", tuple(idle), message)
     if gpu and trace.precisions[torch.float32] > trace.precisions.total() / 2:
-        message = (
-            "Most products run in float32. torch.autocast with bfloat16 puts them on faster tensor cores."
-        )
-        yield Tip("mixed_precision", (), message)
+        remedy = "torch.autocast with bfloat16 puts them on faster tensor cores."
+        yield Tip("mixed_precision", (), f"Most products run in float32. {remedy}")
         products = any(t.macs and not isinstance(modules[n], _ConvNd) for n, t in trace.tallies.items())
         if products and not allows_tf32(torch.backends.cuda.matmul):
             message = (
@@ -65,12 +61,9 @@ def model_tips(model: nn.Module, trace: Trace, gpu: bool) -> Iterator[Tip]:
 
 
 def optimizer_tips(optimizer: Optimizer) -> Iterator[Tip]:
-    if "fused" in inspect.signature(type(optimizer)).parameters and not all(
-        group.get("fused") or group.get("differentiable") for group in optimizer.param_groups
-    ):
-        message = (
-            f"{type(optimizer).__name__} passes over the weights several times. fused=True does it once."
-        )
+    settled = all(group.get("fused") or group.get("differentiable") for group in optimizer.param_groups)
+    if "fused" in inspect.signature(kind := type(optimizer)).parameters and not settled:
+        message = f"{kind.__name__} passes over the weights several times. fused=True does it once."
         yield Tip("fused_optimizer", (), message)
 
 
@@ -78,14 +71,10 @@ def loader_tips(loader: Any, seconds: float, step: Timing) -> Iterator[Tip]:
     workers = getattr(loader, "num_workers", None)
     # Without workers, loading and computing take turns, so the loader costs time long before it is the slower.
     if seconds > step.median * (0.25 if workers == 0 else 1):
-        remedy = (
-            "Set num_workers above 0" if workers == 0 else "Add workers, or prepare the samples beforehand"
-        )
-        message = (
-            f"The loader takes {seconds * 1000:.3g} ms a batch, and forward and backward "
-            f"{step.median * 1000:.3g} ms, so the model waits for data. {remedy}."
-        )
-        yield Tip("data_loader", (), message)
+        alone = workers == 0
+        remedy = "Set num_workers above 0" if alone else "Add workers, or prepare the samples beforehand"
+        taken = f"{seconds * 1000:.3g} ms a batch, and forward and backward {step.median * 1000:.3g} ms"
+        yield Tip("data_loader", (), f"The loader takes {taken}, so the model waits for data. {remedy}.")
 
 
 def _misaligned(module: nn.Module) -> str | None:
@@ -94,14 +83,10 @@ def _misaligned(module: nn.Module) -> str | None:
     names = ["in_features", "in1_features", "in2_features", "out_features", "in_channels", "out_channels"]
     names += ["head_dim", *(["input_size", "hidden_size"] if isinstance(module, nn.RNNBase) else [])]
     sizes = {name: size for name in names if isinstance(size := getattr(module, name, None), int)}
-    odd = [
-        f"{name} from {size} to {size + -size % _ALIGNMENT}"
-        for name, size in sizes.items()
-        if size > _SMALLEST and size % _ALIGNMENT
-    ]
-    return (
-        f"Tensor cores are fastest on multiples of {_ALIGNMENT}. Pad {', and '.join(odd)}." if odd else None
-    )
+    wide = {name: size for name, size in sizes.items() if size > _SMALLEST and size % _ALIGNMENT}
+    odd = [f"{name} from {size} to {size + -size % _ALIGNMENT}" for name, size in wide.items()]
+    fact = f"Tensor cores are fastest on multiples of {_ALIGNMENT}."
+    return f"{fact} Pad {', and '.join(odd)}." if odd else None
 
 
 def _adds_bias(module: nn.Module, outputs: tuple[tuple[int, ...], ...]) -> bool:

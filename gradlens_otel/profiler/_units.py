@@ -12,9 +12,8 @@ def cell(column: str, value: Any, units: bool) -> str:
     if value is None:
         return "-"
     if isinstance(value, tuple):
-        return ", ".join(
-            ("x".join(map(str, one)) or "scalar") if isinstance(one, tuple) else str(one) for one in value
-        )
+        texts = (("x".join(map(str, one)) or "scalar") if isinstance(one, tuple) else one for one in value)
+        return ", ".join(map(str, texts))
     if not units or not is_number(value):
         return str(value)
     if column.endswith("_bytes"):

@@ -38,9 +38,8 @@ class Values:
             result = func(*args, **kwargs)
         except (RuntimeError, NotImplementedError):  # it needs the values
             real = func(*real_args, **real_kwargs)
-            result = (
-                real if "device" in kwargs and not to_meta else map_tensors(lambda one: one.to("meta"), real)
-            )
+            moved = "device" in kwargs and not to_meta
+            result = real if moved else map_tensors(lambda one: one.to("meta"), real)
         else:
             if not func._schema.is_mutable and sum(one.numel() for one in tensors_in(result)) > _LARGEST:
                 return result

@@ -65,10 +65,8 @@ def part(layers: Sequence[Layer], name: str | None, depth: int | None) -> list[L
     """A layer and those in it, down to `depth` levels below it."""
     top = next((layer for layer in layers if layer.name == (name or ROOT)), None)
     if top is None:
-        names = [layer.name for layer in layers]
-        hint = suggestion(str(name), names)
-        raise ProfileError(
-            f"There is no layer {name!r}. {hint if len(hint) < 300 else 'The tree lists them.'}"
-        )
+        hint = suggestion(str(name), [layer.name for layer in layers])
+        hint = hint if len(hint) < 300 else "The tree lists them."
+        raise ProfileError(f"There is no layer {name!r}. {hint}")
     inside = (one for one in layers if one is top or not top.depth or one.name.startswith(f"{top.name}."))
     return [layer for layer in inside if depth is None or layer.depth - top.depth <= depth]

@@ -23,13 +23,11 @@ class Outliers:
 
     def judge(self, norm: float, loose: bool) -> Action | None:
         """`loose` is for a run whose gradients may rightly leap, as a policy's do with a new reward."""
-        if not math.isfinite(
-            norm
-        ):  # applying it can only ruin the run, so a streak pages and the skipping goes on
+        # Applying it can only ruin the run, so a streak pages and the skipping goes on.
+        if not math.isfinite(norm):
             self._streak += 1
-            return Action(
-                "skip", "an update was skipped: its gradient was not finite.", self._streak <= STREAK
-            )
+            told = "an update was skipped: its gradient was not finite."
+            return Action("skip", told, self._streak <= STREAK)
         if len(self._norms) >= _LEAST:
             usual, top = median(self._norms), max(self._norms)
             self._highest = max(self._highest, usual)
@@ -38,10 +36,8 @@ class Outliers:
             if norm > (max(limit, LOOSE_FACTOR * max(1.0, top, self._highest)) if loose else limit) > 0:
                 self._streak += 1
                 if self._streak <= STREAK:
-                    return Action(
-                        "skip",
-                        f"an update was skipped: its gradient was {times(norm, usual)} the usual size.",
-                    )
+                    size = times(norm, usual)
+                    return Action("skip", f"an update was skipped: its gradient was {size} the usual size.")
                 self._norms.clear()
         self._streak = 0
         self._norms.append(norm)

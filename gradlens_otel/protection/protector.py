@@ -43,9 +43,8 @@ class Protector(Subscriber):
         self._given = settings.training
         self._loose = self._given not in (None, "supervised")
         free = psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-        self._cap = (
-            free / 2 if settings.protect_megabytes is None else min(free, settings.protect_megabytes * 1e6)
-        )
+        megabytes = settings.protect_megabytes
+        self._cap = free / 2 if megabytes is None else min(free, megabytes * 1e6)
         self._optimizers: WeakKeyDictionary[Optimizer, Outliers] = WeakKeyDictionary()
         self._buffers = Buffers()
         self._actions: list[Action] = []
@@ -126,11 +125,9 @@ class Protector(Subscriber):
             self._decide(optimizer)
             return loss
 
-        return (
-            (args, kwargs | {"closure": then_decide})
-            if "closure" in kwargs
-            else ((args[0], then_decide, *args[2:]), kwargs)
-        )
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": then_decide}
+        return (args[0], then_decide, *args[2:]), kwargs
 
     def after_update(self, optimizer: Optimizer, trained: object) -> None:
         if optimizer is self._stepping:
@@ -148,9 +145,8 @@ class Protector(Subscriber):
             self._rollback = self._rollback and Rollback(self._given)
         outliers = self._optimizers.setdefault(optimizer, Outliers())
         if unknown:
-            return self._guard.status.say_once(
-                "unknown", "protect lets an update pass, since its gradient is not known."
-            )
+            message = "protect lets an update pass, since its gradient is not known."
+            return self._guard.status.say_once("unknown", message)
         norm = math.sqrt(square)
         if not math.isfinite(norm) and hasattr(optimizer, "found_inf"):
             return None  # a scaler's overflow, which a fused optimizer skips by itself
@@ -179,9 +175,8 @@ class Protector(Subscriber):
             weights *= sharding.shares
         weights = weights[reading.selection.present]
         with np.errstate(all="ignore"):
-            norms = (
-                reading.norms.values()[weights > 0] / AppliedGradient(reading, None, id(optimizer)).divisor()
-            )
+            divisor = AppliedGradient(reading, None, id(optimizer)).divisor()
+            norms = reading.norms.values()[weights > 0] / divisor
             return float(np.square(norms) @ weights[weights > 0]) * max(1, len(sharding.ranks))
 
     def _loss_of(self, step: Step) -> float | None:
@@ -189,13 +184,8 @@ class Protector(Subscriber):
         return None if step.loss is None else settle(step.loss)
 
     def _judge(self, rollback: Rollback, step: Step, loss: float | None, norm: float | None) -> None:
-        own = [
-            loss or 0.0,
-            float(loss is None),
-            self._snapshot_seconds,
-            step.seconds or 0.0,
-            float(self._failed),
-        ]
+        seconds = (self._snapshot_seconds, step.seconds or 0.0)
+        own = [loss or 0.0, float(loss is None), *seconds, float(self._failed)]
         mean, unknown, snapshot_seconds, step_seconds, failed = ranks.mean_over_ranks(own, self._device())
         self._snapshot_seconds = 0.0
         rollback.pace(snapshot_seconds, step_seconds)
@@ -203,20 +193,17 @@ class Protector(Subscriber):
             rollback.give_up()
         elif self._optimizers:
             sample = Sample(step.number, None if unknown else mean, norm, time=step.time, loop=step.loop)
-            sample.custom = dict.fromkeys(
-                (*(step.custom or ()), *(step.losses or ())), math.nan
-            )  # for their names
-            action = rollback.observe(
-                sample, bool(self._actions), lambda: self._take(step.number), self._restore
-            )
+            names = (*(step.custom or ()), *(step.losses or ()))
+            sample.custom = dict.fromkeys(names, math.nan)  # only the names count
+            skipped = bool(self._actions)
+            action = rollback.observe(sample, skipped, lambda: self._take(step.number), self._restore)
             if action is not None:
                 self._actions.append(action)
                 logger.warning("gradlens-otel: at step %s, %s", f"{step.number:,}", action.told)
         if rollback.given_up:
             why = "a snapshot failed" if failed else "the trouble came back, or came before any snapshot"
-            self._guard.status.say_once(
-                "given_up", f"protect stops rolling back at step {step.number:,}: {why}."
-            )
+            message = f"protect stops rolling back at step {step.number:,}: {why}."
+            self._guard.status.say_once("given_up", message)
 
     def _take(self, step: int) -> TrainingSnapshot | None:
         def take() -> TrainingSnapshot:

@@ -44,9 +44,8 @@ class Rollback:
 
     def pace(self, snapshot_seconds: float, step_seconds: float) -> None:
         if snapshot_seconds and step_seconds > 0:
-            self.gap = min(
-                LONGEST_GAP, max(SHORTEST_GAP, math.ceil(snapshot_seconds / (BUDGET * step_seconds)))
-            )
+            affordable = math.ceil(snapshot_seconds / (BUDGET * step_seconds))
+            self.gap = min(LONGEST_GAP, max(SHORTEST_GAP, affordable))
 
     def observe(
         self,
@@ -65,10 +64,8 @@ class Rollback:
         self._calm = 0 if skipped or detection.rising_since() is not None else self._calm + 1
         if self._calm >= RECOVERED_AFTER:
             self._tries = 0
-        due = not self._saved or (
-            self._calm >= 5 and not 0 <= sample.step - self._saved[-1].snapshot.step < self.gap
-        )
-        if due and self._calm:
+        fresh = self._saved and 0 <= sample.step - self._saved[-1].snapshot.step < self.gap
+        if self._calm >= (5 if self._saved else 1) and not fresh:
             del self._saved[:-1]
             if (snapshot := take()) is not None:
                 self._saved.append(_Saved(snapshot, detection.state(with_incidents=False)))
@@ -97,10 +94,7 @@ class Rollback:
         chosen = sound[0 if self._tries else -1]
         restore(chosen.snapshot)
         self._detection.restore(chosen.baselines)
-        self._saved, self._tries, self._calm = (
-            self._saved[: self._saved.index(chosen) + 1],
-            self._tries + 1,
-            0,
-        )
+        del self._saved[self._saved.index(chosen) + 1 :]
+        self._tries, self._calm = self._tries + 1, 0
         told = f"the run went back to its weights of step {chosen.snapshot.step:,}, for trouble since step {onset:,}."
         return Action("rollback", told, onset=min(onset - 1, step))

@@ -14,20 +14,16 @@ from gradlens_otel.torch_access.model.layout import Layout, local
 
 def buffers_of(layout: Layout) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
     for _, module in layout.modules.values():
-        table = module._buffers
-        yield from (
-            (table, name, buffer)
-            for name, buffer in table.items()
-            if buffer is not None and not buffer.is_meta
-        )
+        for name, buffer in module._buffers.items():
+            if buffer is not None and not buffer.is_meta:
+                yield module._buffers, name, buffer
 
 
 def bytes_needed(layout: Layout, optimizers: Sequence[Optimizer]) -> int:
     """For one snapshot. Until an optimizer has stepped, it is taken to be Adam."""
     tensors = [*layout.parameters, *(buffer for _, _, buffer in buffers_of(layout))]
-    tensors += [
-        one for optimizer in optimizers for state in optimizer.state.values() for one in state.values()
-    ]
+    for optimizer in optimizers:
+        tensors += [one for state in optimizer.state.values() for one in state.values()]
     if not optimizers:
         tensors += 2 * [one for one in layout.parameters if one.requires_grad]
     sized = (local(one) for one in tensors if isinstance(one, Tensor) and not torch.nn.parameter.is_lazy(one))
@@ -69,6 +65,10 @@ class Buffers:
             table[name] = kept.restore()
 
 
+def _kept(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: Kept(one) if isinstance(one, Tensor) else copy.deepcopy(one) for name, one in state.items()}
+
+
 class TrainingSnapshot:
     """The learning rates are left out, so that the schedule goes on."""
 
@@ -78,13 +78,7 @@ class TrainingSnapshot:
         self._weights = [Kept(one) for one in layout.parameters if one.requires_grad]
         self._buffers = [(table, name, Kept(buffer)) for table, name, buffer in buffers_of(layout)]
         self._states = {
-            optimizer: {
-                parameter: {
-                    name: Kept(one) if isinstance(one, Tensor) else copy.deepcopy(one)
-                    for name, one in state.items()
-                }
-                for parameter, state in optimizer.state.items()
-            }
+            optimizer: {parameter: _kept(state) for parameter, state in optimizer.state.items()}
             for optimizer in optimizers
         }
 

@@ -64,14 +64,9 @@ def _incident_rules(kind: IncidentKind, options: RuleOptions) -> Iterator[Rule]:
 
     for severity in kind.severities:
         without_details = f"Run {{{{ $labels.run }}}} has an open {kind.name} incident."
-        if len(kind.severities) == 1:
-            expression = active('severity!="info"')
-        elif severity == "critical":
-            expression = active('severity="critical"')
-        else:
-            expression = (
-                active('severity="warning"') + f"\nunless on ({RUN})\n" + active('severity="critical"')
-            )
+        expression = active('severity!="info"' if len(kind.severities) == 1 else f'severity="{severity}"')
+        if len(kind.severities) > 1 and severity != "critical":
+            expression += f"\nunless on ({RUN})\n" + active('severity="critical"')
         if kind.name == "stall" and severity == "critical":
             frozen = frozen_runs(options.selector, seconds(options.frozen_after) or 0)
             expression += _also(labelled(frozen, options.selector), kind)
@@ -107,10 +102,8 @@ def _crash_loops(options: RuleOptions) -> str:
 
 def _run_ended(options: RuleOptions) -> Iterator[Rule]:
     window, since = options.died_window, links.last_sign_of_life(options)
-    dead, unseen = (
-        dead_processes(options.selector, window, "running|failed"),
-        unseen_ends(options.selector, window),
-    )
+    dead = dead_processes(options.selector, window, "running|failed")
+    unseen = unseen_ends(options.selector, window)
     # A stop ends all ranks, and raises on none.
     running = select(catalog.RUN_STATE, options.selector, 'state="running"')
     failed = dead_processes(options.selector, window, "failed")
@@ -183,13 +176,11 @@ def _mfu_dropped(options: RuleOptions) -> Rule:
     """On FLOP/s, which falls with MFU and needs no peak."""
     speed = select(catalog.MODEL_FLOPS, options.selector)
     usual = f"quantile_over_time(0.5, {speed}[{options.mfu_window}] offset 15m)"
+    dropped = f"avg by ({RUN}) (avg_over_time({speed}[5m]))\n/ avg by ({RUN}) ({usual}) < {_DROPPED}"
     return _rule(
         options,
         "GradlensMFUDropped",
-        labelled(
-            f"avg by ({RUN}) (avg_over_time({speed}[5m]))\n/ avg by ({RUN}) ({usual}) < {_DROPPED}",
-            options.selector,
-        ),
+        labelled(dropped, options.selector),
         "warning",
         "A run uses its devices less well than before.",
         "The model FLOP/s of run {{ $labels.run }}, and so its MFU, is at {{ humanizePercentage $value }} "
@@ -254,10 +245,8 @@ def _rule(
 class _Dumper(yaml.SafeDumper):
     """Writes text of several lines as a block."""
 
+    def text(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
 
-_Dumper.add_representer(
-    str,
-    lambda dumper, text: dumper.represent_scalar(
-        "tag:yaml.org,2002:str", text, "|" if "\n" in text else None
-    ),
-)
+
+_Dumper.add_representer(str, _Dumper.text)

@@ -29,14 +29,11 @@ def incident(kind: IncidentKind, options: RuleOptions, without_details: str) -> 
         blame = _stopped_first(suspects, run)
     elif kind.name in BLOW_UPS:
         odd = "outlying" if kind.nature == "rise" else "not finite"
-        suspects = (
-            f"({held(catalog.INCIDENT_OWN_LOSS)} == 1 and on () {held(catalog.INCIDENT_OWN_LOSS)} == 0)"
-        )
-        blame = lookup(
-            f"last_over_time({select(catalog.RUN_INFO, run)}[{options.incident_hold}]) and on (rank) {suspects}",
-            f" The loss was {odd} on rank {{{{ .Labels.rank }}}}, on host {{{{ .Labels.host }}}}, "
-            "and not on all ranks.",
-        )
+        own_loss = held(catalog.INCIDENT_OWN_LOSS)
+        suspects = f"({own_loss} == 1 and on () {own_loss} == 0)"
+        info = last_seen(run, options.incident_hold, catalog.RUN_INFO)
+        where = "on rank {{ .Labels.rank }}, on host {{ .Labels.host }}, and not on all ranks"
+        blame = lookup(f"{info} and on (rank) {suspects}", f" The loss was {odd} {where}.")
     if blame:
         query = f"({told} and on (rank) {suspects}) or on () {query}"
     info = f"last_over_time({select(catalog.RUN_INFO, run, 'rank=%[4]q')}[{options.incident_hold}])"
@@ -60,23 +57,18 @@ def died(options: RuleOptions) -> str:
     newest = f"topk(1, {last(catalog.HEARTBEAT, _FIRST)})"
     step, alone = f"max({last(catalog.STEP)})", 'world_size="1"'
     saved = f"{last(catalog.CHECKPOINT_STEP, _FIRST)} and on (instance) {newest}"
-    text = (
-        "Run {{ $labels.run }}"
-        + lookup(f"{last(catalog.RUN_INFO, alone)} and on (instance) {newest}", " on {{ .Labels.host }}")
-        + " crashed, was killed or cannot be reached"
-        + lookup(step, ', last seen at step {{ printf "%.0f" .Value }}')
-        + ", and has not come back."
-    )
+    host = lookup(f"{last(catalog.RUN_INFO, alone)} and on (instance) {newest}", " on {{ .Labels.host }}")
+    seen = lookup(step, ', last seen at step {{ printf "%.0f" .Value }}')
+    text = "Run {{ $labels.run }}" + host
+    text += f" crashed, was killed or cannot be reached{seen}, and has not come back."
     # One rank's end takes the others with it, so only an end that sets a rank apart says anything.
     for state, ending in (("running", "vanished"), ("failed", "raised an exception")):
         dead = f"({dead_processes(this_run(options), options.died_window, state)})"
         text += _process(options, f"({dead} and on () count{dead} == 1)", f"alone {ending}")
     text += lookup(saved, ' Last healthy checkpoint: step {{ printf "%.0f" .Value }}.')
     dead = dead_processes(this_run(options), options.died_window, "failed")
-    return text + lookup(
-        f"{last(catalog.RUN_FAILURE)} and ignoring (state, exception, message) ({dead})",
-        _EXCEPTION,
-    )
+    failure = f"{last(catalog.RUN_FAILURE)} and ignoring (state, exception, message) ({dead})"
+    return text + lookup(failure, _EXCEPTION)
 
 
 def end_unseen(options: RuleOptions) -> str:
@@ -90,28 +82,24 @@ def end_unseen(options: RuleOptions) -> str:
 def crash_loop(options: RuleOptions) -> str:
     last = partial(last_seen, this_run(options), options.crash_loop_window)
 
-    return (
-        "Run {{ $labels.run }} keeps failing and restarting"
-        + lookup(f"max({last(catalog.FIRST_STEP)})", ' from step {{ printf "%.0f" .Value }}')
-        + ", and gets no further."
-        + lookup(last(catalog.RUN_FAILURE), _EXCEPTION)
-    )
+    step = lookup(f"max({last(catalog.FIRST_STEP)})", ' from step {{ printf "%.0f" .Value }}')
+    text = "Run {{ $labels.run }} keeps failing and restarting" + step + ", and gets no further."
+    return text + lookup(last(catalog.RUN_FAILURE), _EXCEPTION)
 
 
 def ranks_missing(options: RuleOptions) -> str:
     dead = dead_processes(this_run(options), options.died_window, "running|failed")
-    return 'Run {{ $labels.run }} goes on with {{ printf "%.0f" $value }} of its ranks missing.' + _process(
-        options, f"({dead})", "is gone"
-    )
+    text = 'Run {{ $labels.run }} goes on with {{ printf "%.0f" $value }} of its ranks missing.'
+    return text + _process(options, f"({dead})", "is gone")
 
 
 def straggler(options: RuleOptions) -> str:
     info = select(catalog.RUN_INFO, this_run(options), "rank=%[4]q")
-    return (
-        "Rank {{ $labels.rank }}"
-        + lookup(info, ", on host {{ .Labels.host }},", rank="$labels.rank")
-        + " keeps the others in run {{ $labels.run }} waiting {{ humanizePercentage $value }} of the time."
+    host = lookup(info, ", on host {{ .Labels.host }},", rank="$labels.rank")
+    waiting = (
+        " keeps the others in run {{ $labels.run }} waiting {{ humanizePercentage $value }} of the time."
     )
+    return "Rank {{ $labels.rank }}" + host + waiting
 
 
 def _stopped_first(suspects: str, run: str) -> str:
@@ -139,9 +127,8 @@ def _process(options: RuleOptions, series: str, what: str) -> str:
 
 def this_run(options: RuleOptions) -> str:
     """The labels go in through %q, which quotes as PromQL does, so a run may have any name."""
-    return ",".join(
-        filter(None, ["run=%[1]q,namespace=%[2]q,job=%[3]q", options.selector.replace("%", "%%")])
-    )
+    run = "run=%[1]q,namespace=%[2]q,job=%[3]q"
+    return f"{run},{options.selector.replace('%', '%%')}" if options.selector else run
 
 
 def lookup(query: str, text: str, otherwise: str = "", rank: str = "") -> str:

@@ -8,23 +8,12 @@ from gradlens_otel.catalog import Metric
 RUN = "run, namespace, job"  # what tells two runs apart
 
 # An alert holds no label that changes while it lasts, such as a rank or a layer: it would page anew.
-# These come from the monitor, the Prometheus operator, OTLP, and the labels that Kubernetes puts on a job's pods.
-_OF_A_PROCESS = (
-    *(
-        "rank",
-        "instance",
-        "state",
-        "severity",
-        "reason",
-        "pod",
-        "container",
-        "endpoint",
-        "node",
-        "exported_instance",
-    ),
-    *("service_instance_id", "otel_scope_name", "otel_scope_version", "controller_uid", "job_name"),
-    *(f"batch_kubernetes_io_{name}" for name in ("controller_uid", "job_name", "job_completion_index")),
-)
+_OF_THE_MONITOR = ("rank", "instance", "state", "severity", "reason")
+_OF_THE_OPERATOR = ("pod", "container", "endpoint", "node", "exported_instance")  # Prometheus's
+_OF_OTLP = ("service_instance_id", "otel_scope_name", "otel_scope_version")
+_OF_A_JOB = ("controller_uid", "job_name")  # which Kubernetes puts on its pods, also with a prefix
+_PREFIXED = tuple(f"batch_kubernetes_io_{name}" for name in (*_OF_A_JOB, "job_completion_index"))
+_OF_A_PROCESS = (*_OF_THE_MONITOR, *_OF_THE_OPERATOR, *_OF_OTLP, *_OF_A_JOB, *_PREFIXED)
 
 CLOCK = "gradlens:rules:evaluated"
 OUTAGE = "gradlens:rules:outage_start"

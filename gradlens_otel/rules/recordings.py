@@ -10,15 +10,10 @@ REACHED = "gradlens:target:reached"
 
 
 def groups(options: RuleOptions) -> list[dict[str, Any]]:
+    named = {"gradlens-targets": _of_prometheus(options), "gradlens-fleet": _of_runs(options)}
     return [
-        {
-            "name": name,
-            "rules": [{"record": record, "expr": expression} for record, expression in rules.items()],
-        }
-        for name, rules in (
-            ("gradlens-targets", _of_prometheus(options)),
-            ("gradlens-fleet", _of_runs(options)),
-        )
+        {"name": name, "rules": [{"record": record, "expr": query} for record, query in rules.items()]}
+        for name, rules in named.items()
     ]
 
 

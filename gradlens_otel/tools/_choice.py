@@ -48,9 +48,8 @@ def layers(
     if names is None and types is None and depth is None:
         found = {name: module for name, module in found.items() if next(module.children(), None) is None}
     if names is not None:
-        matching = {
-            name for pattern in several(names, str, "names") for name in matches(pattern, found, "layer")
-        }
+        patterns = several(names, str, "names")
+        matching = {name for pattern in patterns for name in matches(pattern, found, "layer")}
         found = {name: module for name, module in found.items() if name in matching}
     if types is not None:
         kinds = tuple(several(types, type, "types"))
@@ -65,9 +64,8 @@ def layers(
             raise IndexError(f"There is no layer {beyond[0]} among the {len(chosen)} that were chosen.")
         chosen = [chosen[place] for place in sorted({place % len(chosen) for place in places})]
     if not chosen:
-        raise ValueError(
-            f"No layer has names={names!r}, types={types!r}, indices={indices!r} and depth={depth!r}."
-        )
+        criteria = f"names={names!r}, types={types!r}, indices={indices!r} and depth={depth!r}"
+        raise ValueError(f"No layer has {criteria}.")
     return dict(chosen)
 
 

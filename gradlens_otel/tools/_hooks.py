@@ -29,9 +29,8 @@ class Hooks(AbstractContextManager["Hooks"]):
             if isinstance(module, torch.jit.ScriptModule):
                 raise TypeError(f"{name} is scripted, and takes no hooks.")
         if is_compiled(model):
-            logger.warning(
-                "gradlens-otel: compiled code may pass hooks by. Call the model without torch.compile."
-            )
+            remedy = "Call the model without torch.compile."
+            logger.warning("gradlens-otel: compiled code may pass hooks by. %s", remedy)
         self.layers = tuple(chosen)
         self._kind, self._hook = kind, hook
         self._handles = [

@@ -57,11 +57,8 @@ def freeze(module: nn.Module, names: str | Iterable[str] | None = None) -> list[
 
 def unfreeze(module: nn.Module, names: str | Iterable[str] | None = None) -> list[str]:
     """Let parameters learn, chosen as for `freeze`. Integer ones cannot, and are left out."""
-    chosen = {
-        name: one
-        for name, one in _parameters(module, names).items()
-        if one.is_floating_point() or one.is_complex()
-    }
+    named = _parameters(module, names).items()
+    chosen = {name: one for name, one in named if one.is_floating_point() or one.is_complex()}
     for parameter in chosen.values():
         parameter.requires_grad_(True)
     return list(chosen)
@@ -73,9 +70,7 @@ def _parameters(module: nn.Module, names: str | Iterable[str] | None) -> dict[st
         return every
     chosen: set[str] = set()
     for pattern in several(names, str, "names"):
-        inside = [
-            name for name in every if name.startswith(f"{pattern}.")
-        ]  # a layer's name stands for its own
+        inside = [name for name in every if name.startswith(f"{pattern}.")]  # a layer stands for its own
         chosen.update(inside or matches(pattern, every, "parameter"))
     return {name: parameter for name, parameter in every.items() if name in chosen}
 
@@ -86,9 +81,8 @@ def _held(value: Any) -> list[Tensor]:
     if isinstance(value, Optimizer):
         value = value.state
     if isinstance(value, Mapping | list | tuple):
-        return [
-            one for item in (value.values() if isinstance(value, Mapping) else value) for one in _held(item)
-        ]
+        items = value.values() if isinstance(value, Mapping) else value
+        return [one for item in items for one in _held(item)]
     return tensors_in(value)
 
 

@@ -17,11 +17,9 @@ class RandomState:
     """The state of Python's, NumPy's and torch's global generators. It starts no device."""
 
     def __init__(self) -> None:
-        self._python, self._numpy, self._torch = (
-            random.getstate(),
-            np.random.get_state(),
-            torch.get_rng_state(),
-        )
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+        self._torch = torch.get_rng_state()
         started = [backend for backend in (torch.cuda, torch.xpu) if backend.is_initialized()]
         self._devices = [(backend, backend.get_rng_state_all()) for backend in started]
         self._mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None

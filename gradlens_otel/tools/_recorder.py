@@ -99,16 +99,14 @@ class Recorder(Mapping[str, list[Any]], AbstractContextManager["Recorder"]):
             self.bytes += more
             return True
         if not self.dropped:
-            logger.warning(
-                "gradlens-otel: the recorder is full at max_bytes=%d, and drops records.", self._max_bytes
-            )
+            message = "gradlens-otel: the recorder is full at max_bytes=%d, and drops records."
+            logger.warning(message, self._max_bytes)
         self.dropped += 1
         return False
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(
-            tensor.device if tensor.is_meta else self._device or tensor.device, copy=True
-        )
+        device = tensor.device if tensor.is_meta else self._device or tensor.device
+        return tensor.detach().to(device, copy=True)
 
 
 def _size(value: Any) -> int:

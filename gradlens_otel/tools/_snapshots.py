@@ -38,11 +38,9 @@ class Snapshots:
 
     def restore(self, index: int = -1) -> None:
         """Load a snapshot into the source. It stays as it is, and can be restored again."""
-        state = self[index]
         # A module copies what it loads, but an optimizer adopts it.
-        self._source.load_state_dict(
-            state if isinstance(self._source, torch.nn.Module) else copy.deepcopy(state)
-        )
+        copies = isinstance(self._source, torch.nn.Module)
+        self._source.load_state_dict(self[index] if copies else copy.deepcopy(self[index]))
 
     def pop(self, index: int = -1) -> dict[str, Any]:
         state = self[index]

@@ -55,10 +55,8 @@ class Waits:
         before, self._looked = self._looked, now
         if not self._on_host or before is None:
             return
-        if any(
-            f.f_globals.get("__name__") in _COLLECTIVES or f.f_code.co_name == _DDP_BROADCAST
-            for f in stack_of(thread, 4)
-        ):
+        places = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in stack_of(thread, 4))
+        if any(module in _COLLECTIVES or function == _DDP_BROADCAST for module, function in places):
             self._sampled += min(now - before, 1.0)
 
 

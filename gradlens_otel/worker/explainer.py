@@ -27,13 +27,8 @@ class Explainer:
         requests: Requests,
         rank: int,
     ) -> None:
-        self._detection, self._feeder, self._loop, self._requests, self._rank = (
-            detection,
-            feeder,
-            loop,
-            requests,
-            rank,
-        )
+        self._detection, self._feeder, self._loop = detection, feeder, loop
+        self._requests, self._rank = requests, rank
         self._blames: dict[str, dict[str, Any]] = {}  # the latest of each layer
         self._waiting: dict[int, str] = {}  # incidents, with the layer whose blame they lack
         self._waits: deque[tuple[int, float]] = deque(maxlen=2000)  # a step, and the wait for data by then
@@ -53,9 +48,8 @@ class Explainer:
             before = [one for one in self._waits if one[0] < incident.step][-10:]
             after = [one for one in self._waits if one[0] >= incident.step]
             if all(len(notes) > 1 and notes[-1][0] > notes[0][0] for notes in (before, after)):
-                waits = [
-                    (notes[-1][1] - notes[0][1]) / (notes[-1][0] - notes[0][0]) for notes in (before, after)
-                ]
+                spans = [(notes[0], notes[-1]) for notes in (before, after)]
+                waits = [(last[1] - first[1]) / (last[0] - first[0]) for first, last in spans]
                 self._feeder.add_facts(incident, data_wait=waits)
 
     def add(self, samples: Sequence[Sample]) -> None:
@@ -78,10 +72,8 @@ class Explainer:
         recordings = self._feeder.recordings
         if not (facts := recordings.facts.get(incident.number)):
             return None
-        facts, recording = (
-            {**facts, **self._detection.incident_tracker.facts_of(incident)},
-            recordings.get(incident.number),
-        )
+        facts = {**facts, **self._detection.incident_tracker.facts_of(incident)}
+        recording = recordings.get(incident.number)
         latest = recordings.latest() if latest is None else latest
         told = explain(Evidence(incident, facts, recording, latest, self._rank, ended=ended))
         if incident.number in self._waiting and self._loop().active:

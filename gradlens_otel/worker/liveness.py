@@ -44,6 +44,5 @@ class Liveness:
         if seen != self._last_seen and (self._hook.compiled or _COMPILER in (seen, self._last_seen)):
             progress = self._moved = now
         self._last_seen = seen
-        return Activity(
-            position.phase, position.declared or compiling or training, progress, location_in(frames)
-        )
+        declared = position.declared or compiling or training
+        return Activity(position.phase, declared, progress, location_in(frames))

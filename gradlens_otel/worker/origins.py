@@ -27,12 +27,8 @@ class NanOriginFinder:
             sound, ruined = self._read_weights(step, sample)
         if (sample.nonfinite and not self._was_bad) or sample.skipped:
             sample.sound_weights, sample.origin = sound, ruined or suggested
-            if (
-                sample.origin is None
-                and gradient
-                and sample.loss is not None
-                and "loss" not in sample.nonfinite
-            ):
+            finite_loss = sample.loss is not None and "loss" not in sample.nonfinite
+            if sample.origin is None and gradient and finite_loss:
                 sample.origin = _backward_origin(gradient)
         elif sample.nonfinite and sound:
             sample.origin = suggested

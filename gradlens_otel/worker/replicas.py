@@ -81,9 +81,8 @@ class Comparisons:
         assert total is not None
         differ = (total["sum"] != len(ranks) * own) | (total["squares"] != len(ranks) * own * own)
         layers = tuple(dict.fromkeys(asked.fingerprint.layers[place] for place in np.flatnonzero(differ)))
-        odd = odd_ranks(
-            ranks, self._rank, own[differ], *(total[name][differ] for name in ("sum", "squares", "ranked"))
-        )
+        sums = (total[name][differ] for name in ("sum", "squares", "ranked"))
+        odd = odd_ranks(ranks, self._rank, own[differ], *sums)
         return Replication(asked.step, ranks, layers, odd.pop() if len(odd) == 1 and len(ranks) > 2 else None)
 
 

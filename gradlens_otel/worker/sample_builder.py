@@ -96,9 +96,8 @@ class SampleBuilder:
             before = np.zeros(len(self._coordinates))
         rows = np.array([before, *(coordinates for _, coordinates in pairs)])
         rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
-        for (sample, _), cosine in zip(
-            pairs, np.einsum("ij,ij->i", rows[1:], rows[:-1]).tolist(), strict=True
-        ):
+        cosines = np.einsum("ij,ij->i", rows[1:], rows[:-1]).tolist()
+        for (sample, _), cosine in zip(pairs, cosines, strict=True):
             sample.gradient_cosine = cosine if len(before) and math.isfinite(cosine) else None
 
 
@@ -115,9 +114,8 @@ def _sample_of(step: Step) -> Sample:
     if step.losses:
         sample.losses = {name: settle(value) for name, value in step.losses.items()}
         sample.loss = total_of(sample.losses)
-        sample.custom = {f"loss/{name}": value for name, value in sample.losses.items()} | (
-            sample.custom or {}
-        )
+        named = {f"loss/{name}": value for name, value in sample.losses.items()}
+        sample.custom = named | (sample.custom or {})
     if step.learning_rates:
         sample.learning_rates = list(map(settle, step.learning_rates))
         sample.learning_rate = max(sample.learning_rates)

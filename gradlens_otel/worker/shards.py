@@ -66,11 +66,11 @@ class Shards:
                 return
             self._held.popleft()
             if isinstance(step, Step) and gradient is not None and gradient.reading.sharding.ranks:
-                guard, total = self._health.guard("ranks"), ticket and ticket.total
+                guard, complete = self._health.guard("ranks"), self._sums.complete
                 if (
                     ticket
-                    and total
-                    and guard(self._sums.complete, step, gradient, ticket.terms, total, manifests)
+                    and ticket.total
+                    and guard(complete, step, gradient, ticket.terms, ticket.total, manifests)
                 ):
                     if self._summed is False:  # what was usual for one shard is not usual for the sum
                         yield Rebaseline(), None
@@ -122,9 +122,8 @@ class Shards:
         if gradient.reading.held is not None:  # a layer that other ranks hold is not one without a gradient
             _, present, trainable = gradient.selection
             held = gradient.reading.held
-            gradient.selection = self._sums.same(
-                gradient.selection._replace(present=present & held, trainable=trainable & held)
-            )
+            own = gradient.selection._replace(present=present & held, trainable=trainable & held)
+            gradient.selection = self._sums.same(own)
         return True
 
 

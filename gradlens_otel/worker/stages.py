@@ -1,7 +1,6 @@
 """Puts a pipeline's model together again from the names that its stages hold."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,9 +19,8 @@ def manifest_of(selection: Selection, sharding: Sharding) -> tuple[str, bytes]:
     names, stage = selection.names, sharding.stage
     assert stage is not None
     assert sharding.shares is not None
-    rows = zip(
-        names.parameters, names.owners.tolist(), selection.trainable.tolist(), sharding.shares, strict=True
-    )
+    owners, trainable = names.owners.tolist(), selection.trainable.tolist()
+    rows = zip(names.parameters, owners, trainable, sharding.shares, strict=True)
     manifest = {
         "layers": {layer: stage.later.get(layer, stage.index) for layer in names.measured},
         "parameters": [
@@ -38,10 +36,8 @@ class Stages:
 
     def __init__(self, manifests: Mapping[str, bytes], own: str, leads: bool) -> None:
         parsed: dict[str, Any] = {key: json.loads(text) for key, text in sorted(manifests.items())}
-        uses = Counter(
-            layer for one in parsed.values() for layer in {row[1] for row in one["parameters"] if row}
-        )
-        prefixed = max(uses.values(), default=0) > 1
+        owning = [{row[1] for row in one["parameters"] if row} for one in parsed.values()]
+        prefixed = sum(map(len, owning)) > len(set().union(*owning))
 
         def named(name: str, stage: int) -> str:
             return f"stage{stage}.{name}".removesuffix(f".{ROOT}") if prefixed else name
@@ -54,9 +50,8 @@ class Stages:
         )
         layers: dict[str, int] = {}
         owners = [layers.setdefault(named(layer, stage), len(layers)) for stage, _, _, _, layer, _ in rows]
-        measured = sorted(
-            (pair for one in parsed.values() for pair in one["layers"].items()), key=lambda pair: pair[1]
-        )
+        staged = [pair for one in parsed.values() for pair in one["layers"].items()]
+        measured = sorted(staged, key=lambda pair: pair[1])
         self.names = LayerNames(
             tuple(named(name, stage) for stage, _, _, name, _, _ in rows),
             tuple(layers),
@@ -76,10 +71,7 @@ class Stages:
         """Give what this rank measured in its own layers the names that those have in the whole."""
         sample.pipelined, renamed = self._pipelined, self._renamed
         for series, layers in sample.layers.items():
-            sample.layers[series] = layers._replace(
-                names=tuple(renamed.get(one, one) for one in layers.names)
-            )
-        if sample.origin is not None:
-            sample.origin = sample.origin._replace(
-                layer=renamed.get(sample.origin.layer, sample.origin.layer)
-            )
+            names = tuple(renamed.get(one, one) for one in layers.names)
+            sample.layers[series] = layers._replace(names=names)
+        if (origin := sample.origin) is not None:
+            sample.origin = origin._replace(layer=renamed.get(origin.layer, origin.layer))

@@ -116,13 +116,10 @@ class Sums:
     def same(self, selection: Selection) -> Selection:
         """Steps with one selection share their arithmetic."""
         last = self._selection
-        if (
-            last is None
-            or last.names is not selection.names
-            or not all(map(np.array_equal, last[1:], selection[1:]))
-        ):
-            last = self._selection = selection
-        return last
+        if last and last.names is selection.names and all(map(np.array_equal, last[1:], selection[1:])):
+            return last
+        self._selection = selection
+        return selection
 
 
 def _by_parameter(total: Terms) -> dict[str, Floats]:

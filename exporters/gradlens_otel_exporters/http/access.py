@@ -43,9 +43,8 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
         _check_pem(key)
         context.load_cert_chain(certificate, key, no_password)
     except OSError as error:
-        raise SettingError(
-            f"tls_certificate {certificate} and tls_key {key} must be a matching pair, as PEM: {error}"
-        ) from None
+        pair = f"tls_certificate {certificate} and tls_key {key}"
+        raise SettingError(f"{pair} must be a matching pair, as PEM: {error}") from None
     return context
 
 

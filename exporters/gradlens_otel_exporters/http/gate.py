@@ -36,11 +36,8 @@ class Gate:
             return _refuse(431, "The request is too large.")
         if not self._admits(scope["path"], headers.get(b"authorization", b"")):
             # A browser cannot be given a bearer token, but it can ask for a password.
-            scheme = (
-                'Basic realm="The token is the password"'
-                if b"text/html" in headers.get(b"accept", b"")
-                else "Bearer"
-            )
+            browser = b"text/html" in headers.get(b"accept", b"")
+            scheme = 'Basic realm="The token is the password"' if browser else "Bearer"
             return _refuse(401, "This needs the bearer token.", {"WWW-Authenticate": scheme})
         if scope["method"] not in ("GET", "HEAD"):
             return _refuse(405, "All routes are read-only.", {"Allow": "GET, HEAD"})

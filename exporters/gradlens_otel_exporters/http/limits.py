@@ -77,9 +77,8 @@ class ImpatientProtocol(H11Protocol):
         self._alarm = self.loop.call_later(REQUEST_SECONDS, self._ring, periods)
 
     def _ring(self, periods: int) -> None:
-        answering = (
-            self.cycle and not self.cycle.response_complete
-        ) or self.transport.get_write_buffer_size()
+        unfinished = self.cycle and not self.cycle.response_complete
+        answering = unfinished or self.transport.get_write_buffer_size()
         if answering and periods:
             self._set_alarm(periods - 1)
             return

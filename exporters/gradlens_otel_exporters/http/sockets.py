@@ -79,19 +79,15 @@ def listen(host: str, port: int, local_rank: int, guard: Guard) -> socket.socket
             listener = bind(host, 0)
         except OSError as cause:
             raise OSError(f"cannot listen on host {host!r}: {cause.strerror or cause}") from None
-        guard.status.say_once(
-            "port",
-            f"port {wanted} cannot be used ({getattr(error, 'strerror', error)}), so the endpoint is on port "
-            f"{listener.getsockname()[1]}. Point Prometheus there, or set another port.",
-        )
+        why, instead = getattr(error, "strerror", error), listener.getsockname()[1]
+        moved = f"port {wanted} cannot be used ({why}), so the endpoint is on port {instead}."
+        guard.status.say_once("port", f"{moved} Point Prometheus there, or set another port.")
     cluster = {"KUBERNETES_SERVICE_HOST": "Kubernetes", "SLURM_JOB_ID": "Slurm"}
     for variable, name in cluster.items():
         if os.environ.get(variable) and on_loopback(listener):
-            guard.status.say_once(
-                "loopback",
-                f"this job runs under {name}, but its endpoint is on loopback, which Prometheus cannot reach "
-                "from elsewhere. Set GRADLENS_HOST=0.0.0.0.",
-            )
+            hidden = "its endpoint is on loopback, which Prometheus cannot reach from elsewhere"
+            message = f"this job runs under {name}, but {hidden}. Set GRADLENS_HOST=0.0.0.0."
+            guard.status.say_once("loopback", message)
     return listener
 
 

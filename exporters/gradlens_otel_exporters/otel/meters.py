@@ -61,9 +61,8 @@ class Meters(Generic[Reader]):
         self._totals = totals
         plain = partial(self._register(_TOTALS, totals).record, self._points)
         if disabled := os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-            context.guard.status.unavailable(
-                "sdk_disabled", "OTEL_SDK_DISABLED is true, so no metrics are exported."
-            )
+            message = "OTEL_SDK_DISABLED is true, so no metrics are exported."
+            context.guard.status.unavailable("sdk_disabled", message)
         self.publish = recorder(context, plain if reader_aggregates or disabled else self.durations.add)
 
     def show(self, snapshot: Snapshot) -> tuple[Reader, Reader]:

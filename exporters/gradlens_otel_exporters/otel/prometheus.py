@@ -52,8 +52,7 @@ class Exposition:
         if point := self._meters.durations.point():
             labels = cast(dict[str, str], point.attributes)
             family = HistogramMetricFamily(str(STEP_DURATION), STEP_DURATION.description, labels=list(labels))
-            buckets = zip(
-                [*map(str, point.explicit_bounds), "+Inf"], accumulate(point.bucket_counts), strict=True
-            )
+            bounds = [*map(str, point.explicit_bounds), "+Inf"]
+            buckets = zip(bounds, accumulate(point.bucket_counts), strict=True)
             family.add_metric(list(labels.values()), list(buckets), point.sum)
             yield family

@@ -23,11 +23,8 @@ class Announcement(Repeater):
         identity, directory, parts = context.identity, str(context.settings.file_sd), urlsplit(endpoint.url)
         everywhere = ipaddress.ip_address(endpoint.bound_to).is_unspecified
         target = f"{identity.host}:{parts.port}" if everywhere else parts.netloc
-        labels = {
-            "__scheme__": parts.scheme,
-            "__meta_gradlens_run": encodable(identity.run),
-            "__meta_gradlens_rank": str(identity.rank),
-        }
+        meta = {"__meta_gradlens_run": encodable(identity.run), "__meta_gradlens_rank": str(identity.rank)}
+        labels = {"__scheme__": parts.scheme} | meta
         self._content = to_json([{"targets": [target], "labels": labels}])
         # Named for the port and not the run, so that the port's next user replaces what a killed one left.
         self._file = SharedFile(directory, f"{identity.host}-{parts.port}", ".json", STALE_SECONDS)

@@ -55,9 +55,8 @@ class UserProviderOutput(Output):
     def observe(self, metric: Metric) -> list[Observation]:
         if not self.is_present():
             return []
-        return (
-            self._guard(lambda: self._points.observe(metric, self._snapshot().series.get(metric, {}))) or []
-        )
+        observed = self._guard(lambda: self._points.observe(metric, self._snapshot().series.get(metric, {})))
+        return observed or []
 
     def close(self, deadline: float) -> None:
         """Leave the final state for the provider's next collection, and let go of the monitor."""

@@ -27,9 +27,8 @@ def own_folder() -> Path:
         raise PermissionError(f"{FOLDER} is not a folder that only you can write to. Have it removed.")
     for other in FOLDER.glob("gradlens-*-*.json"):
         with contextlib.suppress(OSError, ValueError, OverflowError):  # it is gone, or is not ours
-            if time.time() - other.stat().st_mtime > _STALE_SECONDS and not psutil.pid_exists(
-                int(other.stem.split("-")[1])
-            ):
+            stale = time.time() - other.stat().st_mtime > _STALE_SECONDS
+            if stale and not psutil.pid_exists(int(other.stem.split("-")[1])):
                 other.unlink()
     return FOLDER
 

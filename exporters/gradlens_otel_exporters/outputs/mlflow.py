@@ -47,10 +47,8 @@ class MLflow(Tracker):
         from mlflow import MlflowClient
         from mlflow.entities import RunTag
 
-        tag = RunTag(
-            f"gradlens.incident.{change.incident.number}.{change.incident.kind}", told(change)[:4000]
-        )
-        MlflowClient().log_batch(run, tags=[tag], synchronous=True)
+        name = f"gradlens.incident.{change.incident.number}.{change.incident.kind}"
+        MlflowClient().log_batch(run, tags=[RunTag(name, told(change)[:4000])], synchronous=True)
 
     def _look(self) -> None:
         stacks: Any = getattr(sys.modules.get("mlflow.tracking.fluent"), "_active_run_stack", None)

@@ -58,10 +58,8 @@ class Otlp(Repeater):
         self._variables = _variables()
         self._first = model = self._new_exporter()  # also does its imports, which must not overlap a fork
         # In SDK 1.30, the exporter's explicit buckets would replace ours.
-        preferred = (model._preferred_aggregation or {}).items()
-        aggregation = {
-            kind: one for kind, one in preferred if type(one) is not ExplicitBucketHistogramAggregation
-        }
+        preferred, explicit = model._preferred_aggregation or {}, ExplicitBucketHistogramAggregation
+        aggregation = {kind: one for kind, one in preferred.items() if type(one) is not explicit}
 
         def new_reader() -> InMemoryMetricReader:
             limits = supported(InMemoryMetricReader, cardinality_limits=NO_CARDINALITY_LIMITS)
@@ -126,7 +124,6 @@ def _interval(guard: Guard) -> float:
         seconds = 0
     if seconds > 0:
         return seconds
-    guard.status.say_once(
-        "interval", f"OTEL_METRIC_EXPORT_INTERVAL must be milliseconds above 0, so {text!r} is ignored."
-    )
+    message = f"OTEL_METRIC_EXPORT_INTERVAL must be milliseconds above 0, so {text!r} is ignored."
+    guard.status.say_once("interval", message)
     return DEFAULT_INTERVAL_SECONDS

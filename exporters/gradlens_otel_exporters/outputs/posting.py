@@ -16,9 +16,8 @@ TIMEOUT_SECONDS = 10.0
 
 _PASSING = {408, 429, *range(500, 600)}
 # What these log holds the address.
-_LOGGERS = [
-    f"urllib3.{name}" for name in ("connection", "connectionpool", "poolmanager", "response", "util.retry")
-]
+_MODULES = ("connection", "connectionpool", "poolmanager", "response", "util.retry")
+_LOGGERS = [f"urllib3.{name}" for name in _MODULES]
 
 
 class Undelivered(NamedTuple):

@@ -39,9 +39,9 @@ class TensorBoard(Tracker):
         return writer if _is_open(writer := self._writer()) else None
 
     def send(self, run: Any, points: dict[str, Point]) -> None:
-        library = next(
-            sys.modules[kind.__module__] for kind in type(run).__mro__ if kind.__module__ in _MODULES
-        )
+        library = sys.modules[
+            next(kind.__module__ for kind in type(run).__mro__ if kind.__module__ in _MODULES)
+        ]
         steps = defaultdict(list)
         for name, (step, value) in points.items():
             steps[step].append(library.scalar(name, value))
@@ -68,8 +68,5 @@ def _is_open(writer: Any) -> bool:
 
 
 def _is_for_evaluation(writer: Any) -> bool:
-    return (
-        str(getattr(writer, "log_dir", None) or writer.logdir)
-        .lower()
-        .endswith(("val", "valid", "validation", "test"))
-    )
+    folder = str(getattr(writer, "log_dir", None) or writer.logdir)
+    return folder.lower().endswith(("val", "valid", "validation", "test"))

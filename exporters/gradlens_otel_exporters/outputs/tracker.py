@@ -45,10 +45,8 @@ class Stretch:
                 self._keep_peak("gradient_norm", sample)
             if sample.step_seconds:
                 amounts = (sample.step_seconds, 1, sample.samples or 0, sample.tokens or 0)
-                self._sums = {
-                    name: total + more
-                    for (name, total), more in zip(self._sums.items(), amounts, strict=True)
-                }
+                for name, more in zip(self._sums, amounts, strict=True):
+                    self._sums[name] += more
             for column in sample.figures:
                 if FIGURES[column].sampled and FIGURES[column].metric:
                     self._sampled[column] = Point(sample.step, sample.figures[column])
@@ -72,9 +70,8 @@ class Stretch:
             for place, group in enumerate(group_layers(names, MOST_GROUPS).values()):
                 places[group].append(place)
             for group, members in places.items():
-                points[f"{series}/{group}"] = Point(
-                    step, float(join_values(values[members], FIELDS[series].joined))
-                )
+                joined = join_values(values[members], FIELDS[series].joined)
+                points[f"{series}/{group}"] = Point(step, float(joined))
         return {PREFIX + encodable(name): point for name, point in points.items()}
 
     def _keep_peak(self, figure: str, sample: Sample) -> None:
@@ -127,9 +124,8 @@ class Tracker(Repeater):
     def _send_last(self) -> None:
         self._send(last=True)
         if self._active and self._run_of_user is None:
-            self._guard.status.say_once(
-                "none", f"nothing was sent to {self._guard.name}: {self.how_to_start}."
-            )
+            message = f"nothing was sent to {self._guard.name}: {self.how_to_start}."
+            self._guard.status.say_once("none", message)
 
     def _send(self, last: bool) -> None:
         if not self._active or (run := self.find()) is None:

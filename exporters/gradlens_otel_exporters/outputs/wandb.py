@@ -36,13 +36,10 @@ class WeightsAndBiases(Tracker):
 
     def send(self, run: Any, points: dict[str, Point]) -> None:
         figures: dict[str, float] = {}
-        if (
-            _row_of(run) == self._row
-        ):  # the last figures go into a row that has some already, whose peaks must stay
-            peaks = {name: one for name, one in self._unfinished.items() if name.endswith("_max")}
-            points = points | {
-                name: one for name, one in peaks.items() if one.value > points.get(name, one).value
-            }
+        # The last figures go into a row that has some already, whose peaks must stay.
+        if _row_of(run) == self._row:
+            peaks = ((name, one) for name, one in self._unfinished.items() if name.endswith("_max"))
+            points = points | {name: one for name, one in peaks if one.value > points.get(name, one).value}
         for name, (step, value) in points.items():
             figure = name.removeprefix(PREFIX).partition("/")[0]
             apart = figure.endswith("_max") or name.count("/") > 1

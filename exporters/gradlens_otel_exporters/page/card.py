@@ -16,20 +16,15 @@ _WIDTH, _HEIGHT = 640, 90
 
 def card(run: str, explanations: Explanations, history: Mapping[str, list[Any]], url: str | None) -> str:
     link = f' <a href="{_text(url)}" target="_blank">Open its page</a>' if url else ""
-    curves = (("Loss", "loss"), ("Gradient norm", "global_grad_norm"))
-    return (
-        f'<div><b>{_text(run)}</b>{link}<pre style="white-space:pre-wrap">{_text(repr(explanations))}</pre>'
-        + "".join(_curve(title, history["step"], history[key]) for title, key in curves)
-        + "</div>"
-    )
+    text = f'<pre style="white-space:pre-wrap">{_text(repr(explanations))}</pre>'
+    loss = _curve("Loss", history["step"], history["loss"])
+    norm = _curve("Gradient norm", history["step"], history["global_grad_norm"])
+    return f"<div><b>{_text(run)}</b>{link}{text}{loss}{norm}</div>"
 
 
 def _curve(title: str, steps: Sequence[int], values: Sequence[float | None]) -> str:
-    known = [
-        (step, value)
-        for step, value in zip(steps, values, strict=True)
-        if value is not None and math.isfinite(value)
-    ]
+    pairs = zip(steps, values, strict=True)
+    known = [(step, value) for step, value in pairs if value is not None and math.isfinite(value)]
     if not known:
         return ""
     table = np.array(known, float)

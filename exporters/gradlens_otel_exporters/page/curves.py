@@ -67,9 +67,8 @@ def curves(
 
 
 def throughput_of(found: dict[str, list[Curve]]) -> str:
-    return next(
-        (name for name in ("tokens_per_second", "samples_per_second") if name in found), "steps_per_second"
-    )
+    rates = (f"{unit}_per_second" for unit in _UNITS)
+    return next((name for name in rates if name in found), "steps_per_second")
 
 
 def labels(tags: dict[str, object]) -> list[str]:

@@ -46,18 +46,14 @@ def report(reader: Reader, other: Reader | None) -> str:
     figures = reader.figures()
     cells = min(150_000, _REPORT_CELLS // max(1, len(figures)))
     seen = [one for one in incidents_of(reader, peers_of(reader)) if one.stored.incident.severity != "info"]
-    kept = (
-        seen
-        if len(seen) <= 2 * _REPORT_RECORDINGS
-        else seen[:_REPORT_RECORDINGS] + seen[-_REPORT_RECORDINGS:]
-    )
+    del seen[_REPORT_RECORDINGS:-_REPORT_RECORDINGS]
     held = {
         "written": time.time(),
         "summary": views.summary(reader, {}),
         "steps": views.steps(reader, {}, _REPORT_POINTS),
         "layers": [[figure, views.layers(reader, {"figure": figure}, cells)] for figure in figures],
         "movers": views.movers(reader, {}),
-        "recordings": [views.recording(one) for one in kept],
+        "recordings": [views.recording(one) for one in seen],
         "ranks": views.ranks(reader, {}) if reader.attempt.world_size > 1 else None,
         "other": other
         and {
@@ -72,9 +68,8 @@ def report(reader: Reader, other: Reader | None) -> str:
         ],
     }
     library = chart_library().decode().replace("</script", "<\\/script")
-    return _page(
-        reader.attempt.run, {"held": held}, f'<script type="text/plain" id="library">{library}</script>'
-    )
+    script = f'<script type="text/plain" id="library">{library}</script>'
+    return _page(reader.attempt.run, {"held": held}, script)
 
 
 def _other_attempt(reader: Reader) -> dict[str, Any]:

@@ -11,12 +11,8 @@ from gradlens_otel_exporters.page.curves import MOST_SAMPLES, curves, heat, thro
 from gradlens_otel_exporters.page.views import in_model_order
 
 _COLOURS = {"critical": "#d1242f", "warning": "#bf8700"}
-_HEAT_MAPS = {  # each with whether it is drawn as a logarithm
-    "gradient_norm": True,
-    "activation_rms": True,
-    "update_ratio": True,
-    "dead_units": False,
-}
+_LOGARITHMIC = ("gradient_norm", "activation_rms", "update_ratio")
+_HEAT_MAPS = (*_LOGARITHMIC, "dead_units")
 
 
 def overview(reader: Reader) -> Any:
@@ -25,7 +21,7 @@ def overview(reader: Reader) -> Any:
     found, figures = curves(reader, most_metrics=0), reader.figures()
     lines = ["loss", "grad_norm", throughput_of(found), "learning_rate"]
     maps = [name for name in _HEAT_MAPS if name in figures]
-    titles = [*lines, *(f"{name} by layer{', log10' * _HEAT_MAPS[name]}" for name in maps)]
+    titles = [*lines, *(f"{name} by layer{', log10' * (name in _LOGARITHMIC)}" for name in maps)]
     heights = [1.0] * len(lines) + [1.6] * len(maps)
     figure = make_subplots(
         len(titles), 1, shared_xaxes=True, subplot_titles=titles, row_heights=heights, vertical_spacing=0.035
@@ -42,7 +38,7 @@ def overview(reader: Reader) -> Any:
     for row, name in enumerate(maps, len(lines) + 1):
         table = heat(in_model_order(reader, reader.not_redone(name, most_rows=MOST_SAMPLES)), 300)
         with np.errstate(all="ignore"):
-            values = np.log10(table.values) if _HEAT_MAPS[name] else table.values
+            values = np.log10(table.values) if name in _LOGARITHMIC else table.values
         low, high = figure.get_subplot(row, 1).yaxis.domain
         figure.add_heatmap(
             x=table.steps,
@@ -50,7 +46,7 @@ def overview(reader: Reader) -> Any:
             z=np.where(np.isfinite(values), values, np.nan),
             name=name,
             colorscale="Viridis",
-            **({} if _HEAT_MAPS[name] else {"zmin": 0, "zmax": 1}),
+            **({} if name in _LOGARITHMIC else {"zmin": 0, "zmax": 1}),
             colorbar={"y": (low + high) / 2, "len": high - low, "thickness": 10},
             row=row,
             col=1,
@@ -58,18 +54,11 @@ def overview(reader: Reader) -> Any:
         figure.update_yaxes(type="category", autorange="reversed", row=row, col=1)
     serious = [one.incident for one in reader.incidents() if one.incident.severity in _COLOURS]
     for incident in serious[-50:]:
-        colour = _COLOURS[incident.severity]
-        figure.add_shape(
-            type="line",
-            x0=incident.step,
-            x1=incident.step,
-            y0=0,
-            y1=1,
-            yref="paper",
-            line={"color": colour, "width": 1},
-        )
+        colour, step = _COLOURS[incident.severity], incident.step
+        line = {"color": colour, "width": 1}
+        figure.add_shape(type="line", x0=step, x1=step, y0=0, y1=1, yref="paper", line=line)
         figure.add_annotation(
-            x=incident.step,
+            x=step,
             y=1,
             yref="paper",
             text=_text(incident.kind),
@@ -79,10 +68,8 @@ def overview(reader: Reader) -> Any:
             font={"color": colour},
         )
     figure.update_xaxes(title="step", row=len(titles), col=1)
-    height = int(150 * sum(heights)) + 150
-    return figure.update_layout(
-        title=_text(reader.attempt.run), height=height, showlegend=False, template="plotly_white"
-    )
+    title, height = _text(reader.attempt.run), int(150 * sum(heights)) + 150
+    return figure.update_layout(title=title, height=height, showlegend=False, template="plotly_white")
 
 
 def _text(name: str) -> str:

@@ -46,11 +46,9 @@ class Directory:
 
     def answer(self, view: str, query: Query) -> object:
         reader = self._reader(query.get("run", ""), attempt_in(query))
-        return (
-            parting(reader, self._reader(query.get("other", "")))
-            if view == "parting"
-            else VIEWS[view](reader, query)
-        )
+        if view == "parting":
+            return parting(reader, self._reader(query.get("other", "")))
+        return VIEWS[view](reader, query)
 
     def _reader(self, name: str, attempt: int | None = None) -> Reader:
         folder = self._listing.folders().get(name)

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -41,11 +41,9 @@ class Clipper:
             self._refuse_pieces()
             self._checked = True
         if has_peers() and world_size() > 1:
-            wrapper: Any = next(
-                (one for one in self._live_roots() if is_a(one, "FullyShardedDataParallel")), None
-            )
-            if wrapper is not None:  # torch's function would see one shard
-                return wrapper.clip_grad_norm_(max_norm)  # type: ignore[no-any-return]
+            for root in self._live_roots():
+                if is_a(root, "FullyShardedDataParallel"):  # torch's function would see one shard
+                    return cast(Tensor, cast(Any, root).clip_grad_norm_(max_norm))
         if (measured := self._measure(parameters)) is not None:
             return _scale(*measured, max_norm)
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm)

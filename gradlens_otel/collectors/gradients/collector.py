@@ -61,9 +61,8 @@ class GradientCollector(Subscriber):
         pending, parts, clearing = self._pending, self.parts, self._reader.clearing
         self.parts, self._pending = [], None
         clearing.updated |= clearing.by_hand
-        if pending is not None and not (
-            len(parts) == 1 and parts[0].mask is None and parts[0].reading is pending
-        ):
+        whole = len(parts) == 1 and parts[0].mask is None and parts[0].reading is pending
+        if pending is not None and not whole:
             parts = self._with_uncommitted(parts, pending)
         if parts and (unknown_reason := parts[-1].reading.sharding.unknown_reason):
             self._say_absent(unknown_reason)
@@ -147,10 +146,8 @@ class GradientCollector(Subscriber):
     def _flush_unlogged(self, parts: list[AppliedGradient]) -> None:
         self._unlogged += not parts[0].discarded
         if self._unlogged == _STEPS_WITHOUT_LOG and not self._tracker.phases.started:
-            message = (
-                f"{self._unlogged} steps were made with no call of log(), so the loss and speed are unknown."
-            )
-            self.guard.status.say_once("unlogged", message)
+            made = f"{self._unlogged} steps were made with no call of log()"
+            self.guard.status.say_once("unlogged", f"{made}, so the loss and speed are unknown.")
         step = Step(self._tracker.step + 1, time.monotonic(), parts, self._context.copier.sent)
         step.weights_before, self.weights_before = self.weights_before, None
         self._hand_over(step)

@@ -19,15 +19,12 @@ class CoordinateSample:
         self.outdated = False  # that gradient has become sparse, or of another shape or type
         self._copier = copier
         self._buffer: Tensor | None = None
-        usable = [
-            i for i, one in enumerate(gradients) if one.layout is torch.strided and one.is_floating_point()
-        ]
+        dense = [i for i, one in enumerate(gradients) if one.layout is torch.strided]
         # Neither a norm that stands for a gradient nor an empty shard has a direction.
-        usable = [i for i in usable if gradients[i].ndim and gradients[i].numel()]
+        usable = [i for i in dense if (one := gradients[i]).is_floating_point() and one.ndim and one.numel()]
         ends = len(usable) // 4
-        self._position = max(
-            usable[ends : len(usable) - ends], key=lambda i: gradients[i].numel(), default=None
-        )
+        inner = usable[ends : len(usable) - ends]
+        self._position = max(inner, key=lambda i: gradients[i].numel(), default=None)
         if self._position is None:
             return
         chosen = gradients[self._position]

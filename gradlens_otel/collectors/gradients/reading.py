@@ -85,13 +85,8 @@ class GradientReader:
         present: list[Tensor] = list(filter(is_present, tensors))  # type: ignore[arg-type]
         key: object = (layout.names, present[0].device)
         if len(present) < len(tensors):
-            key = (
-                key,
-                [
-                    p.requires_grad if g is None else None
-                    for p, g in zip(layout.parameters, tensors, strict=True)
-                ],
-            )
+            pairs = zip(layout.parameters, tensors, strict=True)
+            key = (key, [p.requires_grad if g is None else None for p, g in pairs])
         if key != self._key or self._coordinates is None or self._coordinates.outdated:
             self._select(layout, tensors, present)
             self._key = key

@@ -41,19 +41,17 @@ class ActivationSample(NamedTuple):
             else:
                 sums[what][layer] += value * value if what == "norm" else value
                 sizes[what, layer] += size
-        means = {
-            what: {layer: total / sizes[what, layer] for layer, total in sums[what].items()} for what in sums
-        }
+        means: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        for (what, layer), size in sizes.items():
+            means[what][layer] = sums[what][layer] / size
         figures = {
-            catalog.LAYER_ACTIVATION_RMS: {layer: mean**0.5 for layer, mean in means.get("norm", {}).items()},
+            catalog.LAYER_ACTIVATION_RMS: {layer: mean**0.5 for layer, mean in means["norm"].items()},
             catalog.LAYER_ACTIVATION_MAX: largest,
-            catalog.LAYER_SATURATION: means.get("saturated", {}),
-            catalog.LAYER_SPARSITY: {
-                layer: 1 - mean for layer, mean in means.get("nonzero_input", {}).items()
-            },
+            catalog.LAYER_SATURATION: means["saturated"],
+            catalog.LAYER_SPARSITY: {layer: 1 - mean for layer, mean in means["nonzero_input"].items()},
         }
         sample.layers |= {field.series: Layers.of(values) for field, values in figures.items() if values}
-        sample.relu_zeros = {layer: 1 - mean for layer, mean in means.get("nonzero_output", {}).items()}
+        sample.relu_zeros = {layer: 1 - mean for layer, mean in means["nonzero_output"].items()}
 
 
 class Activations(Signal):
@@ -93,9 +91,8 @@ class Activations(Signal):
         elif isinstance(module, nn.Tanh):
             self._add("saturated", layer, output, count(lambda x: x.abs() > _SATURATED, output))
         elif isinstance(module, nn.Sigmoid):
-            self._add(
-                "saturated", layer, output, count(lambda x: (x - 0.5).abs_().mul_(2) > _SATURATED, output)
-            )
+            saturated = count(lambda x: (x - 0.5).abs_().mul_(2) > _SATURATED, output)
+            self._add("saturated", layer, output, saturated)
         elif module._parameters or id(module) in self._hook.layout.flat.by_module:
             self._add_output(layer, output)
 

@@ -34,15 +34,13 @@ class Moments(NamedTuple):
         roots = np.sqrt(self.moments / (1 - decay**steps))
         used, starts = self.moments > 0, np.cumsum([0, *sizes[:-1]])
         counts = np.add.reduceat(used.astype(float), starts)
-        squares = np.add.reduceat(
-            np.where(used, np.square(self.gradients / np.maximum(roots, epsilon)), 0), starts
-        )
+        ratios = np.where(used, np.square(self.gradients / np.maximum(roots, epsilon)), 0)
+        squares = np.add.reduceat(ratios, starts)
         swamped = np.add.reduceat((used & (roots < epsilon)).astype(float), starts)
         names = tuple(layer for layer, count in zip(layers, counts, strict=True) if count)
         if names:
-            sample.layers[catalog.LAYER_ADAM_RATIO.series] = Layers(
-                names, np.sqrt(squares / counts)[counts > 0]
-            )
+            rms = np.sqrt(squares / counts)
+            sample.layers[catalog.LAYER_ADAM_RATIO.series] = Layers(names, rms[counts > 0])
             sample.layers[catalog.LAYER_ADAM_EPSILON.series] = Layers(names, (swamped / counts)[counts > 0])
 
 
@@ -52,11 +50,7 @@ class AdamState(Signal):
     name = "optimizer_state"
 
     def __init__(self, context: CollectorContext) -> None:
-        self._copier, self._hook, self._optimizers = (
-            context.copier,
-            context.tracker.hook,
-            context.tracker.optimizers,
-        )
+        self._copier, self._tracker = context.copier, context.tracker
         self._found: list[Pending] = []
 
     def start(self, round: Round, events: Events) -> None:
@@ -74,7 +68,7 @@ class AdamState(Signal):
         self._found = []
 
     def _read(self) -> None:
-        layout, optimizer = self._hook.layout, self._optimizers.latest()
+        layout, optimizer = self._tracker.hook.layout, self._tracker.optimizers.latest()
         pieces: dict[str, _Piece] = {}
         taken: tuple[list[Tensor], list[Tensor]] = ([], [])
         counts: list[Tensor] = []
@@ -87,10 +81,8 @@ class AdamState(Signal):
             for parameter in group["params"]:
                 if (position := layout.positions.get(id(parameter))) is None:
                     continue
-                layer, state = (
-                    layout.names.layers[layout.names.owners[position]],
-                    optimizer.state.get(parameter, {}),
-                )
+                layer = layout.names.layers[layout.names.owners[position]]
+                state = optimizer.state.get(parameter, {})
                 pair: Any = (parameter.grad, state.get("exp_avg_sq"))
                 if layer in pieces or False in [_is_readable(one, parameter, taken[0]) for one in pair]:
                     continue
@@ -98,11 +90,8 @@ class AdamState(Signal):
                 if "step" not in state or count.ndim or (counts and count.device != counts[0].device):
                     continue
                 for some, one in zip(taken, pair, strict=True):
-                    some.append(
-                        one.as_strided(
-                            (min(_COORDINATES, one.numel()),), (max(1, one.numel() // _COORDINATES - 1 | 1),)
-                        )
-                    )
+                    size, stride = min(_COORDINATES, one.numel()), max(1, one.numel() // _COORDINATES - 1 | 1)
+                    some.append(one.as_strided((size,), (stride,)))
                 counts.append(count)
                 pieces[layer] = _Piece(layer, len(taken[0][-1]), epsilon, decay)
         if pieces:
@@ -115,10 +104,5 @@ def _is_readable(tensor: object, parameter: Tensor, others: list[Tensor]) -> boo
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_floating_point():
         return False
     same_place = not others or tensor.device == others[0].device
-    return (
-        tensor.shape == parameter.shape
-        and tensor.numel() > 0
-        and tensor.is_contiguous()
-        and same_place
-        and is_whole(parameter)
-    )
+    alike = tensor.shape == parameter.shape and tensor.numel() > 0
+    return alike and tensor.is_contiguous() and same_place and is_whole(parameter)

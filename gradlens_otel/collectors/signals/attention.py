@@ -17,6 +17,7 @@ _MOST_WAITING = 1 << 22  # logits that wait to be reduced together, since each l
 _HIDDEN = -9000.0  # masks add -1e4, or the dtype's minimum, as often as minus infinity
 _LONGEST_CHAIN = 16  # of operations between a product and its softmax
 _MOST_CALLS = 4  # of a layer in a step
+_LAYERS = ("Mm", "Addmm", "Convolution", "Embedding", "Native")  # nodes at which such a chain ends
 
 
 _Alike = tuple[torch.Size, torch.device, float, tuple[int, int] | None]  # with the scale, and the causal rows
@@ -53,9 +54,8 @@ class AttentionReader:
                 hidden = hidden | (torch.arange(shape[-1], device=device) > rows[:, None])
             logits.masked_fill_(hidden, -math.inf)
             visible = shape[-1] - hidden.sum(-1)
-            entropy = (torch.special.entr(logits.softmax(-1)).sum(-1) / visible.log()).where(
-                visible > 1, math.nan
-            )
+            entropy = torch.special.entr(logits.softmax(-1)).sum(-1) / visible.log()
+            entropy = entropy.where(visible > 1, math.nan)
             pairs = torch.stack([logits.flatten(1).amax(1), entropy.flatten(1).nanmean(1)], 1)
             self.figures.append(([layer for layer, _ in calls], pairs))
         self._waiting.clear()
@@ -96,21 +96,10 @@ class AttentionReader:
     ) -> None:
         """nn.MultiheadAttention is one call, inside which nothing shows. Its batch comes second."""
         weights = weight.chunk(3) if weight is not None else (named["q_proj_weight"], named["k_proj_weight"])
-        if (
-            bias_k is None
-            and not add_zero_attn
-            and named.get("static_k") is None
-            and self._wants(layer, query, key, *weights)
-        ):
-            self._project(
-                layer,
-                (query, key),
-                weights,
-                bias,
-                heads,
-                named.get("attn_mask"),
-                named.get("key_padding_mask"),
-            )
+        extra_keys = bias_k is not None or add_zero_attn or named.get("static_k") is not None
+        if not extra_keys and self._wants(layer, query, key, *weights):
+            mask, padding = named.get("attn_mask"), named.get("key_padding_mask")
+            self._project(layer, (query, key), weights, bias, heads, mask, padding)
 
     def _eager(
         self, layer: str, _: object, input: Tensor, dim: int | None = None, *__: object, **___: object
@@ -129,14 +118,9 @@ class AttentionReader:
 
     def _wants(self, layer: str, *tensors: Tensor, counts: bool = True) -> bool:
         self._calls[layer] += counts
-        plain = all(
-            type(one) in (Tensor, torch.nn.Parameter)
-            and not one.is_nested
-            and one.numel()
-            and not one.is_meta
-            for one in tensors
-        )
-        return plain and self._calls[layer] <= _MOST_CALLS
+        plain = all(type(one) in (Tensor, torch.nn.Parameter) and not one.is_nested for one in tensors)
+        filled = plain and all(one.numel() and not one.is_meta for one in tensors)
+        return filled and self._calls[layer] <= _MOST_CALLS
 
     @no_grad_no_modes
     def _project(
@@ -150,22 +134,13 @@ class AttentionReader:
         padding: Tensor | None,
     ) -> None:
         biases = (None, None) if bias is None else bias.chunk(3)
-        query, key = (
-            F.linear((one if one.ndim == 3 else one[:, None])[:, :_SEQUENCES], weight, offset)
-            .unflatten(-1, (heads, -1))
-            .permute(1, 2, 0, 3)
-            for one, weight, offset in zip(inputs, weights, biases, strict=False)
-        )
+        sequences = ((one if one.ndim == 3 else one[:, None])[:, :_SEQUENCES] for one in inputs)
+        projected = map(F.linear, sequences, weights, biases)
+        query, key = (one.unflatten(-1, (heads, -1)).permute(1, 2, 0, 3) for one in projected)
         masks = [mask if mask is None or mask.ndim == 2 else mask.unflatten(0, (-1, heads))]
         masks.append(None if padding is None else padding.reshape(-1, 1, 1, padding.shape[-1]))
-        self._multiply(
-            layer,
-            query,
-            key,
-            [~one if one is not None and one.dtype is torch.bool else one for one in masks],
-            False,
-            None,
-        )
+        visible = [~one if one is not None and one.dtype is torch.bool else one for one in masks]
+        self._multiply(layer, query, key, visible, False, None)
 
     @no_grad_no_modes
     def _multiply(
@@ -190,11 +165,8 @@ class AttentionReader:
         for mask in (one for one in masks if one is not None):
             mask = mask[first] if mask.ndim == whole else mask
             mask = mask[..., rows, :] if mask.ndim > 1 and mask.shape[-2] > 1 else mask
-            logits = (
-                logits.where(mask, -math.inf)
-                if mask.dtype is torch.bool
-                else logits.add(mask, alpha=1 / scale)
-            )
+            boolean = mask.dtype is torch.bool
+            logits = logits.where(mask, -math.inf) if boolean else logits.add(mask, alpha=1 / scale)
         self._add(layer, logits, scale, (rows.start, rows.step) if causal else None)
 
     def _add(self, layer: str, logits: Tensor, scale: float, causal: tuple[int, int] | None) -> None:
@@ -228,8 +200,6 @@ def _is_of_two_activations(scores: Tensor) -> bool:
         name = type(node).__name__
         if name.startswith(("Bmm", "Baddbmm")):
             return True
-        if place < _LONGEST_CHAIN and not name.startswith(
-            ("Mm", "Addmm", "Convolution", "Embedding", "Native")
-        ):
+        if place < _LONGEST_CHAIN and not name.startswith(_LAYERS):
             nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
     return False

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import nn
 
 from gradlens_otel import catalog
@@ -47,19 +46,17 @@ class AttentionSample(NamedTuple):
             busiest[layer] = float(shares[0])
             if counts.sum() >= _LEAST_TOKENS * len(counts):
                 concentration[layer] = max(0.0, float(shares[:k].sum() - even) / (1 - even))
+        means = {layer: sum(some) / len(some) for layer, some in entropies.items()}
         return {
             catalog.LAYER_ATTENTION_LOGIT: logits,
-            catalog.LAYER_ATTENTION_ENTROPY: {
-                layer: sum(some) / len(some) for layer, some in entropies.items()
-            },
+            catalog.LAYER_ATTENTION_ENTROPY: means,
             catalog.LAYER_EXPERT_LOAD: busiest,
             catalog.LAYER_EXPERT_CONCENTRATION: concentration,
         }
 
     def write(self, sample: Sample) -> None:
-        sample.layers |= {
-            field.series: Layers.of(values) for field, values in self.figures().items() if values
-        }
+        figures = self.figures()
+        sample.layers |= {field.series: Layers.of(values) for field, values in figures.items() if values}
 
 
 class AttentionAndRouters(Signal):
@@ -68,11 +65,8 @@ class AttentionAndRouters(Signal):
     name = "attention"
 
     def __init__(self, context: CollectorContext) -> None:
-        self._copier, self._hook, self._guard = (
-            context.copier,
-            context.tracker.hook,
-            context.health.guard(self.name),
-        )
+        self._copier, self._hook = context.copier, context.tracker.hook
+        self._guard = context.health.guard(self.name)
         self._fixed = context.settings.activations_every is not None
         self._attention, self._routers = AttentionReader(), RouterReader()
         handlers = [self._attention.handlers, self._routers.handlers]
@@ -112,10 +106,8 @@ class AttentionAndRouters(Signal):
         self._attention.reduce()
         layers = [layer for some, _ in self._attention.figures for layer in some]
         attention = [self._copier.fetch(one.flatten()) for _, one in self._attention.figures]
-        loads = {
-            layer: (k, self._copier.fetch(counts.to(torch.float32)))
-            for layer, (k, counts) in self._routers.loads.items()
-        }
+        counted = self._routers.loads.items()
+        loads = {layer: (k, self._copier.fetch(counts.float())) for layer, (k, counts) in counted}
         seen = AttentionSample(self._copier.sent, layers, attention, loads)
         self.discard()
         if not (attention or loads):

@@ -19,28 +19,11 @@ from gradlens_otel.torch_access.model.layout import Layout
 
 _NEAR_ZERO = 0.02  # the factors' product, above which there is nothing to blame
 _FLOOR = 1e-30
-_ACTIVATIONS = (
-    *(
-        "Relu",
-        "LeakyRelu",
-        "Threshold",
-        "Hardtanh",
-        "Clamp",
-        "Gelu",
-        "Silu",
-        "Mish",
-        "Elu",
-        "Celu",
-        "Softplus",
-    ),
-    *(
-        "Sigmoid",
-        "Tanh",
-        "Hardsigmoid",
-        "Hardswish",
-        "torch::autograd::CopySlices",
-    ),  # the last: in place, on a view
-)
+_RECTIFIERS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh", "Clamp")
+_SMOOTH = ("Gelu", "Silu", "Mish", "Elu", "Celu", "Softplus", "Hardswish")
+_SATURATING = ("Sigmoid", "Tanh", "Hardsigmoid")
+_IN_PLACE = "torch::autograd::CopySlices"  # on a view
+_ACTIVATIONS = (*_RECTIFIERS, *_SMOOTH, *_SATURATING, _IN_PLACE)
 _MIXING = ("Addmm", "Mm", "Bmm", "Convolution", "AddB", "Linear", "Scaled")
 _LOOK_BACK, _LOOK_AHEAD = 8, 8  # autograd nodes; module calls
 
@@ -54,9 +37,7 @@ class BlameSample(NamedTuple):
         norms: dict[str, dict[str, float]] = {}
         for (what, layer, factor), value in zip(self.entries, self.values.values().tolist(), strict=True):
             norms.setdefault(what, {})[layer] = value * factor
-        sample.blames = [
-            {"layer": layer, "step": sample.step} | _split(layer, norms) for layer in self.layers
-        ]
+        sample.blames = [{"layer": one, "step": sample.step} | _split(one, norms) for one in self.layers]
 
 
 def _split(layer: str, norms: dict[str, dict[str, float]]) -> dict[str, Any]:
@@ -65,9 +46,8 @@ def _split(layer: str, norms: dict[str, dict[str, float]]) -> dict[str, Any]:
 
     own = {what: values[layer] for what, values in norms.items() if layer in values}
     if "input" not in own:
-        return refusal(
-            "could not be taken apart: that needs a linear or convolution layer, called in eager mode"
-        )
+        need = "a linear or convolution layer, called in eager mode"
+        return refusal(f"could not be taken apart: that needs {need}")
     if "output" not in own:
         return refusal("is absent: no gradient reaches its output")
     if not all(map(math.isfinite, own.values())):
@@ -124,10 +104,8 @@ class Blame(Signal):
             self._seeking[layer] = (carrier_of(out).grad_fn, _LOOK_AHEAD)
             weight = module._parameters.get("weight")
             if weight is not None and measurable(weight.data) is not None:
-                fan_in = weight.numel() / out.size(unit_axis(module, out) or 0)
-                self._taps.on_gradient(
-                    weight, lambda gradient: self._note("weight", layer, gradient, fan_in**-0.5)
-                )
+                factor = (weight.numel() / out.size(unit_axis(module, out) or 0)) ** -0.5  # of the fan-in
+                self._taps.on_gradient(weight, lambda gradient: self._note("weight", layer, gradient, factor))
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
         entries = [(what, layer, factor) for (what, layer), (_, factor) in self._norms.items()]

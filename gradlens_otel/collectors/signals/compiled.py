@@ -81,10 +81,9 @@ class CompiledActivations(Activations):
         if not (wholes := hook.compiled_wholes()):
             seen: set[int] = set()
             blocks = [block for root in hook.roots.values() for block in _outermost(root, seen)]
+            watched = [one for one in blocks if id(one) in hook.layout.modules]
             self._taps = [
-                _Tap(one, None, self._output_of(hook.layout.modules.path_of(one)))
-                for one in blocks
-                if id(one) in hook.layout.modules
+                _Tap(one, None, self._output_of(hook.layout.modules.path_of(one))) for one in watched
             ]
         elif self._may_run_again and self._is_alone(hook.layout):
             self._taps = [_Tap(one, self._rerun_of(one), None) for one in wholes]
@@ -109,11 +108,8 @@ class CompiledActivations(Activations):
         calls = iter(range(_MOST_CALLS))
 
         def measure(outputs: Any) -> None:
-            if (
-                self._is_training()
-                and next(calls, None) is not None
-                and (output := measurable(outputs)) is not None
-            ):
+            wanted = self._is_training() and next(calls, None) is not None
+            if wanted and (output := measurable(outputs)) is not None:
                 no_grad_no_modes(self._add_output)(layer, output)
 
         return no_compile(lambda outputs: self._guard(measure, outputs))
@@ -152,9 +148,9 @@ class CompiledActivations(Activations):
 
     def _is_alone(self, layout: Layout) -> bool:
         """Ranks sample different steps, so a second forward that needs the others would hang."""
+        parameters = layout.parameters
         split = any(
-            hasattr(one, "placements") or hasattr(one, "ds_id") or not is_whole(one)
-            for one in layout.parameters
+            hasattr(one, "placements") or hasattr(one, "ds_id") or not is_whole(one) for one in parameters
         )
         synced = any(isinstance(one, nn.SyncBatchNorm) for _, one in layout.modules.values())
         if has_peers() and world_size() > 1 and (split or synced or layout.flat.units):

@@ -81,11 +81,8 @@ class FiringWindows(Signal):
         return [LayerValues(catalog.LAYER_DEAD_UNITS, full, Gathered(len(full), shares))] if full else []
 
     def _observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if (
-            layer in self._done
-            or (fed := measurable(inputs)) is None
-            or (axis := unit_axis(module, fed)) is None
-        ):
+        fed = None if layer in self._done else measurable(inputs)
+        if fed is None or (axis := unit_axis(module, fed)) is None:
             return
         if layer not in self._hooked:
             self._hooked.add(layer)
@@ -129,10 +126,8 @@ def _ranges(fed: Tensor, axis: int, rows: int) -> tuple[Tensor, Tensor]:
 
 def _shares(windows: list[_Window]) -> Tensor:
     """NaN where a window held NaN, or no gradient reached the layer."""
-    low, high = (
-        torch.stack([one.low for one in windows]).float(),
-        torch.stack([one.high for one in windows]).float(),
-    )
+    low = torch.stack([one.low for one in windows]).float()
+    high = torch.stack([one.high for one in windows]).float()
     low, high = (low.amin(1), high.amax(1)) if low.ndim == 3 else (low, high)
     peak = torch.maximum(high, -low)
     mean = peak.mean(1, keepdim=True)

@@ -74,9 +74,8 @@ class Deep(Signal):
         self._names = NameLimit("names of statistics", _MOST_NAMES, health.guard("deep"))
         self._found: dict[tuple[str, str], dict[str, Tensor]] = {}  # by kind and layer
         self._training: dict[str, bool] = {}  # the layers seen, and the mode that each was in
-        self._held: dict[
-            str, tuple[Tensor, object, Tensor, Tensor]
-        ] = {}  # weight, form; samples of it and its gradient
+        # A weight, its form, and samples of it and of its gradient.
+        self._held: dict[str, tuple[Tensor, object, Tensor, Tensor]] = {}
         self._axis: tuple[torch.Size, int] | None = None  # of the last output whose module told
         self._scalers: set[int] = set()
 
@@ -117,12 +116,8 @@ class Deep(Signal):
                 self._measure("weight", layer, values, 0)
             if (gradient := self._unscaled(gradient_of(weight))) is not None:
                 self._measure("gradient", layer, gradient, 0)
-                self._held[layer] = (
-                    weight,
-                    form_of(weight),
-                    widened(sample_of(values)).clone(),
-                    widened(sample_of(gradient)).clone(),
-                )
+                before, slope = (widened(sample_of(one)).clone() for one in (values, gradient))
+                self._held[layer] = (weight, form_of(weight), before, slope)
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
         self.due = self._begun + self._every
@@ -185,29 +180,24 @@ class Deep(Signal):
 
 
 def _weight_of(module: nn.Module) -> Tensor | None:
-    parameters = [
-        one for one in (module._parameters.get("weight"), *module._parameters.values()) if one is not None
-    ]
-    return parameters[0] if parameters and not is_lazy(parameters[0]) and is_whole(parameters[0]) else None
+    own = (module._parameters.get("weight"), *module._parameters.values())
+    first = next((one for one in own if one is not None), None)
+    return first if first is not None and not is_lazy(first) and is_whole(first) else None
 
 
 def _results(statistic: Statistic, tensor: Tensor, names: NameLimit) -> dict[str, Tensor]:
     given = statistic(widened(tensor, copy=True))  # a copy, so that nothing it does reaches training
     if given is None:
         return {}
-    named = (
-        given if isinstance(given, Mapping) else {getattr(statistic, "__name__", "metric").strip("<>"): given}
-    )
+    if not isinstance(given, Mapping):
+        given = {getattr(statistic, "__name__", "metric").strip("<>"): given}
     results = {}
-    for key, value in named.items():
+    for key, value in given.items():
         if (name := names.admit(str(key).encode(errors="replace").decode())) is None:
             continue
-        number = (
-            value.detach()
-            if isinstance(value, Tensor)
-            else torch.tensor(float(value), dtype=torch.float64, device="cpu")
-        )
-        if number.numel() != 1:
-            raise ValueError(f"{name} must be one number, not a tensor of shape {tuple(number.shape)}")
-        results[name] = widened(number.reshape(()))
+        if not isinstance(value, Tensor):
+            value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
+        if value.numel() != 1:
+            raise ValueError(f"{name} must be one number, not a tensor of shape {tuple(value.shape)}")
+        results[name] = widened(value.reshape(()))
     return results

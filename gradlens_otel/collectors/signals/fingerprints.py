@@ -55,11 +55,8 @@ class Fingerprints(Signal):
         replicas, names = engine.replicas(), layout.names
         self.due = math.inf if replicas is None or len(replicas.ranks) < 2 else self._next
         if replicas is not None and self.due < math.inf:
-            tensors = {
-                position: one
-                for position, one in replicas.tensors.items()
-                if layout.parameters[position].requires_grad and is_plain(one) and not one.is_complex()
-            }
+            trained = ((i, one) for i, one in replicas.tensors.items() if layout.parameters[i].requires_grad)
+            tensors = {i: one for i, one in trained if is_plain(one) and not one.is_complex()}
             layers = tuple(names.layers[names.owners[position]] for position in tensors)
             sums = self._copier.gather(list(map(_checksum, tensors.values())))
             self._found = [Fingerprint(replicas.ranks, layers, passes, sums)] if tensors else []

@@ -16,11 +16,7 @@ from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pend
 from gradlens_otel.collectors.signals.node_flops import Formula, formula_of
 from gradlens_otel.records import FlopCount, Sample
 from gradlens_otel.tensors import tensors_in
-from gradlens_otel.torch_access.hooks.internals import (
-    allows_tf32,
-    current_backward,
-    never_compiled_alone,
-)
+from gradlens_otel.torch_access.hooks.internals import allows_tf32, current_backward, never_compiled_alone
 from gradlens_otel.torch_access.model.layout import Layout
 
 FIRST_COUNTS = 3
@@ -52,11 +48,8 @@ class FlopCounter(Signal):
         """Count the coming step, if it is fully sampled and the last count is paid for."""
         paid_for = self._guard.seconds - self._cost_before <= BUDGET * (time.monotonic() - self._began)
         if round.full and self._wanted and (self._counts < FIRST_COUNTS or paid_for):
-            self._began, self._cost_before, events.calls = (
-                time.monotonic(),
-                self._guard.seconds,
-                self._observe,
-            )
+            self._began, self._cost_before = time.monotonic(), self._guard.seconds
+            events.calls = self._observe
             self._start()
 
     def finish(self, layout: Layout) -> Sequence[Pending]:

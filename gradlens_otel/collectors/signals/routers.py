@@ -67,16 +67,13 @@ class RouterReader:
             self._note(layer, input, 1, dim, result if isinstance(result, Tensor) else result[1])
 
     def _note(self, layer: str, scores: Tensor, k: int, dim: int, chosen: Tensor) -> None:
-        if (
-            type(scores) is Tensor
-            and not scores.is_nested
-            and scores.ndim > 1
-            and dim in (-1, scores.ndim - 1)
-        ):
-            experts = scores.shape[-1]
-            if (scores.shape[:-1].numel(), experts) == self._scores and 0 < k < experts <= _MOST_EXPERTS:
-                self._unconfirmed.append((layer, k, experts, chosen))
-                self._scores = None  # a second choice from the same scores is no second router
+        if type(scores) is not Tensor or scores.is_nested or scores.ndim < 2:
+            return
+        experts, by_last = scores.shape[-1], dim in (-1, scores.ndim - 1)
+        of_the_map = (scores.shape[:-1].numel(), experts) == self._scores
+        if by_last and of_the_map and 0 < k < experts <= _MOST_EXPERTS:
+            self._unconfirmed.append((layer, k, experts, chosen))
+            self._scores = None  # a second choice from the same scores is no second router
 
     @no_grad_no_modes
     def _count(self, layer: str, k: int, experts: int, chosen: Tensor) -> None:

@@ -82,9 +82,8 @@ class Sampler(Subscriber):
         for one in self._guards:
             if isinstance(one, kind):
                 return one
-        raise SettingError(
-            f"{asker} needs the signal {kind.name!r}, which the setting signals has turned off."
-        )
+        why = "which the setting signals has turned off"
+        raise SettingError(f"{asker} needs the signal {kind.name!r}, {why}.")
 
     def begin(self, layout: Layout, full: bool = False) -> None:
         """Sample the coming step, for each signal that wants it and is not listening yet."""

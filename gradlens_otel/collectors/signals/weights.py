@@ -55,11 +55,8 @@ class WeightNorms(NamedTuple):
     def first_nonfinite(self, source: str = "weight") -> Origin | None:
         """Frozen parameters are left out: some hold infinite masks on purpose."""
         bad = np.flatnonzero(~np.isfinite(self.norms.values()) & np.array(self.trainable, bool))
-        return (
-            Origin("weight", self.names.layers[self.names.owners[self.positions[bad[0]]]])
-            if len(bad)
-            else None
-        )
+        layers, owners = self.names.layers, self.names.owners
+        return Origin("weight", layers[owners[self.positions[bad[0]]]]) if len(bad) else None
 
 
 class WeightChange(NamedTuple):
@@ -146,17 +143,11 @@ class Weights(Signal):
         if not measure:
             return
         self._measure = False
-        given = (
-            [one if is_whole(one) else None for one in layout.parameters]
-            if sharding.unknown_reason
-            else engine.weights()
-        )
+        doubt = sharding.unknown_reason
+        given = [one if is_whole(one) else None for one in layout.parameters] if doubt else engine.weights()
         pieces = {i: one for i, one in enumerate(given) if one is not None and is_plain(one)}
-        unread = [
-            i
-            for i, one in enumerate(given)
-            if i not in pieces and (one is None or is_lazy(one) or one.numel())
-        ]
+        others = ((i, one) for i, one in enumerate(given) if i not in pieces)
+        unread = [i for i, one in others if one is None or is_lazy(one) or one.numel()]
         trainable = [layout.parameters[position].requires_grad for position in pieces]
         norms = self._norms(list(pieces.values()))
         before = WeightNorms(layout.names, list(pieces), trainable, norms, unread if sharding.ranks else None)
@@ -168,9 +159,7 @@ class Weights(Signal):
     def _hold(self, trainable: dict[int, Tensor], before: WeightNorms) -> None:
         self.discard()
         limit = _bytes_for_each([parameter.nbytes for parameter in trainable.values()])
-        held = [
-            _HeldWeight(place, one, _stride(one, limit), form_of(one)) for place, one in trainable.items()
-        ]
+        held = [_HeldWeight(i, one, _stride(one, limit), form_of(one)) for i, one in trainable.items()]
         self._copies = [(group, torch.cat(list(map(_sample, group)))) for group in _groups(held)]
         self._change, self._waiting, self._logged = WeightChange(before, []), set(trainable), False
 
@@ -195,12 +184,9 @@ class Weights(Signal):
                 changes += [pieces[i] for i in chosen]
         self._stepped |= bool(compared) or self._change.before.unread is not None
         if compared:
-            factors = [
-                one.parameter.numel() / change.numel() for one, change in zip(compared, changes, strict=True)
-            ]
-            self._change.changes.append(
-                ([one.position for one in compared], factors, Norms(self._copier)(changes))
-            )
+            factors = [one.parameter.numel() / changes[i].numel() for i, one in enumerate(compared)]
+            positions = [one.position for one in compared]
+            self._change.changes.append((positions, factors, Norms(self._copier)(changes)))
 
     def _complete(self, layout: Layout) -> None:
         """An optimizer that has not stepped says nothing of its parameters."""
@@ -222,9 +208,8 @@ def _groups(held: list[_HeldWeight]) -> Iterator[list[_HeldWeight]]:
     """Those whose samples `cat` can join."""
     alike: defaultdict[object, list[_HeldWeight]] = defaultdict(list)
     for one in held:
-        alike[
-            one.parameter.dtype, one.parameter.device, one.parameter.shape[1:] if one.stride == 1 else ()
-        ].append(one)
+        rows = one.parameter.shape[1:] if one.stride == 1 else ()
+        alike[one.parameter.dtype, one.parameter.device, rows].append(one)
     for some in alike.values():
         start = size = 0
         for end, one in enumerate(some, 1):

@@ -53,9 +53,8 @@ def _descendants() -> Iterator[tuple[int, int]]:
 
 
 def _children_of(process: int, threads: Iterable[int]) -> list[int]:
-    return [
-        int(one) for thread in threads for one in _read(f"/proc/{process}/task/{thread}/children").split()
-    ]
+    lists = (_read(f"/proc/{process}/task/{thread}/children") for thread in threads)
+    return [int(child) for children in lists for child in children.split()]
 
 
 def _read(path: str) -> bytes:

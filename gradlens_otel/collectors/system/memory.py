@@ -22,10 +22,8 @@ _ALLOCATOR = {
 }
 # Shared memory that has no name any more, or torch's, ends with the processes that map it.
 _OWN_MAPPING = re.compile(rb"(\w+)-(\w+) ...s .*(?:\(deleted\)$|\[anon_shmem:|/torch_\d+_\d+(?:_\d+)?$)")
-_SHARED_STEP, _SHARED_SECONDS = (
-    8 << 20,
-    10.0,
-)  # the growth, or the time, after which mappings are listed again
+# The growth, or the time, after which mappings are listed again.
+_SHARED_STEP, _SHARED_SECONDS = 8 << 20, 10.0
 
 
 class Memory(NamedTuple):

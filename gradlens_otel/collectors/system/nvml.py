@@ -53,16 +53,14 @@ class Gpus:
             self._possible = False
             return
         nvml = self._nvml
-        series: dict[Metric, dict[tuple[str, ...], float]] = {
-            one: {} for one in (catalog.GPU_INFO, *_FIGURES)
-        }
+        metrics = (catalog.GPU_INFO, *_FIGURES)
+        series: dict[Metric, dict[tuple[str, ...], float]] = {one: {} for one in metrics}
         for device in sorted(devices):
             # By UUID, since NVML's own numbers ignore CUDA_VISIBLE_DEVICES.
             properties = torch.cuda.get_device_properties(device)
             if not hasattr(properties, "uuid"):
-                return guard.status.unavailable(
-                    "torch_version", "GPU figures need torch 2.5 or later.", logging.INFO
-                )
+                message = "GPU figures need torch 2.5 or later."
+                return guard.status.unavailable("torch_version", message, logging.INFO)
             uuid = f"{'MIG' if 'MIG' in properties.name else 'GPU'}-{properties.uuid}"
             gpu = nvml.nvmlDeviceGetHandleByUUID(uuid)
             series[catalog.GPU_INFO][str(device), uuid, properties.name] = 1
@@ -84,9 +82,8 @@ class Gpus:
         try:
             pynvml.nvmlInit()  # never shut down, since torch may be using it too
         except pynvml.NVMLError as error:
-            guard.status.unavailable(
-                "no_driver", f"GPU utilisation, power and temperature are absent: {error}."
-            )
+            message = f"GPU utilisation, power and temperature are absent: {error}."
+            guard.status.unavailable("no_driver", message)
             return False
         self._nvml = pynvml
         return True

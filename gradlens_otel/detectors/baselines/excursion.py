@@ -32,10 +32,8 @@ class Excursion:
             self.peak, self.peak_step = value, step
 
     def open(self, message: str, limit: float, layer: str | None = None, piling: bool = False) -> Finding:
-        ending = (
-            "; each gradient is added to the last, so check that zero_grad() is called." if piling else "."
-        )
-        self.finding = Finding("critical", self.onset, message + ending, layer, self.peak, self.peak_step)
+        hint = "; each gradient is added to the last, so check that zero_grad() is called" if piling else ""
+        self.finding = Finding("critical", self.onset, f"{message}{hint}.", layer, self.peak, self.peak_step)
         if piling:
             self.finding.clues["symptom"] = "piling"
         self._limit, self._calm, self.length = limit, 0, 0

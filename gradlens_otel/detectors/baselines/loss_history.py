@@ -36,9 +36,8 @@ class LossHistory:
     @property
     def seconds(self) -> float:
         """The time taken by the steps that still count."""
-        return (
-            self._banked + sum(one.seconds for one in self.buckets) + sum(row[1] or 0.0 for row in self._open)
-        )
+        in_buckets = sum(one.seconds for one in self.buckets)
+        return self._banked + in_buckets + sum(row[1] or 0.0 for row in self._open)
 
     def add(self, sample: Sample) -> None:
         self.step = sample.step
@@ -96,12 +95,6 @@ class LossHistory:
 
 
 def _joined(one: Bucket, other: Bucket) -> Bucket:
-    return Bucket(
-        one.first,
-        other.last,
-        one.seconds + other.seconds,
-        (one.loss + other.loss) / 2,
-        max(one.loss_high, other.loss_high),
-        min(one.lowest_rate, other.lowest_rate),
-        max(one.highest_rate, other.highest_rate),
-    )
+    seconds, loss = one.seconds + other.seconds, (one.loss + other.loss) / 2
+    rates = min(one.lowest_rate, other.lowest_rate), max(one.highest_rate, other.highest_rate)
+    return Bucket(one.first, other.last, seconds, loss, max(one.loss_high, other.loss_high), *rates)

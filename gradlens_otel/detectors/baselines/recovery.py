@@ -47,6 +47,5 @@ class Recovery:
 
 def _before(history: LossHistory, onset: int) -> list[Bucket]:
     sound = [one for one in history.buckets if one.last < onset and math.isfinite(one.loss)]
-    return [one for one in sound[:-_LEAST_BUCKETS] if one.first > sound[-1].last - LOSSES] + sound[
-        -_LEAST_BUCKETS:
-    ]
+    older, newest = sound[:-_LEAST_BUCKETS], sound[-_LEAST_BUCKETS:]
+    return [one for one in older if one.first > sound[-1].last - LOSSES] + newest

@@ -64,14 +64,13 @@ class Collapse(Detector):
         self._length += 1
         # Leaving the initial plateau is the run's first success, unless it happens from one step to the next.
         on_plateau = losses.median > losses.start - _PLATEAU * abs(losses.start)
-        if self._length == self.patience and (
+        told = self._length == self.patience
+        if told and (
             not on_plateau or losses.values[-min(self.patience + 1, len(losses.values))] >= losses.low
         ):
             hint = "that batches still hold labels" if loss == 0 else "for repeated data or leaked labels"
-            message = (
-                f"The loss fell from a steady {losses.median:.4g} to {loss:.4g} at step {self._onset:,}; "
-                f"check {hint}."
-            )
+            fell = f"The loss fell from a steady {losses.median:.4g} to {loss:.4g}"
+            message = f"{fell} at step {self._onset:,}; check {hint}."
             self._finding, self._calm = Finding("warning", self._onset, message, None, loss, sample.step), 0
         return self._finding
 

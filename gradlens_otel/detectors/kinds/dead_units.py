@@ -55,10 +55,8 @@ class DeadUnits(Detector):
             worst = max(self._dead.values())
             layers = sorted(self._dead, key=lambda layer: self._dead[layer] < worst - _NEAR_WORST)
             others = f", as have many of those feeding {listed(layers[1:])}" if layers[1:] else ""
-            message = (
-                f"{self._dead[layers[0]]:.0%} of the units feeding {named(layers[0])} have stopped firing "
-                f"by step {sample.step:,}{others}."
-            )
+            stopped = f"of the units feeding {named(layers[0])} have stopped firing"
+            message = f"{self._dead[layers[0]]:.0%} {stopped} by step {sample.step:,}{others}."
             self._finding = Finding("warning", self._alive.get(layers[0], self._first), message, layers[0])
         self._finding.worsen(max(self._dead.values()), sample.step)
         return self._finding

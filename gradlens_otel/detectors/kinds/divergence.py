@@ -64,9 +64,8 @@ class Divergence(Detector):
 
     def _judge(self, loss: float, sample: Sample, past: Baselines) -> Finding | None:
         high, losses = self.high, past.losses
-        self._sunk = not past.task.minimises or (
-            loss < 0 and loss < -self.leap_factor * max(1.0, abs(self._first or loss))
-        )
+        bottom = -self.leap_factor * max(1.0, abs(self._first or loss)) if loss < 0 else -math.inf
+        self._sunk = not past.task.minimises or loss < bottom
         if self._sunk:
             return self._ran_away(loss, sample.step, past)
         if losses.version != self._version:
@@ -93,10 +92,8 @@ class Divergence(Detector):
         if not losses.version and past.negative:
             return None
         usual = losses.level if losses.version else self._first
-        message = (
-            f"The loss rose from {usual:.4g} at step {high.onset:,}, "
-            f"reached {high.peak:.4g} by step {sample.step:,} and stayed high"
-        )
+        rose = f"The loss rose from {usual:.4g} at step {high.onset:,}"
+        message = f"{rose}, reached {high.peak:.4g} by step {sample.step:,} and stayed high"
         return high.open(message, self._limit, piling=piling_up(past, high.onset))
 
     def _size_limit(self, past: Baselines) -> float:
@@ -123,11 +120,9 @@ class Divergence(Detector):
             return None
         self._bursts += 1
         last = [*values[-LAG + 2 :], loss]
-        climbs = (
-            not past.losses.version
-            and min(last) > _WILD * max(first, 1.0)  # a noisy loss may begin near zero by chance
-            and loss > max(_NEAR_HIGHEST * max(values), _CLIMB * last[0])
-        )
+        # A noisy loss may begin near zero by chance.
+        wild = not past.losses.version and min(last) > _WILD * max(first, 1.0)
+        climbs = wild and loss > max(_NEAR_HIGHEST * max(values), _CLIMB * last[0])
         often = len(values) >= _BURSTS_AFTER and self._bursts > len(values) / _STEPS_PER_BURST
         bursts = often and min(values[-RECENT:]) > _NO_BETTER * first
         if not (climbs or bursts):
@@ -156,11 +151,8 @@ class Divergence(Detector):
     def _jump_limit(self, past: Baselines) -> float:
         losses = past.losses
         size = past.loss_size if past.negative else losses.level
-        return max(
-            losses.top,
-            losses.floor + self.deviations * losses.floor_deviation,
-            losses.level + max(self.rise * size, self.progress_lost * past.progress),
-        )
+        rise = max(self.rise * size, self.progress_lost * past.progress)
+        return max(losses.top, losses.floor + self.deviations * losses.floor_deviation, losses.level + rise)
 
     def _crept(self, step: int, past: Baselines) -> Finding | None:
         """Nine in ten of the newest losses are well above nine in ten of the best stretch."""

@@ -160,10 +160,8 @@ class Exploding(Detector):
             now = Layers(tuple(past.layers.names), np.nan_to_num(past.row))
             layer, sign = culprit(now, past.layers.lowest)
         high.onset, high.peak, high.peak_step = self._calm_step, max(norms.values[-RECENT:]), sample.step
-        message = (
-            f"Gradients crept to {times(norms.recent_median, usual)} their usual size between steps "
-            f"{high.onset:,} and {sample.step:,}{sign}"
-        )
+        crept = f"Gradients crept to {times(norms.recent_median, usual)} their usual size"
+        message = f"{crept} between steps {high.onset:,} and {sample.step:,}{sign}"
         return high.open(message, self.creep_factor * usual / 2, layer, piling_up(past, sample.step))
 
     def _sank(self, norm: float, step: int, past: Baselines) -> Finding | None:
@@ -179,10 +177,8 @@ class Exploding(Detector):
             return None
         high = self.high
         high.onset, high.peak, high.peak_step = self._calm_step or self._sinking.start, norm, step
-        message = (
-            f"Gradients ran away to {times(norm, past.gradient_early)} their starting size by step {step:,}"
-        )
-        return high.open(f"{message}, as the loss fell to {past.loss:.4g}", limit)
+        grown = f"Gradients ran away to {times(norm, past.gradient_early)} their starting size"
+        return high.open(f"{grown} by step {step:,}, as the loss fell to {past.loss:.4g}", limit)
 
     def _creep_base(self, past: Baselines) -> float:
         """Gradients may grow back to their starting size and far beyond, as long as the loss gains by it."""

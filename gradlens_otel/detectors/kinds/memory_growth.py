@@ -105,11 +105,9 @@ class MemoryGrowth(Detector):
         floors = [floor for floor, _ in scale]
         total = floors[-1] - floors[0]
         least = strictness * total / (_POINTS - 1) / _UNEVEN
-        return (
-            total >= strictness * max(self.growth * (floors[0] + beside), self.least_bytes)
-            and now > floors[-1]
-            and all(after - before >= least for before, after in pairwise(floors))
-        )
+        enough = total >= strictness * max(self.growth * (floors[0] + beside), self.least_bytes)
+        steady = all(after - before >= least for before, after in pairwise(floors))
+        return enough and steady and now > floors[-1]
 
     causes: ClassVar = {
         "memory_leak": Cause(
@@ -129,13 +127,9 @@ class MemoryGrowth(Detector):
 
 def _finding(memory: str, before: float, onset: int, now: float, step: int) -> Finding:
     if memory == _WORKERS:
-        message = (
-            f"The memory of the worker processes grew steadily, by {(now - before) / 2**20:,.0f} MiB "
-            f"from step {onset:,} to step {step:,}."
-        )
+        by = f"by {(now - before) / 2**20:,.0f} MiB from step {onset:,} to step {step:,}"
+        message = f"The memory of the worker processes grew steadily, {by}."
         return Finding("warning", onset, message, None, now, step, clues=Clues(symptom="workers"))
-    message = (
-        f"{memory} memory grew steadily from {before / 2**20:,.0f} MiB at step {onset:,} "
-        f"to {now / 2**20:,.0f} MiB at step {step:,}."
-    )
+    start, end = f"{before / 2**20:,.0f} MiB at step {onset:,}", f"{now / 2**20:,.0f} MiB at step {step:,}"
+    message = f"{memory} memory grew steadily from {start} to {end}."
     return Finding("warning", onset, message, None, now, step)

@@ -101,19 +101,14 @@ class NotLearning(Detector):
             self._finding = None
             return
         held = sample.updated and self._still.keys().isdisjoint(sample.unapplied)
+        absent = {layer: since for layer, since in self._absent.items() if layer not in self._unheld}
+        still = {layer: since for layer, since in self._still.items() if layer not in self._zero}
+        unchanged = "The weights of {} have not changed since step {:,}"
+        unchanged += ", though the optimizer holds them." if held else f"; check that {_OPTIMIZER}."
         for layers, until, symptom in (
-            (
-                {layer: since for layer, since in self._absent.items() if layer not in self._unheld},
-                self._count - self.steps,
-                "No gradient has reached {} since step {:,}.",
-            ),
+            (absent, self._count - self.steps, "No gradient has reached {} since step {:,}."),
             (self._zero, self._count - self.steps, "The gradient of {} has been zero since step {:,}."),
-            (
-                {layer: since for layer, since in self._still.items() if layer not in self._zero},
-                self._still_count - self.update_steps,
-                "The weights of {} have not changed since step {:,}"
-                + (", though the optimizer holds them." if held else f"; check that {_OPTIMIZER}."),
-            ),
+            (still, self._still_count - self.update_steps, unchanged),
         ):
             if stuck := [layer for layer, (count, _) in layers.items() if count <= until]:
                 if self._finding is None:

@@ -72,9 +72,7 @@ class SetupMistake(Detector):
             return
         norms, step = sample.gradients.as_dict(), sample.step
         suspects = setup.unheld - setup.copies
-        left_out = [
-            name for name, ratio in ratios.items() if not ratio and name in suspects and norms.get(name)
-        ]
+        left_out = [one for one, ratio in ratios.items() if not ratio and one in suspects and norms.get(one)]
         # Master weights are in an optimizer in the layers' place, and stand still only if all do.
         proven = bool(left_out) and (sample.learning_rate is not None or setup.optimizers > 0)
         if self._lasts("not_in_optimizer", proven, step, _SURE):

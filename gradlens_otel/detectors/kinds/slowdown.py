@@ -145,10 +145,8 @@ class Slowdown(Detector):
             self._finding, self._bursts, self._slow, self._lost, stretches.slow = None, None, 0, 0.0, []
 
     def _open(self, onset: int, seconds: float, usual: float, how: str) -> Finding:
-        message = (
-            f"Steps take {times(seconds, usual)} as long{how} since step {onset:,}: "
-            f"{seconds:.3g} s in place of {usual:.3g} s."
-        )
+        slower = f"Steps take {times(seconds, usual)} as long{how} since step {onset:,}"
+        message = f"{slower}: {seconds:.3g} s in place of {usual:.3g} s."
         self._finding = Finding("warning", onset, message)
         return self._finding
 

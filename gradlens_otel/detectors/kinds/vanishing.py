@@ -52,10 +52,8 @@ class Vanishing(Detector):
         self._length += 1
         if self._length >= self.steps and self._whole is None:
             loss = "" if past.loss is None else f", with the loss at {past.loss:.4g}"
-            message = (
-                f"The gradient norm fell from {past.gradient_highest:.3g} to {norm:.3g} by step "
-                f"{self._whole_onset:,}{loss}."
-            )
+            fell = f"The gradient norm fell from {past.gradient_highest:.3g} to {norm:.3g}"
+            message = f"{fell} by step {self._whole_onset:,}{loss}."
             self._whole = Finding("warning", self._whole_onset, message, None, norm, step)
 
     def _judge_layers(self, step: int, past: Baselines) -> None:
@@ -81,10 +79,8 @@ class Vanishing(Detector):
         if self._partial is None and layers.count - self._since[0] >= self.steps:
             faded = faded[np.argsort(shares[faded])] if with_depth else faded[::-1]
             names, least = [layers.names[column] for column in faded], float(shares[faded].min())
-            message = (
-                f"Gradients in {listed(names)} have been as little as {least:.0e} of the largest layer's "
-                f"since step {self._since[1]:,}."
-            )
+            little = f"as little as {least:.0e} of the largest layer's"
+            message = f"Gradients in {listed(names)} have been {little} since step {self._since[1]:,}."
             self._partial = Finding("warning", self._since[1], message, names[0], least, step)
 
     causes: ClassVar = {

@@ -70,11 +70,8 @@ class WantedColumns(dict[str, bool]):
             filled = sum(not is_missing(values.get(name)) for _, values in rows)
             scores[name] = (not filled, self.candidates[name][1], -filled, TRAINING.isdisjoint(words(name)))
         best = min(scores, key=scores.__getitem__)
-        rivals = [
-            name
-            for name, score in scores.items()
-            if score == scores[best] and any(str(row.get(name)) != str(row.get(best)) for _, row in rows)
-        ]
+        tied = (name for name, score in scores.items() if score == scores[best])
+        rivals = [one for one in tied if any(str(row.get(one)) != str(row.get(best)) for _, row in rows)]
         if rivals and (role == "grad-norm" or (role == "loss" and scores[best][1] < 2)):
             raise LogError(f"{_listed([best, *rivals])} could each be the {role}. Choose with --{role}.")
         return best
@@ -83,14 +80,12 @@ class WantedColumns(dict[str, bool]):
         """Raise unless all that was asked for is there, and something to judge."""
         for figure, name in self.given.items():
             if figure not in self._roles:
-                raise LogError(
-                    f"there is no column {shown(name)} for --{figure}. {suggestion(name, list(self)[:50])}"
-                )
+                hint = suggestion(name, list(self)[:50])
+                raise LogError(f"there is no column {shown(name)} for --{figure}. {hint}")
         if not self.judges(self.candidates):
             among = f" among {_listed(list(self))}" if self else ""
-            raise LogError(
-                f"found no loss, gradient norm or reward{among}. Name one with --loss, --grad-norm or --objective."
-            )
+            remedy = "Name one with --loss, --grad-norm or --objective."
+            raise LogError(f"found no loss, gradient norm or reward{among}. {remedy}")
 
 
 def _listed(names: list[str]) -> str:

@@ -11,15 +11,11 @@ from gradlens_otel.history.logs.printed import LONGEST, cleaned, figures
 from gradlens_otel.history.logs.source import LogError, Row
 
 _KERAS = re.compile(r"\s*(\d+)/(\d+|Unknown)\s+(?:\[[=>.]+\]|[━─]+|(- )?\d+m?s\b)")
-_EPOCH, _KERAS_EPOCH = (
-    re.compile(r"[\W\d]*(start\w* )?epoch", re.IGNORECASE),
-    re.compile(r"Epoch \d+/\d+\s*$"),
-)
+_EPOCH = re.compile(r"[\W\d]*(start\w* )?epoch", re.IGNORECASE)
+_KERAS_EPOCH = re.compile(r"Epoch \d+/\d+\s*$")
 _BOXED = re.compile(r"\| +(\S+) +\| (\S*) *\|")  # a line of stable-baselines3's table
-_YOLO_HEADER, _YOLO_ROW = (
-    re.compile(r"\s*Epoch\s+GPU_mem\s", re.IGNORECASE),
-    re.compile(r"\d+/\d+\s+[\d.]+G\s"),
-)
+_YOLO_HEADER = re.compile(r"\s*Epoch\s+GPU_mem\s", re.IGNORECASE)
+_YOLO_ROW = re.compile(r"\d+/\d+\s+[\d.]+G\s")
 _Found: TypeAlias = dict[str, Any]
 
 
@@ -54,10 +50,8 @@ class Console:
             held.update((name, value) for name, value in found.items() if names[name])
         yield at, held
         if not at and self._header is None:
-            raise LogError(
-                f"found no header with column names in the first {HEADER_WITHIN} lines, "
-                'and no line such as "step 10: loss 2.5".'
-            )
+            header = f"header with column names in the first {HEADER_WITHIN} lines"
+            raise LogError(f'found no {header}, and no line such as "step 10: loss 2.5".')
         for name in self._header.names if self._header and not at else ():
             names[name]  # so that the refusal can list them
 

@@ -128,10 +128,8 @@ class Entries:
                     where = line + text.count("\n", at, fault)
                     raise LogError(f"this is not JSON ({_cause(error)}).", where) from None
                 if len(text) - at > LINE_LIMIT or waited > 2 * LINE_LIMIT:
-                    raise LogError(
-                        f"an entry is not JSON, or is longer than the limit of {LINE_LIMIT:,} characters.",
-                        line,
-                    ) from None
+                    problem = f"is not JSON, or is longer than the limit of {LINE_LIMIT:,} characters"
+                    raise LogError(f"an entry {problem}.", line) from None
                 if more := next(self._rest, ""):
                     text, at, counted, waited = text[at:] + more, 0, 0, waited + len(more)
                     continue

@@ -19,10 +19,8 @@ def logs_under(folder: Path, refuse: Callable[[OSError], None]) -> Iterator[Path
             yield here
             continue
         folders[:] = sorted(name for name in folders if name not in _NOT_ENTERED and not name.startswith("."))
-        of_mlflow = "metrics" in (
-            folder.name,
-            *here.relative_to(folder).parts,
-        )  # a slash in a name makes a folder
+        # In MLflow, a slash in a name makes a folder.
+        of_mlflow = "metrics" in (folder.name, *here.relative_to(folder).parts)
         for name in sorted(files):
             suffix = Path(name.lower().removesuffix(".gz")).suffix
             named = suffix in _SUFFIXES or "tfevents" in name or (of_mlflow and not suffix)

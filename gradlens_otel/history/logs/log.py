@@ -123,9 +123,7 @@ class Log:
             given = {figure: name.rpartition(" - ")[2] for figure, name in names.given.items()}
             for name, own in runs_of(source.header.names, names).items():
                 run = LoggedRun(name, WantedColumns(given, names.metrics), self._decimal)
-                own = {
-                    column: figure for column, figure in own.items() if names[column] and run.names[figure]
-                }
+                own = {column: name for column, name in own.items() if names[column] and run.names[name]}
                 run.prepare([(line, _renamed(values, own)) for line, values in ahead], separator)
                 runs.append((run, own))
             if runs:

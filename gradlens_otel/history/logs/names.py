@@ -7,19 +7,17 @@ from typing import Literal, TypeAlias
 from gradlens_otel.history.held_out import HELD_OUT
 
 Figure: TypeAlias = Literal["step", "loss", "grad-norm", "lr", "step-time"]  # each is also a flag
-Role: TypeAlias = (
-    Figure
-    | Literal[
-        "counter",  # a step, if it proves to count the rows
-        "epoch",
-        "part",  # one of several losses
-        "error",  # the loss, in a log that has steps and no other
-        "score",  # a held-out loss or a reward, by which alone a run can be judged
-        "split",  # says whether a row is from training
-        "scale",
-        "skips",
-    ]
-)
+_OtherRole: TypeAlias = Literal[
+    "counter",  # a step, if it proves to count the rows
+    "epoch",
+    "part",  # one of several losses
+    "error",  # the loss, in a log that has steps and no other
+    "score",  # a held-out loss or a reward, by which alone a run can be judged
+    "split",  # says whether a row is from training
+    "scale",
+    "skips",
+]
+Role: TypeAlias = Figure | _OtherRole
 JUDGED: frozenset[Role] = frozenset(("loss", "grad-norm", "part", "score"))
 
 NAME_LIMIT = 1000  # characters; a longer name is no figure's

@@ -178,9 +178,8 @@ class LoggedRun:
         self._last_step = sample.step
         if not self.judged:
             scored = any(name in self.names.candidates for name in custom or ())
-            self.judged = (
-                sample.loss is not None or sample.gradient_norm is not None or bool(losses) or scored
-            )
+            trained = sample.loss is not None or sample.gradient_norm is not None or bool(losses)
+            self.judged = trained or scored
         if self.blanks.sparse:
             return (sample,)
         return self.blanks.add(sample, self._empty and sample.loss is None)

@@ -69,10 +69,8 @@ class _Unpacked(io.RawIOBase):
 
     def check(self, count: int, free: int, for_each: int, what: str) -> None:
         if count > free + for_each * self._packed.count:
-            raise LogError(
-                f"it unpacks to more than the limit of {for_each} {what} for each of its bytes. "
-                "If it is a log, unpack it first."
-            )
+            limit = f"the limit of {for_each} {what} for each of its bytes"
+            raise LogError(f"it unpacks to more than {limit}. If it is a log, unpack it first.")
 
 
 @contextmanager

@@ -86,9 +86,8 @@ class Blocks:
     def _taken(self, ids: Sequence[int]) -> list[StepTable]:
         tables = []
         for block in ids:
-            columns, data = self._db.execute(
-                "SELECT columns, data FROM blocks WHERE id = ?", (block,)
-            ).fetchone()
+            query = "SELECT columns, data FROM blocks WHERE id = ?"
+            columns, data = self._db.execute(query, (block,)).fetchone()
             self._db.execute("DELETE FROM blocks WHERE id = ?", (block,))
             tables.append(unpacked(self._columns[columns], data))
         return tables

@@ -61,9 +61,8 @@ class NewerFormat(StoreError):
 
 def connect(path: Path, mode: str, timeout: float) -> sqlite3.Connection:
     """The journal is SQLite's plain one, since the write-ahead log does not work across hosts."""
-    db = sqlite3.connect(
-        f"{path.absolute().as_uri()}?mode={mode}", timeout=timeout, isolation_level=None, uri=True
-    )
+    address = f"{path.absolute().as_uri()}?mode={mode}"
+    db = sqlite3.connect(address, timeout=timeout, isolation_level=None, uri=True)
     try:
         db.execute("PRAGMA trusted_schema = OFF")
     except BaseException:
@@ -86,10 +85,8 @@ def check(db: sqlite3.Connection, path: Path) -> None:
     if db.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
         raise StoreError(f"{path} is a database, but not a run that gradlens-otel stored.")
     if (version := db.execute("PRAGMA user_version").fetchone()[0]) > VERSION:
-        raise NewerFormat(
-            f"{path} has format {version}, which is newer than this release reads ({VERSION}). "
-            "Upgrade gradlens-otel."
-        )
+        newer = f"newer than this release reads ({VERSION})"
+        raise NewerFormat(f"{path} has format {version}, which is {newer}. Upgrade gradlens-otel.")
     if db.execute("SELECT 1 FROM sqlite_master WHERE type NOT IN ('table', 'index')").fetchone():
         raise StoreError(f"{path} holds views or triggers, which no stored run does.")
 

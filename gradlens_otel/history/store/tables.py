@@ -91,9 +91,8 @@ def stacked(rows: Iterable[tuple[int, Layers]]) -> StepTable:
             runs.append((names, [], []))
         runs[-1][1].append(step)
         runs[-1][2].append(values)
-    return joined(
-        [StepTable(names, np.array(at, float), np.array(rows, float).T) for names, at, rows in runs]
-    )
+    tables = [StepTable(names, np.array(at, float), np.array(rows, float).T) for names, at, rows in runs]
+    return joined(tables)
 
 
 def packed(table: StepTable) -> bytes:
@@ -118,9 +117,7 @@ def unpacked(columns: tuple[str, ...], blob: bytes) -> StepTable:
         raise ValueError("a block fails its checksum")
     if content[:8] != struct.pack("<Q", _ABSENT_BITS):
         numbers = np.frombuffer(content, "<f8").astype(float, copy=False).reshape(len(columns) + 1, -1)
-        return StepTable(
-            columns, numbers[0].copy(), numbers[1:]
-        )  # or the steps would keep every column alive
+        return StepTable(columns, numbers[0].copy(), numbers[1:])  # a view would keep every column alive
     try:
         _, rows, mask_bytes = _SPARSE_HEAD.unpack_from(content)
         numbers = np.frombuffer(content[_SPARSE_HEAD.size : -mask_bytes], "<f8").astype(float, copy=False)
@@ -150,11 +147,8 @@ def extreme_rows(values: Floats, bucket: int) -> Rows:
             if (finite := np.isfinite(part)).all():
                 picks = [part.argmax(axis=2), part.argmin(axis=2)]
             else:
-                picks = [
-                    np.where(finite, part, -np.inf).argmax(axis=2),
-                    np.where(finite, part, np.inf).argmin(axis=2),
-                ]
-                picks.append((measured(part) & ~finite).argmax(axis=2))
+                highs, lows = np.where(finite, part, -np.inf), np.where(finite, part, np.inf)
+                picks = [highs.argmax(axis=2), lows.argmin(axis=2), (measured(part) & ~finite).argmax(axis=2)]
             chosen += [(pick + offsets).ravel() for pick in picks]
     # Not np.unique, whose first call imports a module, which takes a file descriptor.
     return np.flatnonzero(np.bincount(np.concatenate(chosen)))

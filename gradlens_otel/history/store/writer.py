@@ -134,31 +134,22 @@ class Writer:
         return int(self.db.execute(query, values).fetchone()[0] or 0)
 
     def _used(self) -> int:
-        return (self._one("PRAGMA page_count") - self._one("PRAGMA freelist_count")) * self._one(
-            "PRAGMA page_size"
-        )
+        pages = self._one("PRAGMA page_count") - self._one("PRAGMA freelist_count")
+        return pages * self._one("PRAGMA page_size")
 
     def _make_room(self, blocks: Blocks) -> None:
-        kinds: tuple[tuple[Callable[[], bool], str], ...] = (
-            (
-                lambda: blocks.thin(steps=False),
-                f"SELECT sum(length(data)) FROM blocks WHERE series != '{STEPS}'",
-            ),
-            (self._drop_recording, "SELECT sum(length(data)) FROM recordings"),
-            (lambda: self._drop_oldest("marks", "number", 20), "SELECT sum(length(tags) + 20) FROM marks"),
-            (
-                lambda: self._drop_oldest("checkpoints", "time", 200),
-                "SELECT sum(length(record) + 20) FROM checkpoints",
-            ),
-            (
-                lambda: blocks.thin(steps=True),
-                f"SELECT sum(length(data)) FROM blocks WHERE series = '{STEPS}'",
-            ),
+        # How each kind shrinks, and the size of its rows.
+        kinds: tuple[tuple[Callable[[], bool], str, str], ...] = (
+            (lambda: blocks.thin(steps=False), "length(data)", f"blocks WHERE series != '{STEPS}'"),
+            (self._drop_recording, "length(data)", "recordings"),
+            (lambda: self._drop_oldest("marks", "number", 20), "length(tags) + 20", "marks"),
+            (lambda: self._drop_oldest("checkpoints", "time", 200), "length(record) + 20", "checkpoints"),
+            (lambda: blocks.thin(steps=True), "length(data)", f"blocks WHERE series = '{STEPS}'"),
         )
         used = self._used()
         for left_alone in (_LEFT_ALONE * self._limit, 0):
-            for shrink, size_query in kinds:
-                floor = used - self._one(size_query) + left_alone if left_alone else 0
+            for shrink, size, rows in kinds:
+                floor = used - self._one(f"SELECT sum({size}) FROM {rows}") + left_alone if left_alone else 0
                 while used > max(_ROOMY * self._limit, floor) and shrink():
                     used = self._used()
         self.over_limit = used > self._limit

@@ -94,9 +94,8 @@ class Engine:
         """Have the tracker told once gradients are reduced, and not yet clipped. As a rule, backward's end is that."""
         remedy = "Call read_gradients() after it"
         if not can_follow_backward():
-            return Unavailable(
-                "torch_version", f"this torch does not show the end of backward(). {remedy}", True
-            )
+            why = f"this torch does not show the end of backward(). {remedy}"
+            return Unavailable("torch_version", why, True)
         if uses_compiled_autograd():
             return Unavailable("compiled_autograd", f"compiled autograd runs no callbacks. {remedy}", True)
         self._hooks.attach(self._layout.leaves, self._after_backward(), self.under_ddp)

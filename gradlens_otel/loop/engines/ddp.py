@@ -24,9 +24,8 @@ class Ddp(Engine):
 
     def gradients(self, by_hand: bool) -> LocalGradients | Unavailable | None:
         for reference in () if by_hand else self._wrappers:
-            if (one := reference()) and not (
-                one.require_backward_grad_sync or one.require_forward_param_sync
-            ):
+            one = reference()
+            if one and not (one.require_backward_grad_sync or one.require_forward_param_sync):
                 return None
         gradients = list(map(gradient_of, self._layout.parameters))
         key = (by_hand, [None if one is None else getattr(one, "placements", ()) for one in gradients])
@@ -64,9 +63,8 @@ class Ddp(Engine):
             if world_size(wrapper.process_group) == self._span():
                 reduced |= reduced_by(wrapper)
         pairs = zip(self._layout.parameters, gradients, strict=True)
-        return any(
-            one is not None and not hasattr(one, "placements") and id(p) not in reduced for p, one in pairs
-        )
+        plain = (p for p, one in pairs if one is not None and not hasattr(one, "placements"))
+        return any(id(parameter) not in reduced for parameter in plain)
 
 
 def wrappers_of(layout: Layout) -> list[Any]:

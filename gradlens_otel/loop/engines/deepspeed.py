@@ -52,9 +52,8 @@ class DeepSpeed(Stepping):
     def claims(self) -> bool:
         if (kind := _engine_class()) is None:
             return False
-        found = [one for _, one in self._layout.modules.values() if isinstance(one, kind)] or [
-            one for one in instances(kind) if self._holds(vars(one).get("module"))
-        ]
+        inside = [one for _, one in self._layout.modules.values() if isinstance(one, kind)]
+        found = inside or [one for one in instances(kind) if self._holds(vars(one).get("module"))]
         self._kind = kind
         self._found = [one for one in found if vars(one).get("basic_optimizer") is not None] or found
         return bool(found)
@@ -130,10 +129,8 @@ class DeepSpeed(Stepping):
             return "experts outside ZeRO 1 and 2"
         if kind in _STAGE_0 and engine.fp16_enabled():
             return "fp16 and no ZeRO, where its backward() may leave out the scale that its step divides by"
-        known = (
-            kind in (_STAGES_1_2, _STAGE_3, _BF16, *_STAGE_0) or engine.optimizer is engine.basic_optimizer
-        )
-        return None if known else kind
+        bare = engine.optimizer is engine.basic_optimizer
+        return None if bare or kind in (_STAGES_1_2, _STAGE_3, _BF16, *_STAGE_0) else kind
 
     def _work_out(self) -> Sharding:
         if self._optimizer_kind not in (_STAGES_1_2, _STAGE_3, _BF16):
@@ -168,11 +165,10 @@ class DeepSpeed(Stepping):
                         yield one, _unpadded(one, piece)
         elif kind == _STAGES_1_2:
             for number, group in enumerate(optimizer.bit16_groups):
-                yield from (
-                    _offloaded(optimizer, group)
-                    if optimizer.cpu_offload
-                    else _listed(optimizer, number, self._cuts[number])
-                )
+                if optimizer.cpu_offload:
+                    yield from _offloaded(optimizer, group)
+                else:
+                    yield from _listed(optimizer, number, self._cuts[number])
         elif kind == _BF16:
             yield from self._cut(optimizer.fp32_groups_gradient_flat_partition)
         else:
@@ -205,10 +201,8 @@ def _engine_class() -> Any:
 def _loss_scale_of(engine: Any) -> Any:
     """The factor by which `engine.backward` multiplies the loss, or None."""
     optimizer = engine.optimizer
-    for scaler in (
-        vars(engine).get("torch_autocast_z0_gradscaler"),
-        getattr(optimizer, "torch_autocast_gradscaler", None),
-    ):
+    own = vars(engine).get("torch_autocast_z0_gradscaler")
+    for scaler in (own, getattr(optimizer, "torch_autocast_gradscaler", None)):
         if scaler is not None:
             return scaler._scale
     if not engine.fp16_enabled():
@@ -246,9 +240,8 @@ def _cuts_of(optimizer: Any) -> Iterator[Cuts]:
 
 def _listed(optimizer: Any, number: int, cuts: Cuts) -> Pieces:
     pieces = (one for one in optimizer.averaged_gradients[number] if not hasattr(one, "_zero_padding"))
-    held = dict(
-        zip(map(id, optimizer.params_in_partition[number]), pieces, strict=False)
-    )  # padding may follow
+    # Padding may follow the last piece.
+    held = dict(zip(map(id, optimizer.params_in_partition[number]), pieces, strict=False))
     for one, cut in cuts:
         if (0 if (piece := held.get(id(one))) is None else piece.numel()) != cut.stop - cut.start:
             raise ValueError("a piece is not of the size that its place says")

@@ -90,8 +90,6 @@ def _partial_sums(placed: dict[int, Any], shares: Any) -> tuple[list[PartialGrad
             continue
         shares[position] /= math.prod(size for how, size in terms if how == "avg")
         places = zip(one.device_mesh.get_coordinate(), one.placements, strict=True)
-        piece = "-".join(
-            str(place) for place, each in places if not (each.is_partial() or each.is_replicate())
-        )
-        partials.append(PartialGradient(position, piece, local(one).numel()))
+        sharded = (place for place, each in places if not (each.is_partial() or each.is_replicate()))
+        partials.append(PartialGradient(position, "-".join(map(str, sharded)), local(one).numel()))
     return partials, unknown

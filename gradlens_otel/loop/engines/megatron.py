@@ -10,14 +10,7 @@ from torch import Tensor
 
 from gradlens_otel.loop.engines.base import CHANGED, UNKNOWN, Call, Tap, UnchangedLoop, gradient_of
 from gradlens_otel.loop.engines.ddp import reduced_by, wrappers_of
-from gradlens_otel.loop.engines.pieces import (
-    WHOLE,
-    LocalGradients,
-    Replicas,
-    Sharding,
-    Stage,
-    Unavailable,
-)
+from gradlens_otel.loop.engines.pieces import WHOLE, LocalGradients, Replicas, Sharding, Stage, Unavailable
 from gradlens_otel.loop.engines.stepping import Stepping
 from gradlens_otel.torch_access.heap import instances
 from gradlens_otel.torch_access.hooks.internals import current_backward, has_peers, ranks_of, world_size
@@ -47,13 +40,8 @@ class Megatron(Stepping):
                 loop.guard(lambda: note(result[0]))
             return result
 
-        return [
-            (
-                sys.modules.get("megatron.core.pipeline_parallel.schedules"),
-                "forward_step_calc_loss",
-                with_loss,
-            )
-        ]
+        schedules = sys.modules.get("megatron.core.pipeline_parallel.schedules")
+        return [(schedules, "forward_step_calc_loss", with_loss)]
 
     @staticmethod
     def find_model(output: Tensor | None) -> Any:
@@ -82,9 +70,8 @@ class Megatron(Stepping):
         return any(vars(one).keys() & marks for one in self._layout.parameters)
 
     def attach(self) -> Unavailable | None:
-        self._with_fsdp = any(
-            hasattr(one, "placements") or hasattr(one, "__fsdp_param__") for one in self._layout.parameters
-        )
+        marks = ("placements", "__fsdp_param__")
+        self._with_fsdp = any(hasattr(one, mark) for one in self._layout.parameters for mark in marks)
         try:
             if (module := sys.modules.get(_OPTIMIZERS)) is not None:
                 self._follow([getattr(module, name) for name in _STEPPERS], "step")
@@ -111,9 +98,8 @@ class Megatron(Stepping):
                 self._sharding, self._key = self._work_out(by_hand or wrapped), key
             if not wrapped:
                 return LocalGradients(list(map(gradient_of, parameters)), self._sharding)
-            return LocalGradients(
-                self._cut([vars(one).get("main_grad") for one in parameters]), self._sharding
-            )
+            gradients = self._cut([vars(one).get("main_grad") for one in parameters])
+            return LocalGradients(gradients, self._sharding)
         except CHANGED as error:
             return self._changed(error)
 
@@ -163,16 +149,13 @@ class Megatron(Stepping):
     def _cut(self, tensors: list[Any]) -> list[Tensor | None]:
         if self._cuts is None:
             return tensors
-        return [
-            None if one is None else one.view(-1)[cut] for one, cut in zip(tensors, self._cuts, strict=True)
-        ]
+        pairs = zip(tensors, self._cuts, strict=True)
+        return [None if one is None else one.view(-1)[cut] for one, cut in pairs]
 
     def _work_out(self, reduced: bool) -> Sharding:
         state, parameters = self._state, self._layout.parameters
-        replicas, split = (
-            state.get_data_parallel_group(with_context_parallel=True),
-            state.get_tensor_model_parallel_group(),
-        )
+        replicas = state.get_data_parallel_group(with_context_parallel=True)
+        split = state.get_tensor_model_parallel_group()
         if not reduced and not self._needs_no_reduction(replicas):
             return UNKNOWN
         pipeline = state.get_pipeline_model_parallel_group()
@@ -181,18 +164,15 @@ class Megatron(Stepping):
             return WHOLE
         sizes = {False: (world_size(replicas), world_size(split))}
         if experts:
-            sizes[True] = (
-                world_size(state.get_expert_data_parallel_group()),
-                state.get_expert_tensor_parallel_world_size(),
-            )
+            copies = world_size(state.get_expert_data_parallel_group())
+            sizes[True] = (copies, state.get_expert_tensor_parallel_world_size())
         shares = np.zeros(len(parameters))
         for position, one in enumerate(parameters):
             copies, pieces = sizes[_is_expert(one)]
             copies = self._copies if self._cuts is not None and one.requires_grad else copies
+            pieces = 1 if getattr(one, "tensor_model_parallel", False) else pieces
             if not getattr(one, "shared", False):  # the last stage's copy of a tied embedding
-                shares[position] = (
-                    1 / copies / (1 if getattr(one, "tensor_model_parallel", False) else pieces)
-                )
+                shares[position] = 1 / copies / pieces
         stage, index = None, state.get_pipeline_model_parallel_rank()
         if len(ranks := ranks_of(pipeline)) > 1:
             stage = Stage(ranks, index, last=index == len(ranks) - 1)
@@ -201,9 +181,8 @@ class Megatron(Stepping):
     def _needs_no_reduction(self, replicas: Any) -> bool:
         """Of bare layers, under torch's DDP or none."""
         trained = [one for one in self._layout.parameters if one.requires_grad]
-        if any(
-            getattr(one, mark, False) for one in trained for mark in ("sequence_parallel", "shared_embedding")
-        ):
+        marks = ("sequence_parallel", "shared_embedding")
+        if any(getattr(one, mark, False) for one in trained for mark in marks):
             return False
         if world_size(replicas) == 1:
             return True

@@ -57,9 +57,8 @@ class Pipeline(DTensors):
     def claims(self) -> bool:
         if (module := sys.modules.get(_STAGE)) is None:
             return False
-        found = [
-            one for one in instances(module._PipelineStageBase) if "submod" in vars(one) and self._holds(one)
-        ]
+        stages = instances(module._PipelineStageBase)
+        found = [one for one in stages if "submod" in vars(one) and self._holds(one)]
         self._stages = sorted(found, key=lambda one: one.stage_index)
         if found:
             self._find_wrappers()
@@ -124,6 +123,5 @@ class Pipeline(DTensors):
             return Sharding(None, stage.ranks, np.ones(len(gradients)), stage=stage)
         share = len(own.ranks) / self._span()
         shares, weight_shares = own.shares * share, own.weight_shares * share
-        return own._replace(
-            ranks=tuple(range(world_size())), shares=shares, weight_shares=weight_shares, stage=stage
-        )
+        everyone = tuple(range(world_size()))
+        return own._replace(ranks=everyone, shares=shares, weight_shares=weight_shares, stage=stage)

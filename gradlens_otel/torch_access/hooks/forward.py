@@ -46,9 +46,8 @@ class ForwardHook:
 
     def is_compiled(self) -> bool:
         if not self.compiled:
-            self.compiled = any(
-                one._compiled_call_impl is not None for _, one in self.layout.modules.values()
-            )
+            modules = self.layout.modules.values()
+            self.compiled = any(one._compiled_call_impl is not None for _, one in modules)
         return self.compiled
 
     def after_compiling(self) -> None:

@@ -71,20 +71,13 @@ class FunctionWatch(TorchFunctionMode):
         if self._running and self._running[0][1] is module:
             self._leave()  # an interrupt has ended its last call
         if not self._running:
-            recomputed = current_backward() != -1
-            if (
-                recomputed
-                or not torch.is_grad_enabled()
-                or self._hook.compiled
-                or is_transformed()
-                or is_capturing()
-            ):
+            training = current_backward() == -1 and torch.is_grad_enabled()  # and not recomputing
+            if not training or self._hook.compiled or is_transformed() or is_capturing():
                 return
             self._thread = threading.get_ident()
-            self._running.append(known)
+        self._running.append(known)
+        if len(self._running) == 1:
             torch._C._push_on_torch_function_stack(self)
-        else:
-            self._running.append(known)
         self._on_module(module)
 
     @no_compile

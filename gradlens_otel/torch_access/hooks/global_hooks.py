@@ -141,17 +141,12 @@ class CallHook(GlobalHook):
             if shown:  # before the hook shows, and after it has gone
                 _follow_compiler(True)
             self._show(shown)
-            _follow_compiler(
-                any((FORWARD.listeners, FORWARD.shown, BEFORE_FORWARD.listeners, BEFORE_FORWARD.shown))
-            )
+            _follow_compiler(any(hook.listeners or hook.shown for hook in (FORWARD, BEFORE_FORWARD)))
 
 
-OPTIMIZER_STEP = GlobalHook(
-    sys.modules["torch.optim.optimizer"], "_global_optimizer_post_hooks", "values", breaks_graphs=True
-)
-BEFORE_OPTIMIZER_STEP = GlobalHook(
-    sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks", "values", breaks_graphs=True
-)
+_optimizers = sys.modules["torch.optim.optimizer"]
+OPTIMIZER_STEP = GlobalHook(_optimizers, "_global_optimizer_post_hooks", "values", breaks_graphs=True)
+BEFORE_OPTIMIZER_STEP = GlobalHook(_optimizers, "_global_optimizer_pre_hooks", "values", breaks_graphs=True)
 NEW_CHILD = GlobalHook(_modules, "_global_module_registration_hooks", "values")
 FORWARD = CallHook("_global_forward_hooks")
 BEFORE_FORWARD = CallHook("_global_forward_pre_hooks")

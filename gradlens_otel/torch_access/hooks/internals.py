@@ -54,11 +54,8 @@ queue_callback: Any = getattr(torch.autograd.Variable._execution_engine, "queue_
 def can_follow_backward() -> bool:
     """Whether this torch has the calls above. Runs no backward, which would start the engine's threads."""
     try:
-        return (
-            isinstance(_C._current_graph_task_id(), int)
-            and current_node() is not NotImplemented
-            and callable(queue_callback)
-        )
+        has_tasks = isinstance(_C._current_graph_task_id(), int)
+        return has_tasks and current_node() is not NotImplemented and callable(queue_callback)
     except Exception as error:
         pass_on_interrupt(error)
         return False
@@ -239,9 +236,8 @@ def next_node_number() -> int:
 
 def uses_compiled_autograd() -> bool:
     config, module = map(sys.modules.get, ("torch._dynamo.config", "torch._dynamo.compiled_autograd"))
-    return bool(
-        getattr(config, "compiled_autograd", False) or getattr(module, "compiled_autograd_enabled", False)
-    )
+    configured = getattr(config, "compiled_autograd", False)
+    return bool(configured or getattr(module, "compiled_autograd_enabled", False))
 
 
 def compiler_has_run() -> bool:

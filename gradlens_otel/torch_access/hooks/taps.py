@@ -32,9 +32,8 @@ class Taps:
     def on_gradient(self, tensor: Tensor, listener: Callable[[Tensor], None]) -> None:
         if tensor.requires_grad:
             shape = tensor.shape
-            self._handles.append(
-                carrier_of(tensor).register_hook(self._hook(lambda g: listener(g.reshape(shape))))
-            )
+            hook = self._hook(lambda gradient: listener(gradient.reshape(shape)))
+            self._handles.append(carrier_of(tensor).register_hook(hook))
 
     def on_node(self, node: object, listener: Callable[[Tensor, Tensor], None]) -> None:
         """`listener` gets the gradient that enters an autograd node, and the one that leaves it."""

@@ -60,9 +60,7 @@ def is_compiled(module: nn.Module) -> bool:
 def is_whole(parameter: Tensor) -> bool:
     """False for a piece that looks like any other parameter: Megatron's, or one of FSDP1's originals."""
     marks = vars(parameter)
-    return not (
-        marks.get("tensor_model_parallel") or marks.get("_fsdp_flattened") or marks.get("_is_flat_param")
-    )
+    return not any(map(marks.get, ("tensor_model_parallel", "_fsdp_flattened", "_is_flat_param")))
 
 
 def roots_of(model: object) -> dict[str, nn.Module]:
@@ -73,9 +71,8 @@ def roots_of(model: object) -> dict[str, nn.Module]:
         raise TypeError(f"watch() needs a torch.nn.Module or a dict of them, not {_describe(model)}.")
     for key, module in model.items():
         if not isinstance(key, str) or not isinstance(module, nn.Module):
-            raise TypeError(
-                f"watch() needs names with torch.nn.Modules, but {key!r} has {_describe(module)}."
-            )
+            wrong = f"{key!r} has {_describe(module)}"
+            raise TypeError(f"watch() needs names with torch.nn.Modules, but {wrong}.")
     return dict(model)
 
 
@@ -133,9 +130,8 @@ class Layout:
                     owners.append(layers.setdefault(layer, len(layers)))
             if isinstance(module, nn.Tanh | nn.Sigmoid) or (path and is_compiled(module)):
                 measured[layer] = None
-        self.names = LayerNames(
-            tuple(parameter_names), tuple(layers), np.array(owners, np.intp), tuple(measured)
-        )
+        owned = np.array(owners, np.intp)
+        self.names = LayerNames(tuple(parameter_names), tuple(layers), owned, tuple(measured))
         self._melted: dict[int, list[int]] = {}  # the positions of what FSDP1 trains in their place
         for unit in self.flat.units:
             places = [self.positions.get(id(one)) for one in unit.stand_ins]
@@ -145,17 +141,12 @@ class Layout:
         # The tensors that backward reaches.
         self.leaves: list[Tensor] = self.parameters
         if self.flat.units:
-            self.leaves = [unit.flat for unit in self.flat.units] + [
-                p for p in self.parameters if not p.is_meta
-            ]
+            unmelted = [one for one in self.parameters if not one.is_meta]
+            self.leaves = [unit.flat for unit in self.flat.units] + unmelted
         # FSDP1 empties and fills its modules' tables of parameters in every step.
         changing = {id(module._parameters) for _, module in self.modules.values() if self.flat.units}
-        self._tables = [
-            table
-            for _, module in self.modules.values()
-            for table in _tables(module)
-            if id(table) not in changing
-        ]
+        tables = (table for _, module in self.modules.values() for table in _tables(module))
+        self._tables = [table for table in tables if id(table) not in changing]
         self._views = [table.values() for table in self._tables]
         self._keys = list(chain.from_iterable(self._tables))
         self._reads = self._fired = 0
@@ -208,13 +199,8 @@ class Layout:
         return self.is_current()
 
     def _count_compiled(self) -> int:
-        return len(
-            [
-                one
-                for _, one in self.modules.values()
-                if "_orig_mod" in one._modules or one._compiled_call_impl
-            ]
-        )
+        modules = self.modules.values()
+        return len([one for _, one in modules if "_orig_mod" in one._modules or one._compiled_call_impl])
 
     def _shards(self) -> dict[int, Tensor]:
         """FSDP2 registers whole stand-ins from a forward until its backward. Their shards, by their ids."""

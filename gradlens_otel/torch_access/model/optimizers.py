@@ -43,9 +43,8 @@ class Optimizers:
     def __init__(self, copier: HostCopier, given: Sequence[Optimizer]) -> None:
         self.given = weakref.WeakSet(given) if given else None
         self._copier = copier
-        self.rates: list[
-            float | Floats
-        ] = []  # of each group's last step, in the order that optimizers first stepped
+        # Of each group's last step, in the order that optimizers first stepped.
+        self.rates: list[float | Floats] = []
         # By id. Any thread's optimizer comes here, so these are replaced and never changed.
         self._known: dict[int, _Known] = {}
         self._unrelated: dict[int, _Known] = {}
@@ -74,12 +73,8 @@ class Optimizers:
     def trained(self, layout: Layout) -> NDArray[np.bool_]:
         """The parameters that belong to any optimizer seen so far."""
         mask = np.zeros(len(layout.parameters), bool)
-        for known in self._known.values():
-            if (
-                known.share is not None
-                and len(known.share.mask) == len(mask)
-                and known.optimizer() is not None
-            ):
+        for known in _alive(self._known).values():
+            if known.share is not None and len(known.share.mask) == len(mask):
                 mask |= known.share.mask
         return mask
 
@@ -110,9 +105,8 @@ def optimizers_of(given: object) -> list[Optimizer]:
         while isinstance(inner := getattr(one, "optimizer", None), Optimizer) and inner is not one:
             one = inner
         if not isinstance(one, Optimizer):
-            raise TypeError(
-                f"watch(): optimizer must be one of torch's, or a list, not a {type(one).__name__}."
-            )
+            kind = type(one).__name__
+            raise TypeError(f"watch(): optimizer must be one of torch's, or a list, not a {kind}.")
         found.append(one)
     return found
 

@@ -11,10 +11,8 @@ def modules_of(layout: Layout) -> list[Module]:
     """In model order. A wrapper gives way to what it wraps, and a tied parameter counts once."""
     counts: dict[str, list[int]] = {}
     for owner, parameter in zip(layout.names.owners.tolist(), layout.parameters, strict=True):
-        size, count = (
-            0 if is_lazy(parameter) else getattr(parameter, "ds_numel", parameter.numel()),
-            counts.setdefault(layout.names.layers[owner], [0, 0]),
-        )
+        size = 0 if is_lazy(parameter) else getattr(parameter, "ds_numel", parameter.numel())
+        count = counts.setdefault(layout.names.layers[owner], [0, 0])
         count[0] += size
         count[1] += size * parameter.requires_grad
     types = {name: type(module).__name__ for name, module in layout.modules.values()}

@@ -82,9 +82,8 @@ class ScalerFinder:
     def confirm(self, optimizer: object) -> bool:
         """Call during an optimizer's step. True if it shows that another scaler, or none, is in charge."""
         known = self.scaler
-        if self._given or (
-            known is not None and id(optimizer) in getattr(known, "_per_optimizer_states", ())
-        ):
+        in_charge = known is not None and id(optimizer) in getattr(known, "_per_optimizer_states", ())
+        if self._given or in_charge:
             return False
         found = None
         frame: Any = sys._getframe(1)

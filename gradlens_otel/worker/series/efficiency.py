@@ -123,6 +123,5 @@ class Efficiency(Consumer):
 
     def _absent(self, reason: str, why: str) -> None:
         asked_for = self._given or self._settings.peak_flops or self._settings.precision
-        self._guard.status.unavailable(
-            reason, f"MFU is absent: {why}", logging.WARNING if asked_for else logging.INFO
-        )
+        level = logging.WARNING if asked_for else logging.INFO
+        self._guard.status.unavailable(reason, f"MFU is absent: {why}", level)

@@ -75,19 +75,9 @@ class History(Consumer):
             if squares is not None:
                 norm, start = sample.gradient_norm, self._keep(squares)
                 alert = f"Gradient@{first_bad}" if first_bad else alert
-            self._entries.append(
-                _LoggedStep(
-                    sample.step,
-                    sample.loss,
-                    norm,
-                    names,
-                    present,
-                    start,
-                    alert,
-                    self._relu_zeros,
-                    sample.custom,
-                )
-            )
+            gradient = (norm, names, present, start)
+            entry = _LoggedStep(sample.step, sample.loss, *gradient, alert, self._relu_zeros, sample.custom)
+            self._entries.append(entry)
         size = self._width + len(samples[-1].custom or ()) + len(self._relu_zeros) + 1
         for _ in range(len(self._entries) - min(MOST_STEPS, max(1, MOST_NUMBERS // size))):
             self._entries.popleft()

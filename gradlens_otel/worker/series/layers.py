@@ -66,37 +66,31 @@ class LayerFigures(Consumer):
             self._measured, self._groups = measured, group_layers(measured)
         figures = {field: self.latest(field) for field in self._sampled}
         if not self._shown:  # a later stage, which gives only what rank 0 cannot know
-            return {
-                field: self._grouped(some, field) for field, some in figures.items() if field not in _SUMMED
-            }
-        if self._gradients is not None:
+            figures = {field: some for field, some in figures.items() if field not in _SUMMED}
+        elif self._gradients is not None:
             figures[catalog.LAYER_GRADIENT_NORM] = self._gradients.as_dict()
-        series: dict[Metric, Series] = {
-            field: self._grouped(values, field) for field, values in figures.items()
-        }
-        groups = dict.fromkeys(self._groups.values())
-        series[catalog.LAYER_INFO] = {(group, f"{place:03d}"): 1 for place, group in enumerate(groups)}
+        series: dict[Metric, Series] = {field: self._grouped(some, field) for field, some in figures.items()}
+        if self._shown:
+            groups = dict.fromkeys(self._groups.values())
+            series[catalog.LAYER_INFO] = {(group, f"{place:03d}"): 1 for place, group in enumerate(groups)}
         return series
 
     def _add_sampled(self, found: dict[str, Layers], agreed: bool) -> None:
         for series in found.keys() & FIELDS.keys():
             # A sum stands until the next is due, however many rounds this rank makes meanwhile.
-            steps = self._steps + (
-                2 * max(AGREED_GAP, self._every) if agreed and FIELDS[series] in _SUMMED else 0
-            )
+            summed = agreed and FIELDS[series] in _SUMMED
+            steps = self._steps + (2 * max(AGREED_GAP, self._every) if summed else 0)
             values = {layer: (value, steps, self._round) for layer, value in found[series].as_dict().items()}
             self._sampled.setdefault(FIELDS[series], {}).update(values)
-        self.statistics = {
-            series: one for series, one in found.items() if series not in FIELDS
-        } or self.statistics
+        deep = {series: one for series, one in found.items() if series not in FIELDS}
+        self.statistics = deep or self.statistics
 
     def _start_round(self) -> None:
         self._round += 1
         for field, values in self._sampled.items():
             step, round = self._steps - field.steps * self._every, self._round - field.rounds
-            self._sampled[field] = {
-                layer: one for layer, one in values.items() if one[1] > step or one[2] > round
-            }
+            kept = {layer: one for layer, one in values.items() if one[1] > step or one[2] > round}
+            self._sampled[field] = kept
 
     def _grouped(self, values: Mapping[str, float], field: Field) -> Series:
         series: dict[tuple[str, ...], float] = {}

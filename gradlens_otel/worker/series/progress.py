@@ -77,9 +77,8 @@ class Progress(Consumer):
                 if name in self._custom or len(self._custom) < MOST_CUSTOM:
                     self._custom[name] = value
                 else:
-                    self._guard.status.say_once(
-                        "custom", f"only the first {MOST_CUSTOM} names in metrics= are exported."
-                    )
+                    message = f"only the first {MOST_CUSTOM} names in metrics= are exported."
+                    self._guard.status.say_once("custom", message)
             norm, second = sample.gradient_norm, int(sample.time or 0)
             if sample.parameters and norm is not None and norm < math.inf:
                 if not self._peaks or self._peaks[-1][0] != second:
@@ -103,9 +102,8 @@ class Progress(Consumer):
             values[catalog.LOSS], rates = logged.loss, logged.learning_rates[:MOST_GROUPS]
         recent = (norm for second, norm in self._peaks if second >= now - PEAK_SECONDS - 1)
         values[catalog.GRADIENT_NORM_MAX] = max(recent, default=None)
-        series: dict[Metric, Series] = {
-            metric: {(): value} for metric, value in values.items() if value is not None
-        }
+        known = {metric: value for metric, value in values.items() if value is not None}
+        series: dict[Metric, Series] = {metric: {(): value} for metric, value in known.items()}
         series[catalog.LEARNING_RATE] = {(str(group),): rate for group, rate in enumerate(rates)}
         series[catalog.CUSTOM] = {(name,): value for name, value in self._custom.items()}
         return series

@@ -24,9 +24,8 @@ class LostTime:
 
     def resume(self, last: Attempt, before_last: Attempt | None, now: float, redone: float) -> None:
         """`redone` is what the steps took that are now done again, some of which were counted as ruined."""
-        counted = last.lost_seconds.get("ruined", 0) - (
-            before_last.lost_seconds.get("ruined", 0) if before_last else 0
-        )
+        earlier = before_last.lost_seconds.get("ruined", 0) if before_last else 0
+        counted = last.lost_seconds.get("ruined", 0) - earlier
         for reason in self.seconds:
             self.seconds[reason] += last.lost_seconds.get(reason, 0.0)
         self.seconds["restart"] += max(0.0, now - last.updated) + max(0.0, redone - max(0.0, counted))

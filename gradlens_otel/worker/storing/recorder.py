@@ -40,15 +40,11 @@ class PendingRows:
             self._coming_tags = None
         rows = self._samples
         for sample in samples:
-            aside = sample.custom if sample.custom and sample.is_metrics_only else None
-            if (
-                aside
-                and rows
-                and rows[-1].step == sample.step
-                and aside.keys().isdisjoint(rows[-1].custom or ())
-            ):
+            metrics = sample.custom if sample.custom and sample.is_metrics_only else None
+            same_step = rows and rows[-1].step == sample.step
+            if metrics and same_step and metrics.keys().isdisjoint(rows[-1].custom or ()):
                 rows[-1] = replace(
-                    rows[-1], custom=(rows[-1].custom or {}) | aside
+                    rows[-1], custom=(rows[-1].custom or {}) | metrics
                 )  # it joins its step's row
             else:
                 rows.append(sample)

@@ -66,9 +66,8 @@ class Recordings:
             gradients_kept=bool(since) and since[-1].gradients_kept,
             without_gradient=list(since[-1].without_gradient) if since else [],
         )
-        self.facts[incident.number].update(
-            _of_groups(self._open[incident.number].samples), **_of_layer(incident.layer, since, self._setup)
-        )
+        groups = _of_groups(self._open[incident.number].samples)
+        self.facts[incident.number] |= groups | _of_layer(incident.layer, since, self._setup)
         if len(self.facts) > 1000:
             del self.facts[min(self.facts)]
 
@@ -129,7 +128,6 @@ def _tables(samples: list[Sample]) -> Recording:
     tables = {STEPS: table_of(samples)}
     for series in (field.series for field in FIELDS.values() if field.recorded):
         tables[series] = stacked((one.step, one.layers[series]) for one in samples if series in one.layers)
-    tables[LAYER_GRADIENT_NORM.series] = stacked(
-        (one.step, one.gradients) for one in samples if one.gradients
-    )
+    gradients = ((one.step, one.gradients) for one in samples if one.gradients)
+    tables[LAYER_GRADIENT_NORM.series] = stacked(gradients)
     return {series: table for series, table in tables.items() if table.values.size}
