@@ -54,9 +54,11 @@ def leaves(loss: object) -> Iterator[Any]:
 
 def reaches_a_parameter(losses: Iterable[object]) -> bool:
     """True also of a graph that is too large to search."""
-    nodes = list(_nodes(losses, _MOST_IN_HEAD))
-    found = any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in nodes)
-    return found or len(nodes) >= _MOST_IN_HEAD
+    count = 0
+    for count, node in enumerate(_nodes(losses, _MOST_IN_HEAD), 1):  # noqa: B007
+        if isinstance(getattr(node, "variable", None), nn.Parameter):
+            return True
+    return count >= _MOST_IN_HEAD
 
 
 def is_surrogate(losses: Iterable[object]) -> bool:

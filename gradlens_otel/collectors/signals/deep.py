@@ -181,8 +181,8 @@ class Deep(Signal):
 
 def _weight_of(module: nn.Module) -> Tensor | None:
     own = (module._parameters.get("weight"), *module._parameters.values())
-    first = next((one for one in own if one is not None), None)
-    return first if first is not None and not is_lazy(first) and is_whole(first) else None
+    parameters = [one for one in own if one is not None]
+    return parameters[0] if parameters and not is_lazy(parameters[0]) and is_whole(parameters[0]) else None
 
 
 def _results(statistic: Statistic, tensor: Tensor, names: NameLimit) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
 """The deep statistics of one tensor, as 0-d tensors on its device."""
 
-import itertools
 import math
 
 import torch
@@ -28,9 +27,11 @@ def widened(tensor: Tensor, copy: bool = False) -> Tensor:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=copy)
 
 
-def coprime_stride(least: int, size: int) -> int:
-    """A sample with this stride meets every row and column alike."""
-    return next(stride for stride in itertools.count(least) if math.gcd(stride, size) == 1)
+def coprime_stride(stride: int, size: int) -> int:
+    """The first from `stride` on with which a sample meets every row and column alike."""
+    while math.gcd(stride, size) != 1:
+        stride += 1
+    return stride
 
 
 def sample_of(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import median
 
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
@@ -15,6 +15,10 @@ _LENGTHS = (1, 2, 4, 8, 16)  # of stretches, in blocks
 _SPREADS = 10  # times the past stretches' range, over their number, is added to the bar
 _SLOW_STRETCHES, _CALM_STRETCHES = 5, 2  # in a row, to begin and to end
 _LEAST_STRETCHES, _LEAST_BLOCKS = 4, 3  # that make a past
+
+
+def _mean(seconds: list[float]) -> float:
+    return sum(seconds) / len(seconds)
 
 
 class _Stretches:
@@ -35,7 +39,7 @@ class _Stretches:
         if len(self._means) < self.blocks:
             return None
         means, self._means = self._means, []
-        return fmean(means)
+        return _mean(means)
 
     def interrupt(self) -> None:
         self._means, self.slow = [], []
@@ -80,7 +84,7 @@ class Slowdown(Detector):
             if len(self._block) >= self.steps:
                 if self._bursts is None:
                     self._judge(sorted(self._block), sample.step)
-                self._judge_means(fmean(self._block), sample.step)
+                self._judge_means(_mean(self._block), sample.step)
                 self._block.clear()
         return self._finding
 
@@ -130,7 +134,7 @@ class Slowdown(Detector):
         lost = (min(stretches.slow) - usual) * steps
         if len(stretches.slow) >= _SLOW_STRETCHES and lost >= self.lost_seconds:
             self._bursts, self._calm = stretches, 0
-            self._open(stretches.onset, fmean(stretches.slow), usual, " on average").worsen(mean, step)
+            self._open(stretches.onset, _mean(stretches.slow), usual, " on average").worsen(mean, step)
         elif len(stretches.slow) >= _SLOW_STRETCHES and steps >= self.settle:
             stretches.past.extend(stretches.slow)
             stretches.slow = []
@@ -145,8 +149,10 @@ class Slowdown(Detector):
             self._finding, self._bursts, self._slow, self._lost, stretches.slow = None, None, 0, 0.0, []
 
     def _open(self, onset: int, seconds: float, usual: float, how: str) -> Finding:
-        slower = f"Steps take {times(seconds, usual)} as long{how} since step {onset:,}"
-        message = f"{slower}: {seconds:.3g} s in place of {usual:.3g} s."
+        message = (
+            f"Steps take {times(seconds, usual)} as long{how} since step {onset:,}: "
+            f"{seconds:.3g} s in place of {usual:.3g} s."
+        )
         self._finding = Finding("warning", onset, message)
         return self._finding
 

@@ -141,7 +141,8 @@ class CallHook(GlobalHook):
             if shown:  # before the hook shows, and after it has gone
                 _follow_compiler(True)
             self._show(shown)
-            _follow_compiler(any(hook.listeners or hook.shown for hook in (FORWARD, BEFORE_FORWARD)))
+            listened = bool(FORWARD.listeners or BEFORE_FORWARD.listeners)
+            _follow_compiler(listened or FORWARD.shown or BEFORE_FORWARD.shown)
 
 
 _optimizers = sys.modules["torch.optim.optimizer"]
