@@ -46,12 +46,14 @@ def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}...{text[3 - most // 2 :]}"
 
 
+def digest(text: str, digits: int) -> str:
+    """The start of its SHA-256. Names on the disk hold these, so it must not change."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:digits]
+
+
 def abbreviated(name: str, most: int) -> str:
     """A long name gives way to its start and a digest, so that different ones stay different."""
-    if len(name) <= most:
-        return name
-    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:12]
-    return f"{name[: most - len(digest) - 1]}~{digest}"
+    return name if len(name) <= most else f"{name[: most - 13]}~{digest(name, 12)}"
 
 
 def check(value: object, most_characters: int) -> None:
@@ -79,8 +81,7 @@ def check(value: object, most_characters: int) -> None:
 def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
     """A pipe will do, if it ends soon. Raises `OSError`, `UnicodeError` or `PastLimit`."""
     raw, deadline = b"", time.monotonic() + PIPE_SECONDS
-    no_wait = getattr(os, "O_NONBLOCK", 0)
-    with open(path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | no_wait)) as file:
+    with open(path, "rb", buffering=0, opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
         pipe = stat.S_ISFIFO(os.fstat(file.fileno()).st_mode)
         # A pipe also reads as ended until its writer has come.
         while (piece := file.read(most_bytes + 1)) != b"" or (pipe and not raw):
@@ -98,10 +99,8 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
 def encoding_of(raw: bytes, further: Sequence[str] = ()) -> str:
     """UTF-8, UTF-16 or UTF-32 with its mark, or one of `further`. Raises `UnicodeError` if none fits."""
     # A threshold that nothing reaches, since the usual one is for prose, and takes tables of figures for noise.
-    matches = charset_normalizer.from_bytes(
-        raw, threshold=100, cp_isolation=["utf_8", "utf_16", "utf_32", *further]
-    )
-    if (best := matches.best()) is None:
+    encodings = ["utf_8", "utf_16", "utf_32", *further]
+    if (best := charset_normalizer.from_bytes(raw, threshold=100, cp_isolation=encodings).best()) is None:
         raise UnicodeError("it is not text in UTF-8, UTF-16 or UTF-32. Save it as UTF-8.")
     return best.encoding
 

@@ -1,28 +1,19 @@
 """Expressions that the rules and the dashboards share, so that they never disagree."""
 
+from functools import partial
+
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
 
 RUN = "run, namespace, job"  # what tells two runs apart
 
 # An alert holds no label that changes while it lasts, such as a rank or a layer: it would page anew.
-# These come from the monitor, the Prometheus operator, OTLP, and the labels that Kubernetes puts on a job's pods.
-_OF_A_PROCESS = (
-    *(
-        "rank",
-        "instance",
-        "state",
-        "severity",
-        "reason",
-        "pod",
-        "container",
-        "endpoint",
-        "node",
-        "exported_instance",
-    ),
-    *("service_instance_id", "otel_scope_name", "otel_scope_version", "controller_uid", "job_name"),
-    *(f"batch_kubernetes_io_{name}" for name in ("controller_uid", "job_name", "job_completion_index")),
-)
+_OF_THE_MONITOR = ("rank", "instance", "state", "severity", "reason")
+_OF_THE_OPERATOR = ("pod", "container", "endpoint", "node", "exported_instance")  # Prometheus's
+_OF_OTLP = ("service_instance_id", "otel_scope_name", "otel_scope_version")
+_OF_A_JOB = ("controller_uid", "job_name")  # which Kubernetes puts on its pods, also with a prefix
+_PREFIXED = tuple(f"batch_kubernetes_io_{name}" for name in (*_OF_A_JOB, "job_completion_index"))
+_OF_A_PROCESS = (*_OF_THE_MONITOR, *_OF_THE_OPERATOR, *_OF_OTLP, *_OF_A_JOB, *_PREFIXED)
 
 CLOCK = "gradlens:rules:evaluated"
 OUTAGE = "gradlens:rules:outage_start"
@@ -31,6 +22,10 @@ OUTAGE = "gradlens:rules:outage_start"
 def select(metric: Metric | str, selector: str, *matchers: str) -> str:
     inside = ",".join(filter(None, [*matchers, selector]))
     return f"{metric}{{{inside}}}" if inside else str(metric)
+
+
+def last_seen(selector: str, window: str, metric: Metric, *matchers: str) -> str:
+    return f"last_over_time({select(metric, selector, *matchers)}[{window}])"
 
 
 def one_per_run(series: str, *more: str) -> str:
@@ -105,8 +100,7 @@ def crash_loops(selector: str, window: str, recent: str) -> str:
 def dead_processes(selector: str, window: str, states: str) -> str:
     """A process last said one of `states`, its rank is not running now, and no later one took over."""
 
-    def last(metric: Metric, *matchers: str) -> str:
-        return f"last_over_time({select(metric, selector, *matchers)}[{window}])"
+    last = partial(last_seen, selector, window)
 
     said = last(catalog.RUN_STATE, f'state=~"{states}"')
     running = select(catalog.RUN_STATE, selector, 'state="running"')

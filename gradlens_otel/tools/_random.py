@@ -2,8 +2,7 @@
 
 import operator
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, Self, TypeVar
 
@@ -18,11 +17,9 @@ class RandomState:
     """The state of Python's, NumPy's and torch's global generators. It starts no device."""
 
     def __init__(self) -> None:
-        self._python, self._numpy, self._torch = (
-            random.getstate(),
-            np.random.get_state(),
-            torch.get_rng_state(),
-        )
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+        self._torch = torch.get_rng_state()
         started = [backend for backend in (torch.cuda, torch.xpu) if backend.is_initialized()]
         self._devices = [(backend, backend.get_rng_state_all()) for backend in started]
         self._mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
@@ -35,15 +32,6 @@ class RandomState:
             backend.set_rng_state_all(states)
         if self._mps is not None:
             torch.mps.set_rng_state(self._mps)
-
-
-@contextmanager
-def kept_random_state() -> Iterator[None]:
-    state = RandomState()
-    try:
-        yield
-    finally:
-        state.restore()
 
 
 class seed:

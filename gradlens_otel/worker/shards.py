@@ -1,6 +1,5 @@
 """Holds steps, in order, until the other ranks' shares of their figures have come."""
 
-import hashlib
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from gradlens_otel.bounds import digest
 from gradlens_otel.collectors.step import Command, Rebaseline, Step
 from gradlens_otel.distributed.exchange import Exchange, Ticket
 from gradlens_otel.guard import Health
@@ -66,11 +66,11 @@ class Shards:
                 return
             self._held.popleft()
             if isinstance(step, Step) and gradient is not None and gradient.reading.sharding.ranks:
-                guard, total = self._health.guard("ranks"), ticket and ticket.total
+                guard, complete = self._health.guard("ranks"), self._sums.complete
                 if (
                     ticket
-                    and total
-                    and guard(self._sums.complete, step, gradient, ticket.terms, total, manifests)
+                    and ticket.total
+                    and guard(complete, step, gradient, ticket.terms, ticket.total, manifests)
                 ):
                     if self._summed is False:  # what was usual for one shard is not usual for the sum
                         yield Rebaseline(), None
@@ -95,7 +95,7 @@ class Shards:
         sharding, names = gradient.reading.sharding, gradient.selection.names
         if self._exchange is None or self._members != (names, sharding.ranks):
             model = self._order if sharding.stage else (self._order_in_shape, names.parameters)
-            name = hashlib.sha256(repr((self._attempt, model, sharding.ranks)).encode()).hexdigest()[:16]
+            name = digest(repr((self._attempt, model, sharding.ranks)), 16)
             if self._exchange is None or self._exchange.name != name:
                 if self._exchange is not None:
                     self._exchange.stop(0)
@@ -122,9 +122,8 @@ class Shards:
         if gradient.reading.held is not None:  # a layer that other ranks hold is not one without a gradient
             _, present, trainable = gradient.selection
             held = gradient.reading.held
-            gradient.selection = self._sums.same(
-                gradient.selection._replace(present=present & held, trainable=trainable & held)
-            )
+            own = gradient.selection._replace(present=present & held, trainable=trainable & held)
+            gradient.selection = self._sums.same(own)
         return True
 
 

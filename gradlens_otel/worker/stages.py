@@ -1,36 +1,34 @@
 """Puts a pipeline's model together again from the names that its stages hold."""
 
-import hashlib
 import json
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gradlens_otel.bounds import digest
 from gradlens_otel.collectors.gradients.reading import Selection
 from gradlens_otel.loop.engines.pieces import Sharding
 from gradlens_otel.records import Pipelined, Sample
 from gradlens_otel.torch_access.model.layout import ROOT, LayerNames
 
 
-def legend_of(selection: Selection, sharding: Sharding) -> tuple[str, bytes]:
+def manifest_of(selection: Selection, sharding: Sharding) -> tuple[str, bytes]:
     """What this rank's numbers stand for, and a name for that. Another stage's parameter is left out."""
     names, stage = selection.names, sharding.stage
     assert stage is not None
     assert sharding.shares is not None
-    rows = zip(
-        names.parameters, names.owners.tolist(), selection.trainable.tolist(), sharding.shares, strict=True
-    )
+    owners, trainable = names.owners.tolist(), selection.trainable.tolist()
+    rows = zip(names.parameters, owners, trainable, sharding.shares, strict=True)
     manifest = {
         "layers": {layer: stage.later.get(layer, stage.index) for layer in names.measured},
         "parameters": [
             [name, names.layers[owner], trained] if share else None for name, owner, trained, share in rows
         ],
     }
-    text = json.dumps(manifest).encode()
-    return hashlib.sha256(text).hexdigest()[:16], text
+    text = json.dumps(manifest)
+    return digest(text, 16), text.encode()
 
 
 class Stages:
@@ -38,10 +36,8 @@ class Stages:
 
     def __init__(self, manifests: Mapping[str, bytes], own: str, leads: bool) -> None:
         parsed: dict[str, Any] = {key: json.loads(text) for key, text in sorted(manifests.items())}
-        uses = Counter(
-            layer for one in parsed.values() for layer in {row[1] for row in one["parameters"] if row}
-        )
-        prefixed = max(uses.values(), default=0) > 1
+        owning = [{row[1] for row in one["parameters"] if row} for one in parsed.values()]
+        prefixed = sum(map(len, owning)) > len(set().union(*owning))
 
         def named(name: str, stage: int) -> str:
             return f"stage{stage}.{name}".removesuffix(f".{ROOT}") if prefixed else name
@@ -54,9 +50,8 @@ class Stages:
         )
         layers: dict[str, int] = {}
         owners = [layers.setdefault(named(layer, stage), len(layers)) for stage, _, _, _, layer, _ in rows]
-        measured = sorted(
-            (pair for one in parsed.values() for pair in one["layers"].items()), key=lambda pair: pair[1]
-        )
+        staged = [pair for one in parsed.values() for pair in one["layers"].items()]
+        measured = sorted(staged, key=lambda pair: pair[1])
         self.names = LayerNames(
             tuple(named(name, stage) for stage, _, _, name, _, _ in rows),
             tuple(layers),
@@ -64,13 +59,11 @@ class Stages:
             tuple(dict.fromkeys(named(*pair) for pair in measured)),
         )
         self.trainable = np.array([row[-1] for row in rows], bool)
-        # For each legend: the positions that count, and their places in the whole model.
-        self.places: dict[str, NDArray[np.intp]] = {
-            key: np.array([(row[2], place) for place, row in enumerate(rows) if row[1] == key], np.intp)
-            .reshape(-1, 2)
-            .T
-            for key in parsed
-        }
+        # For each manifest: the positions that count, and their places in the whole model.
+        self.places: dict[str, NDArray[np.intp]] = {}
+        for key in parsed:
+            pairs = [(row[2], place) for place, row in enumerate(rows) if row[1] == key]
+            self.places[key] = np.array(pairs, np.intp).reshape(-1, 2).T
         self._renamed = {layer: named(layer, stage) for layer, stage in parsed[own]["layers"].items()}
         self._pipelined = Pipelined(self.names.measured, leads)
 
@@ -78,10 +71,7 @@ class Stages:
         """Give what this rank measured in its own layers the names that those have in the whole."""
         sample.pipelined, renamed = self._pipelined, self._renamed
         for series, layers in sample.layers.items():
-            sample.layers[series] = layers._replace(
-                names=tuple(renamed.get(one, one) for one in layers.names)
-            )
-        if sample.origin is not None:
-            sample.origin = sample.origin._replace(
-                layer=renamed.get(sample.origin.layer, sample.origin.layer)
-            )
+            names = tuple(renamed.get(one, one) for one in layers.names)
+            sample.layers[series] = layers._replace(names=names)
+        if (origin := sample.origin) is not None:
+            sample.origin = origin._replace(layer=renamed.get(origin.layer, origin.layer))

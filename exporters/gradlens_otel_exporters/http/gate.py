@@ -4,6 +4,7 @@ import base64
 import hmac
 import time
 
+from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -35,11 +36,8 @@ class Gate:
             return _refuse(431, "The request is too large.")
         if not self._admits(scope["path"], headers.get(b"authorization", b"")):
             # A browser cannot be given a bearer token, but it can ask for a password.
-            scheme = (
-                'Basic realm="The token is the password"'
-                if b"text/html" in headers.get(b"accept", b"")
-                else "Bearer"
-            )
+            browser = b"text/html" in headers.get(b"accept", b"")
+            scheme = 'Basic realm="The token is the password"' if browser else "Bearer"
             return _refuse(401, "This needs the bearer token.", {"WWW-Authenticate": scheme})
         if scope["method"] not in ("GET", "HEAD"):
             return _refuse(405, "All routes are read-only.", {"Allow": "GET, HEAD"})
@@ -57,6 +55,10 @@ class Gate:
             except ValueError:
                 return False
         return hmac.compare_digest(given.strip(), self._token) and scheme.lower() == b"bearer"
+
+
+async def healthz(_request: Request) -> Response:
+    return PlainTextResponse("ok\n")
 
 
 def _refuse(status: int, text: str, headers: dict[str, str] | None = None) -> Response:

@@ -13,6 +13,7 @@ from gradlens_otel.collectors.gradients.norms import Norms
 from gradlens_otel.guard import Health
 from gradlens_otel.interrupts import pass_on_interrupt
 from gradlens_otel.loop.engines import engine_for
+from gradlens_otel.loop.engines.base import EngineEvents
 from gradlens_otel.torch_access import copier as copiers
 from gradlens_otel.torch_access.copier import HostCopier
 from gradlens_otel.torch_access.hooks.backward import BackwardHooks
@@ -40,11 +41,9 @@ class Clipper:
             self._refuse_pieces()
             self._checked = True
         if has_peers() and world_size() > 1:
-            wrapper: Any = next(
-                (one for one in self._live_roots() if is_a(one, "FullyShardedDataParallel")), None
-            )
-            if wrapper is not None:  # torch's function would see one shard
-                return wrapper.clip_grad_norm_(max_norm)  # type: ignore[no-any-return]
+            for root in self._live_roots():
+                if is_a(root, "FullyShardedDataParallel"):  # torch's function would see one shard
+                    return cast(Tensor, cast(Any, root).clip_grad_norm_(max_norm))
         if (measured := self._measure(parameters)) is not None:
             return _scale(*measured, max_norm)
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm)
@@ -52,7 +51,7 @@ class Clipper:
     def _refuse_pieces(self) -> None:
         layout = Layout({str(place): root for place, root in enumerate(self._live_roots())})
         hooks = BackwardHooks(Waits(), Health().guard("clipping"))
-        engine = engine_for(layout, hooks, cast(Any, None))  # it is never attached, so it needs no tracker
+        engine = engine_for(layout, hooks, EngineEvents())
         if not engine.clippable:
             raise RuntimeError(
                 f"clip_grad_norm_ cannot see the whole gradient under {engine.name}. Use that engine's own clipping."

@@ -27,11 +27,15 @@ def widened(tensor: Tensor, copy: bool = False) -> Tensor:
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=copy)
 
 
-def sample_of(tensor: Tensor) -> Tensor:
-    """The stride is coprime to the size, so that it meets every row and column alike."""
-    stride = math.ceil(tensor.numel() / MOST_SORTED)
-    while math.gcd(stride, tensor.numel()) != 1:
+def coprime_stride(stride: int, size: int) -> int:
+    """The first from `stride` on with which a sample meets every row and column alike."""
+    while math.gcd(stride, size) != 1:
         stride += 1
+    return stride
+
+
+def sample_of(tensor: Tensor) -> Tensor:
+    stride = coprime_stride(math.ceil(tensor.numel() / MOST_SORTED), tensor.numel())
     if tensor.is_contiguous():
         return tensor.view(-1)[::stride]
     return tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))

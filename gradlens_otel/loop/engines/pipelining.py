@@ -57,9 +57,8 @@ class Pipeline(DTensors):
     def claims(self) -> bool:
         if (module := sys.modules.get(_STAGE)) is None:
             return False
-        found = [
-            one for one in instances(module._PipelineStageBase) if "submod" in vars(one) and self._holds(one)
-        ]
+        stages = instances(module._PipelineStageBase)
+        found = [one for one in stages if "submod" in vars(one) and self._holds(one)]
         self._stages = sorted(found, key=lambda one: one.stage_index)
         if found:
             self._find_wrappers()
@@ -68,7 +67,7 @@ class Pipeline(DTensors):
 
     def attach(self) -> Unavailable | None:
         def after(schedule: Any) -> None:
-            stages = stages_of(schedule)
+            stages = getattr(schedule, "_stages", None) or [schedule._stage]
             if getattr(schedule, "_has_backward", True) and any(map(self._holds, stages)):  # not in eval()
                 self._ready([])
 
@@ -124,10 +123,5 @@ class Pipeline(DTensors):
             return Sharding(None, stage.ranks, np.ones(len(gradients)), stage=stage)
         share = len(own.ranks) / self._span()
         shares, weight_shares = own.shares * share, own.weight_shares * share
-        return own._replace(
-            ranks=tuple(range(world_size())), shares=shares, weight_shares=weight_shares, stage=stage
-        )
-
-
-def stages_of(schedule: Any) -> list[Any]:
-    return getattr(schedule, "_stages", None) or [schedule._stage]
+        everyone = tuple(range(world_size()))
+        return own._replace(ranks=everyone, shares=shares, weight_shares=weight_shares, stage=stage)

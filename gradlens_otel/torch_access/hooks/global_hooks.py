@@ -141,17 +141,13 @@ class CallHook(GlobalHook):
             if shown:  # before the hook shows, and after it has gone
                 _follow_compiler(True)
             self._show(shown)
-            _follow_compiler(
-                any((FORWARD.listeners, FORWARD.shown, BEFORE_FORWARD.listeners, BEFORE_FORWARD.shown))
-            )
+            listened = bool(FORWARD.listeners or BEFORE_FORWARD.listeners)
+            _follow_compiler(listened or FORWARD.shown or BEFORE_FORWARD.shown)
 
 
-OPTIMIZER_STEP = GlobalHook(
-    sys.modules["torch.optim.optimizer"], "_global_optimizer_post_hooks", "values", breaks_graphs=True
-)
-BEFORE_OPTIMIZER_STEP = GlobalHook(
-    sys.modules["torch.optim.optimizer"], "_global_optimizer_pre_hooks", "values", breaks_graphs=True
-)
+_optimizers = sys.modules["torch.optim.optimizer"]
+OPTIMIZER_STEP = GlobalHook(_optimizers, "_global_optimizer_post_hooks", "values", breaks_graphs=True)
+BEFORE_OPTIMIZER_STEP = GlobalHook(_optimizers, "_global_optimizer_pre_hooks", "values", breaks_graphs=True)
 NEW_CHILD = GlobalHook(_modules, "_global_module_registration_hooks", "values")
 FORWARD = CallHook("_global_forward_hooks")
 BEFORE_FORWARD = CallHook("_global_forward_pre_hooks")
@@ -187,5 +183,5 @@ def _after_compiling(*_: object) -> None:
     FORWARD.settle(allowed=True)
 
 
-if hasattr(os, "register_at_fork"):  # the thread that held the lock is not in the child
-    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+# The thread that held the lock is not in the child.
+os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]

@@ -54,11 +54,8 @@ queue_callback: Any = getattr(torch.autograd.Variable._execution_engine, "queue_
 def can_follow_backward() -> bool:
     """Whether this torch has the calls above. Runs no backward, which would start the engine's threads."""
     try:
-        return (
-            isinstance(_C._current_graph_task_id(), int)
-            and current_node() is not NotImplemented
-            and callable(queue_callback)
-        )
+        has_tasks = isinstance(_C._current_graph_task_id(), int)
+        return has_tasks and current_node() is not NotImplemented and callable(queue_callback)
     except Exception as error:
         pass_on_interrupt(error)
         return False
@@ -162,6 +159,22 @@ def eagerly() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_fast_path() -> Iterator[None]:
+    """The Transformer's fused path calls none of its modules, and drops padding."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def allows_tf32(flags: Any) -> bool:
+    """Of a part of `torch.backends`."""
+    return bool(flags.fp32_precision == "tf32" if hasattr(flags, "fp32_precision") else flags.allow_tf32)
+
+
 def is_transformed() -> bool:
     """Whether this thread's tensors are being traced, faked or mapped over, and so are not training's own."""
     if _C._get_tracing_state() is not None or _C._are_functorch_transforms_active():
@@ -223,9 +236,8 @@ def next_node_number() -> int:
 
 def uses_compiled_autograd() -> bool:
     config, module = map(sys.modules.get, ("torch._dynamo.config", "torch._dynamo.compiled_autograd"))
-    return bool(
-        getattr(config, "compiled_autograd", False) or getattr(module, "compiled_autograd_enabled", False)
-    )
+    configured = getattr(config, "compiled_autograd", False)
+    return bool(configured or getattr(module, "compiled_autograd_enabled", False))
 
 
 def compiler_has_run() -> bool:

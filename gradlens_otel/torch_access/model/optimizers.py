@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gradlens_otel.records import Floats
@@ -42,9 +43,8 @@ class Optimizers:
     def __init__(self, copier: HostCopier, given: Sequence[Optimizer]) -> None:
         self.given = weakref.WeakSet(given) if given else None
         self._copier = copier
-        self.rates: list[
-            float | Floats
-        ] = []  # of each group's last step, in the order that optimizers first stepped
+        # Of each group's last step, in the order that optimizers first stepped.
+        self.rates: list[float | Floats] = []
         # By id. Any thread's optimizer comes here, so these are replaced and never changed.
         self._known: dict[int, _Known] = {}
         self._unrelated: dict[int, _Known] = {}
@@ -73,12 +73,8 @@ class Optimizers:
     def trained(self, layout: Layout) -> NDArray[np.bool_]:
         """The parameters that belong to any optimizer seen so far."""
         mask = np.zeros(len(layout.parameters), bool)
-        for known in self._known.values():
-            if (
-                known.share is not None
-                and len(known.share.mask) == len(mask)
-                and known.optimizer() is not None
-            ):
+        for known in _alive(self._known).values():
+            if known.share is not None and len(known.share.mask) == len(mask):
                 mask |= known.share.mask
         return mask
 
@@ -88,16 +84,18 @@ class Optimizers:
             if optimizer not in self.given:
                 share = None
             elif share is None:
-                share, layout.trained_by_engine = (
-                    OptimizerMask(np.ones(len(layout.parameters), bool), True),
-                    True,
-                )
+                share = OptimizerMask(np.ones(len(layout.parameters), bool), True)
+                layout.note_copies()
         known = _Known(weakref.ref(optimizer), key, share, [])
         if known.share is None and id(optimizer) not in self._known:
             self._unrelated = _alive(self._unrelated) | {id(optimizer): known}
         else:
             self._known = _alive(self._known) | {id(optimizer): known}
         return known
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def optimizers_of(given: object) -> list[Optimizer]:
@@ -107,9 +105,8 @@ def optimizers_of(given: object) -> list[Optimizer]:
         while isinstance(inner := getattr(one, "optimizer", None), Optimizer) and inner is not one:
             one = inner
         if not isinstance(one, Optimizer):
-            raise TypeError(
-                f"watch(): optimizer must be one of torch's, or a list, not a {type(one).__name__}."
-            )
+            kind = type(one).__name__
+            raise TypeError(f"watch(): optimizer must be one of torch's, or a list, not a {kind}.")
         found.append(one)
     return found
 
@@ -120,6 +117,5 @@ def _alive(known: dict[int, _Known]) -> dict[int, _Known]:
 
 def _share(optimizer: Optimizer, layout: Layout) -> OptimizerMask | None:
     mask = np.zeros(len(layout.parameters), bool)
-    for group in optimizer.param_groups:
-        mask[[position for one in group["params"] for position in layout.members(one)]] = True
+    mask[[position for one in parameters_of(optimizer) for position in layout.members(one)]] = True
     return OptimizerMask(mask, bool(mask.all())) if mask.any() else None
