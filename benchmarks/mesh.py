@@ -89,9 +89,9 @@ def simulate(data, tensor, pipeline, blocks=10, rounds=10):
         for rank in reversed(ranks):  # sums go up, and then totals come down
             began = time.thread_time()
             nodes[rank.number].add((step, step), rank.begin(step, manifests), 0.0)
-            totals[rank.number] = nodes[rank.number].turn(0.0)
+            totals[rank.number] = nodes[rank.number].exchange(0.0)
         for rank in ranks:
-            (total,) = (totals[rank.number] or nodes[rank.number].turn(0.0)).values()
+            (total,) = (totals[rank.number] or nodes[rank.number].exchange(0.0)).values()
             rank.end(total, manifests)
             own += (time.thread_time() - began) * (rank.number == 0)
     store = time.process_time() - time.thread_time() - store

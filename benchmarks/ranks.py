@@ -43,7 +43,7 @@ def exchange_seconds(size, rounds=30):
         for node in reversed(nodes):
             own -= time.thread_time() * (node is nodes[0])
             node.add((step, 0), {"gradient": np.ones(TENSORS)}, 0.0)
-            totals = node.turn(0.0)
+            totals = node.exchange(0.0)
             own += time.thread_time() * (node is nodes[0])
         summed += sum(total["gradient"][0] == size for total in totals.values())
         everyone += time.process_time() - time.thread_time() - began

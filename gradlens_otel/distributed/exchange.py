@@ -90,7 +90,7 @@ class Exchange:
                 if (ticket := self._tickets.get(key := self._new.popleft())) is not None:
                     self._share_manifests(ticket.terms)
                     node.add(key, ticket.terms, now)
-            for key, total in node.turn(now).items():
+            for key, total in node.exchange(now).items():
                 if (ticket := self._tickets.get(key)) is not None:
                     self._share_manifests(total)
                     ticket.total = total

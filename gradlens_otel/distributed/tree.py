@@ -31,7 +31,7 @@ class _Sum:
 
 
 class Node:
-    """Rank number `index` of `size`. One thread uses it, by calling `turn` again and again."""
+    """Rank number `index` of `size`. One thread uses it, by calling `exchange` again and again."""
 
     def __init__(self, store: Any, prefix: str, index: int, size: int) -> None:
         self._store = store
@@ -56,7 +56,7 @@ class Node:
             self._numbers += size
             self._merge(key, terms, now)
 
-    def turn(self, now: float) -> dict[Key, Terms]:
+    def exchange(self, now: float) -> dict[Key, Terms]:
         """Take the post and send what is ready. Gives the totals that have become known."""
         for child in self._children:
             for key, terms in self._take(self._slot("up", child)):

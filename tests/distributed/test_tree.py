@@ -14,7 +14,7 @@ def settle(nodes, now=0.0):
     totals = [{} for _ in nodes]
     for _ in range(8):
         for index in random.Random(_).sample(range(len(nodes)), len(nodes)):
-            totals[index] |= nodes[index].turn(now)
+            totals[index] |= nodes[index].exchange(now)
     return totals
 
 
@@ -36,7 +36,7 @@ def test_a_silent_rank_gives_no_sum_and_nothing_piles_up():
     for step in range(200):
         for node in nodes:
             node.add((step, 0), {"all": np.ones(1)}, float(step))
-            assert node.turn(float(step)) == {}
+            assert node.exchange(float(step)) == {}
     settle(nodes, 200 + KEPT_SECONDS)
     assert store.num_keys() == 3  # one from each child of the silent rank
     assert not any(node.busy for node in nodes)
@@ -60,7 +60,7 @@ def test_large_terms_pass_a_real_store_and_take_bounded_memory():
             node.add((step, 0), {"all": np.ones(size)}, 0.0)
     totals = {}
     for _ in range(20):
-        totals |= {key: terms["all"].sum() for node in nodes for key, terms in node.turn(0.0).items()}
+        totals |= {key: terms["all"].sum() for node in nodes for key, terms in node.exchange(0.0).items()}
     assert totals == {(step, 0): 2 * size for step in range(16)}
 
 

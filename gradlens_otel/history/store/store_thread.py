@@ -23,7 +23,7 @@ _MOST_LEFT = 8  # closed runs that still wait for the disk, each with its thread
 # A directory that has given only these is set up wrongly, which is not worth a wait at every close().
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST)
 
-_keepers: "WeakSet[StoreThread]" = WeakSet()
+_store_threads: "WeakSet[StoreThread]" = WeakSet()
 _left: "list[StoreThread]" = []  # oldest first
 
 
@@ -47,7 +47,7 @@ class StoreThread:
         self._released = threading.Event()  # close() need not wait any longer
         self._earlier = list(_left)
         self._thread = threading.Thread(target=self._run, name="gradlens-store", daemon=True)
-        _keepers.add(self)
+        _store_threads.add(self)
 
     @property
     def past(self) -> Past | None:
@@ -104,7 +104,7 @@ class StoreThread:
             with self._busy:
                 self._busy_since = time.monotonic()
                 with self._guard.charged():
-                    done = self._turn()
+                    done = self._try_to_write()
                 if over := (ending and done) or self._given_up:
                     self._file.close()
                     self._pending, self._earlier = None, []
@@ -121,7 +121,7 @@ class StoreThread:
             self._wake.wait(None if done else _SOON if time.monotonic() < self._hurry_until else _LATER)
             self._wake.clear()
 
-    def _turn(self) -> bool:
+    def _try_to_write(self) -> bool:
         """True if all that was handed over is in the file."""
         self._never_writable = False
         try:
@@ -185,26 +185,25 @@ def _is_read_only(error: Exception) -> bool:
 
 def _before_fork() -> None:
     """A child that uses SQLite would hang on a mutex that was held at the fork."""
-    for store_thread in list(_keepers):
+    for store_thread in list(_store_threads):
         since = store_thread._busy_since
         hung = since is not None and time.monotonic() - since > _FORK_WAIT
         store_thread._held_for_fork = not hung and store_thread._busy.acquire(timeout=_FORK_WAIT)
 
 
 def _in_parent() -> None:
-    for store_thread in list(_keepers):
+    for store_thread in list(_store_threads):
         if store_thread._held_for_fork:
             store_thread._held_for_fork = False
             store_thread._busy.release()
 
 
 def _in_child() -> None:
-    for store_thread in list(_keepers):
+    for store_thread in list(_store_threads):
         if store_thread._file.writer is not None:  # closing it here would roll back the parent's transaction
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(store_thread._file.writer.db))
-    _keepers.clear()
+    _store_threads.clear()
     _left.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

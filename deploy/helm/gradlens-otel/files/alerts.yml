@@ -82,8 +82,8 @@ groups:
       topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="crash_loop",severity!="info"}[3m]) == 1))
       or on (run, namespace, job)
       label_replace(topk by (run, namespace, job) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_run_start_timestamp_seconds{rank="0"}[1h])))
-      and on (run, namespace, job) ((changes(max by (run, namespace, job) (gradlens_run_start_timestamp_seconds{rank="0"})[1h:15s]) - (changes(max by (run, namespace, job) (gradlens_first_step{rank="0"})[1h:15s]) or 0 * changes(max by (run, namespace, job) (gradlens_run_start_timestamp_seconds{rank="0"})[1h:15s]))) >= 3
-      and changes(max by (run, namespace, job) (gradlens_run_start_timestamp_seconds{rank="0"})[1201s:15s]) > 0
+      and on (run, namespace, job) ((changes(max by (run, namespace, job) (gradlens_run_start_timestamp_seconds{rank="0"} or last_over_time(gradlens_run_start_timestamp_seconds{rank="0"}[15s]))[1h:15s]) - (changes(max by (run, namespace, job) (gradlens_first_step{rank="0"} or last_over_time(gradlens_first_step{rank="0"}[15s]))[1h:15s]) or 0 * changes(max by (run, namespace, job) (gradlens_run_start_timestamp_seconds{rank="0"} or last_over_time(gradlens_run_start_timestamp_seconds{rank="0"}[15s]))[1h:15s]))) >= 3
+      and changes(max by (run, namespace, job) (gradlens_run_start_timestamp_seconds{rank="0"} or last_over_time(gradlens_run_start_timestamp_seconds{rank="0"}[15s]))[1201s:15s]) > 0
       unless on (run, namespace, job) max_over_time(gradlens_run_state{rank="0",state=~"finished|stopped"}[1h]) == 1
       unless on (run, namespace, job) (max by (run, namespace, job) (last_over_time(gradlens_first_step{rank="0"}[1h])) <= 1
         and on (run, namespace, job) (group by (run, namespace, job) (last_over_time(gradlens_collector_up{reason="rare_scrapes"}[1h])) and on (run, namespace, job) idelta(gradlens_heartbeat_timestamp_seconds[1h]) > 30)
@@ -104,9 +104,27 @@ groups:
         http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="crash_loop",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
         {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
   - alert: GradlensBadResume
-    expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="bad_resume",severity!="info"}[3m]) == 1))
+    expr: topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="bad_resume",severity="critical"}[3m]) == 1))
     labels:
       severity: critical
+    annotations:
+      summary: A resumed run does not continue where it left off.
+      description: |-
+        {{ with printf `(gradlens_incident_onset_step{kind="bad_resume",run=%[1]q,namespace=%[2]q,job=%[3]q} * ignoring (layer, message) group_right () gradlens_incident_info{kind="bad_resume",run=%[1]q,namespace=%[2]q,job=%[3]q} or on () last_over_time(gradlens_incident_onset_step{kind="bad_resume",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m]) * ignoring (layer, message) group_right () last_over_time(gradlens_incident_info{kind="bad_resume",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) == on () group_left () min(gradlens_incident_onset_step{kind="bad_resume",run=%[1]q,namespace=%[2]q,job=%[3]q} * ignoring (layer, message) group_right () gradlens_incident_info{kind="bad_resume",run=%[1]q,namespace=%[2]q,job=%[3]q} or on () last_over_time(gradlens_incident_onset_step{kind="bad_resume",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m]) * ignoring (layer, message) group_right () last_over_time(gradlens_incident_info{kind="bad_resume",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m]))` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
+        {{ with first . }}Run {{ $labels.run }}{{ with printf `last_over_time(gradlens_run_info{rank=%[4]q,run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])` $labels.run $labels.namespace $labels.job .Labels.rank | query | sortByLabel "rank" -}}
+        {{ with first . }} on {{ .Labels.host }}{{ end }}{{ end }}, from step {{ printf "%.0f" .Value }}{{ with .Labels.layer }}, in layer {{ . }}{{ end }}{{ with .Labels.rank }}{{ if ne . "0" }}, on rank {{ . }}{{ end }}{{ end }}.{{ with .Labels.message }} {{ . }}{{ end }}{{ with printf `gradlens_incident_cause{kind="bad_resume",rank=%[4]q,run=%[1]q,namespace=%[2]q,job=%[3]q} or on () last_over_time(gradlens_incident_cause{kind="bad_resume",rank=%[4]q,run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])` $labels.run $labels.namespace $labels.job .Labels.rank | query | sortByLabel "rank" -}}
+        {{ with first . }} Likely cause: {{ .Labels.summary }}{{ end }}{{ end }}{{ end }}{{ else }}Run {{ $labels.run }} has an open bad_resume incident.{{ end }}
+      runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=54718
+      dashboard_url: |-
+        http://localhost:3000/d/gradlens-run?var-run={{ $labels.run | urlquery }}{{ with $labels.namespace }}&var-namespace={{ . | urlquery }}{{ end }}{{ with $labels.job }}&var-job={{ . | urlquery }}{{ end }}{{ with printf `(min(last_over_time(gradlens_incident_start_timestamp_seconds{kind="bad_resume",run=%[1]q,namespace=%[2]q,job=%[3]q}[3m])) - 1800 or vector(time() - 3600)) * 1000 %.0[1]s` $labels.run $labels.namespace $labels.job | query | sortByLabel "rank" -}}
+        {{ with first . }}&from={{ printf "%.0f" .Value }}{{ end }}{{ end }}&to=now
+  - alert: GradlensBadResume
+    expr: |-
+      topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="bad_resume",severity="warning"}[3m]) == 1))
+      unless on (run, namespace, job)
+      topk by (run, namespace, job, kind) (1, max without (rank, instance, state, severity, reason, pod, container, endpoint, node, exported_instance, service_instance_id, otel_scope_name, otel_scope_version, controller_uid, job_name, batch_kubernetes_io_controller_uid, batch_kubernetes_io_job_name, batch_kubernetes_io_job_completion_index) (last_over_time(gradlens_incident_active{kind="bad_resume",severity="critical"}[3m]) == 1))
+    labels:
+      severity: warning
     annotations:
       summary: A resumed run does not continue where it left off.
       description: |-
