@@ -188,7 +188,7 @@ CHECKPOINT_STEP = Gauge(
     "gradlens.checkpoint.healthy_step", "Step of the last healthy checkpoint that is still there."
 )
 CHECKPOINT_AGE = Gauge(
-    "gradlens.checkpoint.age", "Time since the last call of checkpoint(), or since a restart after one.", "s"
+    "gradlens.checkpoint.age", "Time since the last checkpoint, or since a restart after one.", "s"
 )
 CHECKPOINT_INTERVAL = Gauge(
     "gradlens.checkpoint.interval", "The longest wait for any of the last five checkpoints.", "s"

@@ -22,7 +22,7 @@ from gradlens_otel.torch_access.stacks import is_library
 Call = Callable[..., Any]
 
 
-class Listener(Protocol):
+class SaveListener(Protocol):
     def saving(self, save: Save, call: Callable[[], Any]) -> Any:
         """Makes the call, and gives its result."""
 
@@ -36,12 +36,12 @@ class _Thread(threading.local):
 
 loaded: deque[str] = deque(maxlen=1000)  # absolute paths, each once
 
-_listeners: tuple[Listener | None, ...] = ()
+_listeners: tuple[SaveListener | None, ...] = ()
 _patches, _thread = Patches(), _Thread()
 _wrapped: set[str] = set()
 
 
-def listen(listener: Listener | None) -> None:
+def listen(listener: SaveListener | None) -> None:
     """With None, only `loaded` is kept."""
     global _listeners
     with lock:
@@ -50,7 +50,7 @@ def listen(listener: Listener | None) -> None:
     _follow_imports()
 
 
-def stop_listening(listener: Listener) -> None:
+def stop_listening(listener: SaveListener) -> None:
     global _listeners
     with lock:
         _listeners = tuple(one for one in _listeners if one is not listener)

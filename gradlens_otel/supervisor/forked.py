@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from gradlens_otel.supervisor.signals import STOPS, Signals
+from gradlens_otel.supervisor.signals import Signals
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Forked(Generic[T]):
 
     def finish(self, patience: float) -> None:
         """A signal to stop cuts the wait short."""
-        while self._read(patience, STOPS):
+        while self._read(patience, self._signals.stops):
             pass
         with suppress(OSError):
             if not os.waitpid(self._pid, os.WNOHANG)[0]:

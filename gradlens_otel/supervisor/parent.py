@@ -16,11 +16,11 @@ from gradlens_otel.distributed.allocation import earlier_name, job_name
 from gradlens_otel.history.store.place import folder_name
 from gradlens_otel.notes import NESTED, USES_TORCH, Plan
 from gradlens_otel.paths import absolute
-from gradlens_otel.supervisor.attempt import Attempt
 from gradlens_otel.supervisor.forked import Forked, say
+from gradlens_otel.supervisor.job import Job
 from gradlens_otel.supervisor.options import Options
 from gradlens_otel.supervisor.records import Decision, Exit, Start
-from gradlens_otel.supervisor.signals import STOPS, Signals
+from gradlens_otel.supervisor.signals import Signals
 
 _WAIT_FOR_STORE = 60.0  # seconds
 _WAIT_FOR_OUTPUTS = 15.0  # and for the last scrape
@@ -51,17 +51,17 @@ def _run(options: Options, start: Start, root: str, signals: Signals, forks: lis
     began, since = time.time(), 0.0
     while True:
         signals.wait(0)
-        if stops := [number for number in STOPS if signals.received.get(number, 0) > since]:
+        if stops := [number for number in signals.stops if signals.received.get(number, 0) > since]:
             return -stops[0]  # it came while there was no job to take it
         with suppress(OSError):
             os.mkdir(folder := os.path.join(root, str(start.restarts)))
         plan = Plan(folder, began, start.restarts, options.restart_on, start.must_resume)
-        attempt = Attempt(options, start, plan, signals)
+        job = Job(options, start, plan, signals)
         if not start.restarts:
             with suppress(OSError):
                 signals.start_witness(root)
-        signals.tell_witness(attempt.pid)
-        ended, since, decision = attempt.wait(root), time.monotonic(), Decision()
+        signals.tell_witness(job.pid)
+        ended, since, decision = job.wait(root), time.monotonic(), Decision()
         try:
             decision = _decide(options, start, plan, ended, signals, forks)
         except Exception as error:

@@ -18,8 +18,11 @@ _REMEMBERED = 1.0  # seconds, for a signal that only the witness has had
 class Signals:
     def __init__(self) -> None:
         own = {getattr(signal, f"SIG{name}") for name in _OWN.split()}
-        # One that is ignored, as under nohup, stays so for the job.
-        self.taken = {one for one in signal.valid_signals() - own if signal.getsignal(one) != signal.SIG_IGN}
+        self.taken = signal.valid_signals() - own
+        self.ignored = [
+            one for one in self.taken if signal.getsignal(one) == signal.SIG_IGN
+        ]  # as under nohup
+        self.stops = tuple(one for one in STOPS if one not in self.ignored)
         self.received: dict[int, float] = {}  # when each last came
         self._pipe, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
@@ -28,6 +31,11 @@ class Signals:
             signal.signal(number, _note)
         self._witness: subprocess.Popen[bytes] | None = None
         self._witnessed: list[tuple[int, float]] = []
+
+    def ignore_again(self) -> None:
+        """In the job, before its program starts."""
+        for number in self.ignored:
+            signal.signal(number, signal.SIG_IGN)
 
     def start_witness(self, folder: str) -> None:
         """Its command line has nothing of ours, so that a `pkill -f` that finds only the parent reaches the job."""

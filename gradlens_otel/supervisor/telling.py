@@ -94,6 +94,7 @@ def _serve(ending: Ending, verdict: Verdict, redacted: str) -> None:
     note, settings = ending.note, ending.settings
     if ending.state == "failed" and (settings.file_sd or "KUBERNETES_SERVICE_HOST" in os.environ):
         note.scrape_gap = note.scrape_gap or _FIRST_SCRAPE
+    note.scrape_gap = note.scrape_gap or settings.linger or 0.0
     serve = bool(settings.serve and note.scrape_gap)
     if serve or settings.textfile or otlp_wanted():
         stand_in = StandIn(note, ending.identity, ending.step, ending.first_step)

@@ -117,6 +117,7 @@ class LiveDetection(Consumer):
             self.note(self._detectors_guard(self.detection.rebaseline) or ())
         elif isinstance(command, Revised):
             self.detection.checkpoints.revise(*command[:4])
+            self._guard(self.follow_files)
         else:
             self._detectors_guard(self._judge_weights, command)
 

@@ -141,7 +141,7 @@ def test_as_the_first_process_of_a_container():
 
 
 def test_a_fault_of_its_own_does_not_end_the_job():
-    broken = "from gradlens_otel.supervisor import attempt as a, parent as p; a.Attempt._trouble = p._decide = None"
+    broken = "from gradlens_otel.supervisor import job as j, parent as p; j.Job._trouble = p._decide = None"
     command = [
         sys.executable,
         "-c",

@@ -114,7 +114,8 @@ def test_the_end_of_an_incident_is_posted_once_a_restart_has_shown_it(receiver):
         job.model.load_state_dict(saved["model"])
         job.step, job.optimizer = saved["step"], torch.optim.Adam(job.model.parameters(), 5e-4)
         before = len(receiver.posts)
-        with stored(job.model, "runs", webhook=receiver.url) as monitor:
+        # The checkpoint has no optimizer's state, which is another matter.
+        with stored(job.model, "runs", webhook=receiver.url, detectors={"bad_resume": False}) as monitor:
             monitor.on_incident(called.append)
             job.train(monitor, steps)
         posts = [(post.body["number"], post.body["status"]) for post in receiver.posts[before:]]

@@ -1,5 +1,8 @@
 """Runs the signals on the steps that are sampled."""
 
+# Python swallows an interrupt that comes while it closes an unfinished generator, so any() gets lists.
+# ruff: noqa: C419
+
 import logging
 import math
 import time
@@ -99,7 +102,7 @@ class Sampler(Subscriber):
                     self._subscribed[signal] = events
         self.listening = bool(self._subscribed)
         self.next_due = min((signal.due for signal in self._guards), default=math.inf)
-        if any(events.calls or events.forward for events in self._subscribed.values()):
+        if any([events.calls or events.forward for events in self._subscribed.values()]):
             self._hook.attach()
             self._hook.listener = self._on_call
         else:
@@ -141,7 +144,7 @@ class Sampler(Subscriber):
         self._hook.unbroken = self._absences == FORWARD.absences or self._hook.compiled
         found = [one for signal in listening for one in self._guards[signal](signal.finish, layout) or ()]
         self._again = full and not (self._hook.unbroken or self._calls or self._again)
-        listened = any(events.calls or events.forward for events in listening.values())
+        listened = any([events.calls or events.forward for events in listening.values()])
         if full and listened and self._saw_backward and self._hook.unbroken:
             self._say_if_blind(layout)
         apart = {guard for signal, guard in self._guards.items() if not signal.budgeted}
@@ -163,7 +166,7 @@ class Sampler(Subscriber):
             self._hook.compiled = True  # inside a compiled function, which only shows by our seeing nothing
         if self._hook.compiled or scripted:
             self._hook.detach()
-        wanted = any(isinstance(signal, Activations) for signal in self._guards)
+        wanted = any([isinstance(signal, Activations) for signal in self._guards])
         if wanted and (scripted or (self._hook.compiled and not self._hook.tapped)):
             reason = "scripted" if scripted else "compiled"
             message = f"activation figures are absent, since hooks cannot see into {reason} code."

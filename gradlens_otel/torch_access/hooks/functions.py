@@ -45,7 +45,7 @@ class FunctionWatch(TorchFunctionMode):
     def attach(self) -> None:
         BEFORE_FORWARD.add(self._before)
         FORWARD.add(self._after)
-        self._key = next(key for key, listener in FORWARD.listeners.items() if listener == self._after)
+        (self._key,) = [key for key, listener in FORWARD.listeners.items() if listener == self._after]
         _ALWAYS_CALLED[self._key] = True  # also when the module raises
 
     def detach(self) -> None:

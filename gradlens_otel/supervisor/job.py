@@ -22,7 +22,7 @@ _STOPPING_SECONDS = 300.0  # after Ctrl-C or the like, within which an end count
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)  # by which schedulers announce a stop
 
 
-class Attempt:
+class Job:
     """Raises `OSError` if the command cannot be started."""
 
     def __init__(self, options: Options, start: Start, plan: Plan, signals: Signals) -> None:
@@ -35,8 +35,12 @@ class Attempt:
         environ |= {"PYTHONPATH": os.pathsep.join(filter(None, (str(_BOOT), environ.get("PYTHONPATH"))))}
         environ |= {PLAN: plan.text()} | ({RESUME_FROM: start.checkpoint} if start.checkpoint else {})
         environ |= {"GRADLENS_RUN": start.name} if start.name and start.restarts else {}
-        self._job = subprocess.Popen(options.command_from(start.checkpoint), env=environ, close_fds=False)
-        self.pid = self._job.pid
+        command, prepare = (
+            options.command_from(start.checkpoint),
+            signals.ignore_again if signals.ignored else None,
+        )
+        self._process = subprocess.Popen(command, env=environ, close_fds=False, preexec_fn=prepare)
+        self.pid = self._process.pid
 
     def wait(self, root: str) -> Exit:
         """`root` marks the job's processes. Whatever fails in here, the job goes on."""
@@ -51,7 +55,7 @@ class Attempt:
             except Exception as error:
                 self._watching = False
                 say(f"stalls and blow-ups will bring no restart: {type(error).__name__}: {error}")
-        self._job.returncode = status
+        self._process.returncode = status
         self._signals.tell_witness(0)
         self._signals.wait(0)
         ended = Exit(self._plan.folder, self.pid, status, notes_in(self._plan.folder), trouble=trouble)
@@ -111,7 +115,8 @@ class Attempt:
         end_tree(root, self.pid)
         return stacks
 
-    def _is_stopping(self, signals: tuple[int, ...] = STOPS) -> bool:
+    def _is_stopping(self, others: tuple[int, ...] = ()) -> bool:
+        signals = (*self._signals.stops, *others)
         received, since = self._signals.received, time.monotonic() - _STOPPING_SECONDS
         return signal.SIGTERM in received or any(received.get(one, since) > since for one in signals)
 
@@ -122,7 +127,7 @@ class Attempt:
         if self._is_stopping() or by(STOPS, ended.status):
             return True
         raised = any(note.kind == "exited" and note.state == "failed" for note in ended.notes)
-        if self._is_stopping(_WARNINGS) and (
+        if self._is_stopping((*_WARNINGS, *STOPS)) and (
             by(_WARNINGS, ended.status) or (ended.status > 0 and not raised)
         ):
             return True
