@@ -128,10 +128,12 @@ class Session:
         )
 
         self.guard = health.guard("monitor")
-        parent = None if link is None else MonitorLink(link, self.worker, self.live_detection, self.store)
-        self._parent = parent
+        parts = (tracker, self.worker, self.live_detection, self.store)
+        self._parent = parent = None if link is None else MonitorLink(link, *parts)
         keep = parent.keep_checkpoint if parent else lambda _: inbox.wake()
-        self.saves = Saves(tracker, self.recorder, self.live_detection.files, keep, self.guard)
+        self.saves = Saves(
+            tracker, self.recorder, self.live_detection.files, self._before_save, keep, self.guard
+        )
         tracker.subscribe(self.saves)
         snapshot = parent.snapshot if parent else self.worker.snapshot
         self.exporters = Exporters(settings, identity, snapshot, health, self.place, connect)
@@ -154,6 +156,11 @@ class Session:
 
     def _publish(self, update: Update) -> None:
         self.exporters.publish(update if self._parent is None else self._parent.held.passed(update))
+
+    def _before_save(self) -> None:
+        if self._parent is not None and "blowup" in self._parent.plan.restart_on:
+            self.recorder.check_weights()
+            self._parent.before_save()
 
     def steps_done(self) -> int:
         """By the checkpoint that the program has loaded. Ranks can agree on that only if all of them ask."""

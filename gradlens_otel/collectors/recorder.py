@@ -15,7 +15,17 @@ from gradlens_otel.collectors.requests import LoopState
 from gradlens_otel.collectors.setup_inspector import SetupInspector
 from gradlens_otel.collectors.signals.base import CollectorContext
 from gradlens_otel.collectors.signals.sampler import Sampler
-from gradlens_otel.collectors.step import Command, Ended, Number, Rebaseline, Revised, Saved, Step, Tagged
+from gradlens_otel.collectors.step import (
+    Checked,
+    Command,
+    Ended,
+    Number,
+    Rebaseline,
+    Revised,
+    Saved,
+    Step,
+    Tagged,
+)
 from gradlens_otel.collectors.tags import Tags
 from gradlens_otel.interrupts import pass_on_interrupt
 from gradlens_otel.loop.names import NameLimit, shortened
@@ -93,6 +103,9 @@ class StepRecorder:
 
     def revise(self, wall_time: float, path: str, holds: Holds, written: bool) -> None:
         self._hand_over(Revised(wall_time, shortened(path, "checkpoints' paths", self.guard), holds, written))
+
+    def check_weights(self) -> None:
+        self._hand_over(Checked(self._weights(), self._copier.sent))
 
     def end(self, by_itself: bool) -> None:
         if self._phases.started or self._tracker.has_read:

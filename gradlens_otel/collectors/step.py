@@ -66,6 +66,11 @@ class Revised(NamedTuple):
     ticket: int = 0
 
 
+class Checked(NamedTuple):
+    weights: FiniteCheck | None
+    ticket: int
+
+
 class Ended(NamedTuple):
     """The run ends here, and not by a failure."""
 
@@ -74,4 +79,4 @@ class Ended(NamedTuple):
     ticket: int
 
 
-Command = Rebaseline | Tagged | Saved | Revised | Ended
+Command = Rebaseline | Tagged | Saved | Revised | Checked | Ended

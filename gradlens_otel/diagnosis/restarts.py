@@ -26,6 +26,7 @@ class Restart:
     checkpoint: str | None
     lost_steps: int
     stacks: dict[int, str]  # by rank, of a hang
+    next_step: int | None = None  # the first of the attempt after it
 
     def __str__(self) -> str:
         how = _CAUSES.get(self.cause or "stall") or f"failed with {self.failure or 'another rank'}"
@@ -33,6 +34,8 @@ class Restart:
         lines = [f"Attempt {self.attempt} {how.rstrip('.')}, {when}."]
         if self.cause is not None:
             lines[0] += f" Restart: {restart_message(self.checkpoint_step, self.checkpoint, self.lost_steps)}"
+        if self.cause is not None and self.next_step not in (None, (self.checkpoint_step or 0) + 1):
+            lines[0] += f" But the script went on at step {self.next_step:,}."
         for rank, stack in self.stacks.items():
             lines += [f"  Rank {rank} was at (innermost first):", *_users_threads(stack)]
         return "\n".join(lines)
@@ -55,7 +58,10 @@ def restarts_of(reader: Reader, peers: Sequence[Reader]) -> list[Restart]:
         stacks = {rank.rank: rank.stack for rank in ranks if rank.stack}
         resumed = (one.restart_step, one.restart_checkpoint, one.lost_steps or 0)
         failure = min(failures, key=is_cut_off, default=None)
-        restarts.append(Restart(one.number, one.restart_cause, failure, one.last_step, *resumed, stacks))
+        following = next((later.first_step for later in reader.attempts[one.number :]), None)
+        restarts.append(
+            Restart(one.number, one.restart_cause, failure, one.last_step, *resumed, stacks, following)
+        )
     return restarts
 
 

@@ -84,6 +84,12 @@ def stored_verdict(
     if checkpoint or any(one.state in ("failed", "lost") for one in ranks):
         rank_status = rank_status._replace(checkpoints=checkpoints_of(reader, peers))
     verdict = verdict_of(rank_status, [one.stored.incident for one in seen], ranks, paths=paths)
+    if (
+        verdict.level == "healthy"
+        and own.state != "running"
+        and any(one.restart_cause for one in reader.chain)
+    ):
+        verdict = replace(verdict, headline="No trouble is left")
     detail = f"{verdict.detail} {own.not_restarted or ''}".strip()
     verdict = replace(verdict, detail=detail, checkpoint=verdict.checkpoint if checkpoint else None)
     frozen = min(filter(is_frozen, attempts), key=lambda one: one.updated, default=None)

@@ -8,6 +8,7 @@ from gradlens_otel.guard import Guard
 from gradlens_otel.loop.names import shortened
 
 STARTUP, TRAIN, DATA, PAUSED, OTHER = "startup", "train", "data", "paused", "other"
+CHECKPOINT = "checkpoint"
 MOST_PHASES = 16  # further names are counted as OTHER, which bounds the series
 
 

@@ -54,10 +54,10 @@ def stop_listening(listener: SaveListener) -> None:
     global _listeners
     with lock:
         _listeners = tuple(one for one in _listeners if one is not listener)
+        loaded.clear()  # they say nothing of the next training
         if not _listeners:
             _patches.undo()
             _wrapped.clear()
-            loaded.clear()
 
 
 def _save(describe: Callable[[Arguments], Save], original: Call, /, *args: Any, **kwargs: Any) -> Any:

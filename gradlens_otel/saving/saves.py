@@ -14,6 +14,7 @@ from gradlens_otel.checkpoints.file_watch import CheckpointFiles
 from gradlens_otel.collectors.recorder import StepRecorder
 from gradlens_otel.guard import Guard
 from gradlens_otel.loop.events import Subscriber
+from gradlens_otel.loop.phases import CHECKPOINT
 from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.records import Holds
 from gradlens_otel.redaction import without_secrets
@@ -21,7 +22,6 @@ from gradlens_otel.saving import calls
 from gradlens_otel.saving.contents import has_optimizer, has_weights
 from gradlens_otel.saving.libraries import Save, path_in
 
-CHECKPOINT = "checkpoint"  # the phase
 _RENAMABLE = 20  # of the latest checkpoints
 
 
@@ -39,7 +39,7 @@ class Saves(Subscriber):
     """A script may save its weights, its optimizer and more to a file each, and be killed between two.
 
     So a step's files count once there are as many as last time, or the loop goes on. `keep` is then called with
-    the number of checkpoints so far.
+    the number of checkpoints so far, and `before` as each save begins.
     """
 
     listening = False
@@ -49,12 +49,13 @@ class Saves(Subscriber):
         tracker: StepTracker,
         recorder: StepRecorder,
         files: CheckpointFiles,
+        before: Callable[[], object],
         keep: Callable[[int], object],
         guard: Guard,
     ) -> None:
         self._count = 0  # of checkpoints that were written
         self._tracker, self._recorder, self._files = tracker, recorder, files
-        self._keep, self._guard = keep, guard
+        self._before, self._keep, self._guard = before, keep, guard
         self._noted: deque[_Noted] = deque(maxlen=_RENAMABLE)
         self._automatic = True
         self._step = self._saved_files = 0  # the last step at which a file was saved, and how many were
@@ -82,12 +83,16 @@ class Saves(Subscriber):
 
     def saving(self, save: Save, call: Callable[[], Any]) -> Any:
         tracker = self._tracker
-        ours = self._automatic and threading.get_ident() == tracker.hook.thread
+        ours = tracker.active and threading.get_ident() == tracker.hook.thread
         if not ours or not (step := self._recorder.step_of_weights) or not self._is_to_a_file(save):
             return call()
         roots = list(tracker.layout.roots.values())
         weights = save.content is None or self._guard(has_weights, save.content, roots)
         resumable = self._guard(has_optimizer, save.content) if save.resumable is None else save.resumable
+        if weights or resumable:
+            self._guard(self._before)
+        if not self._automatic:
+            return call()
         undeclared = (weights or resumable) and not tracker.phases.position.declared
         phase = tracker.phases.enter(CHECKPOINT) if undeclared else None
         try:

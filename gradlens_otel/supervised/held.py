@@ -16,6 +16,7 @@ class HeldIncidents:
         self._kinds = {kind for trouble in plan.restart_on for kind in _KINDS[trouble]}
         self._restarted = plan.restarts > 0
         self._held: dict[int, tuple[Change, float]] = {}
+        self._released: set[int] = set()
         self._sent: dict[int, Kind] = {}
         self._open: dict[int, tuple[Incident, float]] = {}
 
@@ -27,10 +28,15 @@ class HeldIncidents:
     def holds_any(self) -> bool:
         return bool(self._held)
 
+    def release(self, number: int) -> None:
+        """It will bring no restart, so it alerts with the next update."""
+        self._released.add(number)
+
     def passed(self, update: Update) -> Update:
         changes = [one for one in update.changes if not self._holds(one)]
         for number, (change, since) in list(self._held.items()):
-            if time.monotonic() - since > HOLD_SECONDS and self._held.pop(number, None) is not None:
+            due = number in self._released or time.monotonic() - since > HOLD_SECONDS
+            if due and self._held.pop(number, None) is not None:
                 self._sent[number] = change.incident.kind
                 changes.append(change)
         return update._replace(changes=changes)

@@ -9,21 +9,20 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from gradlens_otel.catalog import BLOW_UPS
 from gradlens_otel.config import Settings
 from gradlens_otel.failures import UNSEEN_EXIT, is_cut_off
 from gradlens_otel.history.store.store_thread import StoreThread
+from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.notes import notes_in
-from gradlens_otel.records import Identity, Incident, Snapshot
+from gradlens_otel.records import Identity, Snapshot
 from gradlens_otel.supervised import startup
 from gradlens_otel.supervised.held import HeldIncidents
 from gradlens_otel.supervised.link import Link
+from gradlens_otel.supervised.trouble import Troubles
 from gradlens_otel.worker.live_detection import LiveDetection
 from gradlens_otel.worker.worker import Worker
 from gradlens_otel_exporters.exporters import Exporters
 
-# A blow-up gets so many steps or seconds to recover, unless the weights are not finite.
-_STEPS_OF_NAN, _STEPS_OF_A_RISE, _SECONDS = 20, 200, 300.0
 _WAIT_FOR_STORE = 1.0  # seconds, at one checkpoint
 _FREE_SECONDS, _SHARE = 2.0, 0.01  # of the process's time that those waits may take
 _WAIT_FOR_KILL = 10.0
@@ -31,13 +30,19 @@ _WAIT_FOR_KILL = 10.0
 
 class MonitorLink:
     def __init__(
-        self, link: Link, worker: Worker, live_detection: LiveDetection, store: StoreThread | None
+        self,
+        link: Link,
+        tracker: StepTracker,
+        worker: Worker,
+        live_detection: LiveDetection,
+        store: StoreThread | None,
     ) -> None:
         startup.end()
         self.plan, self.held = link.plan, HeldIncidents(link.plan)
         self._link, self._worker, self._detection, self._store = link, worker, live_detection, store
         self._began, self._waited = time.monotonic(), 0.0
-        self._leaves_end = False
+        self._troubles = Troubles(self.held, tracker, worker, live_detection)
+        self._leaves_end = self._awaits_kill = False
 
     def start(self, identity: Identity, settings: Settings, exporters: Exporters) -> None:
         port = urlsplit(exporters.url or "").port
@@ -50,6 +55,13 @@ class MonitorLink:
     def snapshot(self) -> Snapshot:
         return replace(self.held.shown(self._worker.snapshot()), left_to_parent=self._leaves_end)
 
+    def before_save(self) -> None:
+        """Have a job that has blown up ended now, since a save may replace its last healthy checkpoint."""
+        self._worker.read(lambda: None)
+        if (trouble := self._troubles.first(out_of_time=True)) and trouble[0] == "blowup":
+            self._worker.store_now(_WAIT_FOR_STORE)
+            self._await_kill(trouble)
+
     def keep_checkpoint(self, count: int) -> None:
         """Wait until it is stored, since a kill may come at once and the restart must know of it."""
         self._link.counters.checkpoints = count
@@ -59,11 +71,8 @@ class MonitorLink:
 
     def refuse_fresh_start(self, loaded: Sequence[str]) -> None:
         """Have the job ended before it overwrites its checkpoints, unless it has read one that we missed."""
-        if any(_is_newer(path, self.plan.began) for path in loaded):
-            return
-        self._link.note.trouble = ["scratch", 0, ""]
-        self._link.write()
-        time.sleep(_WAIT_FOR_KILL)
+        if not any(_is_newer(path, self.plan.began) for path in loaded):
+            self._await_kill(["scratch", 0, "It began from scratch."])
 
     def end(self, at_exit: bool) -> bool:
         """Call before the outputs close. True if they should leave the telling to the parent."""
@@ -88,25 +97,20 @@ class MonitorLink:
         note.scrape_gap = scrape_gap
         if self._store is not None and (place := self._store.place) is not None:
             note.file, note.attempt = str(place[0]), place[1]
-        if (note.trouble or [None])[0] != "scratch":
-            trouble = next(filter(None, (self._trouble(*one) for one in self.held.open())), None)
-            if trouble and not note.trouble and live.state == "running":
-                self._worker.store_now(_WAIT_FOR_STORE)
+        if "stall" in self.plan.restart_on:
+            self._troubles.follow_loop()
+        trouble = self._troubles.first(out_of_time=live.state != "running")
+        if trouble and not note.trouble and live.state == "running":
+            self._worker.store_now(_WAIT_FOR_STORE)
+        if not self._awaits_kill:
             note.trouble = trouble
 
-    def _trouble(self, incident: Incident, age: float) -> list[Any] | None:
-        live = self._detection
-        summary = live.detection.incident_tracker.facts_of(incident).get("summary", "")
-        if incident.kind not in BLOW_UPS:
-            return ["stall", incident.step, summary] if incident.kind == "stall" else None
-        steps = _STEPS_OF_NAN if incident.kind == "nonfinite" else _STEPS_OF_A_RISE
-        had_time = (
-            live.state != "running" or age > _SECONDS or self._link.counters.step > incident.step + steps
-        )
-        if not (had_time or live.weights_are_ruined):
-            return None
-        told = self._worker.read(lambda: live.explainer.of_incident(incident, ended=False))
-        return ["blowup", incident.step, summary] if told and told.outlook == "rollback" else None
+    def _await_kill(self, trouble: list[Any]) -> None:
+        """Only once, since a parent that does not act has its reason, such as a stop."""
+        if not self._awaits_kill and self._detection.state == "running":
+            self._awaits_kill, self._link.note.trouble = True, trouble
+            self._link.write()
+            time.sleep(_WAIT_FOR_KILL)
 
     def _has_lost_a_peer(self) -> bool:
         """A launcher stops all ranks when one has failed."""

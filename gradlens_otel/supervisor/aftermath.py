@@ -53,11 +53,16 @@ def conclude(options: Options, start: Start, plan: Plan, ended: Exit) -> Iterato
         _storing(store_fields, one, restart_cause=cause, **fields)
     count = start.restarts + 1
     message = f"{what} Restart {count} of {options.restarts}: {restart_message(at, choice.path, lost)}"
+    if choice.path and not options.resume_with:
+        message += (
+            " That is if the script loads this checkpoint: without --resume-with, it chooses for itself."
+        )
     say(f"run {first.identity.run}: {message}")
     name = next((note.identity["run"] for note in ended.notes if note.kind == "monitor"), first.identity.run)
     again = Start(start.name or name, choice.path, choice.must_resume, choice.had_any, start.resumes_stored)
     yield Decision(replace(again, restarts=count, failures=(*start.failures, failure)))
-    restart = Incident("restart", "info", step, step, message, None, step, None, None, count, at, choice.path)
+    restart = Incident("restart", "info", step, step, message, resolved_step=step)
+    restart = replace(restart, checkpoint_step=at, checkpoint_path=choice.path)
     tell_restart(first, restart, cause, lost, verdict)
 
 
@@ -99,10 +104,10 @@ def _why_not(
 ) -> str | None:
     if cause == "scratch":
         how = "Check that it uses --resume-with's words" if options.resume_with else "Give --resume-with"
-        return f"It was ended, since it began from scratch and would have overwritten its checkpoints. {how}."
+        return f"It did not resume, and would have overwritten its checkpoints. {how}."
     if failure in start.failures:
-        where = f"at step {failure[1]:,}" if failure[1] else "before the first step"
-        return f"It was not restarted, since {TROUBLES[cause]} came {where} before, too."
+        where = f"at step {failure[1]:,}" if failure[1] else "before its first step"
+        return f"It was not restarted, since this is its second {TROUBLES[cause]} {where}."
     if start.restarts >= options.restarts:
         return f"It was not restarted, since --restarts {options.restarts} is used up."
     if choice.had_any and choice.checkpoint is None and (options.resume_with or cause == "blowup"):

@@ -35,10 +35,8 @@ class Job:
         environ |= {"PYTHONPATH": os.pathsep.join(filter(None, (str(_BOOT), environ.get("PYTHONPATH"))))}
         environ |= {PLAN: plan.text()} | ({RESUME_FROM: start.checkpoint} if start.checkpoint else {})
         environ |= {"GRADLENS_RUN": start.name} if start.name and start.restarts else {}
-        command, prepare = (
-            options.command_from(start.checkpoint),
-            signals.ignore_again if signals.ignored else None,
-        )
+        command = options.command_from(start.checkpoint)
+        prepare = signals.ignore_again if signals.ignored else None
         self._process = subprocess.Popen(command, env=environ, close_fds=False, preexec_fn=prepare)
         self.pid = self._process.pid
 

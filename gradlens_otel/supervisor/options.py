@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from gradlens_otel.config import Settings, known
 
-TROUBLES = {"crash": "a crash", "stall": "a stall", "blowup": "a blow-up"}
-_PLACE = "{checkpoint}"
+TROUBLES = {"crash": "crash", "stall": "stall", "blowup": "blow-up"}
+_PLACES = re.compile(r"\{(checkpoint|folder)\}")
 _NODES = re.compile(r"--(?:nnodes|num.nodes|num.machines)[= ](?:\d+:)?(\d+)")
 
 
@@ -22,8 +22,13 @@ class Options:
     resume_with: list[str]
 
     def command_from(self, checkpoint: str | None) -> list[str]:
-        added = [] if checkpoint is None else [word.replace(_PLACE, checkpoint) for word in self.resume_with]
-        return [*self.command, *added]
+        if checkpoint is None:
+            return list(self.command)
+        paths = {"checkpoint": checkpoint, "folder": os.path.dirname(checkpoint)}
+        return [
+            *self.command,
+            *(_PLACES.sub(lambda found: paths[found[1]], word) for word in self.resume_with),
+        ]
 
 
 def checked(
@@ -32,15 +37,19 @@ def checked(
     """Raises `ValueError`."""
     troubles = list(TROUBLES) if restart_on is None else restart_on.lower().replace(",", " ").split()
     for trouble in troubles or [""]:
-        known(trouble, TROUBLES, "--restart-on takes crash, stall and blowup, not")
+        known(trouble, TROUBLES, "--restart-on does not take")
     if restart_on is not None and not restarts:
         raise ValueError("--restart-on does nothing without --restarts N.")
     try:
         words = shlex.split(resume_with or "")
     except ValueError as error:
         raise ValueError(f"--resume-with cannot be split into words: {str(error).lower()}.") from None
-    if resume_with is not None and not any(_PLACE in word for word in words):
-        raise ValueError(f"--resume-with needs {_PLACE} where the path goes, as in '--resume {_PLACE}'.")
+    # Settings such as --init_from=resume are whole without a path.
+    whole = words and all("=" in word.rstrip("=") and "{" not in word for word in words)
+    if resume_with is not None and not (whole or _PLACES.search(resume_with)):
+        raise ValueError(
+            "--resume-with needs {checkpoint} where the path goes, as in '--resume {checkpoint}'."
+        )
     if (restarts or words) and not (settings.enabled and settings.store):
         raise ValueError(
             "Resuming needs the run store, which knows the checkpoints, and that is switched off."

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gradlens_otel.catalog import BLOW_UPS
 from gradlens_otel.checkpoints.advice import place_of, to_resume
 from gradlens_otel.diagnosis.stored import checkpoints_of, peers_of
 from gradlens_otel.history.store.reader import Reader, locate, rank_files
@@ -47,7 +48,7 @@ def first_start(folder: Path, name: str, resumes: bool) -> Start | str:
         reader = (
             Reader(locate(folder)) if any(one.stat().st_size for one in rank_files(folder).values()) else None
         )
-        if reader is None or (reader.stepped.state == "finished" and not reader.stepped.restart_cause):
+        if reader is None or _is_done(reader):
             return Start()
         choice = choose(reader)
     except StoreError as error:
@@ -62,6 +63,13 @@ def first_start(folder: Path, name: str, resumes: bool) -> Start | str:
     return Start(
         name, choice.path, resumes and choice.must_resume, resumes and choice.had_any, resumes_stored=resumes
     )
+
+
+def _is_done(reader: Reader) -> bool:
+    """A run that came to its end in a blow-up still has steps to do again."""
+    still_open = (one.incident for one in reader.incidents() if one.incident.resolved_step is None)
+    blown_up = any(one.kind in BLOW_UPS and one.severity == "critical" for one in still_open)
+    return reader.stepped.state == "finished" and not blown_up
 
 
 def _as_other_nodes(reader: Reader, saved: Sequence[Checkpoint], chosen: Checkpoint) -> Checkpoint:

@@ -8,7 +8,7 @@ from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric, State
 from gradlens_otel.checkpoints.file_watch import CheckpointFiles
 from gradlens_otel.collectors.requests import LoopState, Requests
-from gradlens_otel.collectors.step import Ended, Rebaseline, Revised, Saved, Step
+from gradlens_otel.collectors.step import Checked, Ended, Rebaseline, Revised, Saved, Step
 from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.diagnosis.explanation import Explanations
 from gradlens_otel.diagnosis.verdict import RankStatus, verdict_of
@@ -64,7 +64,7 @@ class LiveDetection(Consumer):
         self.files = CheckpointFiles(identity.rank, identity.world_size, self._guard)
         self._step: int | None = None
         self._last: Sample | None = None
-        self._loop_ended = False
+        self._loop_ended = self._ruined = False
         self._advised_by: list[Checkpoint] = []
         self._suspects = Suspects() if identity.world_size > 1 else None
         self._incidents = IncidentSeries()
@@ -75,7 +75,7 @@ class LiveDetection(Consumer):
 
     @property
     def weights_are_ruined(self) -> bool:
-        return self._last is not None and self._last.nonfinite_weights
+        return self._ruined or (self._last is not None and self._last.nonfinite_weights)
 
     def observe(self, samples: Sequence[Sample]) -> tuple[int, Sequence[Incident]]:
         """Judge samples until one changes an incident. Gives how many that took, and the changes."""
@@ -112,7 +112,7 @@ class LiveDetection(Consumer):
             series[catalog.OBJECTIVE] = {(objective.name,): objective.latest}
         return series
 
-    def obey(self, command: Rebaseline | Saved | Revised | Ended) -> None:
+    def obey(self, command: Rebaseline | Saved | Revised | Checked | Ended) -> None:
         if isinstance(command, Rebaseline):
             self.note(self._detectors_guard(self.detection.rebaseline) or ())
         elif isinstance(command, Revised):
@@ -196,12 +196,12 @@ class LiveDetection(Consumer):
             return f"The monitor fell behind, and did not judge {self._inbox.dropped:,} of the steps."
         return self.detection.unknown_reason or self.unclear_end
 
-    def _judge_weights(self, command: Saved | Ended) -> None:
+    def _judge_weights(self, command: Saved | Checked | Ended) -> None:
         detection, ruined = self.detection, command.weights and command.weights.first_nonfinite()
         if isinstance(command, Saved):
             step, path, now, wall_time = command[:4]
             detection.checkpoint(step, path, wall_time, now, sound=not ruined, file="incomplete")
-        else:
+        elif isinstance(command, Ended):
             self._loop_ended = True
             if command.by_itself:  # so it hangs no more
                 self.note(detection.tick(now := time.monotonic(), Activity(TRAIN, False, now)))
@@ -210,6 +210,7 @@ class LiveDetection(Consumer):
                 names = " or ".join(map(repr, unseen))
                 message = f"no metric called {names} was logged, so objective or limits judged nothing by it."
                 self._detectors_guard.status.say_once("unseen", message)
+        self._ruined = bool(ruined)
         if ruined:
             self.note(detection.weights_not_finite(ruined))
 

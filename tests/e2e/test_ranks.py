@@ -80,6 +80,7 @@ with gl.watch(torch.nn.Linear(2, 2), port=port, handle_sigterm=True) as monitor:
 """
 
 
+@pytest.mark.slow
 def test_an_elastic_restart_is_a_new_attempt_of_the_same_run(stack, tmp_path):
     (tmp_path / "elastic.py").write_text(ELASTIC)
     command = [*torchrun(2, "--max-restarts=1"), "elastic.py"]

@@ -44,6 +44,8 @@ def sweep(directory):
     train(directory, "hooked", 200, fault="hook", labels={"team": HOSTILE[0]}, **quiet)
     train(directory, "other-seed", 200, seed=1, rate=1e-4, decay=0.1, **quiet)
     train(directory, "restarted", 60, fails=True, **quiet)
+    restart = {"restart_cause": "crash", "restart_step": 50, "lost_steps": 10}
+    amend(directory / "restarted/rank-0.sqlite", 1, lambda attempt: replace(attempt, **restart))
     train(directory, "restarted", 40, first=51, **quiet)
     train(directory, HOSTILE[0], 30, fails=True, **quiet)
     train(directory, "killed", 50, **quiet)

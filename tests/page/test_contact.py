@@ -47,6 +47,7 @@ def says(page, words, tone=""):
     page.locator(f"#verdict{tone}", has_text=words).wait_for(timeout=40_000)
 
 
+@pytest.mark.slow
 def test_a_frozen_and_a_killed_run_are_not_green_live_or_stored_until_they_are_back(tab, tmp_path):
     port, stored_tab = free_port(), tab.context.new_page()
     with training(tmp_path, port) as process, serving(tmp_path) as url:

@@ -213,3 +213,14 @@ def test_safetensors_and_save_pretrained(tmp_path, monkeypatch):
         (2, "b", True),
     ]
     assert type(GPT2Model.from_pretrained("b")) is GPT2Model
+
+
+def test_the_weights_of_a_finished_run_begin_a_new_one(job):
+    torch.save(job.model.state_dict(), "final.pt")
+    job.monitor.close()
+    tuned = Job()
+    with tuned.monitor:
+        tuned.model.load_state_dict(torch.load("final.pt"))
+        tuned.train(8)
+    run = gl.open_run("runs/job")
+    assert (run.steps()["step"].tolist(), run.verdict.level) == (list(range(1, 9)), "healthy")

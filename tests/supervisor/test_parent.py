@@ -11,7 +11,9 @@ import pytest
 from click.testing import CliRunner
 
 from gradlens_otel.cli import main
+from gradlens_otel.config import Settings
 from gradlens_otel.supervisor.memory import memory_kills
+from gradlens_otel.supervisor.options import checked
 from gradlens_otel.supervisor.tree import is_alive
 from tests.support.night import RUN, until
 
@@ -169,7 +171,7 @@ def test_a_job_that_was_told_to_stop_is_not_restarted(number):
     [
         (["--restarts", "-1"], {}, "x>=0"),
         (["--restarts", "1", "--restart-on", "crash,stal"], {}, "Did you mean 'stall'"),
-        (["--restarts", "1", "--restart-on", ""], {}, "takes crash, stall and blowup"),
+        (["--restarts", "1", "--restart-on", ""], {}, "crash, stall, blowup"),
         (["--restart-on", "crash"], {}, "without --restarts"),
         (["--resume-with", "--resume {ckpt}"], {}, "needs {checkpoint}"),
         (["--resume-with", "'{checkpoint}"], {}, "no closing quotation"),
@@ -182,6 +184,21 @@ def test_wrong_options_are_refused_before_the_job_starts(words, environ, message
     result = CliRunner().invoke(main, ["run", *words, "no-such-program"], env=environ)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("-r {checkpoint} --out={folder}", ["-r", "/a b/{folder}.pt", "--out=/a b"]),
+        ("--init_from=resume", ["--init_from=resume"]),
+    ],
+)
+def test_a_path_stays_one_word(text, words):
+    options = checked(["train"], Settings(), 1, None, text)
+    assert (options.command_from("/a b/{folder}.pt"), options.command_from(None)) == (
+        ["train", *words],
+        ["train"],
+    )
 
 
 def test_resuming_needs_a_name_or_restarts():

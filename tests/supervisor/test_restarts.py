@@ -47,8 +47,8 @@ def test_it_gives_up_when_the_same_failure_returns_at_the_same_step(night, recei
     assert night.run("kill@25!", *THRICE, GRADLENS_WEBHOOK=receiver.url) == -signal.SIGKILL
     assert night.starts() == [None, 20]
     assert kinds_of(receiver) == [("restart", "info"), ("run_ended", "critical")]
-    assert "at step 25 before" in receiver.posts[-1].body["text"]
-    assert "at step 25 before" in night.stored().verdict.detail
+    assert "second crash at step 25" in receiver.posts[-1].body["text"]
+    assert "second crash at step 25" in night.stored().verdict.detail
 
 
 @slow
@@ -67,8 +67,29 @@ def test_a_script_that_begins_from_scratch_is_ended_before_it_saves(options, nig
     before = (night.folder / "a save 10.pt").stat().st_mtime_ns
     assert (job.wait(90), len(night.starts())) == (1, 2)
     assert (night.folder / "a save 10.pt").stat().st_mtime_ns == before
-    assert "from scratch" in night.stored().verdict.detail
+    assert "did not resume" in night.stored().verdict.detail
     assert night.stored().verdict.checkpoint.endswith("a save 20.pt")
+
+
+@slow
+@pytest.mark.parametrize("fault", ["nan@29", "nan@30"])
+def test_a_blown_up_job_is_ended_before_it_replaces_its_only_checkpoint(fault, night):
+    night.change('path = f"a save {step}.pt"', 'path = "a save 0.pt"')
+    assert (night.run(fault, *THRICE), len(night.starts())) == (0, 2)
+    assert night.stored().attempts[0]["restart_step"] == 20
+    assert night.ends_as_if_undisturbed()
+
+
+@slow
+def test_work_after_the_loop_is_not_killed_as_a_stall(night, receiver):
+    night.change(
+        "        optimizer.zero_grad()\n", "        optimizer.zero_grad()\n        time.sleep(0.03)\n"
+    )
+    night.change("\nif rank == 0:\n", "\nwait_for_ever()\nif rank == 0:\n")
+    job = night.start("", *THRICE, GRADLENS_STALL_AFTER="1", GRADLENS_WEBHOOK=receiver.url)
+    until(lambda: receiver.posts)
+    (night.folder / "go-on").touch()
+    assert (job.wait(60), night.starts(), kinds_of(receiver)[0]) == (0, [None], ("stall", "critical"))
 
 
 @slow
@@ -140,8 +161,8 @@ def test_two_ranks_resume_together_and_each_leaves_its_stack(night, receiver):
 @slow
 def test_prometheus_hears_nothing_critical_of_a_blow_up_that_will_be_mended(night):
     url = f"http://127.0.0.1:{(port := free_port())}"
-    script = night.read("train.py").replace("(loss * torch.nan if", "(loss * 1e9 if step > 50 or")
-    (night.folder / "train.py").write_text(script)
+    night.change("(loss * torch.nan if", "(loss * 1e9 if step > 50 or")
+    night.change("step % 10 == 0", "step == 10")
     night.start("wait@60", *THRICE, GRADLENS_SERVE="1", GRADLENS_PORT=str(port))
     until(lambda: night.read("waiting"))
     metrics = until(

@@ -101,6 +101,10 @@ class Night:
     def run(self, *arguments, **options):
         return self.start(*arguments, **options).wait(200)
 
+    def change(self, old, new):
+        assert old in (script := self.read("train.py"))
+        (self.folder / "train.py").write_text(script.replace(old, new))
+
     def read(self, name):
         return (self.folder / name).read_text() if (self.folder / name).exists() else ""
 

@@ -83,8 +83,11 @@ class StoreFeeder(Consumer):
 
     def earlier_checkpoints(self, patience: float) -> list[Checkpoint]:
         """Those of the stored run that this one would resume. Any thread may ask."""
-        past = self._past(patience)
-        return [] if past is None else past.checkpoints
+        if (past := self._past(patience)) is None:
+            return []
+        # The weights of a finished run are where a new training begins.
+        finished = past.attempt.state == "finished" and not past.attempt.restart_cause
+        return [one for one in past.checkpoints if not (finished and one.holds == "weights")]
 
     def begin(self, step: int) -> None:
         self._cut = float("-inf")  # a kill may come soon, and the store must know what this attempt resumes

@@ -109,7 +109,7 @@ namespaceSelector:
 {{/* Takes the job's values. */}}
 {{- define "gradlens.checkResuming" -}}
 {{- if .resumeWith -}}
-  {{- if not (contains "{checkpoint}" .resumeWith) -}}
+  {{- if not (regexMatch "[{](checkpoint|folder)[}]|=." .resumeWith) -}}
     {{- fail "job.resumeWith must contain {checkpoint}, as in '--resume {checkpoint}'." -}}
   {{- end -}}
   {{- $kept := .persistence.enabled -}}
