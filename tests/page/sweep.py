@@ -4,10 +4,12 @@ import contextlib
 import sqlite3
 import time
 from collections import OrderedDict
+from dataclasses import replace
 
 import torch
 from torch import nn
 
+from gradlens_otel.history.store.amending import amend
 from tests.page.names import HOSTILE
 from tests.support.stored import stored
 

@@ -74,6 +74,10 @@ for step in range(done, 61):
         raise SystemExit(int(os.environ.get("STATUS", 3)))
 if rank == 0:
     pathlib.Path("weights").write_text(repr([one.tolist() for one in model.parameters()]))
+if ranks > 1:  # or gloo may abort as the process ends
+    torch.distributed.barrier()
+    del trained
+    torch.distributed.destroy_process_group()
 """
 
 
@@ -102,7 +106,8 @@ class Night:
         return self.start(*arguments, **options).wait(200)
 
     def change(self, old, new):
-        assert old in (script := self.read("train.py"))
+        script = self.read("train.py")
+        assert old in script
         (self.folder / "train.py").write_text(script.replace(old, new))
 
     def read(self, name):
