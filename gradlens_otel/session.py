@@ -264,13 +264,13 @@ class Session:
         if self.live:
             self.live, self.abandoned = False, True
             self.tracker.fall_silent()
-            self.saves.overrule()
+            self.saves.fall_silent()
             self.worker.end("finished", for_now=True)  # the program may yet fail
 
     def after_fork(self) -> None:
         self._closed, self.live = True, False
         self.tracker.fall_silent()
-        self.saves.overrule()
+        self.saves.fall_silent()
         self.worker.after_fork()
 
 

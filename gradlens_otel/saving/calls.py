@@ -5,7 +5,6 @@ import inspect
 import os
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
@@ -34,7 +33,10 @@ class _Thread(threading.local):
     saving = False
 
 
-loaded: deque[str] = deque(maxlen=1000)  # absolute paths, each once
+loaded: dict[str, None] = {}  # absolute paths, oldest first
+
+_MOST_LOADED = 10_000  # a dataset may be read by torch.load too
+_signature = functools.cache(inspect.signature)
 
 _listeners: tuple[SaveListener | None, ...] = ()
 _patches, _thread = Patches(), _Thread()
@@ -76,9 +78,10 @@ def _save(describe: Callable[[Arguments], Save], original: Call, /, *args: Any, 
 def _load(describe: Callable[[Arguments], object], original: Call, /, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     if _listeners and (path := path_in(_described(describe, original, args, kwargs))) is not None:
-        with suppress(OSError):
-            if (place := os.path.abspath(path)) not in loaded:
-                loaded.append(place)
+        with suppress(OSError, KeyError, RuntimeError):  # the latter two, if other threads load too
+            loaded[os.path.abspath(path)] = None
+            if len(loaded) > _MOST_LOADED:
+                del loaded[next(iter(loaded))]
     return result
 
 
@@ -93,7 +96,7 @@ def _rename(original: Call, src: Any, dst: Any, *args: Any, **kwargs: Any) -> An
 def _described(describe: Callable[[Arguments], Any], original: Call, args: Any, kwargs: Any) -> Any:
     """None for a call that is wrong, or of a release of the library with other names."""
     try:
-        call = inspect.signature(original).bind(*args, **kwargs)
+        call = _signature(original).bind(*args, **kwargs)
         call.apply_defaults()
         return describe(call.arguments)
     except Exception as error:

@@ -4,12 +4,13 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import timedelta
 
 from gradlens_otel.checkpoints.advice import place_of
 from gradlens_otel.distributed.store import connect
 from gradlens_otel.records import Checkpoint, Identity
 
-_LONGEST_WAIT = 5.0  # seconds, for the disk and for rank 0
+_LONGEST_WAIT = 10.0  # seconds, for the disk and for rank 0
 
 
 def among(checkpoints: Sequence[Checkpoint], paths: Sequence[str]) -> list[Checkpoint]:
@@ -35,6 +36,8 @@ def resumed_step(known: Callable[[], Sequence[Checkpoint]], loaded: Sequence[str
                     key = f"gradlens/resumed/{identity.run!a}/{identity.attempt}"
                     if identity.rank == 0:
                         store.set(key, str(step))
+                    elif loaded:  # so rank 0 has a step to tell, and is worth more than the usual wait
+                        store.wait([key], timedelta(seconds=_LONGEST_WAIT))
                     found[0] = int(store.get(key))
 
     (thread := threading.Thread(target=look, name="gradlens-resume", daemon=True)).start()

@@ -57,7 +57,7 @@ class Saves(Subscriber):
         self._tracker, self._recorder, self._files = tracker, recorder, files
         self._before, self._keep, self._guard = before, keep, guard
         self._noted: deque[_Noted] = deque(maxlen=_RENAMABLE)
-        self._automatic = True
+        self._automatic, self._silent = True, False
         self._step = self._saved_files = 0  # the last step at which a file was saved, and how many were
         self._expected_files: int | None = None
         self._with_optimizer = False  # one of them holds an optimizer's state, and no weights
@@ -81,9 +81,13 @@ class Saves(Subscriber):
     def overrule(self) -> None:
         self._automatic = self.listening = False
 
+    def fall_silent(self) -> None:
+        """It only sets flags, so a finalizer or a forked child may call it."""
+        self._silent, self.listening = True, False
+
     def saving(self, save: Save, call: Callable[[], Any]) -> Any:
         tracker = self._tracker
-        ours = tracker.active and threading.get_ident() == tracker.hook.thread
+        ours = not self._silent and threading.get_ident() == tracker.hook.thread
         if not ours or not (step := self._recorder.step_of_weights) or not self._is_to_a_file(save):
             return call()
         roots = list(tracker.layout.roots.values())
@@ -107,7 +111,7 @@ class Saves(Subscriber):
         return result
 
     def renamed(self, old: str, new: str) -> None:
-        if self._noted:
+        if self._noted and not self._silent:
             self._guard(self._rename, old, new)
 
     def gradients_ready(self, *_: object) -> None:

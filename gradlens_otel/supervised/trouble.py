@@ -1,6 +1,5 @@
 """Decides when an open incident is one for which the parent should end the job."""
 
-import time
 from typing import Any
 
 from gradlens_otel.catalog import BLOW_UPS
@@ -14,7 +13,6 @@ from gradlens_otel.worker.worker import Worker
 
 # A blow-up gets so many steps or seconds to recover, unless the weights are not finite.
 _STEPS_OF_NAN, _STEPS_OF_A_RISE, _SECONDS = 20, 200, 300.0
-_LOOK_SECONDS = 2.0  # between two looks at where the loop is
 
 
 class Troubles:
@@ -24,15 +22,12 @@ class Troubles:
         self._held, self._tracker, self._worker, self._live = held, tracker, worker, live
         self._in_loop: list[Place] = []
         self._seen: tuple[int, list[Place]] = (0, [])  # a step, and where the thread was after it
-        self._looked = 0.0
 
     def follow_loop(self) -> None:
         """Where the training thread was between two steps, it was in its loop."""
-        step, (before, places) = self._tracker.step, self._seen
-        if places and step > before:
-            self._in_loop, self._seen, self._looked = places, (step, []), time.monotonic()
-        elif not places and step and time.monotonic() > self._looked + _LOOK_SECONDS:
-            self._seen = (step, places_of(self._tracker.hook.thread))
+        if self._tracker.step > self._seen[0]:
+            places = places_of(self._tracker.hook.thread)
+            self._in_loop, self._seen = self._seen[1], (self._tracker.step, places)
 
     def first(self, out_of_time: bool) -> list[Any] | None:
         """As a note has it. With `out_of_time`, a blow-up gets no more steps to recover."""

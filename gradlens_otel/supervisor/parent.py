@@ -7,7 +7,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -90,9 +90,26 @@ def _first_start(options: Options, signals: Signals) -> Start:
 
 
 def _look_into_store(folder: Path, name: str, resumes: bool) -> Iterator[Start | str]:
+    if _ended_calmly(folder / "rank-0.sqlite"):
+        yield Start()
+        return
     from gradlens_otel.supervisor.resume import first_start
 
     yield first_start(folder, name, resumes)
+
+
+def _ended_calmly(file: Path) -> bool:
+    """The usual case, which needs no reader: importing that takes longer than all the rest of a start."""
+    import sqlite3
+
+    from gradlens_otel.history.store.schema import connect
+
+    last = "SELECT json_extract(record, '$.state'), id FROM attempts ORDER BY id DESC LIMIT 1"
+    with suppress(sqlite3.Error, TypeError), closing(connect(file, "ro", timeout=1.0)) as db:
+        state, number = db.execute(last).fetchone()
+        critical = "SELECT 1 FROM incidents WHERE attempt = ? AND instr(record, '\"critical\"')"
+        return state == "finished" and not db.execute(critical, (number,)).fetchone()
+    return False
 
 
 def _own_folder(needed: bool) -> str:

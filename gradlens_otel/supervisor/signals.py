@@ -1,7 +1,7 @@
 """Takes the signals that are meant for the job, and tells which of them it has not had."""
 
 import os
-import select
+import selectors
 import signal
 import subprocess
 import sys
@@ -63,8 +63,8 @@ class Signals:
 
     def wait(self, seconds: float | None, also: int | None = None) -> list[int]:
         """Until a signal comes, a child ends or `also` can be read. Gives the signals that the job has not had."""
-        witness = self._witness and self._witness.stdout
-        readable = select.select([one for one in (self._pipe, witness, also) if one], [], [], seconds)[0]
+        witness = self._witness.stdout.fileno() if self._witness and self._witness.stdout else None
+        readable = _readable([self._pipe, witness, also], seconds)
         if witness in readable:
             self._hear_witness()
         came = os.read(self._pipe, 256) if self._pipe in readable else b""
@@ -73,7 +73,7 @@ class Signals:
         self.received |= dict.fromkeys(numbers, now := time.monotonic())
         time.sleep(_SPREAD)
         self.tell_witness("ping")
-        while witness and select.select([witness], [], [], _REMEMBERED)[0]:
+        while self._witness and _readable([witness], _REMEMBERED):
             if self._hear_witness():
                 break
         witnessed = [number for number, when in self._witnessed if when > now - _REMEMBERED]
@@ -110,6 +110,14 @@ class Signals:
         if not heard:
             self._witness = None
         return not heard or 0 in heard
+
+
+def _readable(descriptors: list[int | None], seconds: float | None) -> list[int]:
+    with selectors.DefaultSelector() as selector:
+        for descriptor in descriptors:
+            if descriptor is not None:
+                selector.register(descriptor, selectors.EVENT_READ)
+        return [key.fd for key, _ in selector.select(seconds)]
 
 
 def _note(*_: object) -> None:

@@ -137,6 +137,12 @@ def test_an_export_of_the_weights_is_not_resumed_from(job):
     assert [one.path for one in gl.open_run("runs/job").checkpoints()] == ["last.pt", "best.pt"]
 
 
+def test_a_save_is_seen_during_a_pause(job):
+    job.monitor.pause()
+    torch.save(job.state(), "paused.pt")
+    assert job.named() == "paused.pt"
+
+
 def test_what_the_user_names_overrules(job):
     os.mkdir("five")
     torch.save(job.state(), "five/all.pt")
