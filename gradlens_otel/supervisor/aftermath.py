@@ -20,6 +20,7 @@ from gradlens_otel.supervisor.telling import tell_end, tell_restart, verdict_aft
 
 
 def conclude(options: Options, start: Start, plan: Plan, ended: Exit) -> Iterator[Decision]:
+    options = replace(options, settings=replace(options.settings, **start.settings))
     endings = endings_of(ended, options, start.name)
     if not (ended.monitors or options.restarts or _was_a_training(options, ended)):
         yield Decision()
@@ -60,7 +61,8 @@ def conclude(options: Options, start: Start, plan: Plan, ended: Exit) -> Iterato
     say(f"run {first.identity.run}: {message}")
     name = next((note.identity["run"] for note in ended.notes if note.kind == "monitor"), first.identity.run)
     again = Start(start.name or name, choice.path, choice.must_resume, choice.had_any, start.resumes_stored)
-    yield Decision(replace(again, restarts=count, failures=(*start.failures, failure)))
+    settings = first.note.settings or start.settings
+    yield Decision(replace(again, restarts=count, failures=(*start.failures, failure), settings=settings))
     restart = Incident("restart", "info", step, step, message, resolved_step=step)
     restart = replace(restart, checkpoint_step=at, checkpoint_path=choice.path)
     tell_restart(first, restart, cause, lost, verdict)

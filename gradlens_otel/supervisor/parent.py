@@ -130,9 +130,11 @@ def _decide(
 ) -> Decision:
     monitors = [note for note in ended.notes if note.kind == "monitor"]
     settled = all(one.told and not one.unseen_exit and one.state != "failed" for one in monitors)
-    unmonitored = not monitors and (ended.stopped or Path(plan.folder, NESTED).exists())
-    idle = not (ended.notes or ended.status < 0 or options.restarts or Path(plan.folder, USES_TORCH).exists())
-    if (settled and not ended.status) or idle or (unmonitored and not options.restarts):
+    has_run = any(note.identity for note in ended.notes)
+    if (settled and not ended.status) or (ended.stopped and not has_run):
+        return Decision()
+    idle = not (ended.notes or ended.status < 0 or Path(plan.folder, USES_TORCH).exists())
+    if not options.restarts and (idle or (not has_run and Path(plan.folder, NESTED).exists())):
         return Decision()
     if options.restarts and ended.status and not ended.stopped and "crash" in options.restart_on:
         from gradlens_otel.supervisor.tree import end_tree

@@ -17,6 +17,7 @@ class Start:
     resumes_stored: bool = False  # the first start went on with a run that was in the store
     restarts: int = 0
     failures: tuple[tuple[str, int], ...] = ()  # so far: what each was, and its step
+    settings: dict[str, Any] = field(default_factory=dict)  # of the last monitor, which a script may choose
 
 
 @dataclass

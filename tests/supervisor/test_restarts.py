@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+import gradlens_otel as gl
 from gradlens_otel.supervisor.tree import is_alive
 from tests.support.night import RESUME, RUN, until
 from tests.support.ranks import torchrun
@@ -90,6 +91,23 @@ def test_work_after_the_loop_is_not_killed_as_a_stall(night, receiver):
     until(lambda: receiver.posts)
     (night.folder / "go-on").touch()
     assert (job.wait(60), night.starts(), kinds_of(receiver)[0]) == (0, [None], ("stall", "critical"))
+
+
+@slow
+def test_a_script_that_watches_itself_is_found_again_after_a_crash_before_its_monitor(night, receiver):
+    watch = (
+        f"monitor = gradlens_otel.watch(model, run='own', directory='elsewhere', webhook={receiver.url!r})"
+    )
+    night.change(
+        "for step in range(done, 61):", f"import gradlens_otel\n{watch}\nfor step in range(done, 61):"
+    )
+    night.change(
+        "        optimizer.zero_grad()\n", "        optimizer.zero_grad()\n        monitor.log(loss)\n"
+    )
+    night.change("if resume:\n", "if resume:\n    assert not strikes('load', 0)\n")
+    assert (night.run("kill@25 load@0", *THRICE), night.starts()) == (0, [None, 20, 20])
+    assert kinds_of(receiver) == [("restart", "info")] * 2
+    assert gl.open_run(night.folder / "elsewhere/own").steps()["step"][-1] == 60
 
 
 @slow
