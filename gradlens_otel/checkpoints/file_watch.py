@@ -1,6 +1,5 @@
 """Keeps an eye on the files of a live run's checkpoints, from a thread of its own."""
 
-import json
 import os
 import threading
 import time
@@ -9,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
+from gradlens_otel.checkpoints.advice import place_of
 from gradlens_otel.checkpoints.file_state import FileListing, listing_of, state_of, whole_or_not
 from gradlens_otel.guard import Guard
 from gradlens_otel.records import Checkpoint, FileState
@@ -53,7 +53,7 @@ class CheckpointFiles:
         """Those of an earlier process."""
         for one in checkpoints:
             if one.stamp:
-                self._ask(_Followed(json.loads(one.stamp)[0], one.time, one.stamp))
+                self._ask(_Followed(place_of(one), one.time, one.stamp))
 
     def refresh(self, patience: float) -> None:
         """Look now, and wait that long at most."""

@@ -25,8 +25,10 @@ def conclude(options: Options, start: Start, plan: Plan, ended: Exit) -> Iterato
     if not (ended.monitors or options.restarts or _was_a_training(options, ended)):
         yield Decision()
         return
+    # After a crash that may be restarted, the parent has ended what was left.
+    still_alive = () if ended.crashed and "crash" in options.restart_on else ended.alive
     for one in endings:
-        if one.settings.store and one.note.pid not in ended.alive - _ended_by_us(options, ended):
+        if one.settings.store and one.note.pid not in still_alive:
             _storing(store_ending, one, ended)
     first = endings[0]
     ranks = [one for one in endings if one.identity.run == first.identity.run]
@@ -72,10 +74,6 @@ def _was_a_training(options: Options, ended: Exit) -> bool:
     """Without a monitor. A program that never meant to train gets no run."""
     signs = [bool(options.settings.run), ended.status < 0, Path(ended.folder, USES_TORCH).exists()]
     return sum(signs) > 1 or any(note.kind == "starting" for note in ended.notes)
-
-
-def _ended_by_us(options: Options, ended: Exit) -> set[int]:
-    return ended.alive if ended.status and not ended.stopped and "crash" in options.restart_on else set()
 
 
 def _trouble(options: Options, ended: Exit, ranks: Sequence[Ending]) -> tuple[str, int, str] | None:

@@ -48,7 +48,7 @@ def endings_of(ended: Exit, options: Options, name: str | None) -> list[Ending]:
     scripts = (Path(word).stem for word in options.command if word.endswith(".py"))
     default = latest or fresh_name(next(scripts, Path(options.command[0]).name))
     endings = [_ending(note, ended, options, default) for note in _subjects(ended)]
-    if not any(one.state == "failed" for one in endings) and ended.status and not ended.stopped:
+    if ended.crashed and not any(one.state == "failed" for one in endings):
         # No process owns up to the status, so it is that of a shell or a launcher.
         unknown = [one for one in endings if one.state == "lost" or (one.note.unseen_exit and not one.known)]
         status = 128 - ended.status if 128 < ended.status < 128 + signal.NSIG else ended.status

@@ -95,10 +95,8 @@ class Job:
 
         heartbeats = note.counters(self._plan.folder).heartbeats
         before, silent = self._silent.get(note.pid, (0, 0.0))
-        self._silent[note.pid] = heartbeats, silent = (
-            heartbeats,
-            silent + passed if heartbeats == before else 0.0,
-        )
+        silent = silent + passed if heartbeats == before else 0.0
+        self._silent[note.pid] = (heartbeats, silent)
         overdue = note.patience is not None and silent > max(note.patience, _LEAST_SILENCE)
         return overdue and heartbeats > 0 and is_alive(note.pid)
 

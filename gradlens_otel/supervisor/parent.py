@@ -136,7 +136,7 @@ def _decide(
     idle = not (ended.notes or ended.status < 0 or Path(plan.folder, USES_TORCH).exists())
     if not options.restarts and (idle or (not has_run and Path(plan.folder, NESTED).exists())):
         return Decision()
-    if options.restarts and ended.status and not ended.stopped and "crash" in options.restart_on:
+    if ended.crashed and "crash" in options.restart_on:
         from gradlens_otel.supervisor.tree import end_tree
 
         end_tree(os.path.dirname(plan.folder), None)

@@ -35,6 +35,10 @@ class Exit:
     out_of_memory: bool = False
 
     @property
+    def crashed(self) -> bool:
+        return bool(self.status) and not self.stopped
+
+    @property
     def statuses(self) -> dict[int, int]:
         """Of every process whose status is known."""
         told = {int(pid): status for note in self.notes for pid, status in note.statuses.items()}
