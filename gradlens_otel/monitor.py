@@ -14,12 +14,14 @@ from typing import Any, Self, SupportsFloat, SupportsInt, TypeVar
 from torch import Tensor, nn
 
 from gradlens_otel.catalog import LAYER_DEAD_UNITS
+from gradlens_otel.catalog.parts import DATA
 from gradlens_otel.collectors.gradients.clipping import Clipper
 from gradlens_otel.collectors.signals.blame import Blame
 from gradlens_otel.collectors.signals.deep import KINDS, Deep
 from gradlens_otel.config import load_settings, suggestion
 from gradlens_otel.diagnosis.explanation import Explanations
-from gradlens_otel.loop.phases import DATA, PAUSED
+from gradlens_otel.diagnosis.timing import Timing
+from gradlens_otel.loop.phases import PAUSED
 from gradlens_otel.records import NO_VERDICT, Incident, StopTraining
 from gradlens_otel.session import Session
 from gradlens_otel.torch_access.hooks.internals import no_compile
@@ -159,7 +161,7 @@ class Monitor:
         if (session := self._session) is None:
             return Explanations()
         if layer is None:
-            found = session.worker.read(lambda: session.guard(session.live_detection.explain))
+            found = session.worker.read(lambda: session.guard(session.explain))
         elif layer in (layers := session.recorder.state().names.layers):
             session.recorder.sampler.signal(Blame, "explain(layer)")
             found = session.worker.read(lambda: session.live_detection.explainer.of_layer(layer))
@@ -169,6 +171,12 @@ class Monitor:
             )
         session.recorder.sample_next()
         return Explanations(verdict=NO_VERDICT) if found is None else found
+
+    def timing(self) -> Timing:
+        """Where this process's time has gone, with the bottleneck and advice. Print the result."""
+        if (session := self._session) is None:
+            return Timing()
+        return session.worker.read(lambda: session.guard(session.timing)) or Timing()
 
     def metric(self, kind: str) -> Callable[[Statistic], Statistic]:
         """A decorator that adds a statistic to the deep ones, and turns those on for all layers if they are off.
@@ -239,7 +247,7 @@ class Monitor:
             session.tracker.phases.leave(entered)
 
     def track(self, loader: Iterable[T]) -> Tracked[T]:
-        """Give the loader's batches, and count the wait for each as the phase `data`."""
+        """Give the loader's batches, and count the wait for each as `data`. A DataLoader is timed without it."""
         return Tracked(loader, lambda: self.phase(DATA))
 
     def pause(self) -> None:

@@ -22,6 +22,9 @@ from gradlens_otel.collectors.signals.sampler import Sampler
 from gradlens_otel.config import Settings
 from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.task import TaskSettings
+from gradlens_otel.diagnosis.advice import Use
+from gradlens_otel.diagnosis.explanation import Explanations
+from gradlens_otel.diagnosis.timing import Timing, timing_of
 from gradlens_otel.distributed.identity import identify
 from gradlens_otel.distributed.store import connect
 from gradlens_otel.failures import UNSEEN_EXIT, failure_of, state_after
@@ -49,6 +52,7 @@ from gradlens_otel.worker.series.history import History
 from gradlens_otel.worker.series.layers import LayerFigures
 from gradlens_otel.worker.series.progress import Progress, Totals
 from gradlens_otel.worker.series.system import System
+from gradlens_otel.worker.series.time_use import TimeUse
 from gradlens_otel.worker.storing.feeder import StoreFeeder
 from gradlens_otel.worker.worker import LONGEST_WAIT, Worker
 from gradlens_otel_exporters.exporters import Exporters
@@ -94,7 +98,9 @@ class Session:
             sampler.signal(Deep, "The setting deep").choose(tracker.layout, settings.deep)
 
         # On the worker.
-        loop, liveness = self.recorder.state, Liveness(tracker.phases, tracker.hook)
+        loop, liveness = self.recorder.state, Liveness(tracker.phases, tracker.hook, copier)
+        stopwatch = tracker.timer.stopwatch
+        self.time_use = TimeUse(stopwatch.seconds_apart, loop, health.guard("timing"))
         detection = Detection(
             settings.detectors,
             task_settings=task_settings,
@@ -102,14 +108,23 @@ class Session:
             health=health,
             now=time.monotonic(),
         )
-        self._feeder = feeder = StoreFeeder(detection, tracker.layout, settings, identity, health)
+        self._feeder = feeder = StoreFeeder(
+            detection, self.time_use, tracker.layout, settings, identity, health
+        )
         self.live_detection = LiveDetection(
             detection, feeder, inbox, liveness, loop, requests, identity, health
         )
         self.store, self.history, totals = feeder.store_thread, History(), Totals(bool(settings.protect))
         self.layers = LayerFigures(settings.activations_every, identity.rank == 0, loop, sampler.guard)
         progress = Progress(health.guard("pipeline"), sampler.guard)
-        consumers = [totals, progress, Efficiency(loop, settings, health), self.layers, self.history]
+        consumers = [
+            totals,
+            progress,
+            Efficiency(loop, settings, health),
+            self.layers,
+            self.history,
+            self.time_use,
+        ]
         self.analysis = Analysis(
             self.live_detection, feeder, System(tracker.waits, loop, health), consumers, health
         )
@@ -120,6 +135,8 @@ class Session:
             totals,
             inbox,
             loop,
+            stopwatch.phase_seconds,
+            self.recorder.poll,
             settings,
             identity,
             health,
@@ -161,6 +178,16 @@ class Session:
         if self._parent is not None and "blowup" in self._parent.plan.restart_on:
             self.recorder.check_weights()
             self._parent.before_save()
+
+    def timing(self) -> Timing:
+        """Call this and `explain` through the worker's `read`."""
+        use = Use(self.time_use.seconds(self.worker.ended or time.monotonic()), self.time_use.facts())
+        return timing_of(use, self.time_use.median_step())
+
+    def explain(self) -> Explanations:
+        found = self.live_detection.explain()
+        found.timing = self.timing()
+        return found
 
     def steps_done(self) -> int:
         """By the checkpoint that the program has loaded. Ranks can agree on that only if all of them ask."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gradlens_otel.catalog import metrics
 from gradlens_otel.catalog.metrics import Gauge
+from gradlens_otel.catalog.parts import PART_COLUMNS
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,7 @@ _FLAGS = tuple(
     Figure(name, attribute=name, drawn=False, flag=True)
     for name in ("skipped", "nonfinite_weights", "gradients_kept")
 )
+_PARTS = tuple(Figure(column, drawn=False) for column in PART_COLUMNS.values())  # from `Sample.parts`
 # These are read a few times a second.
 HOST_BYTES = Figure("host_memory_bytes")
 DEVICE_BYTES = Figure("device_memory_bytes")

@@ -113,9 +113,16 @@ PHASE = Gauge(
 )
 PHASE_TIME = Counter(
     "gradlens.phase.seconds",
-    "Time spent in each phase. The phase data is the wait for a loader wrapped in track().",
+    "Time spent in each phase. The phase data is the wait for a DataLoader, or for what track() wraps.",
     "s",
     ("phase",),
+)
+STEP_PART_TIME = Counter(
+    "gradlens.step.part.seconds",
+    "Time by part. The steps are data, forward, backward, optimizer and other, inside which lie compile, gc and "
+    "ranks. Phases such as eval and checkpoint are beside the steps.",
+    "s",
+    ("part",),
 )
 
 LOSS = Gauge("gradlens.loss", "Loss of the last step. Absent while not finite.")
@@ -176,7 +183,7 @@ GPU_TEMPERATURE = Gauge("gradlens.gpu.temperature", "The GPU's temperature, from
 
 RANK_WAIT = Counter(
     "gradlens.rank.wait",
-    "Time spent waiting for other ranks, partly sampled. A straggler waits the least. On a GPU, DDP only.",
+    "Time spent waiting for other ranks, partly sampled. A straggler waits the least.",
     "s",
 )
 RANK_COLLECTIVES = Gauge(

@@ -1,6 +1,5 @@
 """The training thread's side of the monitor: it ends each step, and queues it."""
 
-import logging
 import math
 import threading
 import time
@@ -27,12 +26,12 @@ from gradlens_otel.collectors.step import (
     Tagged,
 )
 from gradlens_otel.collectors.tags import Tags
+from gradlens_otel.detectors.training_kind import classify
 from gradlens_otel.interrupts import pass_on_interrupt
 from gradlens_otel.loop.names import NameLimit, shortened
 from gradlens_otel.notes import Counters
 from gradlens_otel.records import Action, Holds, total_of
 from gradlens_otel.torch_access import copier as copiers
-from gradlens_otel.torch_access.hooks.internals import has_peers, world_size
 
 _MOST_COMPLAINTS = 100
 _MOST_METRICS = 1000  # names in a run
@@ -55,10 +54,15 @@ class StepRecorder:
         self.gradients, self.sampler, self.inspector = gradients, sampler, inspector
         self.guard = context.health.guard("throughput")
         self.devices: frozenset[int] = frozenset()
+        self.positions: int | None = None  # of the coming step's tokens and padding, by an integration
         self._protect, self._hand_over = protect, hand_over
         self._tracker = tracker = context.tracker
-        self._hook, self._phases = tracker.hook, tracker.phases
-        self._copier, self._requests, self._health = context.copier, context.requests, context.health
+        self._hook, self._phases, self._timer = tracker.hook, tracker.phases, tracker.timer
+        self._copier, self._requests, self._training = (
+            context.copier,
+            context.requests,
+            context.settings.training,
+        )
         self._tags = Tags(self.guard)
         self._metrics = NameLimit("names in metrics=", _MOST_METRICS, self.guard)
 
@@ -66,7 +70,12 @@ class StepRecorder:
         """For any thread."""
         tracker = self._tracker
         where = (tracker.step, self._phases.position, self._hook.thread)
-        return LoopState(*where, self.devices, tracker.layout.names, tracker.active, tracker.engine.name)
+        what = (tracker.layout.names, tracker.active, tracker.engine.name)
+        return LoopState(*where, self.devices, *what, tracker.loaders.latest, self._timer.rolls_out)
+
+    def poll(self) -> bool:
+        """For a thread that waits for the worker. True if it trains, and the device has times to come."""
+        return threading.get_ident() == self._hook.thread and self._timer.stopwatch.poll()
 
     def attach(self) -> None:
         self.inspector.attach()
@@ -130,9 +139,12 @@ class StepRecorder:
         """True if the user's callbacks should wait for this step's verdict."""
         tracker, gradients, requests, sampler = self._tracker, self.gradients, self._requests, self.sampler
         self._hook.thread = threading.get_ident()
-        seconds = self._phases.step()
+        times, pauses = self._timer.end_step(), self._timer.pauses
+        seconds = None if times is None else self._timer.stopwatch.step_seconds
         parts = gradients.guard(gradients.finish) or ()
-        step = Step(self._tracker.step, self._phases.position.since, parts, 0, time.time(), seconds)
+        step = Step(tracker.step, self._phases.progress, parts, 0, time.time(), times, None, self.positions)
+        if pauses.recompiles is not None:
+            step.recompiles, pauses.recompiles = pauses.recompiles, None
         self.counters.step = tracker.step
         # The usual types are taken here, since a call costs more than they do.
         usual = type(loss) is Tensor and copiers.on_host(loss) and not loss.ndim and loss.is_floating_point()
@@ -141,6 +153,7 @@ class StepRecorder:
             (module := inspector.module()) is not None and not module.training
         ):
             step.setup = inspector.guard(inspector.inspect, tracker.layout, loss, parts)
+            self._timer.rolls_out = classify(self._training, inspector.evidence, None) == "reinforcement"
         step.loop = inspector.evidence
         if samples is not None:
             step.samples = float(samples) if type(samples) is int else self._number("samples", samples)
@@ -221,11 +234,5 @@ class StepRecorder:
         if not devices and not self.devices and isinstance(loss, Tensor):
             devices = copiers.gpus_of([loss])
         self.devices = devices or self.devices  # a model may be on the host for a while
-        if self.devices and has_peers() and world_size() > 1:
-            waits = self._health.guard("stragglers")
-            if self._tracker.engine.name == "ddp":
-                waits.status.available()
-            else:
-                waits.status.unavailable(
-                    "engine", "on GPUs, a straggler is found only under DDP.", logging.INFO
-                )
+        leaves = self._tracker.layout.leaves
+        self._tracker.use_devices(self.devices, elsewhere=bool(leaves) and not copiers.on_host(leaves[0]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradlens_otel.loop.phases import Position
-from gradlens_otel.records import Incident
+from gradlens_otel.records import Incident, Loader
 from gradlens_otel.torch_access.model.layout import LayerNames
 
 
@@ -28,3 +28,5 @@ class LoopState(NamedTuple):
     names: LayerNames
     active: bool
     engine: str = "plain"
+    loader: Loader | None = None
+    rolls_out: bool = False

@@ -107,7 +107,7 @@ class SetupInspector(Subscriber):
         setup = Setup(len(self._optimizers), trainable, in_eval, *self._layers, location, self._settings)
         return setup._replace(half_precision=self._half, new_optimizer=self._new_optimizer)
 
-    def backward_begins(self, losses: Sequence[Tensor]) -> None:
+    def losses_arrived(self, losses: Sequence[Tensor]) -> None:
         """An integration logs the losses without their graphs."""
         if self.listening and self._steps <= 3:
             self.guard(self._see_losses, losses)

@@ -1,13 +1,13 @@
 """What the training thread hands to the worker. Arrays in it are valid once the copier has landed `ticket` copies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradlens_otel.collectors.finite_check import FiniteCheck
 from gradlens_otel.collectors.gradients.reading import AppliedGradient
 from gradlens_otel.collectors.signals.base import Pending
-from gradlens_otel.records import Action, Floats, Holds, LoopEvidence, Setup
+from gradlens_otel.records import Action, Floats, Holds, LoopEvidence, Recompiles, Setup
 
 Number = float | Floats  # an array stands for a number that is still on its way from a device
 
@@ -19,7 +19,9 @@ class Step:
     gradient: Sequence[AppliedGradient]
     ticket: int = 0
     wall_time: float | None = None  # None for a gradient or metrics from between two calls of log()
-    seconds: float | None = None
+    times: Mapping[str, float] | None = None  # by part. On a device, they are filled in later
+    recompiles: Recompiles | None = None
+    positions: int | None = None
     loss: Number | None = None
     samples: Number | None = None
     tokens: Number | None = None

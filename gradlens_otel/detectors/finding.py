@@ -10,7 +10,7 @@ from gradlens_otel.detectors.baselines.loss_history import LossHistory
 from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.history.store.batch import Attempt
-from gradlens_otel.records import Activity, Origin, Sample, named
+from gradlens_otel.records import Activity, Origin, Recompiles, Sample, named
 
 if TYPE_CHECKING:
     from gradlens_otel.detectors.baselines.excursion import Excursion
@@ -27,6 +27,9 @@ class Clues(TypedDict, total=False):
     origin: Origin
     phase: str
     best_step: int  # of the objective; its own checkpoint is the one to go back to
+    parts: dict[str, list[float]]  # each one's seconds in a step, before and since
+    pace: list[float]  # the same for the whole step
+    recompiles: Recompiles
     location: str  # a line of the user's code, which only the full message gives
 
 

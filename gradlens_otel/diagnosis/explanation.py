@@ -14,6 +14,7 @@ from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.diagnosis.causes import CAUSES, UNEXPLAINED_STALL
 from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
 from gradlens_otel.diagnosis.restarts import Restart
+from gradlens_otel.diagnosis.timing import Timing
 from gradlens_otel.records import Incident, Verdict, named
 
 PENDING = "The layer's gradient is taken apart in the next training step. Ask again after that."
@@ -57,23 +58,27 @@ class Explanation:
 
 
 class Explanations(list[Explanation]):
-    """A list that prints as a report. That of a whole run has its `verdict`, and a stored one its `restarts`."""
+    """A list that prints as a report. A whole run's has its `verdict` and `timing`, a stored one's its `restarts`."""
 
     def __init__(
         self,
         explanations: Iterable[Explanation] = (),
         verdict: Verdict | None = None,
         restarts: Iterable[Restart] = (),
+        timing: Timing | None = None,
     ) -> None:
         super().__init__(explanations)
-        self.verdict, self.restarts = verdict, list(restarts)
+        self.verdict, self.restarts, self.timing = verdict, list(restarts), timing
 
     def __repr__(self) -> str:
         if (verdict := self.verdict) is None:
             return "\n\n".join(map(str, self)) or "No incident above info."
         rows = [("", verdict.detail), ("Exception", str(verdict.failure or ""))]
         lines = [f"Verdict: {verdict.level}. {verdict.headline}.", *(_row(*row) for row in rows if row[1])]
-        return "\n\n".join(["\n".join(lines), *map(str, self.restarts), *map(str, self)])
+        told = ["\n".join(lines), *map(str, self.restarts), *map(str, self)]
+        if (timing := self.timing) is not None and timing.is_worth_telling:
+            told.append(f"{timing.headline()}\n{_row('', timing.advice)}")
+        return "\n\n".join(told)
 
 
 def explain(evidence: Evidence) -> Explanation:

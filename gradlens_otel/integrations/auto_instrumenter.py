@@ -79,6 +79,7 @@ class AutoInstrumenter(Subscriber):
         if loop.tracker is not None:
             loop.tracker.subscribe(self)
         loop.follow(trainers.calling_trainer())
+        loop.count_inputs()
         if self._trials is not None:
             self.run.hold_weakly()
         if self._on_start is not None:
@@ -264,23 +265,12 @@ class AutoInstrumenter(Subscriber):
             yield batch
 
     def _next_batch(self, original: Call, batches: Any) -> Any:
-        if (run := self.run) is None or threading.get_ident() not in self._threads:
-            return original(batches)
-        loop = run.loop
-        if _is_training(run):
-            loop.switch(None)
-            with loop.monitor.phase("data"):
-                batch = original(batches)
-            if not self._prefetching:
-                self.guard(loop.add_batch, batch)
-            return batch
-        loop.switch("eval")
-        try:
-            return original(batches)
-        except StopIteration:
-            loop.switch(None)
-            raise
+        batch = original(batches)
+        counts = threading.get_ident() in self._threads and not self._prefetching
+        if counts and (run := self.run) is not None and _is_training(run):
+            self.guard(run.loop.add_batch, batch)
+        return batch
 
 
 def _is_training(run: "AutoRun") -> bool:
-    return torch.is_grad_enabled() and any(root.training for root in run.roots)
+    return torch.is_grad_enabled() and not (run.loop.tracker and run.loop.tracker.timer.has_left_training)

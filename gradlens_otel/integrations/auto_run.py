@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradlens_otel.catalog.parts import OTHER
 from gradlens_otel.integrations.loop import Loop
 from gradlens_otel.integrations.losses import Losses, OptimizerSlot, parameters_of
 from gradlens_otel.integrations.rounds import Rounds
 from gradlens_otel.integrations.sums import added, one_value
 from gradlens_otel.integrations.trials import SHORT
 from gradlens_otel.loop.engines.base import Engine
-from gradlens_otel.loop.phases import OTHER
 
 
 class AutoRun:
@@ -51,8 +51,7 @@ class AutoRun:
             self.losses.waiting.clear()
         self.passes += 1
         self.scaled = scaled
-        self.loop.switch(None)
-        self.loop.backward_begins(graphs)
+        self.loop.losses_arrived(graphs)
         return self.losses.backward(losses, graphs)
 
     @property
@@ -65,7 +64,6 @@ class AutoRun:
         return (engine := self.engine) is not None and engine.stepper is not None
 
     def add_engine_loss(self, loss: object) -> None:
-        self.loop.switch(None)
         self._engine_loss = added(self._engine_loss, one_value(loss))
 
     def engine_stepped(self) -> None:

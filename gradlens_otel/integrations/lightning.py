@@ -45,6 +45,7 @@ class GradlensCallback(Callback):
         steps = -1 if manual and trainer.max_steps > 0 else trainer.estimated_stepping_batches
         self.monitor = watch(pl_module, **planned(steps) | self._settings)
         self._loop = loop = Loop(self.monitor)
+        loop.declare_evaluation()
         self._logged, self._total, self._batches = trainer.global_step, None, 0
         self._losses = Losses({"": pl_module}, trainer.optimizers) if manual else None
         loop.patches.method(trainer, "save_checkpoint", loop.in_phase("checkpoint"))
@@ -96,7 +97,7 @@ class GradlensCallback(Callback):
     def _backward(self, original: Callable[..., Any], closure_loss: Any, *args: Any, **kwargs: Any) -> Any:
         if (loop := self._loop) is None:
             return original(closure_loss, *args, **kwargs)
-        loop.backward_begins([closure_loss])
+        loop.losses_arrived([closure_loss])
         after = None if self._losses is None else loop.guard(self._losses.backward, [closure_loss])
         result = original(closure_loss, *args, **kwargs)
         if after is not None:

@@ -1,19 +1,16 @@
 """What every integration does on the user's behalf: add up micro-batches, open phases, and log each step."""
 
 import math
-import threading
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gradlens_otel.detectors.training_kind import classify
 from gradlens_otel.guard import Health
 from gradlens_otel.integrations import trainers
-from gradlens_otel.integrations.batches import BatchCounter
+from gradlens_otel.integrations.batches import BatchCounter, Inputs
 from gradlens_otel.integrations.metrics import Metrics
 from gradlens_otel.monitor import Monitor
 from gradlens_otel.records import LoopEvidence
@@ -34,8 +31,6 @@ class Loop:
         self.guard = (Health() if session is None else session.health).guard("integration")
         self._phase = ExitStack()
         self._phase_name: str | None = None
-        self._stop_timing: Callable[[], object] | None = None
-        self._declared = False  # inside a call that `in_phase` wraps
         self._counter = BatchCounter(self.guard)
         if self.tracker is not None:
             self.tracker.subscribe(self._counter)
@@ -74,12 +69,13 @@ class Loop:
             self.switch(None)
             self._session.release_model()
 
-    def backward_begins(self, losses: Sequence[Tensor]) -> None:
+    def losses_arrived(self, losses: Sequence[Tensor]) -> None:
         if self.tracker is not None:
-            self.tracker.backward_begins(losses)
+            self.tracker.losses_arrived(losses)
 
     def add_batch(self, batch: object) -> None:
         if self.tracker is not None:
+            self.tracker.timer.on_input = None
             self.tracker.batch_arrived(batch)
 
     def add_metrics(self, metrics: Mapping[str, object]) -> None:
@@ -88,7 +84,9 @@ class Loop:
 
     def log(self, step: int, loss: Any, metrics: Mapping[str, Any] | None = None) -> None:
         self.metrics.flush()
-        samples, tokens = self._counter.take()
+        samples, tokens, positions = self._counter.take()
+        if self._session is not None:
+            self._session.recorder.positions = positions
         self.step = step
         self.monitor.log(loss, metrics, samples=samples, tokens=tokens, step=step)
 
@@ -105,41 +103,29 @@ class Loop:
 
         def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             self.metrics.flush()
-            outer, self._declared = self._declared, True
-            try:
-                with self.monitor.phase(name):
-                    result = original(*args, **kwargs)
-            finally:
-                self._declared = outer
+            with self.monitor.phase(name):
+                result = original(*args, **kwargs)
             if path is not None and (place := path(result, *args, **kwargs)) is not None:
                 self.monitor.checkpoint(str(place))
             return result
 
         return wrapper
 
-    def time_batches(self) -> None:
-        """Count this thread's waits for a DataLoader as `data`, but not those inside `in_phase`.
+    def declare_evaluation(self) -> None:
+        """The framework says when it evaluates, so nothing else is taken for that."""
+        if self.tracker is not None:
+            self.tracker.timer.finds_evaluation = False
 
-        Between two steps a framework also logs, and copies the batch, and both wait for the device.
-        """
-        # The patch is on a class, and must not keep the model of a training that crashed and was never closed.
-        thread, reference, patches = threading.get_ident(), weakref.ref(self), Patches()
-
-        def next_batch(original: Callable[..., Any], batches: Any) -> Any:
-            if (loop := reference()) is None or loop._declared or threading.get_ident() != thread:
-                return original(batches)
-            with loop.monitor.phase("data"):
-                return original(batches)
-
-        patches.function(_BaseDataLoaderIter, "__next__", next_batch)
-        self._stop_timing = weakref.finalize(self, patches.undo)
+    def count_inputs(self) -> None:
+        """Until a loader's batch is seen, take the samples and tokens from what the model is called with."""
+        if (session := self._session) is not None:
+            self._counter.inputs = Inputs(session.tracker, session.recorder.inspector)
+            session.tracker.timer.on_input = self._counter.input_arrived
 
     def close(self, error: BaseException | None = None) -> None:
         self.metrics.flush()
         self.switch(None)
         self.patches.undo()
-        if self._stop_timing is not None:
-            self._stop_timing()
         self.monitor.__exit__(None, error, None)
 
 

@@ -43,7 +43,7 @@ class GradlensCallback(TrainerCallback):
         self._close(RuntimeError("the last training never reached its end"))
         self.monitor = watch(model, **planned(state.max_steps) | self._settings)
         self._loop = loop = Loop(self.monitor)
-        loop.time_batches()
+        loop.declare_evaluation()
 
         if (trainer := calling_trainer()) is None:
             logger.warning("gradlens-otel: the loss is absent, since no Trainer is calling the callback.")

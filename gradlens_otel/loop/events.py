@@ -13,7 +13,7 @@ from gradlens_otel.torch_access.model.optimizers import OptimizerMask
 class Subscriber:
     """Hears of the events that it overrides, on the thread that has them. It must not raise."""
 
-    listening = True  # while this is false, it is spared the calls for gradients and updates
+    listening = True  # while this is false, it is spared the calls for backward, gradients and updates
 
     def batch_arrived(self, batch: object) -> None:
         """Only an integration sees batches."""
@@ -21,8 +21,11 @@ class Subscriber:
     def forward_begins(self) -> None:
         """Modules are hooked on sampled steps only, so only those have this event."""
 
-    def backward_begins(self, losses: Sequence[Tensor]) -> None:
-        """The losses still have their graphs. Only an integration sees this."""
+    def losses_arrived(self, losses: Sequence[Tensor]) -> None:
+        """Just before their backward pass, so they still have their graphs. Only an integration sees this."""
+
+    def backward_begins(self, outputs: Sequence[Any]) -> None:
+        """Of any pass on the training thread, that of `autograd.grad` too. The graph still has what it saved."""
 
     def gradients_ready(self, gradients: LocalGradients | Unavailable | None, order: list[int]) -> None:
         """They are reduced, and not yet clipped. None if the pass has left them incomplete, as under `no_sync`."""

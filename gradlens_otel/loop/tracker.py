@@ -1,7 +1,9 @@
 """The one place that knows where the loop is."""
 
+import sys
 import time
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -14,7 +16,8 @@ from gradlens_otel.loop.engines.base import UNKNOWN, Engine, EngineEvents
 from gradlens_otel.loop.engines.pieces import LocalGradients, Unavailable
 from gradlens_otel.loop.engines.plain import Plain
 from gradlens_otel.loop.events import Subscriber
-from gradlens_otel.loop.phases import Phases
+from gradlens_otel.loop.loaders import Loaders
+from gradlens_otel.loop.timer import PartTimer
 from gradlens_otel.tensors import is_present
 from gradlens_otel.torch_access import copier as copiers
 from gradlens_otel.torch_access.copier import HostCopier, is_readable
@@ -31,9 +34,9 @@ from gradlens_otel.torch_access.hooks.internals import (
     no_grad_no_modes,
     uses_compiled_autograd,
 )
+from gradlens_otel.torch_access.hooks.patches import Patches
 from gradlens_otel.torch_access.model.layout import Layout
 from gradlens_otel.torch_access.model.optimizers import Optimizers
-from gradlens_otel.torch_access.waits import Waits
 
 _SEARCHES = (10, 100)  # the backward passes at which an engine that is still unknown is looked for again
 _MOST_UNREAD = 16  # updates in a row with no backward pass seen, after which that is said
@@ -60,10 +63,12 @@ class StepTracker(EngineEvents):
     ) -> None:
         self.guard = health.guard("gradients")
         self.step = 0  # the last that was logged
-        self.phases = Phases(health.guard("throughput"))
         self.layout = Layout(roots)
         self.hook = ForwardHook(self.layout, thread)
-        self.waits = Waits()
+        self._timing = health.guard("timing")
+        self.timer = PartTimer(self.hook, self._timing, health.guard("throughput"), time.monotonic())
+        self.phases, self.waits = self.timer.phases, self.timer.waits
+        self.loaders = Loaders(self.timer, self.hook)
         self.optimizers = Optimizers(copier, optimizers)
         self.active = False  # the model is hooked
         self.has_read = False
@@ -88,6 +93,8 @@ class StepTracker(EngineEvents):
 
     def subscribe(self, subscriber: Subscriber) -> None:
         self._subscribers += (subscriber,)
+        if type(subscriber).backward_begins is not Subscriber.backward_begins:
+            self.timer.subscribers += (subscriber,)
 
     def intercept(self, wanted: bool) -> None:
         """Whether `before_update` is emitted. That takes a further hook, which only protection needs."""
@@ -97,15 +104,28 @@ class StepTracker(EngineEvents):
         self.active = True
         self.guard(self._scan)
         OPTIMIZER_STEP.add(self._after_update)
+        self._timing(self.timer.attach)
+        self._timing(self.loaders.attach)
 
     def detach(self) -> None:
         """Take the hooks off the model. Optimizers are still heard of, until `close`."""
         self.active = False
         self.engine.detach()
+        self.loaders.detach()
+        self.timer.detach()
+
+    def use_devices(self, devices: frozenset[int], elsewhere: bool) -> None:
+        """Go by the first GPU's clock. `elsewhere` is true if some device works apart from the host."""
+        stopwatch, had_one = self.timer.stopwatch, self.timer.stopwatch.device is not None
+        stopwatch.splits = len(devices) == 1 or not (devices or elsewhere)
+        if devices:
+            self._timing(stopwatch.use_device, min(devices))
+            if not had_one:
+                self._follow_waits()
 
     def fall_silent(self) -> None:
         """Follow no more, and leave the hooks: a finalizer may come in the middle of a change to them."""
-        self.active, self.hook.listener = False, None
+        self.active, self.timer.active, self.hook.listener = False, False, None
 
     def release(self) -> None:
         """Let go of the model, so that it keeps no memory alive."""
@@ -116,7 +136,7 @@ class StepTracker(EngineEvents):
 
     def close(self) -> None:
         OPTIMIZER_STEP.remove(self._after_update)
-        self._subscribers = ()
+        self._subscribers = self.timer.subscribers = ()
         self.release()
 
     def batch_arrived(self, batch: object) -> None:
@@ -133,9 +153,9 @@ class StepTracker(EngineEvents):
         for one in self._subscribers:
             one.forward_begins()
 
-    def backward_begins(self, losses: Sequence[Tensor]) -> None:
+    def losses_arrived(self, losses: Sequence[Tensor]) -> None:
         for one in self._subscribers:
-            one.backward_begins(losses)
+            one.losses_arrived(losses)
 
     def gradients_ready(self, order: list[int], by_hand: bool = False, shielded: bool = False) -> None:
         """Call it behind `guard`. `order` is that in which backward reached the parameters, if it is known."""
@@ -169,8 +189,15 @@ class StepTracker(EngineEvents):
                 one.gradients_ready(gradients, order)
         return None
 
+    def follow_backward(self, patches: Patches, owner: Any, name: str) -> None:
+        self.timer.follow_backward(patches, owner, name)
+
+    def engine_steps(self, update: Any) -> None:
+        self.timer.begin_update(update)
+
     def engine_stepped(self, update: Any, applied: bool) -> None:
         """`update` stands for an optimizer that holds the model's own parameters."""
+        self.timer.end_update(update)
         if applied:
             self._after_update(update)
         for one in self._subscribers:
@@ -207,6 +234,15 @@ class StepTracker(EngineEvents):
             engine.detach()
             self._no_gradients(trouble)
             self._refused = None if trouble.by_hand else trouble
+        self._follow_waits()
+
+    def _follow_waits(self) -> None:
+        if self.waits.clock is not None and self.active:
+            for module, place in self.engine.waits_in:
+                *path, name = place.split(".")
+                owner = reduce(lambda found, part: getattr(found, part, None), path, sys.modules.get(module))
+                if hasattr(owner, name):
+                    self.engine.patches.function(owner, name, self.waits.around)
 
     def _unreadable(self, first: Tensor | None) -> Unavailable | None:
         if self._inside_backward != -1 and self._inside_backward == current_backward():
@@ -234,6 +270,7 @@ class StepTracker(EngineEvents):
 
     @no_compile
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
+        self.timer.end_update(optimizer)
         counts = self.active and not self.engine.stepping and not (dispatch_modes() and is_transformed())
         trained = self.guard(self.optimizers.stepped, optimizer, self.layout) if counts else None
         if trained is not None:

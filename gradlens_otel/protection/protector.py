@@ -184,7 +184,7 @@ class Protector(Subscriber):
         return None if step.loss is None else settle(step.loss)
 
     def _judge(self, rollback: Rollback, step: Step, loss: float | None, norm: float | None) -> None:
-        seconds = (self._snapshot_seconds, step.seconds or 0.0)
+        seconds = (self._snapshot_seconds, self._tracker.timer.stopwatch.step_seconds or 0.0)
         own = [loss or 0.0, float(loss is None), *seconds, float(self._failed)]
         mean, unknown, snapshot_seconds, step_seconds, failed = ranks.mean_over_ranks(own, self._device())
         self._snapshot_seconds = 0.0

@@ -10,11 +10,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from gradlens_otel.catalog.parts import CHECKPOINT
 from gradlens_otel.checkpoints.file_watch import CheckpointFiles
 from gradlens_otel.collectors.recorder import StepRecorder
 from gradlens_otel.guard import Guard
 from gradlens_otel.loop.events import Subscriber
-from gradlens_otel.loop.phases import CHECKPOINT
 from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.records import Holds
 from gradlens_otel.redaction import without_secrets

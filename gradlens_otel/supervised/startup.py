@@ -9,7 +9,8 @@ from typing import ClassVar
 from gradlens_otel.config import load_settings
 from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.guard import Health
-from gradlens_otel.loop.phases import PAUSED, STARTUP
+from gradlens_otel.loop.phases import PAUSED
+from gradlens_otel.loop.stopwatch import STARTUP
 from gradlens_otel.notes import Plan, notes_in
 from gradlens_otel.records import Activity, Incident
 from gradlens_otel.supervised.link import Link, plan_here

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gradlens_otel.catalog import BLOW_UPS
-from gradlens_otel.loop.phases import CHECKPOINT
+from gradlens_otel.catalog.parts import CHECKPOINT
 from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.records import Incident
 from gradlens_otel.supervised.held import HeldIncidents

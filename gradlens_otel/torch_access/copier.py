@@ -1,5 +1,6 @@
 """Brings small tensors to the host without ever waiting for a device."""
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
@@ -67,9 +68,15 @@ class HostCopier:
     def __init__(self) -> None:
         self.sent = 0
         self.landed = 0
+        self._moved = 0.0  # when a copy last landed, or was sent with none before it
         self._in_flight: deque[tuple[_Buffer, Floats]] = deque()
         self._spare: defaultdict[tuple[int, torch.dtype], deque[_Buffer]] = defaultdict(deque)
         self._landing = Lock()
+
+    @property
+    def waiting_since(self) -> float | None:
+        """The device's last sign of life, while it has work of ours. The host may have run far ahead of it."""
+        return self._moved if self._in_flight else None
 
     def fetch(self, tensor: torch.Tensor) -> Floats:
         """Copy out a flat tensor that needs no gradient and that nobody else holds. Not during a capture."""
@@ -88,6 +95,8 @@ class HostCopier:
         buffer.array[:size] = _NOT_YET
         buffer.tensor[:size].copy_(tensor.to(dtype), non_blocking=True)
         values = np.full(size, np.nan)
+        if not self._in_flight:
+            self._moved = time.monotonic()
         self._in_flight.append((buffer, values))
         self.sent += 1
         return values
@@ -128,7 +137,7 @@ class HostCopier:
                 arrived = buffer.array[: len(values)]
                 if (arrived == _NOT_YET).any():
                     return
-                values[:] = arrived
+                values[:], self._moved = arrived, time.monotonic()
                 self._in_flight.popleft()
                 self._spare[len(buffer.array), buffer.tensor.dtype].append(buffer)
                 self.landed += 1

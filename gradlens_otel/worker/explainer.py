@@ -1,6 +1,5 @@
 """Explains a live run's incidents, and has the training thread gather evidence for them."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,11 +10,8 @@ from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.diagnosis.explanation import PENDING, Explanation, Explanations, explain, explain_layer
 from gradlens_otel.history.store.tables import StepTable
-from gradlens_otel.loop.phases import DATA
 from gradlens_otel.records import Incident, Sample
 from gradlens_otel.worker.storing.feeder import StoreFeeder
-
-_STEPS_APART = 8  # between two notes of the wait for data
 
 
 class Explainer:
@@ -31,12 +27,6 @@ class Explainer:
         self._requests, self._rank = requests, rank
         self._blames: dict[str, dict[str, Any]] = {}  # the latest of each layer
         self._waiting: dict[int, str] = {}  # incidents, with the layer whose blame they lack
-        self._waits: deque[tuple[int, float]] = deque(maxlen=2000)  # a step, and the wait for data by then
-
-    def tick(self) -> None:
-        step, position, *_ = self._loop()
-        if not self._waits or abs(step - self._waits[-1][0]) >= _STEPS_APART:
-            self._waits.append((step, position.seconds[DATA]))
 
     def investigate(self, incident: Incident) -> None:
         """Call when an incident above info opens."""
@@ -44,13 +34,6 @@ class Explainer:
         if KINDS[incident.kind].near_zero and incident.layer is not None and self._requests.may_probe:
             self._waiting[incident.number] = incident.layer
             self._requests.probes.append(incident.layer)
-        elif incident.kind == "slowdown":
-            before = [one for one in self._waits if one[0] < incident.step][-10:]
-            after = [one for one in self._waits if one[0] >= incident.step]
-            if all(len(notes) > 1 and notes[-1][0] > notes[0][0] for notes in (before, after)):
-                spans = [(notes[0], notes[-1]) for notes in (before, after)]
-                waits = [(last[1] - first[1]) / (last[0] - first[0]) for first, last in spans]
-                self._feeder.add_facts(incident, data_wait=waits)
 
     def add(self, samples: Sequence[Sample]) -> None:
         if not (found := {blame["layer"]: blame for sample in samples for blame in sample.blames}):

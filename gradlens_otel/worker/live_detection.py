@@ -13,7 +13,8 @@ from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.diagnosis.explanation import Explanations
 from gradlens_otel.diagnosis.verdict import RankStatus, verdict_of
 from gradlens_otel.guard import Health
-from gradlens_otel.loop.phases import PAUSED, TRAIN
+from gradlens_otel.loop.phases import PAUSED
+from gradlens_otel.loop.stopwatch import TRAIN
 from gradlens_otel.records import (
     NO_VERDICT,
     Activity,
@@ -101,7 +102,6 @@ class LiveDetection(Consumer):
         if not self._loop_ended:
             self.note(self._detectors_guard(self._check_liveness, now) or ())
         self._look_back()
-        self.explainer.tick()
         for incident in self._incidents.to_explain_again(now):
             self._find_cause(incident)
         self._guard(self.follow_files)

@@ -11,6 +11,7 @@ from gradlens_otel.catalog import LOSS_SCALE
 from gradlens_otel.collectors.gradients.reading import Selection
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.guard import Health
+from gradlens_otel.loop.stopwatch import WHOLE
 from gradlens_otel.records import Floats, Layers, ParameterNorms, Sample, total_of
 from gradlens_otel.torch_access.copier import settle
 from gradlens_otel.worker.gradient import Gradient
@@ -102,7 +103,11 @@ class SampleBuilder:
 
 
 def _sample_of(step: Step) -> Sample:
-    sample = Sample(step.number, step_seconds=step.seconds, time=step.time, wall_time=step.wall_time)
+    sample = Sample(step.number, time=step.time, wall_time=step.wall_time)
+    if step.times is not None and step.times.get(WHOLE, math.nan) >= 0:
+        sample.parts = dict(step.times)
+        sample.step_seconds = sample.parts.pop(WHOLE)
+    sample.recompiles, sample.positions = step.recompiles, step.positions
     if step.loss is not None:
         sample.loss = settle(step.loss)
     if step.samples is not None:

@@ -28,6 +28,7 @@ from gradlens_otel.worker.series.incidents import log_incident
 from gradlens_otel.worker.series.progress import Totals, total_series
 from gradlens_otel.worker.shards import Shards
 from gradlens_otel.worker.storing.feeder import StoreFeeder
+from gradlens_otel.worker.untimed import Untimed
 
 T = TypeVar("T")
 
@@ -52,6 +53,8 @@ class Worker:
         totals: Totals,
         inbox: Inbox,
         loop: Callable[[], LoopState],
+        phase_seconds: Callable[[float], dict[str, float]],
+        poll: Callable[[], bool],
         settings: Settings,
         identity: Identity,
         health: Health,
@@ -60,6 +63,7 @@ class Worker:
     ) -> None:
         self._analysis, self._live_detection, self._feeder = analysis, live_detection, feeder
         self._totals, self._loop, self._publish = totals, loop, publish
+        self._phase_seconds, self._poll, self._untimed = phase_seconds, poll, Untimed()
         self._identity = identity
         self._total_steps = settings.total_steps
         self._health = health
@@ -69,7 +73,7 @@ class Worker:
         self._behind = False  # a job was given up on, and the worker has not come to it yet
         self._shards = Shards(loop().names, identity, health)
         self.started = self._heartbeat = started
-        self._ended: float | None = None
+        self.ended: float | None = None
         self._stopping = self._for_now = False
         self._stopped_at = float("inf")
         self._forked = False
@@ -93,7 +97,7 @@ class Worker:
         self._for_now |= overrules
         self._enter(state, failure)
         self._for_now = for_now and self._live_detection.state == state
-        self._ended = self._ended or time.monotonic()
+        self.ended = self.ended or time.monotonic()
 
     def stop(self) -> None:
         deadline = time.monotonic() + LONGEST_WAIT
@@ -113,7 +117,7 @@ class Worker:
             try:
                 with self._draining(0.5) as ours:
                     if ours:
-                        ended = self._ended or time.monotonic()
+                        ended = self.ended or time.monotonic()
                         self._guard(self._feeder.flush, ended, self._live_detection.rank_status(), final=True)
             finally:
                 store_thread.end()
@@ -125,7 +129,7 @@ class Worker:
         def flush() -> None:
             while time.monotonic() < deadline:
                 with self._draining(patience) as ours:
-                    if ours and not (len(self.inbox) or len(self._shards) or self._analysis.held):
+                    if ours and not self._has_waiting():
                         self._live_detection.follow_files(afresh=True)
                         return self._feeder.flush(time.monotonic(), self._live_detection.rank_status())
                 self._shards.hurry()
@@ -172,7 +176,7 @@ class Worker:
         who = (self._identity, str(torch.__version__), self._live_detection.detection.training)
         series |= status.run_series(*who, state, self.started, self._heartbeat)
         series |= status.verdict_series(verdict)
-        series |= status.phase_series(self._loop().position, self._ended or now)
+        series |= status.phase_series(self._loop().position.phase, self._phase_seconds(self.ended or now))
         series |= status.health_series(self._health)
         if self._total_steps is not None:
             series[catalog.PLANNED_STEPS] = {(): self._total_steps}
@@ -203,12 +207,19 @@ class Worker:
             finally:
                 answers.put(answer)
 
+        deadline = time.monotonic() + patience
         self._jobs.put(job)
+        while self._poll() and answers.empty() and time.monotonic() < deadline:
+            with suppress(Empty):
+                return answers.get(timeout=0.001)
         try:
-            return answers.get(timeout=patience)
+            return answers.get(timeout=max(0.0, deadline - time.monotonic()))
         except Empty:
             self._behind = True
             return []
+
+    def _has_waiting(self) -> bool:
+        return bool(len(self.inbox) or len(self._shards) or len(self._untimed) or self._analysis.held)
 
     def _work_off(self) -> None:
         with self._draining(WAIT_FOR_VERDICT):
@@ -219,8 +230,7 @@ class Worker:
         while True:
             waited = time.monotonic() - began
             with self._draining(LONGEST_WAIT - waited, give_up=waited >= WAIT_FOR_RANKS) as ours:
-                waiting = len(self.inbox) or len(self._shards) or self._analysis.held
-                if not ours or not waiting or waited >= LONGEST_WAIT:
+                if not ours or not self._has_waiting() or waited >= LONGEST_WAIT:
                     result = getter()
                     break
             self._shards.hurry()
@@ -252,7 +262,8 @@ class Worker:
                 self._shards.put(step, gradient)
             else:
                 items.append((step, gradient))
-        self._analysis.add([*items, *self._shards.take(give_up)], at_once=give_up)
+        items += self._shards.take(give_up)
+        self._analysis.add(self._untimed.passed(items, give_up or self._stopping), at_once=give_up)
 
     def _work(self) -> None:
         interval = min(INTERVAL, self._live_detection.detection.stall_limit / 8)
@@ -261,7 +272,7 @@ class Worker:
             try:
                 with self._draining(LONGEST_WAIT) as ours:
                     if ours:
-                        if self._ended is None and not self._stopping:
+                        if self.ended is None and not self._stopping:
                             self._take_back_stop()
                             self._analysis.tick(time.monotonic())
                         if not self._stopping:

@@ -29,7 +29,7 @@ def test_a_subscriber_hears_a_step_in_order():
             optimizer.step()
     finally:
         instrumenter.close()
-    step = "batch_arrived forward_begins backward_begins gradients_ready before_update after_update"
+    step = "batch_arrived forward_begins losses_arrived backward_begins gradients_ready before_update after_update"
     assert heard == step.split() * 2
 
 

@@ -1,7 +1,6 @@
 """Real training in each framework, held against what the framework itself computed."""
 
 import contextlib
-import functools
 import gc
 import math
 import pickle
@@ -13,8 +12,7 @@ from torch.utils.data import DataLoader
 
 import gradlens_otel as gl
 from gradlens_otel import lifecycle
-from gradlens_otel.loop import tracker
-from gradlens_otel.loop.phases import Phases
+from gradlens_otel.loop.stopwatch import Stopwatch
 from tests.support.endings import Endings
 from tests.support.process import torchs_state
 from tests.support.training import float64_norms, mlp
@@ -216,7 +214,7 @@ class Clock:
 
     def __init__(self, monkeypatch):
         self.now = 0.0
-        monkeypatch.setattr(tracker, "Phases", functools.partial(Phases, clock=lambda: self.now))
+        monkeypatch.setattr(Stopwatch.__init__, "__defaults__", (lambda: self.now,))
 
     def load(self, rows):
         self.now += 1

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import gradlens_otel as gl
-from gradlens_otel.loop.phases import Phases
+from gradlens_otel.loop.stopwatch import Stopwatch
 from tests.support.tools import wait_for
 from tests.support.training import loss_of, mlp, serve, train, watch
 from tests.support.web import scrape
@@ -62,7 +62,7 @@ def test_a_bad_value_is_named_and_the_rest_is_kept(bad, caplog):
 
 def test_phases_and_the_wait_for_data(monkeypatch):
     passed = [time.monotonic()]
-    monkeypatch.setattr(Phases.__init__, "__defaults__", (lambda: sum(passed),))
+    monkeypatch.setattr(Stopwatch.__init__, "__defaults__", (lambda: sum(passed),))
 
     def slow():
         for _ in range(3):

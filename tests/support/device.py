@@ -1,14 +1,21 @@
-"""A device for tests that have none: every tensor counts as being on it, and is really on the CPU."""
+"""A device for tests that have none: every tensor counts as being on it, and is really on the CPU.
+
+It has a queue and a clock of its own. `launch` gives it work and returns at once, and its events and copies are done
+only when the work before them is.
+"""
 
 import contextlib
 import sys
+import threading
+import time
+from collections import deque
 from functools import partial
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradlens_otel.torch_access import copier
+from gradlens_otel.torch_access import copier, device_clock
 from gradlens_otel.torch_access.hooks import internals
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -19,17 +26,46 @@ _SYNCHRONISING = ("item", "tolist", "cpu", "nonzero", "masked_select", "__bool__
 class Device:
     """`waits` lists the monitor's calls that would have waited for it, and `faults` those that would have ended it."""
 
-    def __init__(self):
+    def __init__(self, clock=time.monotonic, sleep=time.sleep):
         self.waits, self.faults = [], []
-        self.allocated = 0
+        self.allocated = self.events_made = 0
         self.lagging = False
-        self._copies = []
+        self.clock, self._sleep = clock, sleep
+        self.busy_until = 0.0
+        self._queue = deque()  # of a time, and what is done then
+        self._lock = threading.RLock()
         self._capturing = False
 
+    def launch(self, seconds):
+        """Queue a kernel. Gives for how long the device had been idle."""
+        now = self.clock()
+        idle, self.busy_until = max(0.0, now - self.busy_until), max(now, self.busy_until) + seconds
+        return idle
+
+    def synchronize(self):
+        self._sleep(max(0.0, self.busy_until - self.clock()))
+        self.advance()
+
+    def queue(self, action):
+        self._queue.append((max(self.clock(), self.busy_until), action))
+        self.advance()
+
+    def advance(self):
+        with self._lock:
+            while self._queue and not self.lagging and self._queue[0][0] <= self.clock():
+                when, action = self._queue.popleft()
+                action(when)
+
     def catch_up(self):
-        """While `lagging`, the copies to the host arrive only here."""
-        while self._copies:
-            self._copies.pop(0)()
+        """While `lagging`, the device gets on only here."""
+        with self._lock:
+            while self._queue:
+                when, action = self._queue.popleft()
+                action(when)
+
+    def forbid_while_capturing(self, what):
+        if self._capturing:
+            self.faults.append(what)
 
     @contextlib.contextmanager
     def capture(self):
@@ -40,6 +76,33 @@ class Device:
                 yield recorded.names
             finally:
                 self._capturing = False
+
+
+class Event:
+    def __init__(self, device, enable_timing=False):
+        self._device, self._timing, self._when = device, enable_timing, None
+        device.events_made += 1
+
+    def record(self, stream=None):
+        self._device.forbid_while_capturing("record")
+        self._when = None
+        self._device.queue(partial(setattr, self, "_when"))
+
+    def query(self):
+        self._device.forbid_while_capturing("query")
+        if threading.current_thread().name.startswith("gradlens"):
+            self._device.faults.append("a query from another thread")
+        self._device.advance()
+        return self._when is not None
+
+    def synchronize(self):
+        self._device.waits.append("synchronize")
+
+    def elapsed_time(self, end):
+        if not (self._timing and self.query() and end.query()):
+            self._device.faults.append("elapsed_time")
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return 1000 * (end._when - self._when)
 
 
 class Operations(TorchDispatchMode):
@@ -87,9 +150,13 @@ def _bytes_needed(operation, args, kwargs, result):
     return result.nbytes if isinstance(result, torch.Tensor) else 0
 
 
-def fake_device(patch):
+def fake_device(patch, **clock):
     """Lasts until `patch`, a MonkeyPatch, is undone."""
-    device = Device()
+    device = Device(**clock)
+
+    def land(self, real=copier.HostCopier.land):
+        device.advance()  # which a real one does by itself
+        real(self)
 
     def by_the_monitor():
         frame = sys._getframe(2)
@@ -108,8 +175,9 @@ def fake_device(patch):
         if by_the_monitor():
             if not non_blocking:
                 device.waits.append("copy_")
-            elif device.lagging:
-                device._copies.append(partial(real, to, source.clone()))
+            elif device.lagging or device.busy_until > device.clock():
+                sent = source.clone()
+                device.queue(lambda _: real(to, sent))
                 return to
         return real(to, source)
 
@@ -118,6 +186,9 @@ def fake_device(patch):
             device.faults.append("take")  # an assertion in the kernel, which spoils the context
         return real(tensor, places)
 
+    patch.setattr(copier.HostCopier, "land", land)
+    patch.setattr(device_clock, "Event", partial(Event, device))
+    patch.setattr(device_clock, "current_stream", lambda index: None)
     patch.setattr(copier, "on_host", lambda tensor: False)
     patch.setattr(copier, "gpus_of", lambda tensors: frozenset(0 for _ in tensors))
     for name in _SYNCHRONISING:

@@ -1,5 +1,6 @@
 """What torch keeps for the whole process, and other threads to meet it from."""
 
+import gc
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,8 @@ def torchs_state():
         "filters": list(warnings.filters),
         "callbacks": [*callback_handler.start_callbacks, *callback_handler.end_callbacks],
         "patched": [torch.autograd.backward, torch.amp.GradScaler.scale, _BaseDataLoaderIter.__next__],
+        "timed": [torch.autograd._engine_run_backward, torch.utils.data.DataLoader.__iter__, *gc.callbacks],
+        "compiler": [type(callback_handler).run_start_callbacks, torch._dynamo.eval_frame.is_jit_tracing],
     }
 
 

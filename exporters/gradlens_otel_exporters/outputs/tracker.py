@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradlens_otel.catalog import FIELDS, FIGURES, LAYER_GRADIENT_NORM
+from gradlens_otel.catalog.parts import PART_COLUMNS
 from gradlens_otel.groups import group_layers, join_values
 from gradlens_otel.records import Change, Layers, Sample, Update
 from gradlens_otel_exporters.encoding import encodable
@@ -34,6 +35,7 @@ class Stretch:
         self._sampled: dict[str, Point] = {}
         self._layers: dict[str, tuple[int, Layers]] = {}
         self._sums = dict.fromkeys(("seconds", "steps", "samples", "tokens"), 0.0)
+        self._parts: defaultdict[str, float] = defaultdict(float)
 
     def add(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
@@ -47,6 +49,8 @@ class Stretch:
                 amounts = (sample.step_seconds, 1, sample.samples or 0, sample.tokens or 0)
                 for name, more in zip(self._sums, amounts, strict=True):
                     self._sums[name] += more
+                for part, seconds in sample.parts.items():
+                    self._parts[part] += seconds
             for column in sample.figures:
                 if FIGURES[column].sampled and FIGURES[column].metric:
                     self._sampled[column] = Point(sample.step, sample.figures[column])
@@ -59,6 +63,8 @@ class Stretch:
             figures = last.published()
             for unit in (unit for unit in ("steps", "samples", "tokens") if self._sums[unit]):
                 figures[f"{unit}_per_second"] = self._sums[unit] / self._sums["seconds"]
+            for part in self._parts.keys() & PART_COLUMNS.keys():
+                figures[PART_COLUMNS[part]] = self._parts[part] / self._sums["steps"]
             points |= {name: Point(last.step, value) for name, value in figures.items()}
         for name, figure in (("loss_max", "loss"), ("grad_norm_max", "gradient_norm")):
             if (peak := self._peaks.get(figure)) is not None:

@@ -50,7 +50,7 @@ class Clipper:
 
     def _refuse_pieces(self) -> None:
         layout = Layout({str(place): root for place, root in enumerate(self._live_roots())})
-        hooks = BackwardHooks(Waits(), Health().guard("clipping"))
+        hooks = BackwardHooks(Waits(guard := Health().guard("clipping")), guard)
         engine = engine_for(layout, hooks, EngineEvents())
         if not engine.clippable:
             raise RuntimeError(

@@ -4,17 +4,32 @@ import math
 from collections import deque
 from dataclasses import dataclass
 from statistics import median
+from typing import ClassVar
 
+from gradlens_otel.catalog.parts import COMPILE, DATA, GC, RANKS, STEP_PARTS
 from gradlens_otel.detectors.baselines.past import Baselines
+from gradlens_otel.detectors.baselines.step_parts import StepParts
 from gradlens_otel.detectors.evidence import Evidence
-from gradlens_otel.detectors.finding import Detector, Finding, Reasons, times
-from gradlens_otel.records import Sample
+from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons, times
+from gradlens_otel.records import Recompiles, Sample
 
 _BLOCKS = 25
 _LENGTHS = (1, 2, 4, 8, 16)  # of stretches, in blocks
 _SPREADS = 10  # times the past stretches' range, over their number, is added to the bar
 _SLOW_STRETCHES, _CALM_STRETCHES = 5, 2  # in a row, to begin and to end
 _LEAST_STRETCHES, _LEAST_BLOCKS = 4, 3  # that make a past
+_MOSTLY, _PARTLY = 0.5, 0.25  # of a step's growth
+
+_GROWN = {  # each part's cause, and its name in a sentence
+    COMPILE: ("recompiling", "Compiling"),
+    GC: ("garbage_collection", "Garbage collection"),
+    RANKS: ("slower_rank", "The wait for other ranks"),
+    DATA: ("data_loader", "The wait for data"),
+    "forward": ("slower_forward", "The forward pass"),
+    "backward": ("slower_backward", "The backward pass"),
+    "optimizer": ("slower_optimizer", "The optimizer's step"),
+    "other": ("slower_other", "The rest of the loop"),
+}
 
 
 def _mean(seconds: list[float]) -> float:
@@ -68,6 +83,8 @@ class Slowdown(Detector):
 
     def __post_init__(self) -> None:
         self._block: list[float] = []
+        self._of_block: list[dict[str, float]] = []
+        self._parts = StepParts()
         self._medians: deque[float] = deque(maxlen=_BLOCKS)
         self._start = self._onset = self._slow = 0
         self._lost = 0.0
@@ -77,11 +94,17 @@ class Slowdown(Detector):
 
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
         seconds = sample.step_seconds
+        if sample.recompiles is not None:
+            self._parts.add_recompiles(sample.step, sample.recompiles)
         if seconds is not None and 0 < seconds < math.inf:
             if not self._block:
                 self._start = sample.step
             self._block.append(seconds)
+            self._of_block.append(sample.parts)
             if len(self._block) >= self.steps:
+                if self._slow < _BLOCKS:  # more would only push out the blocks from before
+                    self._parts.add(self._start, self._of_block)
+                self._of_block.clear()
                 if self._bursts is None:
                     self._judge(sorted(self._block), sample.step)
                 self._judge_means(_mean(self._block), sample.step)
@@ -153,17 +176,69 @@ class Slowdown(Detector):
             f"Steps take {times(seconds, usual)} as long{how} since step {onset:,}: "
             f"{seconds:.3g} s in place of {usual:.3g} s."
         )
-        self._finding = Finding("warning", onset, message)
+        recompiles = self._parts.recompiles(since=onset - self.steps)
+        clues = Clues(
+            parts=self._parts.changes(onset, bool(how)), pace=[usual, seconds], recompiles=recompiles
+        )
+        self._finding = Finding("warning", onset, message, clues=clues)
         return self._finding
 
     def _start_again(self) -> None:
         self._medians.clear()
         self._stretches = [_Stretches(blocks) for blocks in _LENGTHS]
 
+    causes: ClassVar = {
+        "recompiling": Cause(
+            "torch.compile keeps compiling the model again, or has given up on it.",
+            "Pad inputs to a few sizes or pass dynamic=True, and keep numbers that change in tensors. "
+            "TORCH_LOGS=recompiles shows every reason.",
+        ),
+        "garbage_collection": Cause(
+            "Python's garbage collection has become slow, as it does when the program holds many objects.",
+            "Call gc.freeze() once the data is loaded, keep large lists in arrays, or collect less often.",
+        ),
+        "slower_rank": Cause(
+            "This rank waits longer for the others: one of them, or the network, has become slower.",
+            "`gradlens-otel timing RUN_DIR` compares the ranks.",
+        ),
+        "slower_forward": Cause(
+            "The forward pass has become slower.",
+            "Check whether the inputs have grown, and whether the device is throttled or shared.",
+        ),
+        "slower_backward": Cause(
+            "The backward pass has become slower.",
+            "Check for larger inputs or unfrozen layers, and whether the device is throttled or shared.",
+        ),
+        "slower_optimizer": Cause(
+            "The optimizer's step has become slower.",
+            "Check whether parameters were added, or whether its state is being swapped out of memory.",
+        ),
+        "slower_other": Cause(
+            "The loop's own code has become slower, outside forward, backward and the optimizer.",
+            "Look at logging, metrics, lists that grow, and batches that come from no DataLoader.",
+        ),
+    }
+
     @staticmethod
     def reasons(evidence: Evidence) -> Reasons:
-        usual, during = evidence.usual("step_seconds"), evidence.during("step_seconds")
-        now = during.mean() if len(during) else None  # a loader's workers deliver in bursts
-        before, after = evidence.facts.get("data_wait") or (0, 0)
-        if usual and now and after - before > (now - usual) / 2 > 0:
-            yield "data_loader", f"The wait for data grew from {before:.3g} s to {after:.3g} s a step."
+        """What lies inside the parts comes first, since it says why one of them grew."""
+        parts, (usual, now) = evidence.facts.get("parts") or {}, evidence.facts.get("pace") or (0, 0)
+        if wait := evidence.facts.get("data_wait"):  # all that format 1 stored
+            parts, usual, now = {DATA: wait}, evidence.usual("step_seconds") or 0, evidence.incident.peak or 0
+        shares = {
+            part: (after - before) / (now - usual) for part, (before, after) in parts.items() if now > usual
+        }
+        recompiles = Recompiles(*evidence.facts.get("recompiles", ()))
+        inner = [part for part in (COMPILE, GC, RANKS) if shares.get(part, 0) > _MOSTLY]
+        outer = [part for part in STEP_PARTS if shares.get(part, 0) > _PARTLY]
+        for part in inner:
+            yield _growth(part, *parts[part])
+        if COMPILE in inner or recompiles.gave_up:
+            yield "recompiling", str(recompiles)
+        for part in sorted(outer, key=shares.__getitem__, reverse=True):
+            yield _growth(part, *parts[part])
+
+
+def _growth(part: str, before: float, after: float) -> tuple[str, str]:
+    cause, name = _GROWN[part]
+    return cause, f"{name} grew from {before:.3g} s to {after:.3g} s a step."

@@ -49,6 +49,8 @@ class Attempt:
     settings: dict[str, str] = field(default_factory=dict)  # of the optimizer, and the monitor's plain ones
     labels: dict[str, str] = field(default_factory=dict)
     lost_seconds: dict[str, float] = field(default_factory=dict)  # by reason, since the run first started
+    part_seconds: dict[str, float] = field(default_factory=dict)  # of this attempt
+    time_facts: dict[str, float | str] = field(default_factory=dict)  # the fields of `TimeFacts`
 
     # By `gradlens-otel run`, once the process is gone.
     restart_cause: str | None = None  # crash, stall or blowup, if the command was started again

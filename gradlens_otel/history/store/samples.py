@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradlens_otel.catalog import FIGURES
+from gradlens_otel.catalog.parts import PART_COLUMNS
 from gradlens_otel.history.store.schema import METRIC
 from gradlens_otel.history.store.tables import ABSENT, StepTable, measured
 from gradlens_otel.records import Sample
@@ -24,6 +25,8 @@ def table_of(samples: Sequence[Sample]) -> StepTable:
     values[[_PLACES[column] for column in _ATTRIBUTES]] = cells[1:].astype(float)
     for column in {column for sample in samples for column in sample.figures}:
         values[_PLACES[column]] = [sample.figures.get(column, ABSENT) for sample in samples]
+    for part in PART_COLUMNS.keys() & set().union(*(sample.parts for sample in samples)):
+        values[_PLACES[PART_COLUMNS[part]]] = [sample.parts.get(part, ABSENT) for sample in samples]
     values[flags] = np.where(values[flags] == 0, ABSENT, values[flags])
     return StepTable(tuple(FIGURES), cells[0].astype(float), values).without_empty_columns()
 
@@ -33,8 +36,10 @@ def samples_of(table: StepTable) -> Iterator[Sample]:
     table = table.only((*FIGURES, *metrics))
     others = [column for column in table.columns if column in FIGURES and column not in _ATTRIBUTES]
     names = ["time" if column == "time" else _ATTRIBUTES.get(column, column) for column in table.columns]
-    for part in table.pieces(4096):
-        rows = zip(part.steps.tolist(), part.values.T.tolist(), measured(part.values).T.tolist(), strict=True)
+    for piece in table.pieces(4096):
+        rows = zip(
+            piece.steps.tolist(), piece.values.T.tolist(), measured(piece.values).T.tolist(), strict=True
+        )
         for step, values, present in rows:
             given: dict[str, Any] = {
                 name: bool(value) if name in _FLAGS else value
@@ -42,5 +47,6 @@ def samples_of(table: StepTable) -> Iterator[Sample]:
                 if there
             }
             custom = {name.removeprefix(METRIC): given.pop(name) for name in metrics if name in given}
+            parts = {part: given.pop(column) for part, column in PART_COLUMNS.items() if column in given}
             figures = {name: given.pop(name) for name in others if name in given}
-            yield Sample(int(step), **given, figures=figures, custom=custom or None)
+            yield Sample(int(step), **given, figures=figures, parts=parts, custom=custom or None)

@@ -33,6 +33,11 @@ class EngineEvents:
 
     def gradients_ready(self, order: list[int]) -> None: ...
 
+    def follow_backward(self, patches: Patches, owner: Any, name: str) -> None:
+        """That function runs a backward pass without torch's own `backward`."""
+
+    def engine_steps(self, update: Any) -> None: ...
+
     def engine_stepped(self, update: Any, applied: bool) -> None: ...
 
 
@@ -65,6 +70,9 @@ class Engine:
     scales_loss = False  # it may, so `loss_scale` is worth asking
     shows_losses = False  # through its taps alone, so what reaches backward() does not count
     under_ddp = False  # whose reduction can be timed on a GPU
+    pipelines = False  # it may, and then several forward passes come before a backward one
+    # Where the library has the device wait for other ranks: a module, and a function or a method in it.
+    waits_in: Sequence[tuple[str, str]] = ()
 
     def __init__(self, layout: Layout, hooks: BackwardHooks, tracker: EngineEvents) -> None:
         self._layout, self._hooks, self._tracker = layout, hooks, tracker

@@ -20,9 +20,17 @@ _STAGE_0 = ("FP16_Optimizer", "FP16_UnfusedOptimizer")  # like a bare optimizer,
 Pieces = Iterator[tuple[Tensor, Tensor | None]]  # a parameter, and this rank's piece if it has one
 Cuts = list[tuple[Tensor, slice]]  # where each parameter of a group is in this rank's partition
 
+_ZERO, _STAGE3 = "deepspeed.runtime.zero", "DeepSpeedZeroOptimizer_Stage3"
+
 
 class DeepSpeed(Stepping):
     name = "deepspeed"
+    waits_in = (
+        ("deepspeed.runtime.engine", "DeepSpeedEngine.allreduce_gradients"),
+        (f"{_ZERO}.stage_1_and_2", "DeepSpeedZeroOptimizer.average_tensor"),
+        (f"{_ZERO}.stage3", f"{_STAGE3}._{_STAGE3}__reduce_and_partition_ipg_grads"),
+        (f"{_ZERO}.partitioned_param_coordinator", "PartitionedParameterCoordinator.fetch_sub_module"),
+    )
     _engine: Any = None
     _sharding: Sharding | None = None
 

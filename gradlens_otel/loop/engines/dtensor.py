@@ -17,6 +17,11 @@ MOST_SUMMED = 1 << 19  # elements of partial gradients that a rank sends in a st
 
 class DTensors(Ddp):
     name = "dtensor"
+    waits_in = tuple(
+        (f"torch.distributed.{package}._fsdp_param_group", f"FSDPParamGroup.{method}")
+        for package in ("fsdp._fully_shard", "_composable.fsdp")
+        for method in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward")
+    )
 
     def claims(self) -> bool:
         if claimed := any(hasattr(parameter, "placements") for parameter in self._layout.parameters):

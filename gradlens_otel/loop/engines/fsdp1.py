@@ -13,6 +13,12 @@ from gradlens_otel.torch_access.hooks.internals import ranks_of, world_size
 
 class Fsdp1(Engine):
     name = "fsdp1"
+    waits_in = (
+        ("torch.distributed.fsdp.fully_sharded_data_parallel", "_pre_forward_unshard"),
+        ("torch.distributed.fsdp._runtime_utils", "_pre_backward_hook"),
+        ("torch.distributed.fsdp._runtime_utils", "_post_backward_hook"),
+        ("torch.distributed.fsdp._runtime_utils", "_post_backward_final_callback"),
+    )
 
     def claims(self) -> bool:
         return bool(self._layout.flat.units or self._layout.flat.error)

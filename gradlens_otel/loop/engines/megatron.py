@@ -23,7 +23,22 @@ _STEPPERS = ("ChainedOptimizer", "MixedPrecisionOptimizer", "FP32Optimizer")
 class Megatron(Stepping):
     """Its layers alone, with no wrapper, leave their gradients in `.grad` at the end of backward."""
 
-    name = "megatron"
+    name, pipelines = "megatron", True
+    waits_in = (
+        *(
+            (
+                "megatron.core.distributed.param_and_grad_buffer",
+                f"_ParamAndGradBucketGroup.{when}_{what}_sync",
+            )
+            for when in ("start", "finish")
+            for what in ("param", "grad")
+        ),
+        *(
+            ("megatron.core.tensor_parallel.mappings", name)
+            for name in ("_reduce", "_gather_along_first_dim", "_reduce_scatter_along_first_dim")
+        ),
+        ("megatron.core.pipeline_parallel.p2p_communication", "P2PCommunicator._communicate"),
+    )
     _optimizer: Any = None
     _key: object = None
     _cuts: list[slice] | None = None  # under the distributed optimizer
@@ -78,6 +93,10 @@ class Megatron(Stepping):
                 any(map(self._is_ours, _optimizers()))
         except CHANGED as error:
             return self._changed(error)
+        if hasattr(
+            schedules := sys.modules.get("megatron.core.pipeline_parallel.schedules"), "custom_backward"
+        ):
+            self._tracker.follow_backward(self.patches, schedules, "custom_backward")
         self.patching = module is not None  # otherwise it may yet be imported
         if not self._is_wrapped():
             return super().attach()

@@ -19,7 +19,7 @@ SCHEDULES = ("PipelineScheduleSingle", "PipelineScheduleMulti")
 
 
 class Pipeline(DTensors):
-    name, patching, can_skip = "pipelining", True, False
+    name, patching, can_skip, pipelines = "pipelining", True, False, True
 
     @staticmethod
     def taps(loop: UnchangedLoop) -> Iterable[Tap]:

@@ -31,6 +31,7 @@ class Stepping(Engine):
             # The step may move the schedule on, so the rates that it applies are those from before.
             update.param_groups = [{"lr": rate, "params": ()} for rate in self._rates()] or [{}]
             update.param_groups[0]["params"] = trained
+            self._tracker.engine_steps(update)
             return True
 
         def step(original: Callable[..., Any], stepper: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -115,7 +115,7 @@ class BackwardHooks:
         elif has_peers() and self._parameters:
             # DDP finishes its all-reduce in a callback of its own; queuing twice puts ours after it.
             queue_callback(partial(self._after_pass, reduced=True))
-            return self.guard(self._waits.begin_reduction, self._parameters[0].is_cuda, self._under_ddp)
+            return self.guard(self._waits.begin_reduction, self._under_ddp)
         while self._passing:
             self._passing.pop().remove()
         ids = list(map(id, self.fired))

@@ -30,6 +30,8 @@ _KEY = -1  # torch's own count from 0. Compiled code is guarded on the keys, so 
 _modules: Any = torch.nn.modules.module
 _warns_of_hooks = getattr(_modules, "_has_any_global_hook", None)
 
+_guests: set[int] = set()  # the keys of our hooks that go into a table by themselves
+
 # Held for moments, to add or remove a listener. The compiler waits for it, so nothing is compiled under it.
 lock = threading.RLock()
 
@@ -44,7 +46,7 @@ class GlobalHook:
         table, home = getattr(module, name), vars(module)
         self.listeners: dict[int, Listener] = {}  # replaced, and never changed
         self.shown = False
-        self._table, self._view = table, view
+        self.table, self._view = table, view
 
         @never_compiled_alone
         def stand_in(*arguments: Any) -> None:
@@ -87,12 +89,12 @@ class GlobalHook:
 
     def _show(self, shown: bool) -> None:
         if shown:
-            setattr(self._table, self._view, self._copied)
-            if not self._table:  # torch skips an empty table, and so no thread is in this one
-                self._table[_KEY] = self._stand_in
+            setattr(self.table, self._view, self._copied)
+            if _guests.issuperset(self.table):  # torch skips an empty table, and so no thread is in this one
+                self.table[_KEY] = self._stand_in
         else:
-            self._table.pop(_KEY, None)
-            vars(self._table).pop(self._view, None)
+            self.table.pop(_KEY, None)
+            vars(self.table).pop(self._view, None)
         self.shown = shown
 
 
@@ -153,11 +155,23 @@ FORWARD = CallHook("_global_forward_hooks")
 BEFORE_FORWARD = CallHook("_global_forward_pre_hooks")
 
 
+def add_guest(key: int) -> None:
+    with lock:
+        _guests.add(key)
+        FORWARD.settle()
+
+
+def remove_guest(key: int) -> None:
+    with lock:
+        _guests.discard(key)
+        FORWARD.settle()
+
+
 def _follow_compiler(wanted: bool) -> None:
     """Hear of each compilation, and keep compiled modules from warning of a hook that ignores them."""
-    usual, ours = _warns_of_hooks, _has_other_hooks
+    usual, ours = _warns_of_hooks, has_other_hooks
     if usual is not None and _modules._has_any_global_hook in (usual, ours):
-        _modules._has_any_global_hook = ours if wanted else usual
+        _modules._has_any_global_hook = ours if wanted or _guests else usual
     if (handler := getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)) is not None:
         for name, callback in (("start_callbacks", _before_compiling), ("end_callbacks", _after_compiling)):
             if (callback in (known := getattr(handler, name))) != wanted:
@@ -165,9 +179,9 @@ def _follow_compiler(wanted: bool) -> None:
                 setattr(handler, name, [*others, callback] if wanted else others)
 
 
-def _has_other_hooks() -> bool:
-    tables = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
-    return any(len(table := getattr(_modules, f"_global_{name}")) > (_KEY in table) for name in tables)
+def has_other_hooks() -> bool:
+    keys = {*FORWARD.table, *BEFORE_FORWARD.table, *_modules._global_backward_hooks}
+    return bool(keys - _guests - {_KEY} or _modules._global_backward_pre_hooks)
 
 
 @no_compile

@@ -102,6 +102,17 @@ def never_compiled_alone(function: F) -> F:
     return function
 
 
+def not_compiled_itself(function: Callable[..., Any]) -> None:
+    """For a wrapper: what it calls is compiled, or is not, just as without it."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "_FrameExecStrategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+
+
 def may_break_graph() -> bool:
     """For code that is being compiled: false where a graph break is an error, as under `fullgraph`."""
     tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradlens_otel.torch_access.hooks.global_hooks import lock
-from gradlens_otel.torch_access.hooks.internals import no_compile
+from gradlens_otel.torch_access.hooks.internals import no_compile, not_compiled_itself
 
 _functions: weakref.WeakSet[Any] = weakref.WeakSet()  # the patched ones, of all loops
 
@@ -73,6 +73,12 @@ class Patches:
         def call(*args: Any, **kwargs: Any) -> Any:
             return adapter(patch.__wrapped__, args, kwargs)
 
+        patch = self.wrap(owner, name, call)
+
+    def wrap(self, owner: Any, name: str, call: Callable[..., Any]) -> Any:
+        """For what is called in every step: `call` itself takes the place, and calls its own `__wrapped__`."""
+        if not hasattr(call, "_torchdynamo_disable"):
+            not_compiled_itself(call)
         with lock:
             original = vars(owner).get(name)
             of_class = isinstance(original, classmethod)
@@ -83,6 +89,7 @@ class Patches:
                 patch.__module__, patch.__qualname__ = owner.__name__, name
             _functions.add(patch)
             self._set(owner, name, classmethod(patch) if of_class else patch)
+        return patch
 
     def undo(self) -> None:
         """A patch that somebody has wrapped in turn stays, so each wrapper must cope with being called later."""

@@ -4,7 +4,6 @@ from gradlens_otel import catalog
 from gradlens_otel._version import __version__
 from gradlens_otel.catalog import LEVELS, STATES, Metric, State
 from gradlens_otel.guard import Health
-from gradlens_otel.loop.phases import Position
 from gradlens_otel.records import Identity, Series, Verdict
 
 
@@ -30,10 +29,9 @@ def verdict_series(verdict: Verdict) -> dict[Metric, Series]:
     }
 
 
-def phase_series(position: Position, now: float) -> dict[Metric, Series]:
-    seconds = position.totals(now)
+def phase_series(current: str, seconds: dict[str, float]) -> dict[Metric, Series]:
     return {
-        catalog.PHASE: {(phase,): int(phase == position.phase) for phase in seconds},
+        catalog.PHASE: {(phase,): int(phase == current) for phase in seconds},
         catalog.PHASE_TIME: {(phase,): total for phase, total in seconds.items()},
     }
 

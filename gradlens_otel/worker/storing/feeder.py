@@ -26,6 +26,7 @@ from gradlens_otel.torch_access.model.layout import Layout
 from gradlens_otel.torch_access.model.outline import modules_of, shape_of
 from gradlens_otel.worker.consumer import Consumer
 from gradlens_otel.worker.inbox import emptied
+from gradlens_otel.worker.series.time_use import TimeUse
 from gradlens_otel.worker.storing.lost_time import LostTime
 from gradlens_otel.worker.storing.recorder import MOST_METRICS, PendingRows
 from gradlens_otel.worker.storing.recordings import Recordings
@@ -40,11 +41,17 @@ class StoreFeeder(Consumer):
     """Without a store, it still keeps the recordings for `explain()`, and counts goodput."""
 
     def __init__(
-        self, detection: Detection, layout: Layout, settings: Settings, identity: Identity, health: Health
+        self,
+        detection: Detection,
+        time_use: TimeUse,
+        layout: Layout,
+        settings: Settings,
+        identity: Identity,
+        health: Health,
     ) -> None:
         self.recordings = Recordings()
         self.store_thread: StoreThread | None = None
-        self._detection = detection
+        self._detection, self._time_use = detection, time_use
         # With no checkpoint to give, `run` starts afresh on purpose.
         afresh = 0 if RESUME_FROM in os.environ or (plan := Plan.given()) is None else plan.restarts
         self._restarted = identity.attempt > afresh
@@ -168,6 +175,8 @@ class StoreFeeder(Consumer):
             "doubt": rank_status.unknown_reason,
             "state": rank_status.state,
             "lost_seconds": dict(self._lost.seconds),
+            "part_seconds": self._time_use.seconds(now),
+            "time_facts": self._time_use.facts()._asdict(),
         }
         progress |= {
             "training": detection.training,

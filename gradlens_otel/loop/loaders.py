@@ -1,0 +1,72 @@
+"""Times the training thread's waits for any DataLoader."""
+
+from threading import get_ident
+from typing import Any
+
+from torch import is_grad_enabled
+
+from gradlens_otel.catalog.parts import DATA, EPOCH_START
+from gradlens_otel.loop.timer import PartTimer
+from gradlens_otel.records import Loader
+from gradlens_otel.torch_access.hooks import entries
+from gradlens_otel.torch_access.hooks.forward import ForwardHook
+from gradlens_otel.torch_access.hooks.internals import no_compile
+from gradlens_otel.torch_access.hooks.patches import Patches
+
+
+class Loaders:
+    """One that is read without gradients, or after the model has left train mode, is an evaluation's."""
+
+    def __init__(self, timer: PartTimer, hook: ForwardHook) -> None:
+        self.latest: Loader | None = None  # of training
+        self._timer, self._phases, self._hook, self._patches = timer, timer.phases, hook, Patches()
+
+    def attach(self) -> None:
+        self._follow(*entries.LOADER_START, starts=True)
+        self._follow(*entries.LOADER_BATCH, starts=False)
+
+    def detach(self) -> None:
+        self._patches.undo()
+
+    def _follow(self, owner: Any, name: str, starts: bool) -> None:
+        def wait(source: Any, /) -> Any:
+            timed = self._begin(source, starts)
+            try:
+                return patch.__wrapped__(source)
+            except StopIteration:
+                self._end_evaluation()
+                raise
+            finally:
+                if timed:
+                    self._end()
+
+        patch = self._patches.wrap(owner, name, wait)
+
+    @no_compile
+    def _begin(self, source: Any, starts: bool) -> bool:
+        timer, phases = self._timer, self._phases
+        if (
+            not timer.active
+            or get_ident() != self._hook.thread
+            or (phases.apart and phases.position.declared)
+        ):
+            return False
+        if not is_grad_enabled() or timer.has_left_training:
+            phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
+            return False
+        first = starts or entries.is_first_batch(source)
+        if not starts and (first or self.latest is None):
+            self.latest = entries.loader_of(source)
+        phases.evaluating, phases.data_part = False, EPOCH_START if first else DATA
+        phases.enter(DATA)
+        return True
+
+    @no_compile
+    def _end(self) -> None:
+        self._phases.data_part = DATA
+        self._phases.leave(DATA)
+
+    @no_compile
+    def _end_evaluation(self) -> None:
+        if self._timer.active and get_ident() == self._hook.thread:
+            self._phases.evaluate(False)

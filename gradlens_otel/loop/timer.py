@@ -1,0 +1,188 @@
+"""Marks where a step's forward pass, backward pass and update begin and end, and finds evaluation."""
+
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from torch import is_grad_enabled, nn
+
+from gradlens_otel.catalog.parts import BACKWARD, FORWARD, OPTIMIZER, OTHER
+from gradlens_otel.guard import Guard
+from gradlens_otel.loop.events import Subscriber
+from gradlens_otel.loop.phases import Phases
+from gradlens_otel.loop.stopwatch import Book, Stopwatch
+from gradlens_otel.torch_access.hooks import entries
+from gradlens_otel.torch_access.hooks.forward import ForwardHook
+from gradlens_otel.torch_access.hooks.global_hooks import BEFORE_OPTIMIZER_STEP
+from gradlens_otel.torch_access.hooks.internals import (
+    compiler_has_run,
+    current_backward,
+    dispatch_modes,
+    is_transformed,
+    no_compile,
+)
+from gradlens_otel.torch_access.hooks.patches import Patches
+from gradlens_otel.torch_access.pauses import Pauses
+from gradlens_otel.torch_access.waits import Waits
+
+_HABIT = (
+    3  # steps in a row with a pass in eval mode, after which that is part of the step, as for pseudo-labels
+)
+
+
+class PartTimer:
+    """Forward lasts from the model's first call with gradients to the start of backward, and so holds the loss.
+
+    A pass without gradients, of a model that has left train mode, begins an evaluation. The next sign of training
+    ends it.
+    """
+
+    def __init__(self, hook: ForwardHook, guard: Guard, of_phases: Guard, now: float) -> None:
+        self._next_call = entries.NextCall(self._module_called)
+        self.pauses, self.waits = Pauses(self._next_call.on_compile), Waits(guard)
+        self.stopwatch = Stopwatch(self.pauses, self.waits, guard)
+        self.phases = Phases(self.stopwatch, of_phases, now)
+        self.active = False
+        self.finds_evaluation = True  # unless a framework declares its own
+        self.rolls_out = False  # so a pass without gradients is acting, and not evaluating
+        self.subscribers: tuple[Subscriber, ...] = ()  # to `backward_begins`
+        self.on_input: Callable[[tuple[Any, ...], dict[str, Any]], None] | None = None
+        self._hook, self._guard, self._patches = hook, guard, Patches()
+        self._updating: list[int] = []  # the optimizers that are in a step, the outermost first
+        self._in_train_mode = False  # when it last trained
+        self._idle_mode: bool | None = None  # of the last call that was no training
+        self._evaluated = self._follows_compiled = False
+        self._evaluated_in_row = self._unseen = 0
+
+    def attach(self) -> None:
+        self.active, self._in_train_mode = True, self._hook.any_root_training()
+        self.pauses.attach()
+        self._next_call.open()
+        if compiler_has_run():
+            self._next_call.on_compile(False)
+        BEFORE_OPTIMIZER_STEP.add(self.begin_update)
+        self.follow_backward(self._patches, *entries.BACKWARD_PASS)
+
+    def detach(self) -> None:
+        self.active = self._follows_compiled = False
+        self._next_call.close()
+        BEFORE_OPTIMIZER_STEP.remove(self.begin_update)
+        self._patches.undo()
+        self.pauses.detach()
+        if get_ident() == self._hook.thread:
+            self.phases.evaluate(False)
+
+    def follow_backward(self, patches: Patches, owner: Any, name: str) -> None:
+        """Time a function that runs a backward pass from its first argument."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if (resumed := self._begin_backward(args)) is None:
+                return patch.__wrapped__(*args, **kwargs)
+            try:
+                return patch.__wrapped__(*args, **kwargs)
+            finally:
+                self._end_backward(resumed)
+
+        patch = patches.wrap(owner, name, run)
+
+    @property
+    def has_left_training(self) -> bool:
+        return self._in_train_mode and not self._hook.any_root_training()
+
+    @no_compile
+    def begin_update(self, optimizer: object, *_: object) -> None:
+        if self.active and get_ident() == self._hook.thread and current_backward() == -1:
+            if not self._updating:
+                self.stopwatch.mark(OPTIMIZER, OTHER if self.stopwatch.part == FORWARD else None)
+            self._updating.append(id(optimizer))
+
+    def end_update(self, optimizer: object) -> None:
+        if id(optimizer) in self._updating:
+            del self._updating[len(self._updating) - 1 - self._updating[::-1].index(id(optimizer)) :]
+            if not self._updating:
+                self.stopwatch.mark(OTHER, OPTIMIZER if self.stopwatch.part == FORWARD else None)
+
+    def end_step(self) -> Book | None:
+        """Gives its times, or None for the first."""
+        self._evaluated_in_row = self._evaluated_in_row + 1 if self._evaluated else 0
+        self._evaluated, self._idle_mode, self._updating = False, None, []
+        if not self.pauses.follows_compiler:
+            self._guard(self.pauses.follow_compiler)
+        if not self._next_call.wanted:
+            self._next_call.set()
+        return self.phases.step()
+
+    @no_compile
+    def _module_called(self, module: nn.Module) -> None:
+        if not self.active:
+            self._next_call.lift()
+        elif (module.training is not self._idle_mode or is_grad_enabled()) and id(
+            module
+        ) in self._hook.layout.modules:
+            self._model_called(module.training, True)
+
+    def _compiled_called(self, original: Callable[[], bool]) -> bool:
+        if self._next_call.wanted and self.active:
+            self._model_called(self._hook.any_root_training(), False)
+        return original()
+
+    def _model_called(self, training: bool, surely: bool) -> None:
+        """Compiled code is not `surely` the model: it may be an optimizer's."""
+        if (
+            get_ident() != self._hook.thread
+            or current_backward() != -1
+            or (dispatch_modes() and is_transformed())
+        ):
+            return
+        left = not training and self.has_left_training
+        if is_grad_enabled() and not left:
+            self._next_call.lift()
+            self._unseen, self._in_train_mode = 0, training or self._hook.any_root_training()
+            if self.phases.evaluating:
+                self.phases.evaluate(False)
+            self.stopwatch.mark(FORWARD)
+            if self.on_input is not None:
+                self._guard(self.on_input, *entries.call_arguments())
+        elif not is_grad_enabled():
+            self._idle_mode, self._evaluated = training, self._evaluated or left
+            if left and self.finds_evaluation and not self.rolls_out and self._evaluated_in_row < _HABIT:
+                self.phases.evaluate(True)
+            if surely and self.stopwatch.part == OPTIMIZER:  # in a closure
+                self.stopwatch.mark(OTHER)
+
+    @no_compile
+    def _begin_backward(self, args: tuple[Any, ...]) -> str | None:
+        """Gives the part that follows it, or None for a pass that is not the loop's."""
+        ours = self.active and get_ident() == self._hook.thread and current_backward() == -1
+        if not ours or self.stopwatch.part == BACKWARD or (dispatch_modes() and is_transformed()):
+            return None
+        part = self.stopwatch.part
+        if self.phases.evaluating:
+            self.phases.evaluate(False)
+        if part != FORWARD:
+            self._guard(self._forward_was_unseen)
+        self.stopwatch.mark(BACKWARD)
+        for one in self.subscribers:
+            if one.listening and args:
+                one.backward_begins(args[0] if isinstance(args[0], tuple | list) else args[:1])
+        if (
+            part == FORWARD and len(args) > 3 and args[3] is True
+        ):  # create_graph: the loss is still being made
+            return FORWARD
+        return OPTIMIZER if self._updating else OTHER
+
+    @no_compile
+    def _end_backward(self, resumed: str) -> None:
+        self.stopwatch.mark(resumed)
+        if resumed != FORWARD and self.active and self.phases.started:
+            self._idle_mode = None
+            self._next_call.set()
+
+    def _forward_was_unseen(self) -> None:
+        """Compiled code calls no hook, but torch asks a question before it enters any."""
+        self._unseen, self._in_train_mode = self._unseen + 1, self._hook.any_root_training()
+        if not self._follows_compiled and compiler_has_run() and self._unseen.bit_count() == 1:
+            owner, name = entries.compiled_call()
+            if hasattr(owner, name) and (self._hook.compiled or self._unseen > 1 or self._hook.is_compiled()):
+                self._follows_compiled = True
+                self._patches.function(owner, name, self._compiled_called)

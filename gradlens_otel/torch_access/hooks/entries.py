@@ -1,0 +1,101 @@
+"""The places where torch begins a module's call, compiled code, a backward pass and a loader's batch."""
+
+import sys
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+from gradlens_otel.records import Loader
+from gradlens_otel.torch_access.hooks import global_hooks
+from gradlens_otel.torch_access.hooks.internals import never_compiled_alone
+from gradlens_otel.torch_access.stacks import callers_variable
+
+Place = tuple[Any, str]  # a module or a class, and a function of it
+
+BACKWARD_PASS: Place = (torch.autograd, "_engine_run_backward")  # of backward() and of grad()
+LOADER_START: Place = (DataLoader, "__iter__")
+LOADER_BATCH: Place = (_BaseDataLoaderIter, "__next__")
+
+_keys = count(-1_000_000, -1)
+
+
+def compiled_call() -> Place:
+    """A question that torch asks just before it enters any compiled code."""
+    return sys.modules.get("torch._dynamo.eval_frame"), "is_jit_tracing"
+
+
+def call_arguments() -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Of the module or the compiled code whose call has brought us here. A global hook is not given the keywords."""
+    names = ("inner", "_call_impl", "compile_wrapper", "_fn")
+    args, kwargs = (
+        callers_variable(one, lambda code: code.co_name in names, _is_there) for one in ("args", "kwargs")
+    )
+    return args or (), kwargs or {}
+
+
+def _is_there(value: object) -> bool:
+    return value is not None
+
+
+def is_first_batch(batches: Any) -> bool:
+    return not getattr(batches, "_num_yielded", 1)
+
+
+def loader_of(batches: Any) -> Loader:
+    workers, persistent, pinned = (
+        getattr(batches, f"_{name}", 0) for name in ("num_workers", "persistent_workers", "pin_memory")
+    )
+    return Loader(int(workers), bool(persistent), bool(pinned))
+
+
+class NextCall:
+    """A global pre-hook that is cheap enough to set in each step, and to lift at the model's first call.
+
+    It is out of the table while anything is compiled. Dynamo puts no guard on an empty table, so compiled code
+    neither calls it nor is compiled again because of it.
+    """
+
+    def __init__(self, listener: Callable[[nn.Module], None]) -> None:
+        @never_compiled_alone
+        def hook(module: nn.Module, _: object) -> None:
+            if not is_dynamo_compiling():
+                listener(module)
+
+        self._hook, self._key, self._table = hook, next(_keys), global_hooks.BEFORE_FORWARD.table
+        self.wanted = False
+        self._barred = self._guarded = False
+
+    def open(self) -> None:
+        global_hooks.add_guest(self._key)
+
+    def close(self) -> None:
+        self.lift()
+        global_hooks.remove_guest(self._key)
+
+    def set(self) -> None:
+        self.wanted = True
+        if not self._barred:
+            self._table[self._key] = self._hook
+            if self._barred:  # by another thread, meanwhile
+                self._table.pop(self._key, None)
+
+    def lift(self) -> None:
+        self.wanted = False
+        self._table.pop(self._key, None)
+
+    def on_compile(self, begins: bool) -> None:
+        """Beside a hook of the user's, or if they ask for it, the table is guarded. Then this stays out for good."""
+        config = sys.modules.get("torch._dynamo.config")
+        self._guarded |= global_hooks.has_other_hooks() or not getattr(
+            config, "skip_nnmodule_hook_guards", True
+        )
+        self._barred = begins or self._guarded
+        if self._barred:
+            self._table.pop(self._key, None)
+        elif self.wanted:
+            self.set()
