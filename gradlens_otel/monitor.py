@@ -20,7 +20,7 @@ from gradlens_otel.collectors.signals.blame import Blame
 from gradlens_otel.collectors.signals.deep import KINDS, Deep
 from gradlens_otel.config import load_settings, suggestion
 from gradlens_otel.diagnosis.explanation import Explanations
-from gradlens_otel.diagnosis.timing import Timing
+from gradlens_otel.diagnosis.timing import TimeReport
 from gradlens_otel.loop.phases import PAUSED
 from gradlens_otel.records import NO_VERDICT, Incident, StopTraining
 from gradlens_otel.session import Session
@@ -172,11 +172,11 @@ class Monitor:
         session.recorder.sample_next()
         return Explanations(verdict=NO_VERDICT) if found is None else found
 
-    def timing(self) -> Timing:
+    def timing(self) -> TimeReport:
         """Where this process's time has gone, with the bottleneck and advice. Print the result."""
         if (session := self._session) is None:
-            return Timing()
-        return session.worker.read(lambda: session.guard(session.timing)) or Timing()
+            return TimeReport()
+        return session.worker.read(lambda: session.guard(session.timing)) or TimeReport()
 
     def metric(self, kind: str) -> Callable[[Statistic], Statistic]:
         """A decorator that adds a statistic to the deep ones, and turns those on for all layers if they are off.

@@ -13,7 +13,7 @@ from gradlens_otel.config import suggestion
 from gradlens_otel.diagnosis.explanation import Explanations
 from gradlens_otel.diagnosis.restarts import restarts_of
 from gradlens_otel.diagnosis.stored import explain_stored, incidents_of, peers_of, stored_verdict
-from gradlens_otel.diagnosis.timing import Timing, stored_timing
+from gradlens_otel.diagnosis.timing import TimeReport, stored_timing
 from gradlens_otel.history.export import write_rows
 from gradlens_otel.history.store.reader import Reader, locate, rank_files
 from gradlens_otel.history.store.rows import rows_of, step_columns
@@ -141,7 +141,7 @@ class Run:
         timing = stored_timing(reader, peers)
         return Explanations(map(explain_stored, serious), verdict, restarts_of(reader, peers), timing)
 
-    def timing(self) -> Timing:
+    def timing(self) -> TimeReport:
         """Where this rank's time went over all attempts, with the bottleneck and advice."""
         return stored_timing(reader := self._reader(), peers_of(reader))
 

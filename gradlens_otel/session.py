@@ -24,7 +24,7 @@ from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.task import TaskSettings
 from gradlens_otel.diagnosis.advice import Use
 from gradlens_otel.diagnosis.explanation import Explanations
-from gradlens_otel.diagnosis.timing import Timing, timing_of
+from gradlens_otel.diagnosis.timing import TimeReport, timing_of
 from gradlens_otel.distributed.identity import identify
 from gradlens_otel.distributed.store import connect
 from gradlens_otel.failures import UNSEEN_EXIT, failure_of, state_after
@@ -179,7 +179,7 @@ class Session:
             self.recorder.check_weights()
             self._parent.before_save()
 
-    def timing(self) -> Timing:
+    def timing(self) -> TimeReport:
         """Call this and `explain` through the worker's `read`."""
         use = Use(self.time_use.seconds(self.worker.ended or time.monotonic()), self.time_use.facts())
         return timing_of(use, self.time_use.median_step())

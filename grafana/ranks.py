@@ -81,10 +81,18 @@ RANKS = Board(
                 {"{{phase}}": f"avg by (phase) ({of.rate(catalog.PHASE_TIME)})"},
             ),
             graph(
+                "Where the time goes",
+                "Share of time by part, as the mean over ranks. compile, gc and ranks lie inside the others. "
+                "Bad: much in anything but forward, backward and optimizer.",
+                "percentunit",
+                {"{{part}}": f"avg by (part) ({of.rate(catalog.STEP_PART_TIME)})"},
+            ),
+            graph(
                 "Step time by rank",
                 "Ranks that wait for each other have equal step times. Bad: all rise together.",
                 "s",
                 {"rank {{rank}}": _worst_ranks(MEAN_STEP_TIME)},
+                width=24,
             ),
         ],
         "Stragglers": [
@@ -97,7 +105,7 @@ RANKS = Board(
             ),
             picture(
                 "Wait for data",
-                "Share of time, for a loader wrapped in track(). Bad: one bright row, as the others wait for it.",
+                "Share of time, in a DataLoader or in track(). Bad: one bright row, as the others wait for it.",
                 "percentunit",
                 f'max by (row) (label_replace({_DATA_WAIT}, "row", "$1", "rank", "(.*)"))',
                 share=True,

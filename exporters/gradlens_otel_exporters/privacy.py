@@ -51,6 +51,6 @@ def page_without_paths(content: Any, key: str = "") -> Any:
         }
     if isinstance(content, list | tuple):
         return [page_without_paths(item, key) for item in content]
-    if isinstance(content, str) and key in ("error_message", "message", "marks"):
+    if isinstance(content, str) and key in ("error_message", "message", "marks", "advice", "evidence"):
         return (_FILE if key == "error_message" else _PATH).sub(_WITHHELD, content)
     return content

@@ -5,6 +5,7 @@ import click
 from gradlens_otel._version import __version__
 from gradlens_otel.cli.assets import assets
 from gradlens_otel.cli.checkpoint import checkpoint
+from gradlens_otel.cli.compare import compare
 from gradlens_otel.cli.demo import demo
 from gradlens_otel.cli.doctor import doctor
 from gradlens_otel.cli.explain import explain
@@ -16,12 +17,14 @@ from gradlens_otel.cli.report import report
 from gradlens_otel.cli.run import run
 from gradlens_otel.cli.runs import runs
 from gradlens_otel.cli.serve import serve
+from gradlens_otel.cli.timing import timing
 
 
 @click.group(
     commands=[
         assets,
         checkpoint,
+        compare,
         demo,
         doctor,
         explain,
@@ -33,6 +36,7 @@ from gradlens_otel.cli.serve import serve
         run,
         runs,
         serve,
+        timing,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -14,7 +14,7 @@ from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.diagnosis.causes import CAUSES, UNEXPLAINED_STALL
 from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
 from gradlens_otel.diagnosis.restarts import Restart
-from gradlens_otel.diagnosis.timing import Timing
+from gradlens_otel.diagnosis.timing import TimeReport
 from gradlens_otel.records import Incident, Verdict, named
 
 PENDING = "The layer's gradient is taken apart in the next training step. Ask again after that."
@@ -65,7 +65,7 @@ class Explanations(list[Explanation]):
         explanations: Iterable[Explanation] = (),
         verdict: Verdict | None = None,
         restarts: Iterable[Restart] = (),
-        timing: Timing | None = None,
+        timing: TimeReport | None = None,
     ) -> None:
         super().__init__(explanations)
         self.verdict, self.restarts, self.timing = verdict, list(restarts), timing

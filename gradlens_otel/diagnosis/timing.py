@@ -30,7 +30,7 @@ _MOST_STEPS = 500_000  # the latest, for the median
 
 
 @dataclass(frozen=True, repr=False)
-class Timing:
+class TimeReport:
     """A part that was not measured is not in `seconds`. docs/timing.md says what each holds."""
 
     seconds: dict[str, float] = field(default_factory=dict)
@@ -54,6 +54,13 @@ class Timing:
         yield from ((part, spent) for part, spent in outer.items() if part not in STEP_PARTS)
         yield from ((f"of which {part}", self.seconds[part]) for part in INNER_PARTS if part in self.seconds)
 
+    def table(self) -> list[tuple[str, str, str, float]]:
+        """Each of those with its time in all and by the step, and its share."""
+        rows = self.rows() if self.steps and self.total_seconds else ()
+        return [
+            (part, span(spent), span(spent / self.steps), spent / self.total_seconds) for part, spent in rows
+        ]
+
     def headline(self) -> str:
         if self.bottleneck is None:
             return ""
@@ -61,15 +68,13 @@ class Timing:
 
     def __repr__(self) -> str:
         median = "" if self.step_seconds is None else f"The median step takes {span(self.step_seconds)}."
-        if not self.steps or not self.total_seconds:
+        if not (rows := self.table()):
             return (
                 f"{median} The run holds no times of its parts." if median else "No step has been timed yet."
             )
-        width = max(len(part) for part, _ in self.rows())
+        width = max(len(row[0]) for row in rows)
         lines = [f"{'':{width}}  {'in all':>9}  {'a step':>9}  share"]
-        for part, spent in self.rows():
-            share = spent / self.total_seconds
-            lines.append(f"{part:{width}}  {span(spent):>9}  {span(spent / self.steps):>9}  {share:5.0%}")
+        lines += [f"{part:{width}}  {whole:>9}  {each:>9}  {share:5.0%}" for part, whole, each, share in rows]
         ending = " ".join(filter(None, [median, self.headline(), self.advice]))
         return "\n".join([*lines, "", textwrap.fill(ending, 118, break_on_hyphens=False)])
 
@@ -81,7 +86,7 @@ def span(seconds: float) -> str:
     return f"{1000 * seconds:.3g} ms" if seconds >= 1e-5 else "0 ms"
 
 
-def timing_of(use: Use, step_seconds: float | None, peers: Mapping[int, Use] | None = None) -> Timing:
+def timing_of(use: Use, step_seconds: float | None, peers: Mapping[int, Use] | None = None) -> TimeReport:
     """`peers` are the other ranks."""
     seconds, facts = dict(use.seconds), use.facts
     if sum(seconds.get(part, 0.0) for part in STEP_PARTS) < (1 - _UNSPLIT) * facts.seconds:
@@ -90,7 +95,7 @@ def timing_of(use: Use, step_seconds: float | None, peers: Mapping[int, Use] | N
         spent for part, spent in seconds.items() if part not in (*STEP_PARTS, *INNER_PARTS)
     )
     if not facts.steps or total <= 0:
-        return Timing(seconds, step_seconds)
+        return TimeReport(seconds, step_seconds)
     lost = {part: seconds.get(part, 0.0) for part in (DATA, *INNER_PARTS, EVAL, CHECKPOINT)}
     # The loop's own code is no loss until there is much of it, nor where it plays an environment.
     own = seconds.get(OTHER, 0.0) - lost[COMPILE] - lost[GC] - lost[RANKS]
@@ -100,11 +105,12 @@ def timing_of(use: Use, step_seconds: float | None, peers: Mapping[int, Use] | N
     use = Use(seconds, facts)
     advice = [] if bottleneck is None else list(advice_on(bottleneck, use, total, peers or {}))
     advice += further_advice(bottleneck, facts)
-    return Timing(seconds, step_seconds, bottleneck, " ".join(advice), facts.steps, total, whole)
+    return TimeReport(seconds, step_seconds, bottleneck, " ".join(advice), facts.steps, total, whole)
 
 
-def stored_timing(reader: Reader, peers: Sequence[Reader] = ()) -> Timing:
-    steps = step_times(reader)
+def stored_timing(reader: Reader, peers: Sequence[Reader] = (), with_median: bool = True) -> TimeReport:
+    """Only the median needs the steps to be read."""
+    steps = step_times(reader) if with_median else ()
     others = {peer.attempt.rank: _use_of(peer) for peer in peers}
     return timing_of(_use_of(reader), float(np.median(steps)) if len(steps) else None, others)
 

@@ -19,6 +19,7 @@ class Loaders:
 
     def __init__(self, timer: PartTimer, hook: ForwardHook) -> None:
         self.latest: Loader | None = None  # of training
+        self._waiting = 0  # the id of what is being waited for. A dataset may read a loader of its own
         self._timer, self._phases, self._hook, self._patches = timer, timer.phases, hook, Patches()
 
     def attach(self) -> None:
@@ -30,41 +31,38 @@ class Loaders:
 
     def _follow(self, owner: Any, name: str, starts: bool) -> None:
         def wait(source: Any, /) -> Any:
-            timed = self._begin(source, starts)
             try:
+                self._begin(source, starts)
                 return patch.__wrapped__(source)
             except StopIteration:
                 self._end_evaluation()
                 raise
             finally:
-                if timed:
+                if self._waiting == id(source):
                     self._end()
 
         patch = self._patches.wrap(owner, name, wait)
 
     @no_compile
-    def _begin(self, source: Any, starts: bool) -> bool:
+    def _begin(self, source: Any, starts: bool) -> None:
         timer, phases = self._timer, self._phases
-        if (
-            not timer.active
-            or get_ident() != self._hook.thread
-            or (phases.apart and phases.position.declared)
-        ):
-            return False
+        if self._waiting or not timer.active or get_ident() != self._hook.thread:
+            return
+        if phases.apart and phases.position.declared:
+            return
         if not is_grad_enabled() or timer.has_left_training:
-            phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
-            return False
-        first = starts or entries.is_first_batch(source)
+            return phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
+        self._waiting, first = id(source), starts or entries.is_first_batch(source)
         if not starts and (first or self.latest is None):
             self.latest = entries.loader_of(source)
         phases.evaluating, phases.data_part = False, EPOCH_START if first else DATA
         phases.enter(DATA)
-        return True
 
     @no_compile
     def _end(self) -> None:
-        self._phases.data_part = DATA
+        self._waiting, self._phases.data_part = 0, DATA
         self._phases.leave(DATA)
+        self._timer.after_batch()
 
     @no_compile
     def _end_evaluation(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import is_grad_enabled, nn
 
-from gradlens_otel.catalog.parts import BACKWARD, FORWARD, OPTIMIZER, OTHER
+from gradlens_otel.catalog.parts import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 from gradlens_otel.guard import Guard
 from gradlens_otel.loop.events import Subscriber
 from gradlens_otel.loop.phases import Phases
@@ -39,7 +39,7 @@ class PartTimer:
 
     def __init__(self, hook: ForwardHook, guard: Guard, of_phases: Guard, now: float) -> None:
         self._next_call = entries.NextCall(self._module_called)
-        self.pauses, self.waits = Pauses(self._next_call.on_compile), Waits(guard)
+        self.pauses, self.waits = Pauses(self._next_call.on_compile, self._compiled_called), Waits(guard)
         self.stopwatch = Stopwatch(self.pauses, self.waits, guard)
         self.phases = Phases(self.stopwatch, of_phases, now)
         self.active = False
@@ -51,11 +51,12 @@ class PartTimer:
         self._updating: list[int] = []  # the optimizers that are in a step, the outermost first
         self._in_train_mode = False  # when it last trained
         self._idle_mode: bool | None = None  # of the last call that was no training
-        self._evaluated = self._follows_compiled = False
-        self._evaluated_in_row = self._unseen = 0
+        self._evaluated = False
+        self._hooked = False  # the hook, and not the entry to compiled code, showed the last forward pass
+        self._evaluated_in_row = 0
 
     def attach(self) -> None:
-        self.active, self._in_train_mode = True, self._hook.any_root_training()
+        self.active, self._in_train_mode = True, self._is_any_training()
         self.pauses.attach()
         self._next_call.open()
         if compiler_has_run():
@@ -64,7 +65,7 @@ class PartTimer:
         self.follow_backward(self._patches, *entries.BACKWARD_PASS)
 
     def detach(self) -> None:
-        self.active = self._follows_compiled = False
+        self.active = False
         self._next_call.close()
         BEFORE_OPTIMIZER_STEP.remove(self.begin_update)
         self._patches.undo()
@@ -87,7 +88,7 @@ class PartTimer:
 
     @property
     def has_left_training(self) -> bool:
-        return self._in_train_mode and not self._hook.any_root_training()
+        return self._in_train_mode and not self._is_any_training()
 
     @no_compile
     def begin_update(self, optimizer: object, *_: object) -> None:
@@ -108,9 +109,17 @@ class PartTimer:
         self._evaluated, self._idle_mode, self._updating = False, None, []
         if not self.pauses.follows_compiler:
             self._guard(self.pauses.follow_compiler)
-        if not self._next_call.wanted:
-            self._next_call.set()
+        self._next_call.set()
         return self.phases.step()
+
+    def after_batch(self) -> None:
+        """Compiled code in the loader may have made the hook leave."""
+        if self._next_call.wanted:
+            self._next_call.set()
+
+    def _is_any_training(self) -> bool:
+        """Python swallows an interrupt that comes while it closes an unfinished generator, so this has none."""
+        return True in [root.training for root in self._hook.layout.roots.values()]
 
     @no_compile
     def _module_called(self, module: nn.Module) -> None:
@@ -121,10 +130,10 @@ class PartTimer:
         ) in self._hook.layout.modules:
             self._model_called(module.training, True)
 
-    def _compiled_called(self, original: Callable[[], bool]) -> bool:
-        if self._next_call.wanted and self.active:
-            self._model_called(self._hook.any_root_training(), False)
-        return original()
+    def _compiled_called(self) -> None:
+        self._next_call.hide()
+        if self._next_call.wanted and self.active and self.phases.position.phase != DATA:
+            self._model_called(self._is_any_training(), False)
 
     def _model_called(self, training: bool, surely: bool) -> None:
         """Compiled code is not `surely` the model: it may be an optimizer's."""
@@ -137,7 +146,7 @@ class PartTimer:
         left = not training and self.has_left_training
         if is_grad_enabled() and not left:
             self._next_call.lift()
-            self._unseen, self._in_train_mode = 0, training or self._hook.any_root_training()
+            self._hooked, self._in_train_mode = surely, training or self._is_any_training()
             if self.phases.evaluating:
                 self.phases.evaluate(False)
             self.stopwatch.mark(FORWARD)
@@ -160,7 +169,7 @@ class PartTimer:
         if self.phases.evaluating:
             self.phases.evaluate(False)
         if part != FORWARD:
-            self._guard(self._forward_was_unseen)
+            self._in_train_mode = self._is_any_training()
         self.stopwatch.mark(BACKWARD)
         for one in self.subscribers:
             if one.listening and args:
@@ -175,14 +184,6 @@ class PartTimer:
     def _end_backward(self, resumed: str) -> None:
         self.stopwatch.mark(resumed)
         if resumed != FORWARD and self.active and self.phases.started:
-            self._idle_mode = None
-            self._next_call.set()
-
-    def _forward_was_unseen(self) -> None:
-        """Compiled code calls no hook, but torch asks a question before it enters any."""
-        self._unseen, self._in_train_mode = self._unseen + 1, self._hook.any_root_training()
-        if not self._follows_compiled and compiler_has_run() and self._unseen.bit_count() == 1:
-            owner, name = entries.compiled_call()
-            if hasattr(owner, name) and (self._hook.compiled or self._unseen > 1 or self._hook.is_compiled()):
-                self._follows_compiled = True
-                self._patches.function(owner, name, self._compiled_called)
+            self._idle_mode, self._next_call.wanted = None, True
+            if self._hooked:  # otherwise this may be inside a compiled function
+                self._next_call.set()

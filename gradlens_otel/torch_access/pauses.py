@@ -12,6 +12,7 @@ from operator import itemgetter, sub
 from typing import Any
 
 from gradlens_otel.records import Recompiles
+from gradlens_otel.torch_access.hooks.entries import compiled_call
 from gradlens_otel.torch_access.hooks.patches import Patches
 
 _LONGEST_REASON = 200  # characters
@@ -21,14 +22,14 @@ _LIMITS = ("exceeds_recompile_limit", "exceeds_cache_size_limit")
 
 
 class Pauses:
-    """`on_compile` gets True as a compilation begins on any thread, and False as it ends."""
+    """`on_compile` gets True as a compilation begins on any thread, and False as it ends, with the reason for it."""
 
-    def __init__(self, on_compile: Callable[[bool], None]) -> None:
+    def __init__(self, on_compile: Callable[[bool, str], None], on_entry: Callable[[], None]) -> None:
         self.gc_seconds: deque[float] = deque([0.0], maxlen=1)  # the total is its one item
         self.compile_seconds = 0.0
         self.recompiles: Recompiles | None = None  # until somebody takes them
         self.follows_compiler = False
-        self._on_compile = on_compile
+        self._on_compile, self._on_entry, self._reason = on_compile, on_entry, ""
         self._began: float | None = None
         self._patches = Patches()
         self._on_collection = _collection_timer(self.gc_seconds)
@@ -53,24 +54,30 @@ class Pauses:
         self.follows_compiler = True
         self._patches.function(handler, "run_start_callbacks", self._start)
         self._patches.function(handler, "run_end_callbacks", self._end)
+        if hasattr(*compiled_call()):
+            self._patches.function(*compiled_call(), self._enter)
         for names, wrapper in ((_REASONS, self._note_reason), (_LIMITS, self._note_limit)):
             for name in [name for name in names if hasattr(frames, name)][:1]:
                 self._patches.function(frames, name, wrapper)
 
+    def _enter(self, original: Callable[..., Any], /) -> Any:
+        self._on_entry()
+        return original()
+
     def _start(self, original: Callable[..., Any], /, *args: Any) -> None:
         self._began = time.monotonic()
-        self._on_compile(True)
+        self._on_compile(True, "")
         original(*args)
 
     def _end(self, original: Callable[..., Any], /, *args: Any) -> None:
         began, self._began = self._began, None
         self.compile_seconds += 0.0 if began is None else time.monotonic() - began
-        self._on_compile(False)
+        self._on_compile(False, self._reason)
         original(*args)
 
     def _note_reason(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         reasons = original(*args, **kwargs)
-        first = str(reasons[0]) if isinstance(reasons, list) and reasons else ""
+        self._reason = first = str(reasons[0]) if isinstance(reasons, list) and reasons else ""
         # It starts with the graph's number, and may end with a line of the user's code and its path.
         reason = first.partition("\n")[0].partition("  #")[0].split(": ", 1)[-1][:_LONGEST_REASON]
         self.recompiles = Recompiles(1, reason.strip(" .")).after(self.recompiles)

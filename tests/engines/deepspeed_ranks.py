@@ -269,6 +269,10 @@ SCENARIOS = {
         ),
         "zero0_fp16": partial(check_absent, at(0), "engine_feature", dtype=torch.float16),
         "zero1_on_a_device": partial(jobs.check_on_a_device, at(1)),
+        **{
+            f"zero{stage}_straggler": partial(jobs.check_straggler_on_a_device, at(stage))
+            for stage in (1, 2, 3)
+        },
         "zero3_offload_on_a_device": partial(jobs.check_on_a_device, at(3, zero=OFFLOAD)),
         "zero1_long": partial(check_long, at(1)),
         "zero3_long": partial(check_long, at(3)),

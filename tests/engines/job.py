@@ -25,6 +25,7 @@ from torch import nn
 from gradlens_otel import open_run
 from gradlens_otel.checkup.services import check_endpoint
 from gradlens_otel.integrations.auto_instrumenter import AutoInstrumenter
+from gradlens_otel.torch_access import waits
 from gradlens_otel.torch_access.hooks import patches
 from gradlens_otel.worker import shards
 from gradlens_otel.worker.consumer import Consumer
@@ -259,6 +260,9 @@ def check(train, engine, by_itself=False, renamed=lambda name: name, plain_head=
         )
         assert not any(metrics.by("component", "gradlens_errors_total").values())
         assert [one.message for one in monitor.incidents() if one.severity != "info"] == []
+        timing = monitor.timing()
+        parts = [timing.seconds.get(part, 0) for part in ("forward", "backward", "optimizer", "other")]
+        assert (min(parts) > 0, sum(parts)) == (True, close(timing.total_seconds)), timing
 
         def exported(figure):
             ranks = everyones(metrics.by("layer", f"gradlens_layer_{figure}"))
@@ -318,6 +322,22 @@ def check_on_a_device(train, **changes):
     assert memory == {"0": 4096}
     found = {*device.waits, *device.faults} - {"tolist"}  # of a mesh's ranks, which are on the host
     assert not found, found
+
+
+def check_straggler_on_a_device(train, **changes):
+    """The last rank's forward passes are slow. By the device's events, the others wait for it, and it does not."""
+    lag, last = 0.2, dist.get_rank() == dist.get_world_size() - 1
+    with pytest.MonkeyPatch.context() as patch:
+        device, usual = fake_device(patch), Amplified.forward
+        patch.setattr(
+            Amplified, "forward", staticmethod(lambda *given: time.sleep(lag * last) or usual(*given))
+        )
+        patch.setattr(waits, "_TIMED_PER_SECOND", 1e6)  # four steps are too few for the waits to take turns
+        with watched(train, Job(**changes)) as (monitor, _):
+            timing, served = monitor.timing(), scrape(monitor.url).value("gradlens_rank_wait_seconds_total")
+    *others, own = everyones(timing.seconds["ranks"] / timing.steps)
+    assert max(others) - own > lag / 2, (others, own)
+    assert (served >= timing.seconds["ranks"], device.faults) == (True, [])
 
 
 def check_absent(train, reason, collector="gradients", enabled=True, **changes):

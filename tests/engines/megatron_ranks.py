@@ -250,6 +250,7 @@ SCENARIOS = {
         "bare_and_unreduced": partial(check_absent, partial(bare, sizes=SPLIT), "unknown_reduction"),
         "long": partial(check_long, partial(TENSOR, distributed=True)),
         "on_a_device": partial(jobs.check_on_a_device, partial(TENSOR, distributed=True)),
+        "straggler": partial(jobs.check_straggler_on_a_device, partial(TENSOR, distributed=True)),
         "alone": partial(check_alone, TENSOR),
         "drift": partial(check_drift, TENSOR, lambda model: model.module.up.weight),
         "tensor_and_pipeline": partial(check, PIPELINE, "megatron", micros=2),

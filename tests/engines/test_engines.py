@@ -20,11 +20,12 @@ QUICK = {
         fsdp1_full_shard fsdp1_shard_grad_op_original fsdp1_no_shard fsdp1_nested_tied_accumulating fsdp1_partly_frozen
         fsdp1_original_watched_first fsdp1_fp16_by_itself fsdp1_of_another_torch fsdp1_on_a_device fsdp1_explodes
         pipeline_1f1b_watched_first pipeline_interleaved pipeline_zero_bubble_by_itself pipeline_with_the_same_names
-        pipeline_alone pipeline_explodes partial_sums partial_sums_above_the_cap fsdp2 ddp_drift""",
+        pipeline_alone pipeline_explodes partial_sums partial_sums_above_the_cap fsdp2 ddp_drift
+        fsdp1_straggler fsdp2_straggler ddp_straggler""",
     ("deepspeed", 2): """
         zero1 zero1_fp16_watched_first zero1_bf16_summed_in_fp32 zero2_offload zero2_round_robin zero3
-        zero3_fp16_by_itself of_another_version accelerate trainer""",
-    ("megatron", 4): "watched_first fp16_by_itself distributed_optimizer its_schedule_by_itself",
+        zero2_straggler zero3_straggler zero3_fp16_by_itself of_another_version accelerate trainer""",
+    ("megatron", 4): "watched_first fp16_by_itself distributed_optimizer its_schedule_by_itself straggler",
 }
 
 

@@ -273,6 +273,9 @@ SCENARIOS = {
             check, partial(staged, kind="ScheduleZBVZeroBubble", cuts=(2, 4, 6)), "pipelining", True
         ),
         "fsdp1_on_a_device": partial(jobs.check_on_a_device, flat),
+        "fsdp1_straggler": partial(jobs.check_straggler_on_a_device, flat),
+        "fsdp2_straggler": partial(jobs.check_straggler_on_a_device, FSDP2),
+        "ddp_straggler": partial(jobs.check_straggler_on_a_device, DDP),
         "pipeline_on_a_device": partial(jobs.check_on_a_device, staged),
         "partial_sums_on_a_device": partial(jobs.check_on_a_device, TENSOR),
         "fsdp1_long": partial(check_long, flat),

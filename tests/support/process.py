@@ -9,6 +9,8 @@ import torch
 from torch._dynamo import callback_handler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from gradlens_otel.torch_access.hooks.entries import compiled_call
+
 
 def torchs_state():
     names = vars(torch.nn.modules.module) | vars(sys.modules["torch.optim.optimizer"])
@@ -22,7 +24,7 @@ def torchs_state():
         "callbacks": [*callback_handler.start_callbacks, *callback_handler.end_callbacks],
         "patched": [torch.autograd.backward, torch.amp.GradScaler.scale, _BaseDataLoaderIter.__next__],
         "timed": [torch.autograd._engine_run_backward, torch.utils.data.DataLoader.__iter__, *gc.callbacks],
-        "compiler": [type(callback_handler).run_start_callbacks, torch._dynamo.eval_frame.is_jit_tracing],
+        "compiler": [type(callback_handler).run_start_callbacks, getattr(*compiled_call(), None)],
     }
 
 

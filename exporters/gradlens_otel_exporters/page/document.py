@@ -20,6 +20,7 @@ _SCRIPTS = (
     "verdict.js",
     "incidents.js",
     "layers.js",
+    "timing.js",
     "runs.js",
     "compare.js",
     "address.js",

@@ -145,6 +145,7 @@ async function showSummary() {
   showIncidents(summary);
   if (summary.unstored) return false;
   showTree(summary);
+  showTiming(summary);
   showCheckpoints(summary);
   showAttempts(summary);
   const stepped = summary.last_step != null;

@@ -10,6 +10,7 @@ import numpy as np
 from gradlens_otel import catalog
 from gradlens_otel.diagnosis.comparison import compare
 from gradlens_otel.diagnosis.stored import Seen, explain_stored, incidents_of, peers_of, stored_verdict
+from gradlens_otel.diagnosis.timing import stored_timing
 from gradlens_otel.groups import join_values
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.schema import STEPS
@@ -65,7 +66,8 @@ def summary(reader: Reader, query: Query) -> Json:
         listed = serious
     return {
         "run": attempt.run,
-        "attempt": asdict(attempt) | {"stack": None, "restart_checkpoint": None},  # which hold absolute paths
+        "attempt": asdict(attempt)
+        | {"stack": None, "restart_checkpoint": None, "time_facts": None},  # which may hold paths
         "last_step": reader.stepped.last_step,
         "attempts": [{name: getattr(one, name) for name in _OF_AN_ATTEMPT} for one in reader.attempts[-200:]],
         "verdict": asdict(verdict) | {"redacted": stored_verdict(reader, peers, seen, paths=False).detail},
@@ -75,6 +77,7 @@ def summary(reader: Reader, query: Query) -> Json:
             for one in reader.chain[1:]
             if one.first_step is not None
         ],
+        "timing": _timing(reader, peers),
         "thinned_until": reader.thinned_until(),
         "incidents": [_incident(one, id(one) in explained) for one in listed + minor[-_MOST_INCIDENTS:]],
         "counts": {"serious": len(serious), "info": len(minor)},
@@ -212,6 +215,16 @@ def _incident(seen: Seen, explained: bool) -> Json:
         names = ("cause", "summary", "evidence", "remedy", "outlook", "outlook_summary", "first_layer")
         content["explanation"] = {name: getattr(explanation, name) for name in names}
     return content
+
+
+def _timing(reader: Reader, peers: list[Reader]) -> Json:
+    found = stored_timing(reader, peers, with_median=False)
+    return {
+        "rows": found.table(),
+        "bottleneck": found.bottleneck,
+        "headline": found.headline(),
+        "advice": found.advice,
+    }
 
 
 def _checkpoint(checkpoint: Checkpoint) -> Json:

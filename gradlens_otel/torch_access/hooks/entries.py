@@ -25,8 +25,8 @@ _keys = count(-1_000_000, -1)
 
 
 def compiled_call() -> Place:
-    """A question that torch asks just before it enters any compiled code."""
-    return sys.modules.get("torch._dynamo.eval_frame"), "is_jit_tracing"
+    """A question that torch asks just before it enters any compiled code, from version 2.6 on."""
+    return sys.modules.get("torch._dynamo.eval_frame"), "_is_skip_guard_eval_unsafe_stance"
 
 
 def call_arguments() -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -56,8 +56,7 @@ def loader_of(batches: Any) -> Loader:
 class NextCall:
     """A global pre-hook that is cheap enough to set in each step, and to lift at the model's first call.
 
-    It is out of the table while anything is compiled. Dynamo puts no guard on an empty table, so compiled code
-    neither calls it nor is compiled again because of it.
+    Compiled code may be guarded on the table. So the hook leaves it when any such code is entered, or compiled.
     """
 
     def __init__(self, listener: Callable[[nn.Module], None]) -> None:
@@ -68,7 +67,8 @@ class NextCall:
 
         self._hook, self._key, self._table = hook, next(_keys), global_hooks.BEFORE_FORWARD.table
         self.wanted = False
-        self._barred = self._guarded = False
+        self.barred = False  # for good, since compiled code may meet it all the same
+        self._compiling = False
 
     def open(self) -> None:
         global_hooks.add_guest(self._key)
@@ -79,23 +79,19 @@ class NextCall:
 
     def set(self) -> None:
         self.wanted = True
-        if not self._barred:
+        if not (self._compiling or self.barred):
             self._table[self._key] = self._hook
-            if self._barred:  # by another thread, meanwhile
-                self._table.pop(self._key, None)
+            if self._compiling:  # on another thread, since just now
+                self.hide()
 
     def lift(self) -> None:
         self.wanted = False
         self._table.pop(self._key, None)
 
-    def on_compile(self, begins: bool) -> None:
-        """Beside a hook of the user's, or if they ask for it, the table is guarded. Then this stays out for good."""
-        config = sys.modules.get("torch._dynamo.config")
-        self._guarded |= global_hooks.has_other_hooks() or not getattr(
-            config, "skip_nnmodule_hook_guards", True
-        )
-        self._barred = begins or self._guarded
-        if self._barred:
-            self._table.pop(self._key, None)
-        elif self.wanted:
-            self.set()
+    def hide(self) -> None:
+        self._table.pop(self._key, None)
+
+    def on_compile(self, begins: bool, reason: str = "") -> None:
+        self._compiling = begins
+        self.barred |= "_global_forward_pre_hooks" in reason or not hasattr(*compiled_call())
+        self.hide()

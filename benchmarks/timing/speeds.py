@@ -1,0 +1,96 @@
+"""Runs that really compute: for `compare`, and for what timing costs."""
+
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+import gradlens_otel as gl
+from benchmarks.workloads import WORKLOADS
+
+
+def _train(folder, name, slower, seconds=3.0):
+    torch.set_flush_denormal(True)
+    model, inputs, targets = WORKLOADS["mlp"]()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    with gl.watch(model, run=name, directory=folder, serve=False) as monitor:
+        end = (began := time.perf_counter()) + seconds
+        while began < end:
+            (loss := F.cross_entropy(model(inputs), targets)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.log(loss)
+            until = began + (1 + slower) * (time.perf_counter() - began)
+            while (began := time.perf_counter()) < until:
+                pass
+
+
+def regressions(count):
+    """How many of the runs that are 25% slower fail the check, and how many repeats. Each has a process of its own."""
+    failed, context = {"slower": 0, "repeat": 0}, multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "gradlens_otel.monitor"])
+    for _ in range(count):
+        with tempfile.TemporaryDirectory() as folder:
+            for name, slower in (("slower", 0.25), ("first", 0), ("repeat", 0)):
+                (process := context.Process(target=_train, args=(folder, name, slower))).start()
+                process.join()
+            for name in failed:
+                command = [
+                    sys.executable,
+                    "-m",
+                    "gradlens_otel",
+                    "compare",
+                    "first",
+                    name,
+                    "--max-slowdown",
+                    "10",
+                ]
+                done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+                assert "B's steps" in done.stdout, done.stderr
+                failed[name] += done.returncode
+    return failed
+
+
+def cost(workload, turns=300):
+    """Microseconds of all threads' CPU time that timing adds to a step, with a 95% interval.
+
+    One monitor takes turns with and without its timer. Without, it does not even know how long a step took.
+    """
+    torch.set_flush_denormal(True)
+    tiny = torch.nn.Linear(8, 2), torch.randn(4, 8), torch.zeros(4, dtype=torch.long)
+    model, inputs, targets = WORKLOADS[workload]() if workload in WORKLOADS else tiny
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    batches = iter(torch.utils.data.DataLoader(range(10**8), None, collate_fn=lambda _: (inputs, targets)))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        gl.watch(model, directory=folder, serve=False, activations_every=10**9) as monitor,
+    ):
+        tracker = monitor._session.tracker
+
+        def turn(steps=100):
+            began = time.process_time()
+            for _ in range(steps):
+                x, y = next(batches)
+                (loss := F.cross_entropy(model(x), y)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                monitor.log(loss)
+            monitor.get_stats()
+            return 1e6 * (time.process_time() - began) / steps
+
+        turn(500)
+        added = []
+        for _ in range(turns):
+            timed = turn()
+            tracker.loaders.detach(), tracker.timer.detach()
+            tracker.timer.end_step = type(None)
+            added.append(timed - turn())
+            del tracker.timer.end_step
+            tracker.timer.attach(), tracker.loaders.attach()
+    medians = np.median(np.random.default_rng(0).choice(added, (1000, turns)), axis=1)
+    return np.median(added), *np.percentile(medians, (2.5, 97.5))
