@@ -11,7 +11,7 @@ loader = torch.utils.data.DataLoader(torch.randn(640, 16), batch_size=32)
 
 with gl.watch(model) as monitor:
     for _ in range(3):
-        for x in monitor.track(loader):  # optional: times the wait for data
+        for x in loader:
             loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
             loss.backward()
             optimizer.step()
@@ -20,4 +20,5 @@ with gl.watch(model) as monitor:
         with monitor.phase("eval"), torch.no_grad():  # optional: keeps this out of the step time
             model(torch.randn(32, 16))
 
+print(monitor.timing())
 print("gradient norm:", monitor.get_stats()["global_grad_norm"])

@@ -139,5 +139,5 @@ def _peak(reader: Reader, column: str) -> float | None:
 
 def _row(name: str, pair: Pair, shown: Callable[[float], str]) -> tuple[str, str, str, str]:
     a, b = pair
-    change = f"{b / a - 1:+.0%}" if a and b is not None else ""
+    change = f"{b / a - 1:+.0%}" if a and b is not None and shown(a) != shown(b) else ""
     return name, "-" if a is None else shown(a), "-" if b is None else shown(b), change

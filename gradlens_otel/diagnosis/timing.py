@@ -25,6 +25,7 @@ from gradlens_otel.records import Floats, TimeFacts
 
 MUCH = 0.25  # of the time. When that much is lost, there is a bottleneck
 _UNSPLIT = 0.05  # of the steps' time. With more, a total of `forward` or `other` would be too small
+_SLIGHT = 0.005  # of the time, below which an inner part or a rest gets no row
 _LEAST_TOLD = 1.0  # seconds that were lost, for `explain` to speak of them
 _MOST_STEPS = 500_000  # the latest, for the median
 
@@ -49,14 +50,17 @@ class TimeReport:
         """Those that add up to the total, and then those that lie inside them."""
         outer = {part: spent for part, spent in self.seconds.items() if part not in INNER_PARTS}
         yield from ((part, outer[part]) for part in STEP_PARTS if part in outer)
-        if (rest := self.total_seconds - sum(outer.values())) > 0.005 * self.total_seconds:
+        if (rest := self.total_seconds - sum(outer.values())) > _SLIGHT * self.total_seconds:
             yield "not told apart", rest
         yield from ((part, spent) for part, spent in outer.items() if part not in STEP_PARTS)
         yield from ((f"of which {part}", self.seconds[part]) for part in INNER_PARTS if part in self.seconds)
 
     def table(self) -> list[tuple[str, str, str, float]]:
         """Each of those with its time in all and by the step, and its share."""
-        rows = self.rows() if self.steps and self.total_seconds else ()
+        rows = list(self.rows()) if self.steps and self.total_seconds else []
+        rows = [
+            row for row in rows if not row[0].startswith("of which") or row[1] > _SLIGHT * self.total_seconds
+        ]
         return [
             (part, span(spent), span(spent / self.steps), spent / self.total_seconds) for part, spent in rows
         ]
@@ -64,7 +68,8 @@ class TimeReport:
     def headline(self) -> str:
         if self.bottleneck is None:
             return ""
-        return f"Bottleneck: {self.bottleneck}. {self.lost_seconds / self.total_seconds:.0%} of the time is lost."
+        share = self.lost_seconds / self.total_seconds
+        return f"Bottleneck: {self.bottleneck}. In all, {share:.0%} of the time is lost."
 
     def __repr__(self) -> str:
         median = "" if self.step_seconds is None else f"The median step takes {span(self.step_seconds)}."

@@ -273,4 +273,4 @@ class AutoInstrumenter(Subscriber):
 
 
 def _is_training(run: "AutoRun") -> bool:
-    return torch.is_grad_enabled() and not (run.loop.tracker and run.loop.tracker.timer.has_left_training)
+    return torch.is_grad_enabled() and not (run.loop.tracker and run.loop.tracker.timer.has_left_training())

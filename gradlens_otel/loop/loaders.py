@@ -50,19 +50,19 @@ class Loaders:
             return
         if phases.apart and phases.position.declared:
             return
-        if not is_grad_enabled() or timer.has_left_training:
+        if not is_grad_enabled() or timer.has_left_training():
             return phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
         self._waiting, first = id(source), starts or entries.is_first_batch(source)
         if not starts and (first or self.latest is None):
             self.latest = entries.loader_of(source)
-        phases.evaluating, phases.data_part = False, EPOCH_START if first else DATA
-        phases.enter(DATA)
+        phases.begin_wait(EPOCH_START if first else DATA)
 
     @no_compile
     def _end(self) -> None:
-        self._waiting, self._phases.data_part = 0, DATA
-        self._phases.leave(DATA)
-        self._timer.after_batch()
+        self._waiting = 0
+        self._phases.end_wait()
+        if self._timer.hidden:
+            self._timer.after_batch()
 
     @no_compile
     def _end_evaluation(self) -> None:

@@ -18,6 +18,12 @@ class Position(NamedTuple):
     declared: bool  # start-up or a user's phase, which may take long
 
 
+_TRAINING, _WAITING = (
+    Position(TRAIN, False),
+    Position(DATA, False),
+)  # these objects, while no other phase is open
+
+
 class Phases:
     """Kept by the training thread. Phases nest, and time goes to the innermost."""
 
@@ -27,7 +33,7 @@ class Phases:
         self.started = False
         self.evaluating = False  # as the loop shows, and nobody has declared. A hang there is no less urgent
         self.apart = False  # in a phase that is no part of a step
-        self.data_part = DATA  # as what a wait for data is booked
+        self._data_part = DATA  # as what a wait for data is booked
         self._stopwatch, self._guard = stopwatch, guard
         self._names = {STARTUP, TRAIN, DATA}
         self._open: list[str] = []
@@ -46,6 +52,25 @@ class Phases:
             del self._open[len(self._open) - 1 - self._open[::-1].index(name)]
             self._around_steps = min(self._around_steps, len(self._open))
             self._move(progress=name != DATA)
+
+    def begin_wait(self, part: str) -> None:
+        """For a training batch. As `enter(DATA)`, made short for the usual case."""
+        usual, self.evaluating, self._data_part = self.position is _TRAINING, False, part
+        self._open.append(DATA)
+        if usual:
+            self.position = _WAITING
+            self._stopwatch.switch(DATA, part, False)
+        else:
+            self._move(progress=False)
+
+    def end_wait(self) -> None:
+        self._data_part = DATA
+        if self.position is _WAITING:
+            self._open.pop()
+            self.position = _TRAINING
+            self._stopwatch.switch(TRAIN, None, False)
+        else:
+            self.leave(DATA)
 
     def evaluate(self, evaluating: bool) -> None:
         if evaluating != self.evaluating:
@@ -91,4 +116,6 @@ class Phases:
             Position(phase, bool(declared) or not self.started),
             cover not in ("", STARTUP),
         )
-        return (phase, cover, True) if cover else (phase, self.data_part if phase == DATA else None, False)
+        if self.position == _TRAINING and not self._open:
+            self.position = _TRAINING
+        return (phase, cover, True) if cover else (phase, self._data_part if phase == DATA else None, False)

@@ -5,6 +5,7 @@ from threading import get_ident
 from typing import Any
 
 from torch import is_grad_enabled, nn
+from torch.compiler import is_dynamo_compiling
 
 from gradlens_otel.catalog.parts import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 from gradlens_otel.guard import Guard
@@ -19,6 +20,7 @@ from gradlens_otel.torch_access.hooks.internals import (
     current_backward,
     dispatch_modes,
     is_transformed,
+    never_compiled_alone,
     no_compile,
 )
 from gradlens_otel.torch_access.hooks.patches import Patches
@@ -54,6 +56,8 @@ class PartTimer:
         self._evaluated = False
         self._hooked = False  # the hook, and not the entry to compiled code, showed the last forward pass
         self._evaluated_in_row = 0
+        self._first: Callable[[], nn.Module | None] = lambda: None  # with which the last forward pass began
+        self.hidden = False  # compiled code has made the hook leave
 
     def attach(self) -> None:
         self.active, self._in_train_mode = True, self._is_any_training()
@@ -86,8 +90,9 @@ class PartTimer:
 
         patch = patches.wrap(owner, name, run)
 
-    @property
     def has_left_training(self) -> bool:
+        if (module := self._first()) is not None and module.training:
+            return False
         return self._in_train_mode and not self._is_any_training()
 
     @no_compile
@@ -99,7 +104,8 @@ class PartTimer:
 
     def end_update(self, optimizer: object) -> None:
         if id(optimizer) in self._updating:
-            del self._updating[len(self._updating) - 1 - self._updating[::-1].index(id(optimizer)) :]
+            while self._updating.pop() != id(optimizer):  # an inner one has raised
+                pass
             if not self._updating:
                 self.stopwatch.mark(OTHER, OPTIMIZER if self.stopwatch.part == FORWARD else None)
 
@@ -113,7 +119,7 @@ class PartTimer:
         return self.phases.step()
 
     def after_batch(self) -> None:
-        """Compiled code in the loader may have made the hook leave."""
+        self.hidden = False
         if self._next_call.wanted:
             self._next_call.set()
 
@@ -121,17 +127,21 @@ class PartTimer:
         """Python swallows an interrupt that comes while it closes an unfinished generator, so this has none."""
         return True in [root.training for root in self._hook.layout.roots.values()]
 
-    @no_compile
-    def _module_called(self, module: nn.Module) -> None:
+    @never_compiled_alone
+    def _module_called(self, module: nn.Module, _: object) -> None:
+        if is_dynamo_compiling() or (module.training is self._idle_mode and not is_grad_enabled()):
+            return
         if not self.active:
             self._next_call.lift()
-        elif (module.training is not self._idle_mode or is_grad_enabled()) and id(
-            module
-        ) in self._hook.layout.modules:
+        elif module is self._first():
+            self._model_called(module.training, True)
+        elif id(module) in self._hook.layout.modules:
+            self._first = weakref.ref(module) if module.training and is_grad_enabled() else self._first
             self._model_called(module.training, True)
 
     def _compiled_called(self) -> None:
         self._next_call.hide()
+        self.hidden = True
         if self._next_call.wanted and self.active and self.phases.position.phase != DATA:
             self._model_called(self._is_any_training(), False)
 
@@ -143,7 +153,7 @@ class PartTimer:
             or (dispatch_modes() and is_transformed())
         ):
             return
-        left = not training and self.has_left_training
+        left = not training and self.has_left_training()
         if is_grad_enabled() and not left:
             self._next_call.lift()
             self._hooked, self._in_train_mode = surely, training or self._is_any_training()

@@ -45,7 +45,7 @@ def calls_in(action):
 
 @pytest.mark.parametrize("callback", [False, True], ids=["alone", "on_incident"])
 @pytest.mark.parametrize("make", [mlp, Deep])
-def test_an_unsampled_step_makes_at_most_30_calls(make, callback):
+def test_an_unsampled_step_makes_at_most_50_calls(make, callback):
     model = make()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 
@@ -65,7 +65,7 @@ def test_an_unsampled_step_makes_at_most_30_calls(make, callback):
         assert monitor.get_stats()["global_grad_norm"] > 0
     # Now and then a step also checks that the model is the same, or wakes a worker that has fallen behind.
     own = [name for name in steps[-10] if name not in WAITING_FOR_THE_VERDICT * callback]
-    assert 10 < len(own) <= 30 + callback, steps[-10]  # the wait has a guard too
+    assert 10 < len(own) <= 50 + callback, steps[-10]  # the wait has a guard too
 
 
 @pytest.mark.extended

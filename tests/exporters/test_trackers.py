@@ -61,6 +61,7 @@ def holds(truth, ours, theirs, texts):
         "gradlens/gradient_norm/2",
         "gradlens/weight_norm/0",
         "gradlens/samples_per_second",
+        "gradlens/backward_seconds",
     } <= ours.keys()
     assert any("NaN or infinity from step 78" in text for text in texts)
 

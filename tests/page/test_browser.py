@@ -1,11 +1,14 @@
 """The page in real Chromium."""
 
+import time
+
 import pytest
 
 import gradlens_otel as gl
 from tests.page.looking import address, drawn, fits, until
 from tests.page.names import HOSTILE
 from tests.support.stored import Job, stored
+from tests.support.training import mlp, train
 
 
 @pytest.mark.parametrize(("form", "scheme", "width"), [("served", "light", 1280), ("report", "dark", 380)])
@@ -142,3 +145,20 @@ def test_a_report_pairs_each_step_with_its_own_value_and_draws_samples_as_dots(v
     until(page, "$('overview').data[0].x.length < 400")
     assert page.evaluate("$('overview').data[0].mode") == "markers"
     assert drawn(page, "#overview")[77_777] == 50
+
+
+def test_the_page_says_where_the_time_goes(visit, tmp_path):
+    with gl.watch(model := mlp(), serve=False, directory=tmp_path) as monitor:
+        for _ in monitor.track(map(time.sleep, [0.05] * 5)):
+            train(model, monitor, 1)
+        with monitor.phase(HOSTILE[0]):
+            pass
+    (run := gl.open_run(monitor.directory)).report(tmp_path / "report.html")
+    page = visit((tmp_path / "report.html").as_uri(), 380)
+    parts = page.locator("#timing td:first-child").all_text_contents()
+    assert parts[:6] == ["data", "forward", "backward", "optimizer", "other", HOSTILE[0]]
+    share = run.timing().seconds["data"] / run.timing().total_seconds
+    assert page.evaluate("parseFloat(document.querySelector('.bar.warning').style.width)") == pytest.approx(
+        100 * share, abs=0.01
+    )
+    assert ("Bottleneck: data." in page.inner_text("#advice"), fits(page)) == (True, True)

@@ -38,7 +38,9 @@ def test_explain_ends_with_the_bottleneck_from_a_quarter_on(job, tmp_path, data,
     told, run = command("explain", folder).output, gl.open_run(folder)
     assert (run.timing().bottleneck, run.verdict.level, run.incidents()) == (bottleneck, "healthy", [])
     assert (
-        ("Bottleneck: data. 26% of the time is lost." in told) == ("num_workers" in told) == bool(bottleneck)
+        ("Bottleneck: data. In all, 26% of the time is lost." in told)
+        == ("num_workers" in told)
+        == bool(bottleneck)
     )
     assert json.loads(command("timing", folder, "--json").output)["seconds"]["data"] == 19 * data
     assert ["backward", "76", "s", "4", "s"] in [

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from gradlens_otel.records import Loader
 from gradlens_otel.torch_access.hooks import global_hooks
-from gradlens_otel.torch_access.hooks.internals import never_compiled_alone
 from gradlens_otel.torch_access.stacks import callers_variable
 
 Place = tuple[Any, str]  # a module or a class, and a function of it
@@ -59,12 +57,7 @@ class NextCall:
     Compiled code may be guarded on the table. So the hook leaves it when any such code is entered, or compiled.
     """
 
-    def __init__(self, listener: Callable[[nn.Module], None]) -> None:
-        @never_compiled_alone
-        def hook(module: nn.Module, _: object) -> None:
-            if not is_dynamo_compiling():
-                listener(module)
-
+    def __init__(self, hook: Callable[[nn.Module, object], None]) -> None:
         self._hook, self._key, self._table = hook, next(_keys), global_hooks.BEFORE_FORWARD.table
         self.wanted = False
         self.barred = False  # for good, since compiled code may meet it all the same
