@@ -45,24 +45,30 @@ class Loaders:
 
     @no_compile
     def _begin(self, source: Any, starts: bool) -> None:
-        timer, phases = self._timer, self._phases
-        if self._waiting or not timer.active or get_ident() != self._hook.thread:
-            return
-        if phases.apart and phases.position.declared:
-            return
-        if not is_grad_enabled() or timer.has_left_training():
-            return phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
-        self._waiting, first = id(source), starts or entries.is_first_batch(source)
-        if not starts and (first or self.latest is None):
-            self.latest = entries.loader_of(source)
-        phases.begin_wait(EPOCH_START if first else DATA)
+        try:
+            timer, phases = self._timer, self._phases
+            if self._waiting or not timer.active or get_ident() != self._hook.thread:
+                return
+            if phases.apart and phases.position.declared:
+                return
+            if not is_grad_enabled() or timer.has_left_training():
+                return phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
+            self._waiting, first = id(source), starts or entries.is_first_batch(source)
+            if not starts and (first or self.latest is None):
+                self.latest = entries.loader_of(source)
+            phases.begin_wait(EPOCH_START if first else DATA)
+        except Exception as error:
+            self._timer.guard.count(error)
 
     @no_compile
     def _end(self) -> None:
-        self._waiting = 0
-        self._phases.end_wait()
-        if self._timer.hidden:
-            self._timer.after_batch()
+        try:
+            self._waiting = 0
+            self._phases.end_wait()
+            if self._timer.hidden:
+                self._timer.after_batch()
+        except Exception as error:
+            self._timer.guard.count(error)
 
     @no_compile
     def _end_evaluation(self) -> None:

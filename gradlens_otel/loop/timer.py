@@ -1,5 +1,6 @@
 """Marks where a step's forward pass, backward pass and update begin and end, and finds evaluation."""
 
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -36,7 +37,7 @@ class PartTimer:
     """Forward lasts from the model's first call with gradients to the start of backward, and so holds the loss.
 
     A pass without gradients, of a model that has left train mode, begins an evaluation. The next sign of training
-    ends it.
+    ends it. What torch calls catches its own errors, since a call through the guard would cost more than a mark.
     """
 
     def __init__(self, hook: ForwardHook, guard: Guard, of_phases: Guard, now: float) -> None:
@@ -49,7 +50,7 @@ class PartTimer:
         self.rolls_out = False  # so a pass without gradients is acting, and not evaluating
         self.subscribers: tuple[Subscriber, ...] = ()  # to `backward_begins`
         self.on_input: Callable[[tuple[Any, ...], dict[str, Any]], None] | None = None
-        self._hook, self._guard, self._patches = hook, guard, Patches()
+        self._hook, self.guard, self._patches = hook, guard, Patches()
         self._updating: list[int] = []  # the optimizers that are in a step, the outermost first
         self._in_train_mode = False  # when it last trained
         self._idle_mode: bool | None = None  # of the last call that was no training
@@ -97,25 +98,32 @@ class PartTimer:
 
     @no_compile
     def begin_update(self, optimizer: object, *_: object) -> None:
-        if self.active and get_ident() == self._hook.thread and current_backward() == -1:
-            if not self._updating:
-                self.stopwatch.mark(OPTIMIZER, OTHER if self.stopwatch.part == FORWARD else None)
-            self._updating.append(id(optimizer))
+        try:
+            if self.active and get_ident() == self._hook.thread and current_backward() == -1:
+                if not self._updating:
+                    self.stopwatch.mark(OPTIMIZER, OTHER if self.stopwatch.part == FORWARD else None)
+                self._updating.append(id(optimizer))
+        except Exception as error:
+            self.guard.count(error)
 
     def end_update(self, optimizer: object) -> None:
-        if id(optimizer) in self._updating:
-            while self._updating.pop() != id(optimizer):  # an inner one has raised
-                pass
-            if not self._updating:
-                self.stopwatch.mark(OTHER, OPTIMIZER if self.stopwatch.part == FORWARD else None)
+        try:
+            if id(optimizer) in self._updating:
+                while self._updating.pop() != id(optimizer):  # an inner one has raised
+                    pass
+                if not self._updating:
+                    self.stopwatch.mark(OTHER, OPTIMIZER if self.stopwatch.part == FORWARD else None)
+        except Exception as error:
+            self.guard.count(error)
 
     def end_step(self) -> Book | None:
         """Gives its times, or None for the first."""
         self._evaluated_in_row = self._evaluated_in_row + 1 if self._evaluated else 0
         self._evaluated, self._idle_mode, self._updating = False, None, []
-        if not self.pauses.follows_compiler:
-            self._guard(self.pauses.follow_compiler)
-        self._next_call.set()
+        if self.active:
+            if not self.pauses.follows_compiler:
+                self.guard(self.pauses.follow_compiler)
+            self._next_call.set()
         return self.phases.step()
 
     def after_batch(self) -> None:
@@ -129,21 +137,27 @@ class PartTimer:
 
     @never_compiled_alone
     def _module_called(self, module: nn.Module, _: object) -> None:
-        if is_dynamo_compiling() or (module.training is self._idle_mode and not is_grad_enabled()):
-            return
-        if not self.active:
-            self._next_call.lift()
-        elif module is self._first():
-            self._model_called(module.training, True)
-        elif id(module) in self._hook.layout.modules:
-            self._first = weakref.ref(module) if module.training and is_grad_enabled() else self._first
-            self._model_called(module.training, True)
+        try:
+            if is_dynamo_compiling() or (module.training is self._idle_mode and not is_grad_enabled()):
+                return
+            if not self.active:
+                self._next_call.lift()
+            elif module is self._first():
+                self._model_called(module.training, True)
+            elif id(module) in self._hook.layout.modules:
+                self._first = weakref.ref(module) if module.training and is_grad_enabled() else self._first
+                self._model_called(module.training, True)
+        except Exception as error:
+            self.guard.count(error)
 
     def _compiled_called(self) -> None:
-        self._next_call.hide()
-        self.hidden = True
-        if self._next_call.wanted and self.active and self.phases.position.phase != DATA:
-            self._model_called(self._is_any_training(), False)
+        try:
+            self._next_call.hide()
+            self.hidden = True
+            if self._next_call.wanted and self.active and self.phases.position.phase != DATA:
+                self._model_called(self._is_any_training(), False)
+        except Exception as error:
+            self.guard.count(error)
 
     def _model_called(self, training: bool, surely: bool) -> None:
         """Compiled code is not `surely` the model: it may be an optimizer's."""
@@ -161,7 +175,7 @@ class PartTimer:
                 self.phases.evaluate(False)
             self.stopwatch.mark(FORWARD)
             if self.on_input is not None:
-                self._guard(self.on_input, *entries.call_arguments())
+                self.guard(self.on_input, *entries.call_arguments())
         elif not is_grad_enabled():
             self._idle_mode, self._evaluated = training, self._evaluated or left
             if left and self.finds_evaluation and not self.rolls_out and self._evaluated_in_row < _HABIT:
@@ -172,28 +186,34 @@ class PartTimer:
     @no_compile
     def _begin_backward(self, args: tuple[Any, ...]) -> str | None:
         """Gives the part that follows it, or None for a pass that is not the loop's."""
-        ours = self.active and get_ident() == self._hook.thread and current_backward() == -1
-        if not ours or self.stopwatch.part == BACKWARD or (dispatch_modes() and is_transformed()):
+        try:
+            ours = self.active and get_ident() == self._hook.thread and current_backward() == -1
+            if not ours or self.stopwatch.part == BACKWARD or (dispatch_modes() and is_transformed()):
+                return None
+            part = self.stopwatch.part
+            if self.phases.evaluating:
+                self.phases.evaluate(False)
+            if part != FORWARD:
+                self._in_train_mode = self._is_any_training()
+            self.stopwatch.mark(BACKWARD)
+            for one in self.subscribers:
+                if one.listening and args:
+                    one.backward_begins(args[0] if isinstance(args[0], tuple | list) else args[:1])
+            creates_graph = len(args) > 3 and args[3] is True  # so the loss is still being made
+            if part == FORWARD and creates_graph:
+                return FORWARD
+            return OPTIMIZER if self._updating else OTHER
+        except Exception as error:
+            self.guard.count(error)
             return None
-        part = self.stopwatch.part
-        if self.phases.evaluating:
-            self.phases.evaluate(False)
-        if part != FORWARD:
-            self._in_train_mode = self._is_any_training()
-        self.stopwatch.mark(BACKWARD)
-        for one in self.subscribers:
-            if one.listening and args:
-                one.backward_begins(args[0] if isinstance(args[0], tuple | list) else args[:1])
-        if (
-            part == FORWARD and len(args) > 3 and args[3] is True
-        ):  # create_graph: the loss is still being made
-            return FORWARD
-        return OPTIMIZER if self._updating else OTHER
 
     @no_compile
     def _end_backward(self, resumed: str) -> None:
-        self.stopwatch.mark(resumed)
-        if resumed != FORWARD and self.active and self.phases.started:
-            self._idle_mode, self._next_call.wanted = None, True
-            if self._hooked:  # otherwise this may be inside a compiled function
-                self._next_call.set()
+        try:
+            self.stopwatch.mark(resumed)
+            if resumed != FORWARD and self.active and self.phases.started:
+                self._idle_mode, self._next_call.wanted = None, True
+                if self._hooked:  # otherwise this may be inside a compiled function
+                    self._next_call.set()
+        except Exception as error:
+            self.guard.count(error)

@@ -25,7 +25,7 @@ class Deep(nn.ModuleList):
         return x
 
 
-WAITING_FOR_THE_VERDICT = ("Worker.catch_up", "Worker._ask")
+WAITING_FOR_THE_VERDICT = ("Worker.catch_up", "Worker._ask", "StepRecorder.poll", "Stopwatch.poll")
 
 
 def calls_in(action):

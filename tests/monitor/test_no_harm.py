@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from gradlens_otel.collectors.gradients import norms
 from gradlens_otel.collectors.signals import activations, dead_units, weights
 from gradlens_otel.detectors.detection import Detection
-from gradlens_otel.loop import phases
+from gradlens_otel.loop import phases, stopwatch
 from gradlens_otel.torch_access.model import optimizers
 from gradlens_otel.worker import sample_builder
 from gradlens_otel.worker.series import system
@@ -126,6 +126,7 @@ def test_copies_and_files_hold_nothing_of_ours():
         (weights.Weights, "_after_backward", "weights"),
         (optimizers.Optimizers, "stepped", "gradients"),
         (phases.Phases, "step", "throughput"),
+        (stopwatch.Stopwatch, "mark", "timing"),
         (sample_builder.SampleBuilder, "read", "pipeline"),
         (Detection, "observe_quietly", "detectors"),
         (system, "read_memory", "memory"),
