@@ -248,6 +248,10 @@ class Monitor:
 
     def track(self, loader: Iterable[T]) -> Tracked[T]:
         """Give the loader's batches, and count the wait for each as `data`. A DataLoader is timed without it."""
+        if callable(loader) and not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
+            raise TypeError(
+                'track() needs an iterable. Call a function inside `with monitor.phase("data"):`.'
+            )
         return Tracked(loader, lambda: self.phase(DATA))
 
     def pause(self) -> None:

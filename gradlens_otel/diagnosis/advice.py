@@ -23,7 +23,8 @@ _REMEDIES = {
     GC: CAUSES["garbage_collection"].remedy,
     EVAL: "Evaluate less often, or on fewer batches.",
     CHECKPOINT: "Save less often or to a faster disk, or in the background, as torch's async_save does.",
-    OTHER: "Look at logging, metrics and copies to the device.",
+    OTHER: "Look at logging, metrics, copies to the device, and passes without gradients, such as a teacher's. "
+    'If it is an evaluation, run it in eval mode and under no_grad, or in monitor.phase("eval").',
 }
 
 
@@ -45,12 +46,16 @@ def advice_on(part: str, use: Use, total: float, peers: Mapping[int, Use]) -> It
             yield f"{use.facts.recompiles} {CAUSES['recompiling'].remedy}"
     else:
         yield _REMEDIES[part]
-    if part == OTHER and DATA not in use.seconds:
-        yield "It also holds the making of batches, since no DataLoader was seen. monitor.track() times any iterator."
 
 
-def further_advice(bottleneck: str | None, facts: TimeFacts) -> Iterator[str]:
-    """On what is lost inside the model's own work."""
+def further_advice(bottleneck: str | None, use: Use) -> Iterator[str]:
+    """On what may be lost inside the other parts."""
+    facts = use.facts
+    if DATA not in use.seconds and not facts.rolls_out:
+        yield (
+            "No DataLoader was seen, so the making of batches is in other, or in forward if it comes between the "
+            'model and backward. monitor.phase("data") times it apart.'
+        )
     if facts.gave_up and bottleneck != COMPILE:
         yield f"{facts.recompiles} {CAUSES['recompiling'].remedy}"
     if facts.positions and (share := facts.padding / facts.positions) >= _MUCH_PADDING:

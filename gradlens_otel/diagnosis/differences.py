@@ -16,7 +16,7 @@ from gradlens_otel.records import Floats, named
 
 LEAST_STEPS = 10  # that were timed in each run, for their speeds to be compared
 _STRETCHES, _WARM_UP = 16, 20
-_SURE = 1.645  # standard deviations, for 95% on one side
+_SURE = 2.0  # standard errors
 _FIGURES = {"loss": "losses", "grad_norm": "gradient norms"}
 
 Pair = tuple[float | None, float | None]  # of A and of B; None if it was not measured
@@ -102,6 +102,8 @@ def differences(a: Reader, b: Reader) -> Differences:
         {part: spent / timing.steps for part, spent in timing.rows() if timing.steps} for timing in timings
     )
     parts = {part.removeprefix("of which "): (ours.get(part), theirs.get(part)) for part in ours | theirs}
+    first, second = (timing.total_seconds / timing.steps if timing.steps else None for timing in timings)
+    parts |= {"all, with phases": (first, second)} if first or second else {}
     peaks = {"host": HOST_BYTES.column, "device": DEVICE_BYTES.column}
     memory = {name: (_peak(a, column), _peak(b, column)) for name, column in peaks.items()}
     return Differences(
@@ -115,21 +117,23 @@ def differences(a: Reader, b: Reader) -> Differences:
 
 
 def pace_of(a: Floats, b: Floats) -> Pace | None:
-    """The Hodges-Lehmann estimate, from the mean step of each of some stretches.
-
-    Means hold a loader's bursts, and ranks keep one long pause or a busy moment of the host from deciding.
-    """
     if min(len(a), len(b)) < LEAST_STEPS:
         return None
-    warm = (steps[min(_WARM_UP, len(steps) // 10) :] for steps in (a, b))
-    ours, theirs = (
-        np.array([one.mean() for one in np.array_split(steps, min(_STRETCHES, len(steps)))]) for steps in warm
-    )
-    ratios = np.sort(np.divide.outer(theirs, ours), axis=None)
-    outside = int(len(ratios) / 2 - _SURE * math.sqrt(len(ratios) * (len(ours) + len(theirs) + 1) / 12))
-    return Pace(
-        *(100 * (float(ratio) - 1) for ratio in (np.median(ratios), ratios[outside], ratios[-1 - outside]))
-    )
+    (ours, our_noise), (theirs, their_noise) = _mean_step(a), _mean_step(b)
+    ratio, margin = theirs / ours, math.exp(_SURE * math.hypot(our_noise, their_noise))
+    return Pace(*(100 * (one - 1) for one in (ratio, ratio / margin, ratio * margin)))
+
+
+def _mean_step(seconds: Floats) -> tuple[float, float]:
+    """The mean, without the warm-up and the one longest step, and its standard error as a share.
+
+    That error comes from the medians of stretches. So the host's busy spell is noise, and pauses that recur are not.
+    """
+    seconds = seconds[min(_WARM_UP, len(seconds) // 10) :]
+    seconds = np.delete(seconds, seconds.argmax())
+    medians = [np.median(one) for one in np.array_split(seconds, min(_STRETCHES, len(seconds)))]
+    mean = max(float(seconds.mean()), math.ulp(1.0))
+    return mean, float(np.std(medians, ddof=1)) / math.sqrt(len(medians)) / mean
 
 
 def _peak(reader: Reader, column: str) -> float | None:
@@ -139,5 +143,5 @@ def _peak(reader: Reader, column: str) -> float | None:
 
 def _row(name: str, pair: Pair, shown: Callable[[float], str]) -> tuple[str, str, str, str]:
     a, b = pair
-    change = f"{b / a - 1:+.0%}" if a and b is not None and shown(a) != shown(b) else ""
+    change = f"{b / a - 1:+.0%}" if a and b and shown(0) not in (shown(a), shown(b)) else ""
     return name, "-" if a is None else shown(a), "-" if b is None else shown(b), change

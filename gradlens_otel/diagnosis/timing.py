@@ -109,7 +109,7 @@ def timing_of(use: Use, step_seconds: float | None, peers: Mapping[int, Use] | N
     bottleneck = max(lost, key=lost.__getitem__) if whole >= MUCH * total else None
     use = Use(seconds, facts)
     advice = [] if bottleneck is None else list(advice_on(bottleneck, use, total, peers or {}))
-    advice += further_advice(bottleneck, facts)
+    advice += further_advice(bottleneck, use)
     return TimeReport(seconds, step_seconds, bottleneck, " ".join(advice), facts.steps, total, whole)
 
 

@@ -51,7 +51,7 @@ class Loaders:
                 return
             if phases.apart and phases.position.declared:
                 return
-            if not is_grad_enabled() or timer.has_left_training():
+            if (not is_grad_enabled() or timer.has_left_training()) and timer.may_be_evaluation():
                 return phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
             self._waiting, first = id(source), starts or entries.is_first_batch(source)
             if not starts and (first or self.latest is None):

@@ -28,9 +28,7 @@ from gradlens_otel.torch_access.hooks.patches import Patches
 from gradlens_otel.torch_access.pauses import Pauses
 from gradlens_otel.torch_access.waits import Waits
 
-_HABIT = (
-    3  # steps in a row with a pass in eval mode, after which that is part of the step, as for pseudo-labels
-)
+_HABIT = 3  # steps in a row that seem to hold an evaluation, after which that is part of the step
 
 
 class PartTimer:
@@ -90,6 +88,11 @@ class PartTimer:
                 self._end_backward(resumed)
 
         patch = patches.wrap(owner, name, run)
+
+    def may_be_evaluation(self) -> bool:
+        """Call when the loop does something that looks like one."""
+        self._evaluated = True
+        return self._evaluated_in_row < _HABIT or not self.finds_evaluation
 
     def has_left_training(self) -> bool:
         if (module := self._first()) is not None and module.training:
@@ -177,8 +180,8 @@ class PartTimer:
             if self.on_input is not None:
                 self.guard(self.on_input, *entries.call_arguments())
         elif not is_grad_enabled():
-            self._idle_mode, self._evaluated = training, self._evaluated or left
-            if left and self.finds_evaluation and not self.rolls_out and self._evaluated_in_row < _HABIT:
+            self._idle_mode = training
+            if left and self.finds_evaluation and not self.rolls_out and self.may_be_evaluation():
                 self.phases.evaluate(True)
             if surely and self.stopwatch.part == OPTIMIZER:  # in a closure
                 self.stopwatch.mark(OTHER)

@@ -74,7 +74,7 @@ def test_the_start_of_each_epoch_is_told_from_slow_batches(job):
             "data",
             "before the first batch",
         ),
-        ({"other": 60}, {}, "other", "no DataLoader was seen"),
+        ({"other": 60}, {}, "other", "such as a teacher's"),
         ({"other": 60}, {"rolls_out": True}, None, ""),
         ({"other": 60, "gc": 55}, {}, "gc", "gc.freeze()"),
         (
@@ -84,7 +84,8 @@ def test_the_start_of_each_epoch_is_told_from_slow_batches(job):
             "7 times. Its last reason: size.",
         ),
         ({"eval": 20, "checkpoint": 25}, {}, "checkpoint", "Save less often"),
-        ({"generate": 500}, {}, None, ""),
+        ({"generate": 500, "data": 1}, {}, None, ""),
+        ({}, {}, None, "No DataLoader was seen"),
     ],
 )
 def test_advice_fits_what_was_seen(seconds, facts, bottleneck, words):
@@ -237,6 +238,9 @@ def test_compare_says_what_changed_and_is_a_check(job, tmp_path):
 def test_noise_and_one_pause_fail_no_check_and_a_loaders_bursts_do():
     rng = np.random.default_rng(0)
     for _ in range(20):
-        a, repeat, bursts = rng.lognormal(0, 0.3, (3, 400))
-        repeat[200], bursts[::8] = 1000, bursts[::8] + 2.5
-        assert pace_of(a, repeat).least < 10 < pace_of(a, bursts).least
+        a, repeat, busy, *bursts = rng.lognormal(0, 0.3, (6, 400))
+        repeat[200], busy[100:160] = 1000, 2 * busy[100:160]
+        assert max(pace_of(a, one).least for one in (repeat, busy)) < 10
+        for steps, apart in zip(bursts, (8, 40, 80), strict=True):
+            steps[apart - 1 :: apart] += 0.4 * apart
+            assert pace_of(a, steps).least > 10

@@ -164,6 +164,17 @@ def test_a_pass_without_gradients_is_not_always_an_evaluation(job, kind):
     assert per_step(monitor.timing())["forward"] == USUAL["forward"]
 
 
+def test_batches_that_are_always_fetched_without_gradients_are_data(job):
+    batches = iter(job.loader(40))
+    fetch = torch.no_grad()(lambda: next(batches))
+    with watch(job.model) as monitor:
+        with pytest.raises(TypeError, match="needs an iterable"):
+            monitor.track(fetch)
+        for _ in range(40):
+            job.step(monitor, fetch())
+    assert monitor.timing().seconds.get("eval", 0) <= 3 < 35 < monitor.timing().seconds["data"]
+
+
 def test_a_hang_after_an_evaluation_that_was_found_gets_no_longer_limit():
     with watch(model := mlp()) as monitor:
         train(model, monitor, 3)
