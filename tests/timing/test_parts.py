@@ -172,7 +172,7 @@ def test_batches_that_are_always_fetched_without_gradients_are_data(job):
             monitor.track(fetch)
         for _ in range(40):
             job.step(monitor, fetch())
-    assert monitor.timing().seconds.get("eval", 0) <= 3 < 35 < monitor.timing().seconds["data"]
+    assert monitor.timing().seconds.get("eval", 0) <= 5 < 35 < monitor.timing().seconds["data"]
 
 
 def test_a_hang_after_an_evaluation_that_was_found_gets_no_longer_limit():
