@@ -189,34 +189,9 @@ def routers(seeds):
     return bool(delays) and max(delays) <= 50
 
 
-def protection(seeds):
-    def poisoned(factor):
-        return {"loss_of": lambda step, loss, _: loss * factor if step in (150, 190, 230) else loss}
-
-    faults = {
-        "NaN batches": ("skip", poisoned(np.nan)),
-        "huge batches": ("skip", poisoned(-1e30)),
-        "a rate spike": ("rollback", {"rate": lambda step: 1.5 if 200 <= step < 203 else 5e-3}),
-    }
-    print("| Model | Seed | Fault | Clean | Unprotected | Protected | Pages |\n|---|---|---|---|---|---|---|")
-    saved = []
-    for (name, build), seed in zip(MODELS.items(), seeds, strict=False):
-        usual = {"build": build, "seed": seed, "steps": 400, "rate": lambda step: 5e-3}
-        clean = train(**usual).losses[-40:].mean()
-        for fault, (protect, harm) in faults.items():
-            bare, kept = train(**usual | harm), train(**usual | harm, protect=protect)
-            ends = [run.losses[-40:].mean() for run in (bare, kept)]
-            pages = sum(one.severity == "critical" for one in kept.incidents)
-            saved += [] if ends[0] <= 1.05 * clean else [ends[1] <= 1.05 * clean and not pages]
-            print(
-                f"| {name} | {seed} | {fault} | {clean:.3f} | {ends[0]:.3f} | {ends[1]:.3f} | {pages} |",
-                flush=True,
-            )
-    print(f"{sum(saved)} of {len(saved)} ruined runs were saved, with no page.")
-    return sum(saved) >= 0.9 * len(saved) > 0
-
-
 def main():
+    from benchmarks.protection import protection  # which imports this module's models
+
     parts = {one.__name__: one for one in (attention, healthy, routers, protection)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
