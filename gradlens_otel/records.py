@@ -96,7 +96,7 @@ class Pipelined(NamedTuple):
 class Action(NamedTuple):
     """What protection did in a step."""
 
-    kind: Literal["skip", "rollback"]
+    kind: Literal["skip", "rollback", "give_way", "give_up"]  # the last two end skipping, and rolling back
     told: str
     saves: bool = True  # so the step's figures are no sign of trouble
     onset: int | None = None  # of a rollback: the first step whose weights may have been harmed

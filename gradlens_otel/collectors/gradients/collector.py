@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gradlens_otel.collectors.finite_check import FiniteCheck, check_weights
@@ -53,6 +54,10 @@ class GradientCollector(Subscriber):
         """The gradient that an optimizer is about to apply."""
         self._tracker.notice_missed_pass()
         return self._pending
+
+    def pending_on_devices(self) -> list[tuple[list[int], Tensor]]:
+        """Its norms, where they can be used with no wait."""
+        return self._reader.norms.on_devices()
 
     def finish(self) -> list[AppliedGradient]:
         """End the step, and give its gradient."""

@@ -53,6 +53,11 @@ class Norms:
         norms = torch.cat([some[:count].to(self._on_devices[0]) for some, count in groups])
         return (norms.dot(norms) + on_host * on_host).sqrt()
 
+    def on_devices(self) -> list[tuple[list[int], Tensor]]:
+        """The same norms one by one, in groups with their positions. It is empty if any is on the host."""
+        groups = zip(self._devices, self._on_devices, self._counted[1:], strict=True)
+        return [] if self._host else [(places[:count], some[:count]) for places, some, count in groups]
+
     def __call__(self, tensors: Sequence[Tensor]) -> Gathered:
         if len(tensors) == self._count and not (self._empty and any(tensors[i].numel() for i in self._empty)):
             try:
