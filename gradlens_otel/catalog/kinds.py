@@ -194,6 +194,15 @@ _DECLARED = (
         dashboard="layers",
         own_past=True,
     ),
+    IncidentKind(
+        "protection_trouble",
+        "GradlensProtectionTrouble",
+        "Protection keeps skipping or undoing updates, or has given up.",
+        "process",
+        heading="Trouble that protection does not end",
+        own_past=True,
+        shows_after=100,
+    ),
     IncidentKind("spike", severities=()),
     IncidentKind("protection", nature="process", severities=(), own_past=True),
 )

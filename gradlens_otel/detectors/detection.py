@@ -89,9 +89,17 @@ class Detection:
             return f"The learning rate leapt {leap}, and too few steps have tried the weights since."
         if onsets := [one.onset for one in self._rises() if one.gross and one.length > 1]:
             return f"The loss or the gradients have been far above usual since step {min(onsets):,}."
+        if doubt := self._doubt():
+            return doubt
         if waiting := self._awaiting.waiting:
             return f"The steps since the restart do not yet show that incident {waiting[0].number} is over."
         return self._last_unknown_reason
+
+    @property
+    def weights_in_doubt(self) -> bool:
+        """Whether the last step's weights are no safe place to come back to."""
+        harmed = self.incident_tracker.harmed_since is not None or self._awaiting.harmed
+        return bool(harmed or self._past.leap or self.rising_since() is not None or self._doubt())
 
     def incidents(self) -> list[Incident]:
         return self.incident_tracker.incidents()
@@ -107,7 +115,7 @@ class Detection:
 
     def observe_quietly(self, sample: Sample) -> Sequence[Incident]:
         """The same, for a caller that has silenced numpy for a whole batch."""
-        if sample.actions and any(one.saves for one in sample.actions):
+        if sample.actions and all(one.saves for one in sample.actions):
             sample = self._without_what_was_undone(sample)
         elif sample.loss is None and sample.losses:
             sample = replace(sample, loss=total_of(sample.losses))
@@ -158,8 +166,7 @@ class Detection:
         """`time` is on the wall clock, and `now` on the monotonic one."""
         last = self._last
         finite = math.isfinite((last.loss or 0) + (last.gradient_norm or 0)) and not last.nonfinite_weights
-        doubted = self._past.leap or self.rising_since() is not None or self._awaiting.harmed
-        healthy = sound and finite and self.incident_tracker.harmed_since is None and not doubted
+        healthy = sound and finite and not self.weights_in_doubt
         self.checkpoints.add(Checkpoint(step, path, healthy, time, file), now)
         self.history.cut()
 
@@ -258,6 +265,9 @@ class Detection:
             self._past.leap = None
             self.detectors.renew(self.training, _judges_single_steps)
         return Sample(sample.step, step_seconds=sample.step_seconds, time=sample.time, actions=sample.actions)
+
+    def _doubt(self) -> str | None:
+        return next((one.doubt for one in self.detectors if one.doubt), None)
 
     def _rises(self) -> list[Excursion]:
         return [one.high for one in self.detectors if one.high is not None and one.high.length]

@@ -65,6 +65,7 @@ class Detector:
     # Fields of `Sample`. `on_step` is not called until a sample has one of them, or another event has come.
     waits_for: ClassVar[tuple[str, ...]] = ()
     high: "Excursion | None" = None  # the rise that it is counting, which casts doubt before an incident
+    doubt: str | None = None  # why its silence proves nothing at this moment
     _finding: Finding | None = None  # the open one
 
     @property

@@ -20,7 +20,7 @@ from gradlens_otel.detectors.kinds.not_learning import NotLearning
 from gradlens_otel.detectors.kinds.objective import ObjectiveDecline, Overfitting
 from gradlens_otel.detectors.kinds.oscillating import Oscillating
 from gradlens_otel.detectors.kinds.plateau import Plateau
-from gradlens_otel.detectors.kinds.protection import Protection
+from gradlens_otel.detectors.kinds.protection import Protection, ProtectionTrouble
 from gradlens_otel.detectors.kinds.replica_drift import ReplicaDrift
 from gradlens_otel.detectors.kinds.router_collapse import RouterCollapse
 from gradlens_otel.detectors.kinds.setup_mistake import SetupMistake
@@ -49,6 +49,7 @@ DETECTORS: dict[Kind, type[Any]] = {
     "attention_growth": AttentionGrowth,
     "router_collapse": RouterCollapse,
     "protection": Protection,
+    "protection_trouble": ProtectionTrouble,
     "spike": Spike,
     "slowdown": Slowdown,
     "memory_growth": MemoryGrowth,

@@ -1,100 +1,118 @@
-"""Decides when to take a snapshot and when to go back to one. Its inputs are the same on every rank."""
+"""Decides when to take a snapshot and when to go back to one. Each rank judges its own steps, and all act alike."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from gradlens_otel.catalog import BLOW_UPS
 from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.detectors.task import TaskSettings
-from gradlens_otel.protection.outliers import STREAK
-from gradlens_otel.protection.snapshots import TrainingSnapshot
+from gradlens_otel.protection.snapshots import Snapshot
 from gradlens_otel.records import Action, Sample
 
 TRIES = 3
 RECOVERED_AFTER = 200  # calm steps, after which the tries count from 0 again
 SHORTEST_GAP, LONGEST_GAP = 20, 1000  # steps between two snapshots
 BUDGET = 0.01  # of the training time, for taking them
+_NOT_FINITE = {"nonfinite": {"patience": 6}}  # a scaler may skip a few steps
 
-# The detectors that would page, each a little quicker, so that the run is saved first.
-_QUICKER: dict[str, Any] = dict.fromkeys(DETECTORS, False) | {
-    "loss_divergence": {"patience": 4, "creep": 0.45},
-    "exploding_gradients": {"patience": 4, "creep_factor": 18},
-    "nonfinite": {"patience": 6},  # a scaler may skip a few steps
-}
+
+class Vote(NamedTuple):
+    """What a rank makes of a step. The highest of each field counts."""
+
+    failed: float = 0.0
+    trouble: float = 0.0  # the steps that it has lasted, once it calls for a rollback
+    restless: float = 0.0  # the weights are in doubt
+    outside: float = 0.0  # something has changed that no snapshot holds
+    snapshot_seconds: float = 0.0
+    step_seconds: float = 0.0
 
 
 class _Saved(NamedTuple):
-    snapshot: TrainingSnapshot
+    step: int
+    snapshot: Snapshot
     baselines: dict[str, Any]
 
 
 class Rollback:
-    """The older of two snapshots is replaced only once the steps since the newer have shown that one to be sound."""
+    """It has the monitor's own thresholds, so it acts in the step that would page, and on no run that would not.
 
-    def __init__(self, training: str | None) -> None:
+    The older of two snapshots is replaced only once the steps since the newer have shown that one to be sound.
+    """
+
+    def __init__(self, training: str | None, detectors: Mapping[str, Any]) -> None:
         self.gap = SHORTEST_GAP
         self.given_up = False
-        self._detection = Detection(_QUICKER, task_settings=TaskSettings(training))
+        chosen = dict.fromkeys(DETECTORS, False) | dict.fromkeys(BLOW_UPS, True) | _NOT_FINITE
+        chosen |= {kind: detectors[kind] for kind in BLOW_UPS if detectors.get(kind, True) is not True}
+        self._detection = Detection(chosen, task_settings=TaskSettings(training))
         self._saved: list[_Saved] = []
-        self._skipped: list[Sample] = []  # the present streak
-        self._streak = range(0)  # the steps of the last that ended
+        self._taken: int | None = None  # the step of the last snapshot, even if that is gone
+        self._streak = range(0)  # the last steps in a row that had a skip
+        self._skipping = False  # no update has gone through since
         self._tries = self._calm = 0
 
-    def pace(self, snapshot_seconds: float, step_seconds: float) -> None:
-        if snapshot_seconds and step_seconds > 0:
-            affordable = math.ceil(snapshot_seconds / (BUDGET * step_seconds))
-            self.gap = min(LONGEST_GAP, max(SHORTEST_GAP, affordable))
+    def judge(self, sample: Sample, skipped: bool, lasting: bool) -> Vote:
+        """A streak of skips that ends by itself was of bad batches. One that is `lasting` is of bad weights."""
+        detection, step = self._detection, sample.step
+        if skipped:
+            self._streak, self._skipping = (
+                range(self._streak.start if self._skipping else step, step + 1),
+                True,
+            )
+            onset = min(self._streak.start, detection.rising_since() or step)
+            return Vote(trouble=(step + 1 - onset) * lasting, restless=1)
+        self._skipping &= sample.gradient_norm is None
+        changes = detection.observe(sample)
+        if onsets := [
+            one.step for one in changes if one.severity == "critical" and one.resolved_step is None
+        ]:
+            onset = self._streak.start if min(onsets) == self._streak.stop else min(onsets)
+            return Vote(trouble=max(1, step + 1 - onset), restless=1)
+        return Vote(restless=self._skipping or detection.weights_in_doubt)
 
-    def observe(
+    def act(
         self,
-        sample: Sample,
-        skipped: bool,
-        take: Callable[[], TrainingSnapshot | None],
-        restore: Callable[[TrainingSnapshot], object],
+        step: int,
+        vote: Vote,
+        take: Callable[[Snapshot | None], Snapshot | None],
+        restore: Callable[[Snapshot], bool],
     ) -> Action | None:
-        if self.given_up:
-            return None
-        detection = self._detection
-        changes = [change for one in self._to_judge(sample, skipped) for change in detection.observe(one)]
-        if trouble := [one.step for one in changes if one.kind in BLOW_UPS and one.severity == "critical"]:
-            onset = self._streak.start if min(trouble) == self._streak.stop else min(trouble)
-            return self._go_back(onset, sample.step, restore)
-        self._calm = 0 if skipped or detection.rising_since() is not None else self._calm + 1
+        if vote.failed:
+            return self._give_up("a snapshot could not be taken")
+        if vote.snapshot_seconds and vote.step_seconds > 0:
+            affordable = math.ceil(vote.snapshot_seconds / (BUDGET * vote.step_seconds))
+            self.gap = min(LONGEST_GAP, max(SHORTEST_GAP, affordable))
+        if vote.outside:
+            self._saved = []
+        if vote.trouble and self._saved:
+            return self._go_back(step + 1 - int(vote.trouble), restore)
+        self._calm = 0 if vote.restless or vote.outside else self._calm + 1
         if self._calm >= RECOVERED_AFTER:
             self._tries = 0
-        fresh = self._saved and 0 <= sample.step - self._saved[-1].snapshot.step < self.gap
-        if self._calm >= (5 if self._saved else 1) and not fresh:
+        fresh = self._taken is not None and 0 <= step - self._taken < self.gap
+        if self._calm >= (1 if self._taken is None else 5) and not fresh:
             del self._saved[:-1]
-            if (snapshot := take()) is not None:
-                self._saved.append(_Saved(snapshot, detection.state(with_incidents=False)))
+            self._taken = step
+            if (snapshot := take(self._saved[0].snapshot if self._saved else None)) is not None:
+                self._saved.append(_Saved(step, snapshot, self._detection.state(with_incidents=False)))
         return None
 
-    def give_up(self) -> None:
+    def _give_up(self, why: str) -> Action:
         self.given_up, self._saved = True, []
+        return Action("give_up", f"protection stopped rolling back: {why}.", False)
 
-    def _to_judge(self, sample: Sample, skipped: bool) -> list[Sample]:
-        """A streak of skips that ends by itself was of bad batches. One that lasts may be of bad weights."""
-        if skipped:
-            self._skipped.append(sample)
-            if len(self._skipped) < STREAK:
-                return []
-        held, self._skipped = self._skipped, []
-        if held and not skipped:
-            self._streak = range(held[0].step, sample.step)
-        return held if skipped else [sample]
-
-    def _go_back(self, onset: int, step: int, restore: Callable[[TrainingSnapshot], object]) -> Action | None:
+    def _go_back(self, onset: int, restore: Callable[[Snapshot], bool]) -> Action:
         """The step before the first bad loss made the bad weights. A second try goes further back."""
-        sound = [one for one in self._saved if one.snapshot.step < onset - 1] or self._saved[:1]
-        if not sound or self._tries >= TRIES:
-            self.give_up()
-            return None
+        if self._tries >= TRIES:
+            return self._give_up(f"the trouble came back after {TRIES} rollbacks")
+        sound = [one for one in self._saved if one.step < onset - 1] or self._saved[:1]
         chosen = sound[0 if self._tries else -1]
-        restore(chosen.snapshot)
+        if not restore(chosen.snapshot):
+            return self._give_up(f"the weights of step {chosen.step:,} could not be put back")
         self._detection.restore(chosen.baselines)
         del self._saved[self._saved.index(chosen) + 1 :]
-        self._tries, self._calm = self._tries + 1, 0
-        told = f"the run went back to its weights of step {chosen.snapshot.step:,}, for trouble since step {onset:,}."
-        return Action("rollback", told, onset=min(onset - 1, step))
+        self._tries, self._calm, self._skipping, self._taken = self._tries + 1, 0, False, chosen.step
+        told = f"the run went back to its weights of step {chosen.step:,}, for trouble since step {onset:,}."
+        return Action("rollback", told, onset=onset - 1)

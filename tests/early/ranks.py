@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import gradlens_otel as gl
+from tests.support.device import fake_device
 
 QUIET = {"serve": False, "store": False}
 
@@ -20,8 +22,8 @@ def network():
     return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
 
 
-def train(model):
-    optimizer = torch.optim.AdamW(model.parameters())
+def train(model, fused=False):
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
     torch.manual_seed(rank)
     with gl.watch(model, protect="rollback", **QUIET) as monitor:
         for step in range(1, 240):
@@ -39,11 +41,43 @@ def train(model):
     }
 
 
+def uneven(protect):
+    """Rank 1 has two more batches."""
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(rank)
+    with gl.watch(model, protect=protect, **QUIET) as monitor, model.join():
+        for _ in range(5 + 2 * rank):
+            (loss := model(torch.randn(4, 8)).square().mean()).backward()
+            optimizer.step()
+            monitor.log(loss)
+    return [one.tolist() for one in model.parameters()]
+
+
+def apart():
+    """Each rank trains a model of its own, for as long as it likes."""
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with gl.watch(model, protect="rollback", **QUIET) as monitor:
+        for _ in range(3 + 2 * rank):
+            (loss := model(torch.randn(4, 8)).square().mean()).backward()
+            optimizer.step()
+            monitor.log(loss)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     found = {"ddp": train(nn.parallel.DistributedDataParallel(network()))}
     found["fsdp2"] = train(fully_shard(network(), mesh=init_device_mesh("cpu", (2,))))
+    with pytest.MonkeyPatch.context() as patch:
+        fake_device(patch)
+        found["ddp, flagged"] = train(nn.parallel.DistributedDataParallel(network()), fused=True)
+        found["fsdp2, flagged"] = train(
+            fully_shard(network(), mesh=init_device_mesh("cpu", (2,))), fused=True
+        )
+    apart()
+    found["joins"] = uneven("rollback") == uneven(None)
     try:
         gl.watch(FullyShardedDataParallel(network(), device_id=torch.device("cpu")), protect="skip", **QUIET)
     except gl.SettingError as error:

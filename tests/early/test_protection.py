@@ -1,63 +1,21 @@
 """Skip and rollback, against loops that leave the same updates out by hand."""
 
-import copy
 import json
 import math
 from pathlib import Path
 
 import pytest
-import torch
 from torch import nn
 
 import gradlens_otel as gl
+from tests.early.jobs import Job, pages, same
+from tests.support.device import fake_device
 from tests.support.ranks import end, start_ranks
 from tests.support.training import serve, watch
 from tests.support.web import scrape
 
-OPTIMIZERS = {
-    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.02, momentum=0.9, weight_decay=0.01),
-    "fused": lambda parameters: torch.optim.AdamW(parameters, 5e-3, fused=True),
-}
 
-
-class Job:
-    def __init__(self, optimizer="fused", style="plain"):
-        torch.manual_seed(0)
-        self.model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 1))
-        self.optimizer, self.style = OPTIMIZERS[optimizer](self.model.parameters()), style
-        self.scaler = torch.amp.GradScaler("cpu", 256.0, enabled=style == "scaler")
-
-    def step(self, number, inputs=1.0, weight=1.0):
-        x = torch.randn(64, 9, generator=torch.Generator().manual_seed(number))
-
-        def closure():
-            self.optimizer.zero_grad()
-            self.loss = (
-                weight * (self.model(inputs * x[:, :8]) - x[:, :1].abs() - 0.5 * x[:, 8:]).square().mean()
-            )
-            self.scaler.scale(self.loss).backward()
-
-        if self.style == "closure":
-            self.optimizer.step(closure)
-        else:
-            closure()
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        return self.loss
-
-    def state(self):
-        return copy.deepcopy((self.model.state_dict(), self.optimizer.state_dict()["state"]))
-
-
-def same(one, other):
-    torch.testing.assert_close(one, other, rtol=0, atol=0)
-
-
-def pages(monitor):
-    return [one.kind for one in monitor.incidents() if one.severity == "critical"]
-
-
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", ["sgd", "fused", "filling", "lookahead"])
 @pytest.mark.parametrize("style", ["plain", "closure", "scaler"])
 @pytest.mark.parametrize("poison", [{"inputs": math.nan}, {"weight": 1e4}], ids=["nan", "outlier"])
 def test_a_skipped_batch_might_never_have_come(optimizer, style, poison):
@@ -71,14 +29,56 @@ def test_a_skipped_batch_might_never_have_come(optimizer, style, poison):
     assert pages(monitor) == []
 
 
+@pytest.mark.parametrize("optimizer", ["fused", "fused_sgd"])
+@pytest.mark.parametrize("style", ["plain", "closure", "scaler"])
+@pytest.mark.parametrize("poison", [{"inputs": math.nan}, {"weight": 1e4}], ids=["nan", "outlier"])
+def test_a_fused_optimizer_skips_while_the_device_lags(optimizer, style, poison, monkeypatch):
+    job, reference, device = Job(optimizer, style), Job(optimizer, style), fake_device(monkeypatch)
+    with watch(job.model, protect="skip") as monitor:
+        for number in range(40):
+            device.lagging = number >= 25  # from here on nothing reaches the host, so a wait would not end
+            monitor.log(job.step(number, **(poison if number == 30 else {})))
+        device.catch_up()
+        device.lagging = False
+    for number in (*range(30), *range(31, 40)):
+        reference.step(number)
+    same(job.state(), reference.state())
+    assert (device.waits, pages(monitor), hasattr(job.optimizer, "found_inf")) == ([], [], False)
+    by_the_scaler = style == "scaler" and "inputs" in poison
+    assert [one.step for one in monitor.incidents() if one.kind == "protection"] == [31] * (not by_the_scaler)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_scalers_ordinary_overflow_changes_no_bit(on_device, monkeypatch):
+    job, reference = Job(style="scaler", scale=2.0**127), Job(style="scaler", scale=2.0**127)
+    if on_device:
+        fake_device(monkeypatch)
+    with watch(job.model, protect="skip") as monitor:
+        for number in range(20):
+            monitor.log(job.step(number, weight=30))
+            reference.step(number, weight=30)
+    assert 0 < job.state()[1][0]["step"] < 20
+    same(job.state(), reference.state())
+
+
+def test_a_first_step_of_fused_sgd_leaves_no_garbage_in_its_momentum(monkeypatch):
+    job, reference, _ = Job("fused_sgd"), Job("fused_sgd"), fake_device(monkeypatch)
+    with watch(job.model, protect="skip") as monitor:
+        monitor.log(job.step(0, inputs=math.nan))
+        monitor.log(job.step(1))
+    reference.step(1)
+    same(job.state(), reference.state())
+
+
 @pytest.mark.parametrize("poison", [{"inputs": math.nan}, {"weight": 1e4}], ids=["nan", "outlier"])
 def test_bad_batches_in_a_row_cost_no_rollback(poison):
     job, reference, bad = Job(), Job(), range(130, 139)
     with watch(job.model, protect="rollback") as monitor:
         for number in range(160):
             monitor.log(job.step(number, **(poison if number in bad else {})))
-            if number not in bad:
-                reference.step(number)
+    for number in range(160):
+        if number not in bad:
+            reference.step(number)
     same(job.state(), reference.state())
     assert pages(monitor) == []
 
@@ -107,7 +107,8 @@ def test_a_healthy_run_is_left_alone():
     with watch(job.model, protect="rollback") as monitor:
         for number in range(300):
             monitor.log(job.step(number))
-            reference.step(number)
+    for number in range(300):
+        reference.step(number)
     same(job.state(), reference.state())
     assert [one for one in monitor.incidents() if one.kind == "protection"] == []
 
@@ -148,7 +149,8 @@ def test_a_planned_change_is_neither_skipped_nor_undone():
             if number == 150:
                 monitor.rebaseline()
             monitor.log(job.step(number, weight=1 if number < 150 else 100))
-            reference.step(number, weight=1 if number < 150 else 100)
+    for number in range(200):
+        reference.step(number, weight=1 if number < 150 else 100)
     same(job.state(), reference.state())
 
 
@@ -167,7 +169,9 @@ def test_ranks_decide_alike_or_the_setting_is_refused(tmp_path):
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
     assert "under fsdp1" in first["fsdp1"]
-    for engine in ("ddp", "fsdp2"):
+    assert first["joins"]
+    assert (tmp_path / "0.log").read_text().count("protect is off, since under join()") == 1
+    for engine in ("ddp", "fsdp2", "ddp, flagged", "fsdp2, flagged"):
         told = first[engine]["told"]
         assert told[0].startswith("At step 100, an update was skipped")
         assert sum("went back" in one for one in told) == 1

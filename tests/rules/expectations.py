@@ -27,6 +27,7 @@ ALERTS = {  # the dashboard that each links to, and its summary
         "A layer's attention logits keep growing while its attention narrows.",
     ),
     "GradlensRouterCollapse": ("layers", "A mixture of experts sends nearly all tokens to the same experts."),
+    "GradlensProtectionTrouble": ("run", "Protection keeps skipping or undoing updates, or has given up."),
     "GradlensSlowdown": ("ranks", "Steps have become slower and stayed so."),
     "GradlensMemoryGrowth": ("ranks", "Memory use keeps growing."),
     "GradlensRunDied": ("run", "A run ended without finishing and has not restarted."),
