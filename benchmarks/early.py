@@ -1,6 +1,6 @@
 """Trains small transformers into trouble: how early the monitor warns, and whether protection saves the run.
 
-python -m benchmarks.early [attention] [healthy] [routers] [protection] [--first-seed N]
+python -m benchmarks.early [attention] [healthy] [routers] [protection] [untouched] [--first-seed N]
 
 Seeds below 100 were tuned on. `attention` and `healthy` need trainscope, which `make bench` installs.
 """
@@ -190,9 +190,9 @@ def routers(seeds):
 
 
 def main():
-    from benchmarks.protection import protection  # which imports this module's models
+    from benchmarks.protection import protection, untouched  # which import this module's models
 
-    parts = {one.__name__: one for one in (attention, healthy, routers, protection)}
+    parts = {one.__name__: one for one in (attention, healthy, routers, protection, untouched)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--first-seed", type=int, default=100)

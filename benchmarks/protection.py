@@ -1,8 +1,18 @@
-"""Whether protection saves a ruined run. It is a part of `python -m benchmarks.early`."""
+"""Whether protection saves a ruined run, and leaves a healthy one alone. Parts of `python -m benchmarks.early`."""
+
+import os
+from collections import Counter
+from unittest import mock
 
 import numpy as np
 
+from benchmarks.detection import healthy
+from benchmarks.detection.kinds import TRAININGS, outcomes
 from benchmarks.early import MODELS, train
+from gradlens_otel.protection.outliers import STREAK, Outliers, Ruling
+from gradlens_otel.protection.rollback import Rollback
+
+GENERATED_STEPS = 20_000
 
 
 def protection(seeds):
@@ -30,3 +40,36 @@ def protection(seeds):
             )
     print(f"{sum(saved)} of {len(saved)} ruined runs were saved, with no page.")
     return sum(saved) >= 0.9 * len(saved) > 0
+
+
+def untouched(seeds):
+    """Each real kind of training runs with and without protection. A generated run has figures, and no weights."""
+    print('| Training | Same bits under protect="rollback" | Actions |\n|---|---|---|')
+    same = []
+    for name in TRAININGS:
+        (bare,) = outcomes(name, seeds[:1], healthy=True)
+        with mock.patch.dict(os.environ, GRADLENS_PROTECT="rollback"):
+            (kept,) = outcomes(name, seeds[:1], healthy=True)
+        same.append(bool(bare.trial.digest) and bare.trial.digest == kept.trial.digest)
+        print(f"| `{name}` | {same[-1]} | {kept.actions} |", flush=True)
+    for name in healthy.KINDS:
+        runs = (healthy.generate(name, GENERATED_STEPS, seed) for seed in seeds)
+        actions = sum(map(actions_on, runs), Counter())
+        same.append(not actions)
+        print(f"| generated: {name} | {same[-1]} | {dict(actions) or 0} |", flush=True)
+    print(f"{sum(same)} of {len(same)} kinds were left alone.")
+    return all(same)
+
+
+def actions_on(samples):
+    """What protection's own rules do with a run's figures."""
+    outliers, rollback, actions = Outliers(), Rollback(None, {}), Counter()
+    for sample in samples:
+        ruling = Ruling(sample.gradient_norm**2, *outliers.bounds(False), outliers.streak >= STREAK, 0, 0, 0)
+        outliers.note(ruling)
+        done = [ruling.action()]
+        if not rollback.given_up:
+            vote = rollback.judge(sample, ruling.skips, outliers.streak == STREAK)
+            done.append(rollback.act(sample.step, vote, take=lambda _: object(), restore=lambda _: True))
+        actions.update(one.kind for one in done if one)
+    return actions

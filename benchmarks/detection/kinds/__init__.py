@@ -16,6 +16,7 @@ __all__ = ["TRAININGS", "frameworks", "generative", "outcomes", "policies", "sup
 class Outcome(NamedTuple):
     trial: Trial
     incidents: list[Incident]  # above info, but for slowdowns, which a busy machine really has
+    actions: int  # steps in which protection acted
 
     def is_caught(self, *severities: str) -> bool:
         """By an incident that came after the fault."""
@@ -32,4 +33,5 @@ def outcomes(kind: str, seeds: range, healthy: bool) -> Iterator[Outcome]:
         silent = contextlib.redirect_stdout(io.StringIO())
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), trial, silent:
             incidents = train(trial)
-        yield Outcome(trial, [one for one in incidents if one.severity != "info" and one.kind != "slowdown"])
+        grave = [one for one in incidents if one.severity != "info" and one.kind != "slowdown"]
+        yield Outcome(trial, grave, sum(one.kind == "protection" for one in incidents))

@@ -85,6 +85,7 @@ def trl_dpo(trial):
     def text(words):
         return " " + " ".join(random.choices(words, k=4))
 
+    random.seed(trial.seed)  # again, since a first import of those two draws numbers
     rows = [
         {"prompt": text(_WORDS), "chosen": text(_WORDS[:13]), "rejected": text(_WORDS[5:])}
         for _ in range(1200)
@@ -169,6 +170,7 @@ with Trial({seed}, {fault!r}) as trial:
 
     register_optimizer_step_post_hook(count)
     agent.learn({timesteps}, lambda *_: not trial.fault or trial.step < trial.onset + 400, log_interval=1)
+print(trial.digest)
 """
 
 
@@ -178,7 +180,10 @@ def _stable_baselines3(trial, algorithm, task, timesteps, steps, **settings):
     paths = os.pathsep.join([str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, "-m", "gradlens_otel", "run", "--", sys.executable, "train.py"]
     environment = os.environ | {"GRADLENS_SERVE": "0", "PYTHONPATH": paths}
-    subprocess.run(command, env=environment, capture_output=True, check=trial.fault is None)
+    ended = subprocess.run(
+        command, env=environment, capture_output=True, text=True, check=trial.fault is None
+    )
+    trial.digest = ended.stdout.strip()
     (folder,) = Path("gradlens-runs").iterdir()
     return gl.open_run(folder).incidents()
 

@@ -1,5 +1,6 @@
 """One run's seed and fault. The general faults are planted through torch's hooks, so they suit any loop."""
 
+import hashlib
 import random
 from itertools import pairwise
 
@@ -31,7 +32,8 @@ class Trial:
     def __init__(self, seed, fault):
         self.seed, self.fault = seed, fault
         self.onset = self.step = 0
-        self._struck = set()
+        self.digest = None  # of all that its optimizers trained, once it has ended
+        self._struck, self._optimizers = set(), {}
 
     def __enter__(self):
         random.seed(self.seed)
@@ -42,6 +44,10 @@ class Trial:
 
     def __exit__(self, *_):
         self._hook.remove()
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        if weights := [one.detach().numpy().tobytes() for group in groups for one in group["params"]]:
+            self.digest = hashlib.sha256(b"".join(weights)).hexdigest()
+        self._optimizers = {}
 
     def choose(self, *values):
         """Sizes and rates differ from seed to seed."""
@@ -62,6 +68,7 @@ class Trial:
 
     @torch.no_grad()
     def _strike(self, optimizer, *_):
+        self._optimizers[optimizer] = None
         if not self.has(self.fault) or id(optimizer) in self._struck:
             return
         self._struck.add(id(optimizer))
