@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradlens_otel.protection.snapshots import Contents, Snapshot
+from gradlens_otel.protection.snapshots import Contents, TrainingSnapshot
 from gradlens_otel.torch_access.hooks.internals import no_grad_no_modes
 from gradlens_otel.torch_access.model.optimizers import parameters_of
 
@@ -55,7 +55,7 @@ def by_undoing(optimizer: Optimizer, cap: float) -> Finish | None:
     contents = Contents(None, [optimizer])
     if contents.bytes_needed(1, ()) > cap:
         return None
-    snapshot = Snapshot(contents)
+    snapshot = TrainingSnapshot(contents)
     groups = [(group, dict(group)) for one in contents.optimizers for group in one.param_groups]
     show = by_hiding(optimizer, torch.zeros_like)
 

@@ -22,7 +22,7 @@ from gradlens_otel.protection.outliers import Skips
 from gradlens_otel.protection.reach import SEARCHES, Reach
 from gradlens_otel.protection.rollback import Rollback, Vote
 from gradlens_otel.protection.skipper import Skipper
-from gradlens_otel.protection.snapshots import Contents, Snapshot
+from gradlens_otel.protection.snapshots import Contents, TrainingSnapshot
 from gradlens_otel.records import Action, LoopEvidence, Sample, total_of
 from gradlens_otel.torch_access.copier import settle
 from gradlens_otel.torch_access.hooks.internals import is_capturing, is_transformed
@@ -190,18 +190,18 @@ class Protector(Subscriber):
     def _contents(self) -> Contents:
         return Contents(self._tracker.layout, self._skipper.optimizers)
 
-    def _take(self, earlier: Snapshot | None) -> Snapshot | None:
-        def take() -> Snapshot:
+    def _take(self, earlier: TrainingSnapshot | None) -> TrainingSnapshot | None:
+        def take() -> TrainingSnapshot:
             contents, still = self._contents(), None if earlier is None else earlier.still()
             contents.check_room(self._cap, None if still is None else [one.tensor for one in still])
-            return Snapshot(contents, still or ())
+            return TrainingSnapshot(contents, still or ())
 
         began = time.perf_counter()
         snapshot = self._guard(take)
         self._snapshot_seconds, self._failed = time.perf_counter() - began, snapshot is None
         return snapshot
 
-    def _restore(self, snapshot: Snapshot) -> bool:
+    def _restore(self, snapshot: TrainingSnapshot) -> bool:
         """No rank begins unless all can."""
 
         def restore() -> bool:

@@ -2,9 +2,10 @@
 
 import inspect
 import weakref
+from operator import attrgetter
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradlens_otel.loop.engines.base import Engine
@@ -17,6 +18,7 @@ from gradlens_otel.torch_access.model.optimizers import parameters_of
 
 SEARCHES = "{} looks at the gradient more than once in an update, and may reject what it sees"
 _COMPARED = 1024  # elements of a copy's weight
+_version_of = attrgetter("_version")
 
 
 class Reach:
@@ -45,7 +47,6 @@ class Reach:
             self._plain.add(optimizer)
         return None
 
-    @no_grad_no_modes
     def outside(self) -> str | None:
         """What has changed since the last call that a rollback would leave as it is."""
         layout, stepped, self.others_stepped = self._tracker.layout, self.others_stepped, 0
@@ -53,9 +54,8 @@ class Reach:
             return "an optimizer trains weights that are not watched"
         if new := self._searched is not layout.names:
             self._searched, self._copies = layout.names, list(map(weakref.ref, _copies_of(layout)))
-        alive = (one for reference in self._copies if (one := reference()) is not None)
-        starts = (local(one.data).flatten()[:_COMPARED] for one in alive)
-        before, self._sums = self._sums, [float(one.abs().float().sum().nan_to_num()) for one in starts]
+        alive = [one for reference in self._copies if (one := reference()) is not None]
+        before, self._sums = self._sums, list(map(_sum_of, alive))
         if not new and not set(self._sums) <= set(before):
             return "a copy of the model that is not watched, such as an average, changes with it"
         return None
@@ -75,25 +75,29 @@ class Writes:
     """
 
     def __init__(self) -> None:
-        self._versions: dict[int, int] = {}
-        self._written: set[int] = set()
+        self._held: list[Tensor] = []
+        self._versions: list[int] = []
+        self._written: set[int] = set()  # ids, before the last update
         self._state: int | None = None
 
-    def are_news(self, optimizer: Optimizer) -> bool:
-        return not self._since(optimizer) <= self._written or self._state not in (None, id(optimizer.state))
-
-    def before_update(self, optimizer: Optimizer) -> bool:
-        """Gives `are_news`."""
-        news, self._written = self.are_news(optimizer), self._since(optimizer)
+    def are_news(self, optimizer: Optimizer, updating: bool = False) -> bool:
+        written: set[int] = set()
+        if (versions := list(map(_version_of, self._held))) != self._versions:
+            pairs = zip(self._held, versions, self._versions, strict=True)
+            written = {id(one) for one, now, before in pairs if now != before}
+        news = not written <= self._written or self._state not in (None, id(optimizer.state))
+        if updating:
+            self._written = written
         return news
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self._versions = {id(one): one._version for one in parameters_of(optimizer)}
-        self._state = id(optimizer.state)
+        self._held, self._state = parameters_of(optimizer), id(optimizer.state)
+        self._versions = list(map(_version_of, self._held))
 
-    def _since(self, optimizer: Optimizer) -> set[int]:
-        held, versions = parameters_of(optimizer), self._versions
-        return {id(one) for one in held if versions.get(id(one), one._version) != one._version}
+
+@no_grad_no_modes
+def _sum_of(weight: Tensor) -> float:
+    return float(local(weight.data).flatten()[:_COMPARED].abs().float().sum().nan_to_num())
 
 
 def _copies_of(layout: Layout) -> list[nn.Parameter]:

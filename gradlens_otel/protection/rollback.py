@@ -8,7 +8,7 @@ from gradlens_otel.catalog import BLOW_UPS
 from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.detectors.task import TaskSettings
-from gradlens_otel.protection.snapshots import Snapshot
+from gradlens_otel.protection.snapshots import TrainingSnapshot
 from gradlens_otel.records import Action, Sample
 
 TRIES = 3
@@ -31,7 +31,7 @@ class Vote(NamedTuple):
 
 class _Saved(NamedTuple):
     step: int
-    snapshot: Snapshot
+    snapshot: TrainingSnapshot
     baselines: dict[str, Any]
 
 
@@ -76,8 +76,8 @@ class Rollback:
         self,
         step: int,
         vote: Vote,
-        take: Callable[[Snapshot | None], Snapshot | None],
-        restore: Callable[[Snapshot], bool],
+        take: Callable[[TrainingSnapshot | None], TrainingSnapshot | None],
+        restore: Callable[[TrainingSnapshot], bool],
     ) -> Action | None:
         if vote.failed:
             return self._give_up("a snapshot could not be taken")
@@ -103,7 +103,7 @@ class Rollback:
         self.given_up, self._saved = True, []
         return Action("give_up", f"protection stopped rolling back: {why}.", False)
 
-    def _go_back(self, onset: int, restore: Callable[[Snapshot], bool]) -> Action:
+    def _go_back(self, onset: int, restore: Callable[[TrainingSnapshot], bool]) -> Action:
         """The step before the first bad loss made the bad weights. A second try goes further back."""
         if self._tries >= TRIES:
             return self._give_up(f"the trouble came back after {TRIES} rollbacks")

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradlens_otel.collectors.gradients.collector import GradientCollector
-from gradlens_otel.collectors.gradients.reading import AppliedGradient, Reading
+from gradlens_otel.collectors.gradients.reading import AppliedGradient, Reading, Selection
 from gradlens_otel.collectors.signals.base import CollectorContext
 from gradlens_otel.protection import leaving_out, ranks
 from gradlens_otel.protection.kept import Buffers
@@ -31,7 +31,15 @@ class _Past:
     outliers: Outliers = field(default_factory=Outliers)
     writes: Writes = field(default_factory=Writes)
     reached: Any = None  # which parameters have ever had a gradient
+    selection: Selection | None = None  # the last that went into those
     square: float | None = None  # of its last update in this step
+
+    def follow(self, selection: Selection, reached: Any) -> None:
+        """A layer's first gradient, as after unfreezing, may rightly dwarf all that came before."""
+        known = self.reached is not None and len(self.reached) == len(reached)
+        if known and (reached > self.reached).any():
+            self.outliers = Outliers()
+        self.selection, self.reached = selection, (reached | self.reached if known else reached)
 
 
 class Skipper:
@@ -62,7 +70,7 @@ class Skipper:
             self._say_unknown()
             return None
         self._guard(self._notice_changes, optimizer)
-        past = self.optimizers.setdefault(optimizer, _Past())
+        past = self.optimizers.get(optimizer) or self.optimizers.setdefault(optimizer, _Past())
         square = self._guard(self._own_square, optimizer, reading, past)
         self.hear()
         planned, self.planned = self.planned, False
@@ -123,7 +131,7 @@ class Skipper:
 
     def _notice_changes(self, optimizer: Optimizer) -> None:
         past = self.optimizers.get(optimizer)
-        written = past is not None and past.writes.before_update(optimizer)
+        written = past is not None and past.writes.are_news(optimizer, updating=True)
         if self._names is not None and (written or not past or self._names is not self._tracker.layout.names):
             self.planned, self.buffers = True, Buffers()
 
@@ -167,7 +175,6 @@ class Skipper:
         if scaled:
             self.buffers.mend(ruling.not_finite)
 
-    @no_grad_no_modes
     def _own_square(
         self, optimizer: Optimizer, reading: Reading | None, past: _Past
     ) -> float | Tensor | None:
@@ -180,28 +187,29 @@ class Skipper:
         weights, present = np.zeros(len(layout.parameters)), reading.selection.present
         held = map(id, parameters_of(optimizer))
         weights[[layout.positions[one] for one in held if one in layout.positions]] = 1
-        _follow_reach(past, present & (weights > 0))
+        if reading.selection is not past.selection:
+            past.follow(reading.selection, present & (weights > 0))
         if sharding.ranks:
             weights *= len(sharding.ranks) * (1 if sharding.shares is None else sharding.shares)
         weights = weights[present]
         if (groups := self._gradients.pending_on_devices()) and leaving_out.takes_a_flag(optimizer):
-            norms = torch.cat([some.to(groups[0][1]) for _, some in groups])
-            shares = _beside(norms, weights[[place for places, _ in groups for place in places]].tolist())
-            if reading.scale is not None and id(optimizer) not in reading.scale.unscaled:
-                norms = norms / self._scaler.factor().to(norms.device)
-            return torch.where(shares > 0, norms.square() * shares, 0.0).sum()
+            scaled = reading.scale is not None and id(optimizer) not in reading.scale.unscaled
+            return _square_on_device(groups, weights, self._scaler.factor() if scaled else None)
         ranks.wait_for_device(self._copier)
         with np.errstate(all="ignore"):
             divisor = AppliedGradient(reading, None, id(optimizer)).divisor()
             return float(np.square(reading.norms.values()[weights > 0] / divisor) @ weights[weights > 0])
 
 
-def _follow_reach(past: _Past, reached: Any) -> None:
-    """A layer's first gradient, as after unfreezing, may rightly dwarf all that came before."""
-    known = past.reached is not None and len(past.reached) == len(reached)
-    if known and (reached > past.reached).any():
-        past.outliers = Outliers()
-    past.reached = reached | past.reached if known else reached
+@no_grad_no_modes
+def _square_on_device(
+    groups: list[tuple[list[int], Tensor]], weights: Floats, scale: Tensor | None
+) -> Tensor:
+    norms = torch.cat([some.to(groups[0][1]) for _, some in groups])
+    shares = _beside(norms, weights[[place for places, _ in groups for place in places]].tolist())
+    if scale is not None:
+        norms = norms / scale.to(norms.device)
+    return torch.where(shares > 0, norms.square() * shares, 0.0).sum()
 
 
 def _beside(tensor: Tensor, values: list[float]) -> Tensor:

@@ -63,7 +63,7 @@ class Contents:
                 self._search(one, depth - 1)
 
 
-class Snapshot:
+class TrainingSnapshot:
     """The optimizers' groups are left out, so that the schedule goes on."""
 
     @no_grad_no_modes
