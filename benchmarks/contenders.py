@@ -96,10 +96,13 @@ class Gradlens(Bare):
 class Ours(Bare):
     """The defaults, with a scrape for every 15 s of training. The scraping client's time is counted too."""
 
-    protect = None
+    protect, gradients_every = None, None
 
     def __init__(self, model, optimizer):
-        self.monitor = gl.watch(model, port=0, linger=0, protect=self.protect)
+        every = (
+            {"gradients_every": self.gradients_every} if self.gradients_every else {}
+        )  # an older checkout has none
+        self.monitor = gl.watch(model, port=0, linger=0, protect=self.protect, **every)
         self.log, self.close = self.monitor.log, self.monitor.close
         self._open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
         self._open(f"{self.monitor.url}/metrics").read()
@@ -119,6 +122,10 @@ class Ours(Bare):
 
     def reported_seconds(self):
         return self.monitor._session.health.seconds  # what gradlens_overhead_seconds_total shows
+
+
+class OursEveryTenth(Ours):
+    gradients_every = 10
 
 
 class OursSkips(Ours):
@@ -176,6 +183,7 @@ CONTENDERS = {
     "wandb": Wandb,
     "trainscope": Trainscope,
     "ours": Ours,
+    "ours-every-10": OursEveryTenth,
     "ours-skips": OursSkips,
     "ours-rolls-back": OursRollsBack,
     "torch-clips": TorchClips,

@@ -1,5 +1,7 @@
 """Plants real faults in real small models, and tabulates what the monitor found.
 
+GRADLENS_GRADIENTS_EVERY=10 tries that setting, on all but the faults that are for protection.
+
 python -m benchmarks.faults [--seeds 3] [--fault NAME]... [--model NAME]... [--verbose]
 """
 
@@ -28,7 +30,12 @@ def trial(name: str, model: str, seed: int) -> tuple[int, list[gl.Incident]]:
     end = at + (LEAK_PATIENCE if name == "memory_leak" else PATIENCE)
     stall_after = STALL_AFTER if name == "hung_loader" else None
     with gl.watch(
-        training.model, serve=False, store=False, stall_after=stall_after, protect=fault.protect
+        training.model,
+        serve=False,
+        store=False,
+        stall_after=stall_after,
+        protect=fault.protect,
+        gradients_every=fault.protect and 1,
     ) as monitor:
         for step, batch in enumerate(monitor.track(fault.batches(training, end, at)), 1):
             monitor.log(training.step(batch), samples=len(batch.targets))

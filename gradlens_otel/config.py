@@ -52,6 +52,7 @@ class Settings:
     directory: str = "gradlens-runs"
     store_megabytes: int = _setting(1000, ge=1)
     total_steps: int | None = _setting(None, ge=1)
+    gradients_every: int = _setting(1, ge=1)
     activations_every: int | None = _setting(None, ge=1)
     eager_activations: bool = False
     deep: str | None = None
@@ -77,13 +78,15 @@ class Settings:
     def __post_init__(self) -> None:
         if self.token and self.token_file:
             raise SettingError("token and token_file are both set. Give only one.")
+        if self.protect and self.gradients_every > 1:
+            raise SettingError("protect must see every gradient, so it cannot be used with gradients_every.")
         if self.tls_key and not self.tls_certificate:
             raise SettingError("tls_key is set, so tls_certificate is needed too.")
 
 
 _NAMES = [setting.name for setting in fields(Settings)]
 _NOTED = ["training", "objective", "direction", "limits", "detectors", "signals", "total_steps"]
-_NOTED += ["stall_after", "precision", "protect"]
+_NOTED += ["stall_after", "precision", "protect", "gradients_every"]
 
 
 def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
@@ -95,7 +98,12 @@ def load_settings(arguments: Mapping[str, object], environ: Mapping[str, str] = 
 
 def changed_settings(settings: Settings) -> dict[str, str]:
     """Those that bear on a run's figures or its verdict, and are not at their default. None is a path or a secret."""
-    return {name: clipped(str(value), 200) for name in _NOTED if (value := getattr(settings, name))}
+    values = {name: getattr(settings, name) for name in _NOTED}
+    return {
+        name: clipped(str(one), 200)
+        for name, one in values.items()
+        if one and one != getattr(Settings, name, None)
+    }
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:

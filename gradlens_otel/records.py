@@ -209,6 +209,7 @@ class Sample:
     actions: Sequence[Action] = ()
 
     gradients: Layers | None = None  # norms of the layers that have a gradient
+    unread: bool = False  # by `gradients_every`, so the last gradient that was read is still the latest
     without_gradient: tuple[str, ...] = ()  # trainable layers that have none
     gradient_cosine: float | None = None  # with the previous gradient, on a fixed sample of coordinates
     gradients_kept: bool = False  # the last update's gradients were still in `.grad` when backward began

@@ -44,6 +44,7 @@ from gradlens_otel.torch_access.exits import UnseenExit
 from gradlens_otel.torch_access.model.optimizers import optimizers_of
 from gradlens_otel.torch_access.model.scaler import ScalerFinder
 from gradlens_otel.worker.analysis import Analysis
+from gradlens_otel.worker.cost import OwnCost
 from gradlens_otel.worker.inbox import Inbox
 from gradlens_otel.worker.live_detection import LiveDetection
 from gradlens_otel.worker.liveness import Liveness
@@ -89,7 +90,7 @@ class Session:
         gradients, sampler = GradientCollector(context, inbox.put), Sampler(context)
         inspector = SetupInspector(tracker, health.guard("setup"))
         self._protector = Protector(context, gradients) if settings.protect else None
-        for subscriber in filter(None, (gradients, sampler, inspector, self._protector)):
+        for subscriber in filter(None, (gradients, gradients.schedule, sampler, inspector, self._protector)):
             tracker.subscribe(subscriber)
         protect = None if self._protector is None else self._protector.end_step
         counters = Counters() if link is None else link.counters
@@ -125,6 +126,7 @@ class Session:
             self.history,
             self.time_use,
         ]
+        consumers.append(OwnCost(health, settings.gradients_every))
         self.analysis = Analysis(
             self.live_detection, feeder, System(tracker.waits, loop, health), consumers, health
         )

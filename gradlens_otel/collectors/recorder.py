@@ -85,6 +85,7 @@ class StepRecorder:
     def sample_next(self) -> None:
         """Begin at once what has just been asked for, so that the coming step has it."""
         if self._tracker.active and threading.get_ident() == self._hook.thread:
+            self.gradients.schedule.rest(False)
             self.sampler.guard(self.sampler.begin, self._tracker.layout)
 
     def detach(self) -> None:
@@ -102,9 +103,10 @@ class StepRecorder:
     @property
     def step_of_weights(self) -> int:
         """A loop may save after an update that it has not yet logged."""
-        return self._tracker.step + bool(self.gradients.parts)
+        return self._tracker.step + bool(self.gradients.parts or self.gradients.updated)
 
     def checkpoint(self, path: str, wall_time: float) -> None:
+        self.gradients.schedule.rest(False)  # the next backward pass shows that the save is over
         path, weights = shortened(path, "checkpoints' paths", self.guard), self._weights()
         self._hand_over(
             Saved(self.step_of_weights, path, time.monotonic(), wall_time, weights, self._copier.sent)
@@ -141,8 +143,10 @@ class StepRecorder:
         self._hook.thread = threading.get_ident()
         times, pauses = self._timer.end_step(), self._timer.pauses
         seconds = None if times is None else self._timer.stopwatch.step_seconds
-        parts = gradients.guard(gradients.finish) or ()
+        unread = gradients.schedule.resting
+        parts = gradients.finish() if unread else gradients.guard(gradients.finish) or ()
         step = Step(tracker.step, self._phases.progress, parts, 0, time.time(), times, None, self.positions)
+        step.unread = unread
         if pauses.recompiles is not None:
             step.recompiles, pauses.recompiles = pauses.recompiles, None
         self.counters.step = tracker.step
@@ -185,6 +189,8 @@ class StepRecorder:
                 self._find_devices(loss)
         elif schedule.is_due(seconds, sampler.cost, self._copier.sent > 0):
             sampler.guard(sampler.begin, tracker.layout, True)
+        if unread or gradients.schedule.every > 1:
+            gradients.schedule.plan(urgent or sampler.listening or inspector.busy)
         step.ticket = self._copier.sent
         self._hand_over(step)
         return requests.incidents is not None and (urgent or not step.ticket)

@@ -14,6 +14,7 @@ class Requests:
     """The worker writes, and the training thread reads at the end of each step."""
 
     sample: bool = False  # check the weights, and sample the coming step, whatever the budget says
+    every_gradient: bool = False  # something is unusual, so `gradients_every` does not hold
     # The layers whose gradient to take apart.
     probes: deque[str] = field(default_factory=lambda: deque(maxlen=16))
     may_probe: bool = True  # the signal that answers `probes` is on

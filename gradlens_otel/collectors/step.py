@@ -22,6 +22,7 @@ class Step:
     times: Mapping[str, float] | None = None  # by part. On a device, they are filled in later
     recompiles: Recompiles | None = None
     positions: int | None = None
+    unread: bool = False  # its gradient, by `gradients_every`
     loss: Number | None = None
     samples: Number | None = None
     tokens: Number | None = None

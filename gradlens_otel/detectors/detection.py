@@ -27,6 +27,8 @@ from gradlens_otel.guard import Health
 from gradlens_otel.history.store.batch import Attempt
 from gradlens_otel.records import Activity, Checkpoint, FileState, Incident, Origin, Sample, total_of
 
+_UNEASY_STEPS = 50  # after an unusual one
+
 
 class Detection:
     """Each method that takes news gives the incidents that it opened, escalated or resolved. One thread uses it."""
@@ -52,6 +54,7 @@ class Detection:
         self._step = 0
         self._last = Sample(0)
         self._measured = False
+        self._unusual = -math.inf  # the last step that was
         self._last_unknown_reason: str | None = None
 
     @property
@@ -101,6 +104,14 @@ class Detection:
         harmed = self.incident_tracker.harmed_since is not None or self._awaiting.harmed
         return bool(harmed or self._past.leap or self.rising_since() is not None or self._doubt())
 
+    @property
+    def is_uneasy(self) -> bool:
+        """Whether each step's gradient is worth reading."""
+        return (
+            bool(self.incident_tracker.open or self._rises())
+            or 0 <= self._step - self._unusual < _UNEASY_STEPS
+        )
+
     def incidents(self) -> list[Incident]:
         return self.incident_tracker.incidents()
 
@@ -135,6 +146,8 @@ class Detection:
         self._measured = self._measured or sample.loss is not None or sample.gradient_norm is not None
         if (suspect := past.suspect_since(sample.step)) is not None:
             self.checkpoints.note_unusual(suspect, sample.step, LAG)
+        if suspect is not None or sample.gradients_kept:
+            self._unusual = sample.step
         detectors.step(sample, past)
         if past.outdated:
             self._start_again(_shares_baselines)

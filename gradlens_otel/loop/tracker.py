@@ -274,9 +274,9 @@ class StepTracker(EngineEvents):
         counts = self.active and not self.engine.stepping and not (dispatch_modes() and is_transformed())
         trained = self.guard(self.optimizers.stepped, optimizer, self.layout) if counts else None
         if trained is not None:
-            self._updates_unread += 1
+            self._updates_unread += not self.backward.resting
             self.hook.last_update = time.monotonic()
-            if self.backward.fired:
+            if self.backward.fired and not self.backward.resting:
                 self.guard(self.notice_missed_pass)
             if (task := current_backward()) != -1:
                 self._inside_backward = task

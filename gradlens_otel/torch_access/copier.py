@@ -46,15 +46,14 @@ class Gathered(NamedTuple):
     size: int
     pieces: Sequence[tuple[Any, Floats]]  # positions, and the values that belong there
     known_nonfinite: bool = False  # only what is on the host can be known at once
-    span: slice = slice(None)  # the tensors that are meant, if others were read with them
 
     def values(self) -> Floats:
         if len(self.pieces) == 1 and len(self.pieces[0][1]) == self.size:
-            return self.pieces[0][1][self.span]
+            return self.pieces[0][1]
         values = np.zeros(self.size)
         for positions, piece in self.pieces:
             values[positions] = piece
-        return values[self.span]
+        return values
 
 
 class _Buffer(NamedTuple):

@@ -89,6 +89,7 @@ class LiveDetection(Consumer):
     def add(self, samples: Sequence[Sample]) -> None:
         self._last = next((one for one in reversed(samples) if not one.is_metrics_only), self._last)
         self._step = self._last.step if self._last else None
+        self._requests.every_gradient = self.detection.is_uneasy
         self.explainer.add(samples)
         if self._suspects is not None:
             self._suspects.add(samples)

@@ -107,7 +107,7 @@ def _sample_of(step: Step) -> Sample:
     if step.times is not None and step.times.get(WHOLE, math.nan) >= 0:
         sample.parts = dict(step.times)
         sample.step_seconds = sample.parts.pop(WHOLE)
-    sample.recompiles, sample.positions = step.recompiles, step.positions
+    sample.recompiles, sample.positions, sample.unread = step.recompiles, step.positions, step.unread
     if step.loss is not None:
         sample.loss = settle(step.loss)
     if step.samples is not None:

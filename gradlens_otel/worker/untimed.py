@@ -25,14 +25,17 @@ class Untimed:
         return len(self._held)
 
     def passed(self, items: list[Item], give_up: bool) -> list[Item]:
-        now, held = time.monotonic(), self._held
+        now, held, waits = time.monotonic(), self._held, bool(self._held)
         for step, gradient in items:
             if type(step) is Step and step.wall_time is not None:
                 self._came, self._gap, self._logged = now, max(0.0, step.time - self._logged), step.time
-                if held or _is_untimed(step):
+                waits = waits or _is_untimed(step)
+                if waits:
                     give_up |= step.loss is not None and not math.isfinite(settle(step.loss))
                     give_up |= gradient is not None and not gradient.is_finite()
-            held.append((step, gradient))
+        if not waits:
+            return items
+        held += items
         give_up |= now - self._came > min(MOST_PATIENCE, LEAST_PATIENCE + 2 * self._gap)
         ready = []
         while held and (give_up or not _is_untimed(held[0][0]) or len(held) > _MOST_HELD):

@@ -96,14 +96,16 @@ def test_a_nan_weight_is_named_on_a_step_that_is_not_sampled(device):
     assert device.waits == []
 
 
-def test_an_ordinary_step_reads_gradients_and_weights_in_one_call(device):
+def test_an_ordinary_step_reads_the_gradients_in_one_call(device):
     model = mlp()
     with watch(model, activations_every=1000) as monitor:
         train(model, monitor, 3)
         with Operations() as operations:
             train(model, monitor, 1)
     assert operations.names.count("_foreach_norm") == 1
-    assert operations.names.count("copy_") == 3  # those norms, the direction and the loss
+    assert (
+        operations.names.count("copy_") == 4
+    )  # those norms, the direction, and the loss at backward and at log()
 
 
 def shrink_a_layer(model, monitor):

@@ -31,6 +31,7 @@ class Stretch:
 
     def __init__(self) -> None:
         self._last: Sample | None = None
+        self._read: Sample | None = None  # the last with a gradient
         self._peaks: dict[str, Sample] = {}
         self._sampled: dict[str, Point] = {}
         self._layers: dict[str, tuple[int, Layers]] = {}
@@ -45,6 +46,7 @@ class Stretch:
                 self._keep_peak("loss", sample)
             if sample.gradient_norm is not None and sample.parameters:
                 self._keep_peak("gradient_norm", sample)
+                self._read = sample
             if sample.step_seconds:
                 amounts = (sample.step_seconds, 1, sample.samples or 0, sample.tokens or 0)
                 for name, more in zip(self._sums, amounts, strict=True):
@@ -61,6 +63,8 @@ class Stretch:
         points, layers = dict(self._sampled), dict(self._layers)
         if (last := self._last) is not None:
             figures = last.published()
+            if last.unread and (read := self._read) is not None:
+                points["grad_norm"] = Point(read.step, read.published()["grad_norm"])
             for unit in (unit for unit in ("steps", "samples", "tokens") if self._sums[unit]):
                 figures[f"{unit}_per_second"] = self._sums[unit] / self._sums["seconds"]
             for part in self._parts.keys() & PART_COLUMNS.keys():

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from gradlens_otel.collectors.finite_check import FiniteCheck, check_weights
 from gradlens_otel.collectors.gradients.clearing import Clearing
 from gradlens_otel.collectors.gradients.reading import AppliedGradient, GradientReader, Reading
+from gradlens_otel.collectors.gradients.schedule import ReadingSchedule
 from gradlens_otel.collectors.signals.base import CollectorContext
 from gradlens_otel.collectors.step import Step
 from gradlens_otel.loop.engines.pieces import LocalGradients, Unavailable
@@ -34,13 +35,17 @@ class GradientCollector(Subscriber):
         self._context, self._tracker, self._scaler = context, context.tracker, context.scaler
         self._hand_over = hand_over
         self._reader = GradientReader(context.copier, Clearing(context.copier, self.guard))
+        self.schedule = ReadingSchedule(context)
+        self.updated = False  # in this step, whether or not its gradient was read
+        self._rested = False  # in the step before
         self._pending: Reading | None = None
         self._unlogged = 0
         self._absent = False  # it has been said that figures are
 
     def stop(self) -> None:
         self._reader.clearing.stop()
-        self.parts, self._pending = [], None
+        self.schedule.rest(False)
+        self.parts, self._pending, self.updated = [], None, False
 
     def release(self) -> None:
         self._reader.release()
@@ -61,6 +66,9 @@ class GradientCollector(Subscriber):
 
     def finish(self) -> list[AppliedGradient]:
         """End the step, and give its gradient."""
+        self.updated, self._rested = False, self.schedule.resting
+        if self._rested:
+            return []
         if self._tracker.backward.fired:
             self._tracker.notice_missed_pass()
         pending, parts, clearing = self._pending, self.parts, self._reader.clearing
@@ -72,17 +80,20 @@ class GradientCollector(Subscriber):
         if parts and (unknown_reason := parts[-1].reading.sharding.unknown_reason):
             self._say_absent(unknown_reason)
         elif not parts:
+            self._rested = self.schedule.every > 1
             self._tracker.step_had_no_gradient()
         return parts
 
     def gradients_ready(self, gradients: LocalGradients | Unavailable | None, order: list[int]) -> None:
         """The tracker calls this behind our guard."""
+        if self.schedule.resting:
+            return
         before, self._pending, scaler = self._pending, None, self._scaler
         if isinstance(gradients, Unavailable):
             self._say_absent(gradients)
         if not isinstance(gradients, LocalGradients):
             return
-        reading = self._reader.read(self._tracker.layout, gradients, order)
+        reading = self._reader.read(self._tracker.layout, gradients, order, not self._rested)
         if not scaler.searched:
             scaler.search()
         reading.scale = scaler.scale() if scaler.scaler or self._tracker.engine.scales_loss else None
@@ -95,14 +106,20 @@ class GradientCollector(Subscriber):
         if reading.norms.known_nonfinite:
             # The update is about to spread NaN to every weight, and with it the evidence.
             self.weights_before, self._context.requests.sample = self.check_weights(), True
-        elif reading.weights is not None:
-            self.weights_before = reading.weights
+        elif self._reader.weights and not self.schedule.loss_is_finite():
+            self.weights_before = self._reader.read_weights()
+        if self.schedule.every > 1 and (reading.scale or reading.unknown_scale):
+            self.schedule.refuse("only they show which steps the loss scaler skips")
+        elif self.schedule.every > 1 and reading.sharding.ranks:
+            self.schedule.refuse("the shards' norms must be added up in the same steps")
         if self._absent and reading.sharding.unknown_reason is None:
             self._absent = False
             self.guard.status.available()
 
     def after_update(self, optimizer: Optimizer, trained: OptimizerMask | None) -> None:
-        if trained is not None:
+        if trained is not None and self.schedule.resting:
+            self.updated = self._reader.clearing.updated = True
+        elif trained is not None:
             self.guard(self._commit, optimizer, trained)
 
     def _commit(self, optimizer: Optimizer, trained: OptimizerMask) -> None:

@@ -1,7 +1,6 @@
 """L2 norms of many tensors at once, within 1e-5 of float64 whatever their type, size or magnitude."""
 
 import math
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import starmap
@@ -29,11 +28,8 @@ _TINY = 1e-13
 class Norms:
     """Reads a list of tensors that keep their types and shapes from call to call, as gradients do."""
 
-    def __init__(self, copier: HostCopier, extra: int = 0) -> None:
-        """The last `extra` tensors of each list only share the others' calls."""
+    def __init__(self, copier: HostCopier) -> None:
         self._copier = copier
-        self._extra = extra
-        self._counted: list[int] = []  # of the host's tensors, and of each device's group
         self._count = -1
         self._host: _HostPlan | None = None
         self._devices: list[list[int]] = []
@@ -43,25 +39,23 @@ class Norms:
         self._on_devices: list[Tensor] = []
 
     def total(self) -> float | Tensor:
-        """The norm of all that the last call read, but its `extra`. It stays on the device, if they are there."""
-        counted = [] if self._on_host is None else self._on_host[: self._counted[0]].tolist()
+        """The norm of all that the last call read. It stays on the device, if they are there."""
+        counted = [] if self._on_host is None else self._on_host.tolist()
         if (on_host := math.hypot(*counted)) == math.inf:
             on_host = float(np.max(counted))  # hypot lets infinity hide NaN
         if not self._on_devices:
             return on_host
-        groups = zip(self._on_devices, self._counted[1:], strict=True)
-        norms = torch.cat([some[:count].to(self._on_devices[0]) for some, count in groups])
+        norms = torch.cat([some.to(self._on_devices[0]) for some in self._on_devices])
         return (norms.dot(norms) + on_host * on_host).sqrt()
 
     def on_devices(self) -> list[tuple[list[int], Tensor]]:
         """The same norms one by one, in groups with their positions. It is empty if any is on the host."""
-        groups = zip(self._devices, self._on_devices, self._counted[1:], strict=True)
-        return [] if self._host else [(places[:count], some[:count]) for places, some, count in groups]
+        return [] if self._host else list(zip(self._devices, self._on_devices, strict=True))
 
     def __call__(self, tensors: Sequence[Tensor]) -> Gathered:
         if len(tensors) == self._count and not (self._empty and any(tensors[i].numel() for i in self._empty)):
             try:
-                if self._host is None or self._devices or self._irregular or self._extra:
+                if self._host is None or self._devices or self._irregular:
                     return self._read(tensors)
                 self._on_host, finite = self._host.read(tensors)  # the same, made short
                 return Gathered(len(tensors), ((self._host.positions, self._on_host),), not finite)
@@ -85,7 +79,6 @@ class Norms:
                 (devices[tensor.device, tensor.dtype] if tensor.numel() else self._empty).append(position)
         self._host = _HostPlan(tensors, host) if host else None
         self._devices = list(devices.values())
-        self._counted = [bisect_left(group, len(tensors) - self._extra) for group in (host, *self._devices)]
 
     def _read(self, tensors: Sequence[Tensor]) -> Gathered:
         if self._irregular:
@@ -102,7 +95,7 @@ class Norms:
             norms = torch._foreach_norm(group, 2, dtype=widest_float(group[0].device))
             self._on_devices.append(torch.stack(norms))
             pieces.append((positions, self._copier.fetch(self._on_devices[-1])))
-        return Gathered(len(tensors), pieces, not finite, slice(len(tensors) - self._extra))
+        return Gathered(len(tensors), pieces, not finite)
 
 
 class _HostPlan:

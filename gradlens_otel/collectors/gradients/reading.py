@@ -40,7 +40,6 @@ class Reading:
     sharding: Sharding
     number: int  # counts the readings
     kept: float | Floats  # above 0 if it was added to the last update's gradient
-    weights: FiniteCheck | None = None  # on a device
     scale: Scale | None = None
     unknown_scale: bool = False
     held: NDArray[np.bool_] | None = None  # the parameters of which this rank has a piece, unless that is all
@@ -65,8 +64,7 @@ class AppliedGradient:
 
 
 class GradientReader:
-    """On a device, NaN is known only after the update has spread it to every weight. So there, the calls that
-    read the gradients read the weights too."""
+    """Its `weights` are those on a device, which can be read before the update spreads a NaN to all of them."""
 
     def __init__(self, copier: HostCopier, clearing: Clearing) -> None:
         self.norms = Norms(copier)
@@ -78,9 +76,10 @@ class GradientReader:
     def release(self) -> None:
         self._key: object = None
         self._coordinates: CoordinateSample | None = None
-        self._weights: list[Tensor] = []
+        self.weights: list[Tensor] = []
 
-    def read(self, layout: Layout, gradients: LocalGradients, fired: list[int]) -> Reading:
+    def read(self, layout: Layout, gradients: LocalGradients, fired: list[int], follows: bool) -> Reading:
+        """Only if it `follows` the step before's, its direction tells how the gradient turns."""
         tensors = gradients.tensors
         present: list[Tensor] = list(filter(is_present, tensors))  # type: ignore[arg-type]
         key: object = (layout.names, present[0].device)
@@ -91,17 +90,18 @@ class GradientReader:
             self._select(layout, tensors, present)
             self._key = key
         assert self._coordinates is not None
-        norms, self.readings = self.norms(present + self._weights), self.readings + 1
+        norms, self.readings = self.norms(present), self.readings + 1
         kept = self.clearing.kept(layout.parameters[self._smallest])
-        coordinates = self._coordinates(present)
+        coordinates = self._coordinates(present) if follows else None
         reading = Reading(self._selection, norms, coordinates, fired, gradients.sharding, self.readings, kept)
         if gradients.sharding.ranks:
             reading.held = self._held
             if terms := [tensors[one.position] for one in gradients.sharding.partials]:
                 reading.partials = self._copier.fetch(torch.cat([one.flatten() for one in terms]))  # type: ignore[union-attr]
-        if self._weights:
-            reading.weights = FiniteCheck(self._origins, norms._replace(span=slice(len(present), None)))
         return reading
+
+    def read_weights(self) -> FiniteCheck:
+        return FiniteCheck(self._origins, self._weight_norms(self.weights))
 
     def _select(self, layout: Layout, tensors: list[Tensor | None], present: list[Tensor]) -> None:
         self._key, names, parameters = None, layout.names, layout.parameters
@@ -113,9 +113,9 @@ class GradientReader:
         self.clearing.stop()
         self._coordinates = CoordinateSample(present, self._copier)
         too = [i for i, pair in enumerate(zip(parameters, tensors, strict=True)) if _is_read_too(*pair)]
-        self._weights = [parameters[position] for position in too]
+        self.weights = [parameters[position] for position in too]
         self._origins = [Origin("weight", names.layers[names.owners[position]]) for position in too]
-        self.norms = Norms(self._copier, extra=len(too))
+        self.norms, self._weight_norms = Norms(self._copier), Norms(self._copier)
 
 
 def _is_read_too(parameter: Tensor, gradient: Tensor | None) -> bool:

@@ -38,7 +38,7 @@ class BackwardHooks:
     """
 
     def __init__(self, waits: Waits, guard: Guard) -> None:
-        self.thin = False
+        self.thin = self.resting = False
         self._waits = waits
         self._on_end: Callable[[list[int]], object] = bool
         self._parameters: Sequence[Tensor] = ()
@@ -79,9 +79,14 @@ class BackwardHooks:
         self.fired.clear()
         self._ids, self._order, self._steady, self.thin = [], [], 0, False
 
+    def rest(self, resting: bool) -> None:
+        """Passes go unreported meanwhile. Call it between two."""
+        self.resting = resting
+        self.fired.clear()
+
     def missed(self) -> bool:
         """Whether a backward pass has ended unnoticed. Only thinned hooks can miss one."""
-        if not self.fired or current_backward() != -1:
+        if self.resting or not self.fired or current_backward() != -1:
             return False
         self._has_missed = True
         self.fired.clear()
@@ -90,7 +95,9 @@ class BackwardHooks:
 
     @never_compiled_alone
     def _hook(self, parameter: Tensor) -> None:
-        if is_dynamo_compiling():  # by compiled autograd, whose graph must not break here
+        if (
+            is_dynamo_compiling() or self.resting
+        ):  # the first by compiled autograd, whose graph must not break here
             return
         self.fired.append(parameter)
         if (task := current_backward()) == -1:

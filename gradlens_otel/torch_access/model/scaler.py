@@ -13,7 +13,8 @@ from gradlens_otel.torch_access.heap import instances
 from gradlens_otel.torch_access.stacks import is_ours, stack_of
 
 GradScaler = torch.amp.GradScaler
-_FRAMES = 20  # between a scaler's step and us: our own, torch's wrappers and a framework's
+_OUR_FRAMES = 5  # at the least, below the optimizer's step. Looking at a frame has a cost
+_FRAMES = 16  # between a scaler's step and those: torch's wrappers and a framework's
 
 
 class Scale(NamedTuple):
@@ -86,7 +87,7 @@ class ScalerFinder:
         if self._given or in_charge:
             return False
         found = None
-        frame: Any = sys._getframe(1)
+        frame: Any = sys._getframe(_OUR_FRAMES)
         for _ in range(_FRAMES):
             # Only these frames' locals are looked at: looking keeps a frame's tensors alive.
             if frame.f_code.co_name == "step" and "_per_optimizer_states" in frame.f_code.co_names:

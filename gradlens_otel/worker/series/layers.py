@@ -43,7 +43,8 @@ class LayerFigures(Consumer):
             if sample.custom is not None and sample.is_metrics_only:
                 continue
             self._steps += 1
-            self._gradients = sample.gradients if sample.parameters else None
+            if not sample.unread:
+                self._gradients = sample.gradients if sample.parameters else None
             if sample.new_round:
                 self._start_round()
             if sample.layers:

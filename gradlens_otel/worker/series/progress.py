@@ -64,7 +64,9 @@ class Progress(Consumer):
         self._peaks: deque[tuple[int, float]] = deque(maxlen=PEAK_SECONDS + 1)  # one for each second
 
     def add(self, samples: Sequence[Sample]) -> None:
-        self._latest = next((one for one in reversed(samples) if not one.is_metrics_only), self._latest)
+        self._latest = next(
+            (one for one in reversed(samples) if not (one.unread or one.is_metrics_only)), self._latest
+        )
         for sample in samples:
             if sample.is_logged:
                 self._logged = sample
