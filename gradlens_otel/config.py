@@ -51,6 +51,7 @@ class Settings:
     store: bool = True
     directory: str = "gradlens-runs"
     store_megabytes: int = _setting(1000, ge=1)
+    save_batches: bool = False
     total_steps: int | None = _setting(None, ge=1)
     gradients_every: int = _setting(1, ge=1)
     activations_every: int | None = _setting(None, ge=1)

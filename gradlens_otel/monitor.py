@@ -252,7 +252,8 @@ class Monitor:
             raise TypeError(
                 'track() needs an iterable. Call a function inside `with monitor.phase("data"):`.'
             )
-        return Tracked(loader, lambda: self.phase(DATA))
+        ended = bool if self._session is None else self._session.tracker.loaders.end_epoch
+        return Tracked(loader, lambda: self.phase(DATA), ended)
 
     def pause(self) -> None:
         """Collect nothing and open no stall until `resume`. `log` only counts the step number on."""

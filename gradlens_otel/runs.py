@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 from gradlens_otel.config import suggestion
 from gradlens_otel.diagnosis.explanation import Explanations
 from gradlens_otel.diagnosis.restarts import restarts_of
-from gradlens_otel.diagnosis.stored import explain_stored, incidents_of, peers_of, stored_verdict
+from gradlens_otel.diagnosis.stored import (
+    explain_stored,
+    incidents_of,
+    minor_of,
+    notes_of,
+    peers_of,
+    stored_verdict,
+)
 from gradlens_otel.diagnosis.timing import TimeReport, stored_timing
 from gradlens_otel.history.export import write_rows
 from gradlens_otel.history.store.reader import Reader, locate, rank_files
@@ -139,7 +146,8 @@ class Run:
         serious = (one for one in seen if one.stored.incident.severity != "info")
         verdict = stored_verdict(reader, peers, seen, checkpoint=True)
         timing = stored_timing(reader, peers)
-        return Explanations(map(explain_stored, serious), verdict, restarts_of(reader, peers), timing)
+        told = map(explain_stored, (*serious, *minor_of(reader, peers)))
+        return Explanations(told, verdict, restarts_of(reader, peers), timing, notes_of(reader, peers))
 
     def timing(self) -> TimeReport:
         """Where this rank's time went over all attempts, with the bottleneck and advice."""

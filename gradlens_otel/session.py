@@ -13,6 +13,7 @@ from torch import nn
 
 from gradlens_otel import lifecycle
 from gradlens_otel.collectors.gradients.collector import GradientCollector
+from gradlens_otel.collectors.origin.witness import Witness
 from gradlens_otel.collectors.recorder import StepRecorder
 from gradlens_otel.collectors.requests import Requests
 from gradlens_otel.collectors.setup_inspector import SetupInspector
@@ -33,6 +34,7 @@ from gradlens_otel.loop.phases import PAUSED
 from gradlens_otel.loop.tracker import StepTracker
 from gradlens_otel.notes import Counters, Plan
 from gradlens_otel.protection.protector import Protector
+from gradlens_otel.protection.ranks import wait_for_device
 from gradlens_otel.records import Failure, Update
 from gradlens_otel.saving import calls
 from gradlens_otel.saving.resuming import among, resumed_step
@@ -94,7 +96,12 @@ class Session:
             tracker.subscribe(subscriber)
         protect = None if self._protector is None else self._protector.end_step
         counters = Counters() if link is None else link.counters
-        self.recorder = StepRecorder(context, gradients, sampler, inspector, protect, inbox.put, counters)
+        witness = Witness(context, gradients, partial(wait_for_device, copier))
+        if self._protector is not None:
+            witness.may_wait = self._protector.waits
+        self.recorder = StepRecorder(
+            context, gradients, sampler, inspector, witness, protect, inbox.put, counters
+        )
         if settings.deep is not None:
             sampler.signal(Deep, "The setting deep").choose(tracker.layout, settings.deep)
 
@@ -110,8 +117,15 @@ class Session:
             now=time.monotonic(),
         )
         self._feeder = feeder = StoreFeeder(
-            detection, self.time_use, tracker.layout, settings, identity, health
+            detection,
+            self.time_use,
+            tracker.layout,
+            settings,
+            identity,
+            health,
+            lambda: tracker.loaders.epochs,
         )
+        witness.ask_bad_steps = feeder.bad_steps
         self.live_detection = LiveDetection(
             detection, feeder, inbox, liveness, loop, requests, identity, health
         )

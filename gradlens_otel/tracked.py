@@ -11,7 +11,13 @@ T = TypeVar("T")
 class Tracked(Generic[T]):
     """Stands in for the loader: it has its length and attributes, and can be iterated once for each epoch."""
 
-    def __init__(self, loader: Iterable[T], waiting: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self,
+        loader: Iterable[T],
+        waiting: Callable[[], AbstractContextManager[None]],
+        ended: Callable[[], object],
+    ) -> None:
+        self._ended = ended
         self._loader = loader
         self._waiting = waiting
         self._batches: Iterator[T] | None = None
@@ -23,8 +29,12 @@ class Tracked(Generic[T]):
         return map(self._next_of, repeat(batches))
 
     def _next_of(self, batches: Iterator[T]) -> T:
-        with self._waiting():
-            return next(batches)
+        try:
+            with self._waiting():
+                return next(batches)
+        except StopIteration:
+            self._ended()
+            raise
 
     def __next__(self) -> T:
         if self._batches is None:

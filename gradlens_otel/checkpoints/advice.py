@@ -70,7 +70,7 @@ def written(incident: Incident, facts: Facts, checkpoints: Sequence[Checkpoint])
     last = facts.get("best_step", last)
     checkpoints = () if incident.severity == "info" else checkpoints
     safe = (_last_safe if "best_step" in facts else to_resume)(checkpoints, last)
-    full = redacted = facts["summary"]
+    full = redacted = " ".join(filter(None, (facts["summary"], facts.get("sighting"))))
     if location := facts.get("location"):
         full = f"{full.removesuffix('.')}, at {location}."
     if safe is not None and "best_step" in facts:  # later ones are sound too, and only less good

@@ -21,8 +21,13 @@ def explain(run_dir: Path, rank: int | None, attempt: int | None, as_json: bool)
     if as_json:
         verdict = explanations.verdict
         for explanation in explanations:
-            click.echo(to_json(asdict(explanation) | {"verdict": verdict and asdict(verdict)}))
-        if not explanations and verdict is not None and verdict.level != "healthy":
+            click.echo(
+                to_json(
+                    asdict(explanation)
+                    | {"verdict": verdict and asdict(verdict), "notes": explanations.notes}
+                )
+            )
+        if not explanations and verdict is not None and (verdict.level != "healthy" or explanations.notes):
             click.echo(encodable(str(explanations)), err=True)  # or no lines would pass for no trouble
     else:
         click.echo(encodable(str(explanations)))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradlens_otel.collectors.finite_check import FiniteCheck
 from gradlens_otel.collectors.gradients.collector import GradientCollector
+from gradlens_otel.collectors.origin.witness import Witness
 from gradlens_otel.collectors.requests import LoopState
 from gradlens_otel.collectors.setup_inspector import SetupInspector
 from gradlens_otel.collectors.signals.base import CollectorContext
@@ -46,6 +47,7 @@ class StepRecorder:
         gradients: GradientCollector,
         sampler: Sampler,
         inspector: SetupInspector,
+        witness: Witness,
         protect: Callable[[Step], Sequence[Action]] | None,
         hand_over: Callable[[Step | Command], None],
         counters: Counters,
@@ -55,7 +57,7 @@ class StepRecorder:
         self.guard = context.health.guard("throughput")
         self.devices: frozenset[int] = frozenset()
         self.positions: int | None = None  # of the coming step's tokens and padding, by an integration
-        self._protect, self._hand_over = protect, hand_over
+        self._witness, self._protect, self._hand_over = witness, protect, hand_over
         self._tracker = tracker = context.tracker
         self._hook, self._phases, self._timer = tracker.hook, tracker.phases, tracker.timer
         self._copier, self._requests, self._training = (
@@ -92,6 +94,7 @@ class StepRecorder:
         self.gradients.stop()
         self.inspector.detach()
         self.sampler.stop()
+        self._witness.clear()
 
     def release(self) -> None:
         self.inspector.release()
@@ -120,10 +123,9 @@ class StepRecorder:
 
     def end(self, by_itself: bool) -> None:
         if self._phases.started or self._tracker.has_read:
-            weights = self._weights()
-            self._hand_over(
-                Ended(by_itself and threading.get_ident() == self._hook.thread, weights, self._copier.sent)
-            )
+            weights, trains = self._weights(), threading.get_ident() == self._hook.thread
+            looks = self._witness.guard(self._witness.landed) if trains else None
+            self._hand_over(Ended(by_itself and trains, weights, self._copier.sent, looks or ()))
 
     def mark(self, tags: Mapping[str, object]) -> None:
         if self._tags.update(tags):
@@ -191,6 +193,7 @@ class StepRecorder:
             sampler.guard(sampler.begin, tracker.layout, True)
         if unread or gradients.schedule.every > 1:
             gradients.schedule.plan(urgent or sampler.listening or inspector.busy)
+        step.looks = self._witness.end_step(step)
         step.ticket = self._copier.sent
         self._hand_over(step)
         return requests.incidents is not None and (urgent or not step.ticket)

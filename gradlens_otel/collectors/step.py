@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gradlens_otel.collectors.finite_check import FiniteCheck
 from gradlens_otel.collectors.gradients.reading import AppliedGradient
+from gradlens_otel.collectors.origin.looks import Look
 from gradlens_otel.collectors.signals.base import Pending
 from gradlens_otel.records import Action, Floats, Holds, LoopEvidence, Recompiles, Setup
 
@@ -33,6 +34,7 @@ class Step:
     actions: Sequence[Action] = ()
     learning_rates: Sequence[Number] = ()
     sampled: Sequence[Pending] = ()
+    looks: Sequence[Look] = ()  # at its batches; on a device, at earlier steps'
     new_round: bool = False  # of sampling, so that older sampled figures are out of date
     # On the host, only when something is not finite: at the end of backward, and at log().
     weights_before: FiniteCheck | None = None
@@ -80,6 +82,7 @@ class Ended(NamedTuple):
     by_itself: bool  # and not by a signal
     weights: FiniteCheck | None
     ticket: int
+    looks: Sequence[Look] = ()
 
 
 Command = Rebaseline | Tagged | Saved | Revised | Checked | Ended

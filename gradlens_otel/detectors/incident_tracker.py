@@ -1,6 +1,7 @@
 """Turns findings into numbered incidents, so that one fault makes one page."""
 
 from dataclasses import asdict, replace
+from itertools import islice
 from typing import Any
 
 from gradlens_otel.catalog import BLOW_UPS, HARMFUL, KINDS, SEVERITIES, Kind, Severity
@@ -10,6 +11,7 @@ from gradlens_otel.detectors.finding import Finding
 from gradlens_otel.records import Checkpoint, Facts, Incident
 
 KEPT = 1000
+_OF_A_STEP = (*BLOW_UPS, "spike", "protection")  # the kinds that one step's batch can set off
 
 
 class IncidentTracker:
@@ -20,7 +22,8 @@ class IncidentTracker:
         self.leader: Kind | None = None  # the blow-up that paged
         self._incidents: dict[int, Incident] = {}
         self.facts: dict[int, Facts] = {}  # what each incident's message is written from
-        self._count = 0
+        self._count = self._restored = 0
+        self._sightings: dict[int, Facts] = {}  # of the latest steps that were looked at
         self.checkpoints = Checkpoints(now)
 
     @property
@@ -53,6 +56,24 @@ class IncidentTracker:
                 if not KINDS[kind].severities:
                     changed[-1] = self._resolve(kind, step)
         return changed
+
+    def sighted(self, step: int, facts: Facts) -> list[Incident]:
+        """Take what a step's batch and graph showed. Gives the incidents that had opened without it."""
+        self._sightings.pop(step, None)
+        if not facts:
+            return []
+        self._sightings[step] = facts
+        if len(self._sightings) > KEPT:
+            del self._sightings[next(iter(self._sightings))]
+        recent = [
+            one for one in islice(reversed(self._incidents.values()), 20) if one.number > self._restored
+        ]
+        waiting = [one for one in recent if one.kind in _OF_A_STEP and one.step == step]
+        return [
+            self._write(one, {**self.facts[one.number], **facts})
+            for one in waiting
+            if self.facts[one.number].keys().isdisjoint(facts)
+        ]
 
     def advise_again(self) -> list[Incident]:
         """Call when a checkpoint has changed. Gives the incidents that now send their reader elsewhere."""
@@ -95,7 +116,7 @@ class IncidentTracker:
 
     def restore(self, state: dict[str, Any], step: int) -> None:
         """What was open ends with the process that saw it. If the trouble lasts, it is found again."""
-        self._count = int(state["count"])
+        self._count = self._restored = int(state["count"])
         self.checkpoints.saved.extend(Checkpoint(**fields) for fields in state["checkpoints"])
         self.checkpoints.gaps.extend(map(float, state["gaps"]))
         facts = dict(state["facts"])
@@ -121,14 +142,21 @@ class IncidentTracker:
         if severity == "critical" and kind in HARMFUL:
             spoil = self.checkpoints.spoil_before_blow_up if kind in BLOW_UPS else self.checkpoints.spoil
             spoil(finding.step)
-        self._write(
-            Incident(kind, severity, finding.step, step, "", finding.layer, number=number), finding.facts
-        )
+        incident = Incident(kind, severity, finding.step, step, "", finding.layer, number=number)
+        self._write(incident, self._facts(kind, finding))
         if len(self._incidents) > KEPT:
             ended = [old for old in self._incidents.values() if old.resolved_step is not None]
             oldest = next((old for old in ended if old.severity == "info"), ended[0])
             del self._incidents[oldest.number], self.facts[oldest.number]
         return self._refresh(kind)
+
+    def _facts(self, kind: Kind, finding: Finding) -> Facts:
+        """A spike's worst step may come after its first."""
+        steps = (
+            (finding.step, finding.peak_step) if kind == "spike" else (finding.step,) * (kind in _OF_A_STEP)
+        )
+        seen = next(filter(None, (self._sightings.get(step or 0) for step in steps)), {})
+        return {**finding.facts, **seen}
 
     def _write(self, incident: Incident, facts: Facts) -> Incident:
         number = incident.number
@@ -139,7 +167,7 @@ class IncidentTracker:
         finding, number = self.open[kind]
         incident = self._incidents[number]
         if self.facts[number]["summary"] != finding.summary:
-            incident = self._write(replace(incident, layer=finding.layer), finding.facts)
+            incident = self._write(replace(incident, layer=finding.layer), self._facts(kind, finding))
         self._incidents[number] = replace(
             incident, peak=finding.peak, peak_step=finding.peak_step, resolved_step=resolved_step
         )

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.diagnosis.causes import CAUSES, UNEXPLAINED_STALL
 from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
 from gradlens_otel.diagnosis.restarts import Restart
+from gradlens_otel.diagnosis.sighted import Sighted
 from gradlens_otel.diagnosis.timing import TimeReport
-from gradlens_otel.records import Incident, Verdict, named
+from gradlens_otel.records import BadBatch, Incident, Verdict, named
 
 PENDING = "The layer's gradient is taken apart in the next training step. Ask again after that."
 _STALE = 2.3  # StableAdamW's paper found a ratio above this before most spikes
@@ -42,6 +44,8 @@ class Explanation:
     first_layer: str | None = None
     blame: Mapping[str, float] | None = None  # for a near-zero gradient; the shares add up to 1
     rank: int = 0
+    batch: BadBatch | None = None
+    operation: str | None = None  # the first that gave NaN or infinity, as autograd names it
 
     def __str__(self) -> str:
         lines = [("Evidence" if not place else "", line) for place, line in enumerate(self.evidence)]
@@ -66,14 +70,17 @@ class Explanations(list[Explanation]):
         verdict: Verdict | None = None,
         restarts: Iterable[Restart] = (),
         timing: TimeReport | None = None,
+        notes: Iterable[str] = (),
     ) -> None:
         super().__init__(explanations)
         self.verdict, self.restarts, self.timing = verdict, list(restarts), timing
+        self.notes = list(notes)  # on how a resumed attempt compares with the one before
 
     def __repr__(self) -> str:
         if (verdict := self.verdict) is None:
             return "\n\n".join(map(str, self)) or "No incident above info."
         rows = [("", verdict.detail), ("Exception", str(verdict.failure or ""))]
+        rows += [("Resumed", note) for note in self.notes]
         lines = [f"Verdict: {verdict.level}. {verdict.headline}.", *(_row(*row) for row in rows if row[1])]
         told = ["\n".join(lines), *map(str, self.restarts), *map(str, self)]
         if (timing := self.timing) is not None and timing.is_worth_telling:
@@ -81,15 +88,21 @@ class Explanations(list[Explanation]):
         return "\n\n".join(told)
 
 
-def explain(evidence: Evidence) -> Explanation:
+def explain(evidence: Evidence, folder: Path | None = None) -> Explanation:
+    """`folder` is the run's, in which a batch may have been saved."""
     incident, blame = evidence.incident, evidence.facts.get("blame")
+    sighted = Sighted.of(evidence, folder)
+    if incident.severity == "info":  # it has no recording
+        return _briefly(evidence, sighted)
     with np.errstate(all="ignore"):
         reasons = list(DETECTORS[incident.kind].reasons(evidence)) if incident.kind in DETECTORS else []
         observed = [] if incident.kind in OF_THE_PROCESS else [*_observations(evidence), *_of_adam(evidence)]
         outlook, outlook_summary = outlook_of(evidence)
         moved = evidence.first_to_move
-    cause, *others = list(dict.fromkeys(cause for cause, _ in reasons)) or ["unknown"]
+    cause, *others = sighted.causes([cause for cause, _ in reasons])
+    sighted = sighted.given(cause)
     lines = [
+        *sighted.lines(),
         *observed,
         *(reason for _, reason in reasons if reason),
         *([blame_line(blame)] if blame and blame["shares"] else []),
@@ -106,9 +119,30 @@ def explain(evidence: Evidence) -> Explanation:
         outlook,
         outlook_summary,
         tuple(others),
-        incident.layer or alone,
+        incident.layer or sighted.layer or alone,
         blame and blame["shares"],
         evidence.rank,
+        sighted.batch,
+        sighted.operation and sighted.operation.name,
+    )
+
+
+def _briefly(evidence: Evidence, sighted: Sighted) -> Explanation:
+    operation = sighted.operation
+    cause, *others = sighted.causes(
+        ["bad_batch" if operation.outside else "unsafe_operation"] if operation else []
+    )
+    return Explanation(
+        evidence.incident,
+        cause,
+        CAUSES[cause].summary,
+        tuple(sighted.lines()),
+        CAUSES[cause].remedy,
+        other_causes=tuple(others),
+        first_layer=sighted.layer,
+        rank=evidence.rank,
+        batch=sighted.batch,
+        operation=operation and operation.name,
     )
 
 

@@ -1,5 +1,6 @@
 """Explains a stored run, with what all of its ranks saw."""
 
+import os
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from gradlens_otel.checkpoints.advice import agreed
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.diagnosis.explanation import Explanation, explain
+from gradlens_otel.diagnosis.sighted import MOST_MINOR, is_worth_telling, of_ranks
 from gradlens_otel.diagnosis.verdict import RankStatus, verdict_of
 from gradlens_otel.history.store.batch import Attempt
 from gradlens_otel.history.store.life import is_frozen
@@ -107,7 +109,40 @@ def explain_stored(seen: Seen) -> Explanation:
         latest = reader.not_redone(STEPS, span=(last - _LATEST + 1, last))
     own = {rank: off for rank, one in seen.ranks.items() if (off := one.facts.get("own_loss")) is not None}
     recording, ended = reader.recording(incident.number), reader.stepped.state != "running"
-    return explain(Evidence(incident, facts, recording, latest, reader.attempt.rank, own, ended))
+    facts = {
+        **facts,
+        **of_ranks([one.facts for one in seen.ranks.values()]),
+        "ranks": reader.attempt.world_size,
+    }
+    if incident.kind == "nonfinite":
+        notes = (one.notes.get(f"step {incident.step}") for one in reversed(reader.chain))
+        facts["second_look"] = next(filter(None, notes), None)
+    told = explain(
+        Evidence(incident, facts, recording, latest, reader.attempt.rank, own, ended), reader.path.parent
+    )
+    if (
+        told.batch and told.batch.path and not os.path.exists(told.batch.path)
+    ):  # it has made room for later ones
+        return replace(told, batch=replace(told.batch, path=None))
+    return told
+
+
+def minor_of(reader: Reader, peers: list[Reader]) -> list[Seen]:
+    """The last spikes and skipped updates, on any rank, whose batch or operation is known."""
+    found = []
+    for one in (reader, *peers):
+        with suppress(StoreError):
+            worth = (stored for stored in one.incidents() if is_worth_telling(stored.incident, stored.facts))
+            found += [Seen(one, stored, {one.attempt.rank: stored}) for stored in worth]
+    return sorted(found, key=lambda one: one.stored.incident.step)[-MOST_MINOR:]
+
+
+def notes_of(reader: Reader, peers: list[Reader]) -> list[str]:
+    """One for each topic, from the latest attempt of the lowest rank that has one."""
+    readers = sorted((reader, *peers), key=lambda one: -one.attempt.rank)
+    return list(
+        {topic: note for one in readers for each in one.chain for topic, note in each.notes.items()}.values()
+    )
 
 
 def _status_of(attempt: Attempt) -> RankStatus:

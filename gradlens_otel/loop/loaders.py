@@ -1,17 +1,22 @@
-"""Times the training thread's waits for any DataLoader."""
+"""Times the training thread's waits for any DataLoader, and passes its batches on."""
 
+from collections.abc import Callable
 from threading import get_ident
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import is_grad_enabled
 
 from gradlens_otel.catalog.parts import DATA, EPOCH_START
 from gradlens_otel.loop.timer import PartTimer
 from gradlens_otel.records import Loader
+from gradlens_otel.torch_access.draws import Draws, follow_draws
 from gradlens_otel.torch_access.hooks import entries
 from gradlens_otel.torch_access.hooks.forward import ForwardHook
 from gradlens_otel.torch_access.hooks.internals import no_compile
 from gradlens_otel.torch_access.hooks.patches import Patches
+
+_NONE, _ENDED = object(), object()  # in the place of a batch
 
 
 class Loaders:
@@ -19,27 +24,40 @@ class Loaders:
 
     def __init__(self, timer: PartTimer, hook: ForwardHook) -> None:
         self.latest: Loader | None = None  # of training
+        self.epochs = False  # one of training has come to its end
+        # It gets the batch, its places in the dataset, its iterator's id, and whether it is that one's first.
+        self.on_batch: Callable[[Any, Any, int, bool], None] | None = None
+        self._draws: WeakKeyDictionary[Any, Draws] = WeakKeyDictionary()
+        self._first = False
         self._waiting = 0  # the id of what is being waited for. A dataset may read a loader of its own
         self._timer, self._phases, self._hook, self._patches = timer, timer.phases, hook, Patches()
 
     def attach(self) -> None:
         self._follow(*entries.LOADER_START, starts=True)
         self._follow(*entries.LOADER_BATCH, starts=False)
+        follow_draws(self._patches, self._draws)
 
     def detach(self) -> None:
         self._patches.undo()
+        self._draws.clear()
+
+    def end_epoch(self) -> None:
+        self.epochs |= is_grad_enabled() and not self._phases.evaluating
 
     def _follow(self, owner: Any, name: str, starts: bool) -> None:
         def wait(source: Any, /) -> Any:
+            batch = _NONE
             try:
                 self._begin(source, starts)
-                return patch.__wrapped__(source)
+                batch = patch.__wrapped__(source)
+                return batch
             except StopIteration:
+                batch = _ENDED
                 self._end_evaluation()
                 raise
             finally:
                 if self._waiting == id(source):
-                    self._end()
+                    self._end(source, _NONE if starts else batch)
 
         patch = self._patches.wrap(owner, name, wait)
 
@@ -54,6 +72,7 @@ class Loaders:
             if (not is_grad_enabled() or timer.has_left_training()) and timer.may_be_evaluation():
                 return phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
             self._waiting, first = id(source), starts or entries.is_first_batch(source)
+            self._first = first
             if not starts and (first or self.latest is None):
                 self.latest = entries.loader_of(source)
             phases.begin_wait(EPOCH_START if first else DATA)
@@ -61,12 +80,19 @@ class Loaders:
             self._timer.guard.count(error)
 
     @no_compile
-    def _end(self) -> None:
+    def _end(self, source: Any, batch: object) -> None:
         try:
             self._waiting = 0
             self._phases.end_wait()
             if self._timer.hidden:
                 self._timer.after_batch()
+            if batch is not _NONE and self.on_batch is not None:
+                self.epochs |= batch is _ENDED
+                draws = self._draws.get(source) or self._draws.setdefault(source, Draws())
+                if self._first:
+                    draws.next = None
+                if found := draws.delivered(source, batch, batch is _ENDED):
+                    self.on_batch(*found, id(source), self._first and not draws.lags)
         except Exception as error:
             self._timer.guard.count(error)
 

@@ -3,10 +3,11 @@
 import weakref
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from typing import Any, Protocol
 
 from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
 
 from gradlens_otel.catalog.parts import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 from gradlens_otel.guard import Guard
@@ -31,6 +32,14 @@ from gradlens_otel.torch_access.waits import Waits
 _HABIT = 3  # steps in a row that seem to hold an evaluation, after which that is part of the step
 
 
+class Inputs(Protocol):
+    """What takes the arguments of the model's first call in each pass."""
+
+    fetched: list[Any]  # batches that a loader has given, and that make the keywords needless
+
+    def fed(self, arguments: Any) -> None: ...
+
+
 class PartTimer:
     """Forward lasts from the model's first call with gradients to the start of backward, and so holds the loss.
 
@@ -48,6 +57,7 @@ class PartTimer:
         self.rolls_out = False  # so a pass without gradients is acting, and not evaluating
         self.subscribers: tuple[Subscriber, ...] = ()  # to `backward_begins`
         self.on_input: Callable[[tuple[Any, ...], dict[str, Any]], None] | None = None
+        self.batches: Inputs | None = None
         self._hook, self.guard, self._patches = hook, guard, Patches()
         self._updating: list[int] = []  # the optimizers that are in a step, the outermost first
         self._in_train_mode = False  # when it last trained
@@ -139,17 +149,17 @@ class PartTimer:
         return True in [root.training for root in self._hook.layout.roots.values()]
 
     @never_compiled_alone
-    def _module_called(self, module: nn.Module, _: object) -> None:
+    def _module_called(self, module: nn.Module, args: Any) -> None:
         try:
             if is_dynamo_compiling() or (module.training is self._idle_mode and not is_grad_enabled()):
                 return
             if not self.active:
                 self._next_call.lift()
             elif module is self._first():
-                self._model_called(module.training, True)
+                self._model_called(module.training, True, args)
             elif id(module) in self._hook.layout.modules:
                 self._first = weakref.ref(module) if module.training and is_grad_enabled() else self._first
-                self._model_called(module.training, True)
+                self._model_called(module.training, True, args)
         except Exception as error:
             self.guard.count(error)
 
@@ -162,7 +172,7 @@ class PartTimer:
         except Exception as error:
             self.guard.count(error)
 
-    def _model_called(self, training: bool, surely: bool) -> None:
+    def _model_called(self, training: bool, surely: bool, args: tuple[Any, ...] = ()) -> None:
         """Compiled code is not `surely` the model: it may be an optimizer's."""
         if (
             get_ident() != self._hook.thread
@@ -179,6 +189,10 @@ class PartTimer:
             self.stopwatch.mark(FORWARD)
             if self.on_input is not None:
                 self.guard(self.on_input, *entries.call_arguments())
+            if (batches := self.batches) is not None and (args or not batches.fetched):
+                args, named = (args, {}) if args else entries.call_arguments()
+                if surely or not args or not isinstance(args[0], Optimizer):
+                    batches.fed(dict(enumerate(args)) | named if named else args)
         elif not is_grad_enabled():
             self._idle_mode = training
             if left and self.finds_evaluation and not self.rolls_out and self.may_be_evaluation():

@@ -16,7 +16,7 @@ from gradlens_otel.config import SettingError
 from gradlens_otel.detectors.training_kind import classify
 from gradlens_otel.guard import logger
 from gradlens_otel.loop.events import Subscriber
-from gradlens_otel.protection import ranks
+from gradlens_otel.protection import leaving_out, ranks
 from gradlens_otel.protection.kept import Buffers
 from gradlens_otel.protection.outliers import Skips
 from gradlens_otel.protection.reach import SEARCHES, Reach
@@ -71,6 +71,11 @@ class Protector(Subscriber):
         self._end_update()
         self._active, self._skipper.buffers = False, Buffers()
         self._tracker.intercept(False)
+
+    def waits(self) -> bool:
+        """Whether it waits for the device in every step."""
+        fused = all(map(leaving_out.takes_a_flag, self._skipper.optimizers))
+        return self._active and (self._settings.protect == "rollback" or not fused)
 
     def release(self) -> None:
         self._forget_snapshots()

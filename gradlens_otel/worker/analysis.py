@@ -83,6 +83,7 @@ class Analysis:
     def _take_steps(self, steps: list[tuple[Step, Gradient | None]]) -> bool:
         """An incident is noted once the consumers have the sample that opened it, and no later one."""
         samples = self._builder.read(steps)
+        self._live_detection.take_looks([look for step, _ in steps for look in step.looks])
         self._system.stamp(samples)
         self.samples += samples
         self._live_detection.ask_for_sample(steps[-1][0], samples)

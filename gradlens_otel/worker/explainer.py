@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from gradlens_otel.catalog import KINDS
@@ -9,6 +10,7 @@ from gradlens_otel.collectors.requests import LoopState, Requests
 from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.diagnosis.explanation import PENDING, Explanation, Explanations, explain, explain_layer
+from gradlens_otel.diagnosis.sighted import MOST_MINOR, is_worth_telling
 from gradlens_otel.history.store.tables import StepTable
 from gradlens_otel.records import Incident, Sample
 from gradlens_otel.worker.storing.feeder import StoreFeeder
@@ -45,8 +47,11 @@ class Explainer:
 
     def of_incidents(self, ended: bool) -> Explanations:
         latest = self._feeder.recordings.latest()
-        grave = (one for one in self._detection.incidents() if one.severity != "info")
-        return Explanations(filter(None, (self.of_incident(one, ended, latest) for one in grave)))
+        incidents, facts_of = self._detection.incidents(), self._detection.incident_tracker.facts_of
+        grave = (self.of_incident(one, ended, latest) for one in incidents if one.severity != "info")
+        minor = [one for one in incidents if is_worth_telling(one, facts_of(one))][-MOST_MINOR:]
+        brief = (explain(Evidence(one, facts_of(one), {}, rank=self._rank), self._folder()) for one in minor)
+        return Explanations([*filter(None, grave), *brief])
 
     def of_incident(
         self, incident: Incident, ended: bool, latest: StepTable | None = None
@@ -58,10 +63,14 @@ class Explainer:
         facts = {**facts, **self._detection.incident_tracker.facts_of(incident)}
         recording = recordings.get(incident.number)
         latest = recordings.latest() if latest is None else latest
-        told = explain(Evidence(incident, facts, recording, latest, self._rank, ended=ended))
+        told = explain(Evidence(incident, facts, recording, latest, self._rank, ended=ended), self._folder())
         if incident.number in self._waiting and self._loop().active:
             return replace(told, evidence=(*told.evidence, PENDING))
         return told
+
+    def _folder(self) -> Path | None:
+        store = self._feeder.store_thread
+        return None if store is None or store.place is None else store.place[0].parent
 
     def of_layer(self, layer: str) -> Explanations:
         self._requests.probes.append(layer)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric, State
 from gradlens_otel.checkpoints.file_watch import CheckpointFiles
+from gradlens_otel.collectors.origin.looks import Look
 from gradlens_otel.collectors.requests import LoopState, Requests
 from gradlens_otel.collectors.step import Checked, Ended, Rebaseline, Revised, Saved, Step
 from gradlens_otel.detectors.detection import Detection
@@ -33,6 +34,7 @@ from gradlens_otel.worker.inbox import Inbox
 from gradlens_otel.worker.liveness import Liveness
 from gradlens_otel.worker.series.incidents import IncidentSeries
 from gradlens_otel.worker.series.suspects import Suspects
+from gradlens_otel.worker.sightings import Sightings
 from gradlens_otel.worker.storing.feeder import StoreFeeder
 
 WAIT_FOR_FILES = 0.3  # seconds, for a look at the checkpoints before one is named
@@ -69,6 +71,7 @@ class LiveDetection(Consumer):
         self._advised_by: list[Checkpoint] = []
         self._suspects = Suspects() if identity.world_size > 1 else None
         self._incidents = IncidentSeries()
+        self._sightings = Sightings(detection, feeder, identity)
 
     @property
     def last_step_time(self) -> float:
@@ -93,6 +96,12 @@ class LiveDetection(Consumer):
         self.explainer.add(samples)
         if self._suspects is not None:
             self._suspects.add(samples)
+
+    def take_looks(self, looks: Sequence[Look]) -> None:
+        for incident in self._guard(self._sightings.add, looks) or ():
+            self._incidents.reword(incident)
+            self._feeder.note(incident, False, None)
+            self._guard(self._sightings.save, incident)
 
     def ask_for_sample(self, last: Step, samples: Sequence[Sample]) -> None:
         """On a device, the worker is the first to know of NaN."""
@@ -131,6 +140,7 @@ class LiveDetection(Consumer):
                 incident.severity != "info",
             )
             self._guard(self._feeder.note, incident, news, self._incidents.own_loss(incident))
+            self._guard(self._sightings.save, incident)
             cause = None
             if news and grave:
                 self._guard(self.explainer.investigate, incident)
@@ -161,7 +171,8 @@ class LiveDetection(Consumer):
 
     def explain(self) -> Explanations:
         self.incidents()
-        return Explanations(self.explainer.of_incidents(ended=self.state != "running"), self.verdict())
+        found = self.explainer.of_incidents(ended=self.state != "running")
+        return Explanations(found, self.verdict(), notes=self._feeder.retracing.notes.values())
 
     def rank_status(self) -> RankStatus:
         who, saved = (self._identity.rank, self._identity.host), self.detection.checkpoints.saved
@@ -204,6 +215,7 @@ class LiveDetection(Consumer):
             detection.checkpoint(step, path, wall_time, now, sound=not ruined, file="incomplete")
         elif isinstance(command, Ended):
             self._loop_ended = True
+            self.take_looks(command.looks)
             if command.by_itself:  # so it hangs no more
                 self.note(detection.tick(now := time.monotonic(), Activity(TRAIN, False, now)))
             self.note(detection.end())

@@ -26,7 +26,7 @@ class NanOriginFinder:
         if step.weights_before or step.weights_after or step.sampled:
             sound, ruined = self._read_weights(step, sample)
         if (sample.nonfinite and not self._was_bad) or sample.skipped:
-            sample.sound_weights, sample.origin = sound, ruined or suggested
+            sample.sound_weights, sample.origin = sound, ruined or _of_operation(step) or suggested
             finite_loss = sample.loss is not None and "loss" not in sample.nonfinite
             if sample.origin is None and gradient and finite_loss:
                 sample.origin = _backward_origin(gradient)
@@ -48,6 +48,13 @@ class NanOriginFinder:
             if isinstance(check, FiniteCheck) and check.places[-1].source == "statistics":
                 self._statistics = check.first_nonfinite("statistics")
         return before is not None and not ruined, ruined or None
+
+
+def _of_operation(step: Step) -> Origin | None:
+    found = next((look.operation for look in step.looks if look.step == step.number), None)
+    if found is None or found.layer is None:
+        return None
+    return Origin("backward" if found.backward else "input" if found.outside else "forward", found.layer)
 
 
 def _backward_origin(gradient: Gradient) -> Origin | None:

@@ -37,6 +37,9 @@ class GradientCollector(Subscriber):
         self._reader = GradientReader(context.copier, Clearing(context.copier, self.guard))
         self.schedule = ReadingSchedule(context)
         self.updated = False  # in this step, whether or not its gradient was read
+        # It gets a reading that is known not to be finite, or with `doubts` any, while the pass has its graph.
+        self.on_doubt: Callable[[Reading], object] = bool
+        self.doubts = False
         self._rested = False  # in the step before
         self._pending: Reading | None = None
         self._unlogged = 0
@@ -103,6 +106,8 @@ class GradientCollector(Subscriber):
         elif before is not None and self._may_be_guarded(before, reading):
             self._flush_unlogged([AppliedGradient(before, discarded=True)])
         self._pending = reading
+        if reading.norms.known_nonfinite or self.doubts:
+            self.on_doubt(reading)
         if reading.norms.known_nonfinite:
             # The update is about to spread NaN to every weight, and with it the evidence.
             self.weights_before, self._context.requests.sample = self.check_weights(), True

@@ -141,10 +141,7 @@ class NonFinite(Detector):
         if old is not None and gravity <= self._gravity:
             return
         self._gravity = gravity
-        if origin is not None:
-            where = ", " + _ORIGINS[origin.source].format(named(origin.layer))
-        else:
-            where = "; the evidence of where it began is gone" if live else ""
+        where = "" if origin is None else ", " + _ORIGINS[origin.source].format(named(origin.layer))
         finding = self._finding = old or Finding(severity, self._onset, "")
         finding.severity, finding.fatal, finding.step = severity, fatal, self._onset
         finding.summary = f"{what} {'from' if severity == 'critical' else 'at'} step {self._onset:,}{where}."
@@ -161,7 +158,7 @@ class NonFinite(Detector):
         ),
         "unsafe_operation": Cause(
             "An operation gives NaN or infinity for finite input, as log, sqrt or a division does at zero.",
-            "Run that step under gl.diagnose(), and add an epsilon or a clamp where it points.",
+            "Add an epsilon or a clamp at that operation. If none is named, run that step under gl.diagnose().",
         ),
     }
 
@@ -172,13 +169,18 @@ class NonFinite(Detector):
         scaled = len(evidence.between(LOSS_SCALE.column)[1]) > 0
         losses = evidence.during("loss")
         bad_loss = len(losses) > 0 and not np.isfinite(losses[0])
-        if source == "statistics" and not evidence.rose_before:
+        operation = evidence.facts.get("operation") or {}
+        if source == "statistics" and not evidence.rose_before and not operation:
             yield "bad_batch", f"One forward pass is enough to ruin the running statistics of {name}."
             return
         if source == "input":
             yield "bad_batch", f"The input of {name} was not finite as it came from outside the model."
             return
-        yield from odd_ranks(evidence)
+        if operation.get("outside"):
+            yield "bad_batch", "That operation takes the labels, or other values from outside the model."
+            return
+        if not operation:
+            yield from odd_ranks(evidence)
         yield from rate_jumped(evidence)
         if evidence.rose_before:
             yield from blow_up(evidence)
@@ -187,6 +189,8 @@ class NonFinite(Detector):
         elif scaled and (not bad_loss or np.count_nonzero(~np.isfinite(losses)) > 1 or evidence.output_jump):
             where = f", first in the output of {name}" if source == "forward" else ""
             yield "overflow", f"The run uses a loss scaler, and step after step overflows{where}."
+        elif operation:
+            yield "overflow" if operation["half"] else "unsafe_operation", ""
         elif not bad_loss and evidence.facts.get("own_loss") is False:
             if not evidence.odd_ranks and len(evidence.own_losses) < 2:
                 yield "other_rank", "This rank's own loss was finite."

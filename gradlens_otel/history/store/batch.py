@@ -51,6 +51,9 @@ class Attempt:
     lost_seconds: dict[str, float] = field(default_factory=dict)  # by reason, since the run first started
     part_seconds: dict[str, float] = field(default_factory=dict)  # of this attempt
     time_facts: dict[str, float | str] = field(default_factory=dict)  # the fields of `TimeFacts`
+    batch_digests: dict[str, int] = field(default_factory=dict)  # of some first batches, with their steps
+    epochs: bool = False  # the run has been through all of its data
+    notes: dict[str, str] = field(default_factory=dict)  # by topic: how it compares with the attempt before
 
     # By `gradlens-otel run`, once the process is gone.
     restart_cause: str | None = None  # crash, stall or blowup, if the command was started again
@@ -90,6 +93,7 @@ class Batch:
     checkpoints: dict[float, Checkpoint] = field(default_factory=dict)
     marks: list[tuple[int, int, Mapping[str, object]]] = field(default_factory=list)  # number, step, tags
     baselines: Mapping[str, Any] | None = None
+    files: dict[str, bytes] = field(default_factory=dict)  # of `save_batches`, by name
 
     def absorb(self, later: "Batch") -> None:
         self.attempt, self.baselines = later.attempt, later.baselines or self.baselines
@@ -98,6 +102,7 @@ class Batch:
         self.incidents |= later.incidents
         self.recordings |= later.recordings
         self.checkpoints |= later.checkpoints
+        self.files |= later.files
 
     def shed(self, most_bytes: int, most_entries: int) -> bool:
         """Keep within bounds while the disk takes nothing. True if the oldest figures had to go."""
@@ -110,6 +115,8 @@ class Batch:
             > most_bytes
         ):
             del self.recordings[next(iter(self.recordings))]
+        while len(self.files) > 1 and sum(map(len, self.files.values())) > most_bytes:
+            del self.files[next(iter(self.files))]
         del self.marks[:-most_entries]
         for entries in (self.incidents, self.checkpoints):
             for key in list(entries)[:-most_entries]:

@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 from gradlens_otel.guard import Guard
 from gradlens_otel.history.store.batch import Attempt, Batch, Module, Past
+from gradlens_otel.history.store.batch_files import write_batch
 from gradlens_otel.history.store.rank_file import RankFile
 
 HUNG_SECONDS = 30.0
@@ -35,6 +36,7 @@ class StoreThread:
         self.written = threading.Event()  # all that was submitted is in the file
         self.place: tuple[Path, int] | None = None  # the file, and this process's attempt in it
         self._file = RankFile(directory, limit_bytes, attempt, modules, guard)
+        self.room_for_batches = 0.0  # bytes, beside `limit_bytes`
         self._guard = guard
         self._pending: Batch | None = None
         self._pending_lock = threading.Lock()
@@ -155,6 +157,7 @@ class StoreThread:
         with self._pending_lock:
             batch, self._pending = self._pending, None
         if batch is not None:
+            self._write_files(batch, writer.path.parent)
             try:
                 writer.write(batch)
             except Exception as error:
@@ -172,6 +175,15 @@ class StoreThread:
                 "limit", f"{writer.path} is above store_megabytes: incidents are never dropped."
             )
         return not self._file.is_displaced()
+
+    def _write_files(self, batch: Batch, folder: Path) -> None:
+        """One that fails is not tried again, so that it cannot hold up the run's figures."""
+        files, batch.files = batch.files, {}
+        for name, content in files.items():
+            try:
+                write_batch(folder, name, content, batch.attempt.rank, self.room_for_batches)
+            except OSError as error:
+                self._guard.status.say_once("batch", f"a batch could not be saved: {error.strerror}.")
 
     def _trouble(self, cause: str) -> None:
         self._guard.errors += 1

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.diagnosis.verdict import RankStatus
 from gradlens_otel.guard import Health
 from gradlens_otel.history.store.batch import Attempt, Batch, Past
+from gradlens_otel.history.store.batch_files import SHARE
 from gradlens_otel.history.store.place import share_of
 from gradlens_otel.history.store.samples import samples_of
 from gradlens_otel.history.store.store_thread import StoreThread
@@ -30,6 +31,7 @@ from gradlens_otel.worker.series.time_use import TimeUse
 from gradlens_otel.worker.storing.lost_time import LostTime
 from gradlens_otel.worker.storing.recorder import MOST_METRICS, PendingRows
 from gradlens_otel.worker.storing.recordings import Recordings
+from gradlens_otel.worker.storing.retracing import Retracing, bad_steps
 
 BATCH_SECONDS = 2.5  # with the worker's interval and the write, well within the 5 s that a kill may lose
 _IDLE_SECONDS = 3.6  # a run that makes no step still says that it is alive
@@ -48,7 +50,10 @@ class StoreFeeder(Consumer):
         settings: Settings,
         identity: Identity,
         health: Health,
+        has_epochs: Callable[[], bool],
     ) -> None:
+        self.retracing, self._has_epochs = Retracing(health.guard("origin")), has_epochs
+        self._files: dict[str, bytes] = {}
         self.recordings = Recordings()
         self.store_thread: StoreThread | None = None
         self._detection, self._time_use = detection, time_use
@@ -66,9 +71,11 @@ class StoreFeeder(Consumer):
         self._recorder: PendingRows | None = None
         if settings.store:
             limit = share_of(settings.store_megabytes * 1e6, identity.rank, identity.world_size)
+            apart = SHARE * limit * settings.save_batches
             self.store_thread = StoreThread(
-                settings.directory, limit, self._attempt, modules_of(layout), self._guard
+                settings.directory, limit - apart, self._attempt, modules_of(layout), self._guard
             )
+            self.store_thread.room_for_batches = apart
             self._recorder = PendingRows(with_layers=identity.rank == 0)
         self._step: int | None = None
         self._changed: dict[int, Incident] = {}
@@ -95,6 +102,20 @@ class StoreFeeder(Consumer):
         # The weights of a finished run are where a new training begins.
         finished = past.attempt.state == "finished" and not past.attempt.restart_cause
         return [one for one in past.checkpoints if not (finished and one.holds == "weights")]
+
+    def bad_steps(self) -> Collection[int] | None:
+        """Those of the stored run that were not finite. None while it is being read. Any thread may ask."""
+        if self.store_thread is not None and not self.store_thread.opened.is_set():
+            return None
+        return () if (past := self._past(0)) is None else set(bad_steps(past))
+
+    def add_file(self, name: str, content: bytes) -> None:
+        if self.store_thread is not None and len(content) <= self.store_thread.room_for_batches:
+            self._files[name] = content
+        else:
+            self._guard.status.say_once(
+                "large", "a batch is not saved, since store_megabytes leaves no room."
+            )
 
     def begin(self, step: int) -> None:
         self._cut = float("-inf")  # a kill may come soon, and the store must know what this attempt resumes
@@ -185,6 +206,9 @@ class StoreFeeder(Consumer):
             "objective_value": detection.task.objective and detection.task.objective.latest,
             "settings": dict(self._settings),
             "stall_limit": detection.stall_limit,
+            "batch_digests": dict(self.retracing.digests),
+            "epochs": self.retracing.epochs or self._has_epochs(),
+            "notes": dict(self.retracing.notes),
         }
         if rank_status.failure is not None:
             progress |= {"error_type": rank_status.failure.type, "error_message": rank_status.failure.message}
@@ -203,6 +227,7 @@ class StoreFeeder(Consumer):
             number: (one, {**facts.get(number, {}), **detection.incident_tracker.facts_of(one)})
             for number, one in incidents.items()
         }
+        batch.files, self._files = self._files, {}
         batch.recordings = self.recordings.take_changed()
         batch.checkpoints = {
             checkpoint.time: checkpoint for checkpoint in emptied(detection.checkpoints.changed)
@@ -249,6 +274,7 @@ class StoreFeeder(Consumer):
         redone = self._detection.resume(
             past.baselines | {"ledger": incident_tracker}, step, counts_on, samples_of(past.later)
         )
+        self.retracing.resume(past, step)
         earlier = {one.number: one for one in (self.store_thread.earlier if self.store_thread else ())}
         self._lost.resume(past.attempt, earlier.get(past.attempt.continues or 0), time.time(), redone)
         self._attempt = replace(self._attempt, continues=past.attempt.number, counts_on=counts_on)

@@ -1,0 +1,1 @@
+"""The batch and the operation behind a bad step."""
