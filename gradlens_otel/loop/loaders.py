@@ -28,17 +28,18 @@ class Loaders:
         # It gets the batch, its places in the dataset, its iterator's id, and whether it is that one's first.
         self.on_batch: Callable[[Any, Any, int, bool], None] | None = None
         self._draws: WeakKeyDictionary[Any, Draws] = WeakKeyDictionary()
-        self._first = False
+        self.drawing, self._first = Patches(), False
         self._waiting = 0  # the id of what is being waited for. A dataset may read a loader of its own
         self._timer, self._phases, self._hook, self._patches = timer, timer.phases, hook, Patches()
 
     def attach(self) -> None:
         self._follow(*entries.LOADER_START, starts=True)
         self._follow(*entries.LOADER_BATCH, starts=False)
-        follow_draws(self._patches, self._draws)
+        follow_draws(self.drawing, self._draws)
 
     def detach(self) -> None:
         self._patches.undo()
+        self.drawing.undo()
         self._draws.clear()
 
     def end_epoch(self) -> None:

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from torch import nn
 
 import gradlens_otel as gl
-from benchmarks.causes import RIGHT, trial
+from benchmarks.causes.faults import RIGHT, trial
 from gradlens_otel.cli import main
 from gradlens_otel.demo.faults import FAULTS
 from tests.support.stored import Job, stored

@@ -1,13 +1,9 @@
 """Plants real faults in real small models, and counts how often explain() names the right cause first.
 
-python -m benchmarks.causes [--development] [--seeds 2] [--fault NAME]... [--verbose]
-
 The rules were written against the demo's models with seeds below 100, which `--development` runs. The models
 here, with seeds from 100 on, were not used for that.
 """
 
-import argparse
-import logging
 import sys
 import tempfile
 from collections import Counter
@@ -134,18 +130,11 @@ def trial(name, training, directory, at=FAULT_STEP):
     return [next((one for one in told if since_the_fault(one.incident)), None) for told in both]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--development", action="store_true")
-    parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--fault", action="append", choices=RIGHT)
-    parser.add_argument("--verbose", action="store_true")
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    logging.getLogger("gradlens_otel").setLevel(logging.CRITICAL)
+def table(options):
+    """True if nine in ten are right."""
     print("| fault | right cause first | otherwise |\n|---|---|---|")
     right = total = 0
-    for name in options.fault or RIGHT:
+    for name in [name for name in RIGHT if name in (options.fault or RIGHT)]:
         fault, causes = FAULTS[name], Counter()
         for model in MODELS if options.development else HELD_OUT:
             for seed in range(options.seeds):
@@ -163,8 +152,4 @@ def main():
         others = ", ".join(f"{cause} ({count})" for cause, count in causes.most_common())
         print(f"| {name} | {hits} of {runs} | {others} |", flush=True)
     print(f"| all | {right} of {total} | |")
-    return int(right < 0.9 * total)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return right >= 0.9 * total

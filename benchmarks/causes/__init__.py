@@ -1,0 +1,1 @@
+"""How often an incident is put down to the right cause, batch and operation."""

@@ -1,0 +1,66 @@
+"""What it costs an ordinary step that its batch and its operation could be named."""
+
+import itertools
+import tempfile
+import time
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+import gradlens_otel as gl
+from benchmarks.workloads import WORKLOADS
+
+_MOST = 15.0  # microseconds
+
+
+def cost(workload, loaded, turns=150):
+    """Microseconds of all threads' CPU time, with a 95% interval. One monitor takes turns with and without."""
+    torch.set_flush_denormal(True)
+    tiny = torch.nn.Linear(8, 2), torch.randn(4, 8), torch.zeros(4, dtype=torch.long)
+    model, inputs, targets = WORKLOADS[workload]() if workload in WORKLOADS else tiny
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    loader = torch.utils.data.DataLoader(range(10**8), len(inputs), collate_fn=lambda _: (inputs, targets))
+    batches = iter(loader) if loaded else itertools.repeat((inputs, targets))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        gl.watch(model, directory=folder, serve=False, activations_every=10**9) as monitor,
+    ):
+        tracker, witness = monitor._session.tracker, monitor._session.recorder._witness
+        timer, loaders, subscribers = tracker.timer, tracker.loaders, tracker.timer.subscribers
+
+        def turn(steps=128):
+            began = time.process_time()
+            for _ in range(steps):
+                x, y = next(batches)
+                (loss := F.cross_entropy(model(x), y)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                monitor.log(loss)
+            monitor.get_stats()
+            return 1e6 * (time.process_time() - began) / steps
+
+        turn(500)
+        added = []
+        for _ in range(turns):
+            with_it = turn()
+            loaders.drawing.undo()
+            loaders.on_batch, timer.batches, witness.end_step = None, None, lambda step: ()
+            timer.subscribers = tuple(one for one in subscribers if one is not witness)
+            added.append(with_it - turn())
+            del witness.end_step
+            timer.subscribers = subscribers
+            witness.clear(), loaders.detach(), loaders.attach()
+    medians = np.median(np.random.default_rng(0).choice(added, (1000, turns)), axis=1)
+    return np.median(added), *np.percentile(medians, (2.5, 97.5))
+
+
+def table(options):
+    print("| model | batches from | microseconds added | 95% interval |\n|---|---|---|---|")
+    figures = []
+    for workload, loaded in itertools.product(["tiny"] if options.development else ["tiny", "mlp"], (False, True)):
+        middle, low, high = cost(workload, loaded)
+        figures.append(middle)
+        source = "a DataLoader" if loaded else "the loop"
+        print(f"| {workload} | {source} | {middle:.1f} | {low:.1f} to {high:.1f} |", flush=True)
+    return max(figures) <= _MOST

@@ -1,0 +1,67 @@
+"""Models with a place for a planted fault. Each takes rows of 6 positions by 8 features, and gives 5 numbers for each.
+
+The rules were written against `DEVELOPMENT`, with seeds below 100. `HELD_OUT` gets seeds from 100 on.
+"""
+
+import torch
+from torch import nn
+
+
+def perceptron(site):
+    return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 16), site(), nn.Linear(16, 5))
+
+
+def blocks(site):
+    middle = site(nn.Linear(16, 16), nn.Linear(16, 16))
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), middle, nn.Tanh(), nn.Linear(16, 5))
+
+
+class Convolutional(nn.Module):
+    def __init__(self, site):
+        super().__init__()
+        self.stem = nn.Conv1d(8, 24, 3, padding=1)
+        self.stage = nn.Sequential(nn.Conv1d(24, 24, 3, padding=1, bias=False), nn.GroupNorm(4, 24), nn.SiLU())
+        self.neck = nn.Sequential(nn.Dropout(0.1), site(), nn.Mish())
+        self.head = nn.Linear(24, 5)
+
+    def forward(self, x):
+        x = self.stem(x.mT)
+        return self.head(self.neck((x + self.stage(x)).mT))
+
+
+class Encoder(nn.Module):
+    """Its modules are declared in another order than they run in."""
+
+    def __init__(self, site):
+        super().__init__()
+        self.embed, self.head, self.norm = nn.Linear(8, 16), nn.Linear(16, 5), nn.LayerNorm(16)
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(16, 2, 32, 0.05, batch_first=True) for _ in range(2))
+        self.adapter = site(nn.Linear(16, 12, bias=False), nn.Linear(12, 16, bias=False))
+
+    def forward(self, x):
+        x = self.layers[0](self.embed(x))
+        return self.head(self.norm(self.layers[1](x + self.adapter(x))))
+
+
+class Recurrent(nn.Module):
+    """The fault comes after its last parameter."""
+
+    def __init__(self, site):
+        super().__init__()
+        self.cell, self.out, self.link = nn.GRU(8, 20, batch_first=True), nn.Linear(20, 5), site()
+        self.skip = nn.Parameter(torch.zeros(5))
+
+    def forward(self, x):
+        return self.link(self.out(self.cell(x)[0]) + self.skip * x[..., :5])
+
+
+# The model, and its optimizer.
+DEVELOPMENT = {
+    "perceptron": (perceptron, lambda parameters: torch.optim.AdamW(parameters, 3e-3)),
+    "blocks": (blocks, lambda parameters: torch.optim.SGD(parameters, 0.02)),
+}
+HELD_OUT = {
+    "convolutional": (Convolutional, lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.9)),
+    "encoder": (Encoder, lambda parameters: torch.optim.Adam(parameters, 2e-3)),
+    "recurrent": (Recurrent, lambda parameters: torch.optim.RMSprop(parameters, 2e-3)),
+}
