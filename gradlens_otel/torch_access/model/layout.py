@@ -117,7 +117,7 @@ class Layout:
         layers: dict[str, int] = {}
         measured: dict[str, None] = {}
         found = [pair for prefix, root in roots.items() for pair in self._walk(root, _join("", prefix))]
-        shards, self.flat = self._shards(), FlatParameters(roots.values())
+        shards, self.flat = self.shards(), FlatParameters(roots.values())
         for path, module in found:
             layer = f".{path}.".partition(".parametrizations.")[0].strip(".") or ROOT
             for name, registered in self.flat.parameters_of(module):
@@ -183,7 +183,7 @@ class Layout:
             return False
         if all(map(is_, members, self._members)):
             return True
-        shards = self._shards()
+        shards = self.shards()
         return all(map(is_, (shards.get(id(member), member) for member in members), self._members))
 
     def is_hookable(self) -> bool:
@@ -202,7 +202,7 @@ class Layout:
         modules = self.modules.values()
         return len([one for _, one in modules if "_orig_mod" in one._modules or one._compiled_call_impl])
 
-    def _shards(self) -> dict[int, Tensor]:
+    def shards(self) -> dict[int, Tensor]:
         """FSDP2 registers whole stand-ins from a forward until its backward. Their shards, by their ids."""
         shards = {}
         for _, module in self.modules.values():
