@@ -13,7 +13,7 @@ from torch.linalg import vector_norm
 from gradlens_otel import catalog
 from gradlens_otel.collectors.gradients.norms import ROW
 from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
-from gradlens_otel.collectors.signals.chunked import count, extremes, measurable, unit_axis
+from gradlens_otel.collectors.signals.chunked import count, extremes, measurable
 from gradlens_otel.records import Layers, Origin, Sample
 from gradlens_otel.torch_access import copier as copiers
 from gradlens_otel.torch_access.copier import Gathered
@@ -64,7 +64,9 @@ class Activations(Signal):
         self.discard()
 
     def start(self, round: Round, events: Events) -> None:
-        events.forward = self._observe if round.full else None
+        if round.full:
+            events.inputs = self._observe_input
+            events.forward = lambda layer, module, _, outputs: self._observe_output(layer, module, outputs)
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
         entries, scalars = [one for one, _ in self._entries], [one for _, one in self._entries]
@@ -75,13 +77,11 @@ class Activations(Signal):
         # One list, since a signal handler that raises could leave two out of step.
         self._entries: list[tuple[tuple[str, str, int], Tensor]] = []
 
-    def _observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> None:
-        if (fed := measurable(inputs)) is not None and unit_axis(module, fed) is not None:
-            if fed.requires_grad:
-                self._add("nonzero_input", layer, fed, _nonzero(fed))
-            else:
-                self._add("raw_input", layer, fed, *extremes(fed))
-        self._observe_output(layer, module, outputs)
+    def _observe_input(self, layer: str, fed: Tensor, axis: int, trains: bool) -> None:
+        if trains:
+            self._add("nonzero_input", layer, fed, _nonzero(fed))
+        else:
+            self._add("raw_input", layer, fed, *extremes(fed))
 
     def _observe_output(self, layer: str, module: nn.Module, outputs: Any) -> None:
         if (output := measurable(outputs)) is None:

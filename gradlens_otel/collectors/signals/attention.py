@@ -14,7 +14,7 @@ from gradlens_otel.torch_access.hooks.internals import no_grad_no_modes
 _ROWS, _SEQUENCES = 32, 2
 _MOST_LOGITS = 1 << 19  # of one call, as far as fewer rows can help
 _MOST_WAITING = 1 << 22  # logits that wait to be reduced together, since each launch costs
-_HIDDEN = -9000.0  # masks add -1e4, or the dtype's minimum, as often as minus infinity
+HIDDEN = -9000.0  # masks add -1e4, or the dtype's minimum, as often as minus infinity
 _LONGEST_CHAIN = 16  # of operations between a product and its softmax
 _MOST_CALLS = 4  # of a layer in a step
 _LAYERS = ("Mm", "Addmm", "Convolution", "Embedding", "Native")  # nodes at which such a chain ends
@@ -48,7 +48,7 @@ class AttentionReader:
     def reduce(self) -> None:
         for (shape, device, scale, causal), calls in self._waiting.items():
             logits = torch.stack([logits for _, logits in calls]) * scale
-            hidden = logits <= _HIDDEN
+            hidden = logits <= HIDDEN
             if causal:
                 rows = torch.arange(causal[0], causal[0] + causal[1] * shape[-2], causal[1], device=device)
                 hidden = hidden | (torch.arange(shape[-1], device=device) > rows[:, None])
@@ -74,8 +74,8 @@ class AttentionReader:
         scale: float | None = None,
         **__: object,
     ) -> None:
-        if self._wants(layer, query, key, *([] if attn_mask is None else [attn_mask])):
-            self._multiply(layer, query, key, [attn_mask], is_causal, scale)
+        if self.wants(layer, query, key, *([] if attn_mask is None else [attn_mask])):
+            self.multiply(layer, query, key, [attn_mask], is_causal, scale)
 
     def _packed(
         self,
@@ -97,7 +97,7 @@ class AttentionReader:
         """nn.MultiheadAttention is one call, inside which nothing shows. Its batch comes second."""
         weights = weight.chunk(3) if weight is not None else (named["q_proj_weight"], named["k_proj_weight"])
         extra_keys = bias_k is not None or add_zero_attn or named.get("static_k") is not None
-        if not extra_keys and self._wants(layer, query, key, *weights):
+        if not extra_keys and self.wants(layer, query, key, *weights):
             mask, padding = named.get("attn_mask"), named.get("key_padding_mask")
             self._project(layer, (query, key), weights, bias, heads, mask, padding)
 
@@ -105,18 +105,18 @@ class AttentionReader:
         self, layer: str, _: object, input: Tensor, dim: int | None = None, *__: object, **___: object
     ) -> None:
         before, self._unshifted = self._unshifted, None
-        if _are_logits(input, dim) and self._wants(layer, input):
+        if _are_logits(input, dim) and self.wants(layer, input):
             shifted = before is not None and before[:2] == (layer, input.shape)
-            self._add(layer, before[2] if before and shifted else _sampled(input), 1.0, None)
+            self.add(layer, before[2] if before and shifted else _sampled(input), 1.0, None)
 
     def _highest(
         self, layer: str, _: object, input: Tensor, dim: object = None, *__: object, **___: object
     ) -> None:
         """Some models subtract each row's highest logit themselves, so the softmax sees a highest of 0."""
-        if isinstance(dim, int) and _are_logits(input, dim) and self._wants(layer, input, counts=False):
+        if isinstance(dim, int) and _are_logits(input, dim) and self.wants(layer, input, counts=False):
             self._unshifted = (layer, input.shape, _sampled(input))
 
-    def _wants(self, layer: str, *tensors: Tensor, counts: bool = True) -> bool:
+    def wants(self, layer: str, *tensors: Tensor, counts: bool = True) -> bool:
         self._calls[layer] += counts
         plain = all(type(one) in (Tensor, torch.nn.Parameter) and not one.is_nested for one in tensors)
         filled = plain and all(one.numel() and not one.is_meta for one in tensors)
@@ -140,10 +140,10 @@ class AttentionReader:
         masks = [mask if mask is None or mask.ndim == 2 else mask.unflatten(0, (-1, heads))]
         masks.append(None if padding is None else padding.reshape(-1, 1, 1, padding.shape[-1]))
         visible = [~one if one is not None and one.dtype is torch.bool else one for one in masks]
-        self._multiply(layer, query, key, visible, False, None)
+        self.multiply(layer, query, key, visible, False, None)
 
     @no_grad_no_modes
-    def _multiply(
+    def multiply(
         self,
         layer: str,
         query: Tensor,
@@ -154,26 +154,30 @@ class AttentionReader:
     ) -> None:
         """In a mask of booleans, true means visible."""
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        first = slice(_SEQUENCES if query.ndim > 3 else 16 * _SEQUENCES if query.ndim == 3 else None)
-        query, key, whole = query[first], key[first], query.ndim
-        rows = _rows(query, key.shape[-2])
-        query = query[..., rows, :]
-        with torch.autocast(query.device.type, enabled=False):
-            if query.ndim > 2 and 1 < key.shape[-3] < query.shape[-3]:  # several heads share each key
-                key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
-            logits = query.float() @ key.float().mT
+        logits, first, rows = products(query, key)
         for mask in (one for one in masks if one is not None):
-            mask = mask[first] if mask.ndim == whole else mask
+            mask = mask[first] if mask.ndim == query.ndim else mask
             mask = mask[..., rows, :] if mask.ndim > 1 and mask.shape[-2] > 1 else mask
             boolean = mask.dtype is torch.bool
             logits = logits.where(mask, -math.inf) if boolean else logits.add(mask, alpha=1 / scale)
-        self._add(layer, logits, scale, (rows.start, rows.step) if causal else None)
+        self.add(layer, logits, scale, (rows.start, rows.step) if causal else None)
 
-    def _add(self, layer: str, logits: Tensor, scale: float, causal: tuple[int, int] | None) -> None:
+    def add(self, layer: str, logits: Tensor, scale: float, causal: tuple[int, int] | None) -> None:
         self._waiting[logits.shape, logits.device, scale, causal].append((layer, logits))
         self._size += logits.numel()
         if self._size > _MOST_WAITING:
             self.reduce()
+
+
+def products(query: Tensor, key: Tensor) -> tuple[Tensor, slice, slice]:
+    """Of a sample of the queries with all their keys. Also gives the sample's sequences and rows."""
+    first = slice(_SEQUENCES if query.ndim > 3 else 16 * _SEQUENCES if query.ndim == 3 else None)
+    query, key = query[first], key[first]
+    rows = _rows(query, key.shape[-2])
+    with torch.autocast(query.device.type, enabled=False):
+        if query.ndim > 2 and 1 < key.shape[-3] < query.shape[-3]:  # several heads share each key
+            key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+        return query[..., rows, :].float() @ key.float().mT, first, rows
 
 
 @no_grad_no_modes

@@ -12,17 +12,22 @@ from torch import nn
 from gradlens_otel import catalog
 from gradlens_otel.collectors.signals.attention import AttentionReader
 from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
-from gradlens_otel.collectors.signals.routers import RouterReader
+from gradlens_otel.collectors.signals.routers import RouterReader, may_route
+from gradlens_otel.collectors.signals.saved_attention import ATTENTIONS, KERNELS, read_attention, scores_of
+from gradlens_otel.collectors.signals.saved_layers import SavedLayers
+from gradlens_otel.guard import Status
 from gradlens_otel.records import Floats, Layers, Sample
 from gradlens_otel.torch_access.hooks.functions import FunctionWatch
-from gradlens_otel.torch_access.hooks.internals import compiler_has_run
 from gradlens_otel.torch_access.model.layout import Layout
+from gradlens_otel.torch_access.saved.insides import Unreadable
+from gradlens_otel.torch_access.saved.operations import CHOICE, SOFTMAX, Operation
 
 # Steps between two samples.
 ATTENTION_GAP, CLIMBING_GAP, SOARING_GAP = 100, 10, 3
 _CLIMB_STEPS = 300  # over which a climb is measured, since logits pause and scatter on their way up
 ROUTER_GAP, CROWDED_GAP = 35, 5
 _SEARCHES, _SEARCH_EVERY = 2, 16  # rounds, for a model in which nothing was found
+_HIDDEN = ("hidden", "the model's kernel hides its logits, or changes them in a way that cannot be followed")
 _LEAST_TOKENS = 4  # for each expert; with fewer, chance alone looks like a collapse
 
 
@@ -31,6 +36,7 @@ class AttentionSample(NamedTuple):
     layers: list[str]
     attention: list[Floats]  # pairs of the largest logit and the entropy
     loads: dict[str, tuple[int, Floats]]
+    status: Status  # only the values tell whether saved queries and keys gave the model's own logits
 
     def figures(self) -> dict[catalog.Field, dict[str, float]]:
         logits: dict[str, float] = {}
@@ -57,10 +63,19 @@ class AttentionSample(NamedTuple):
     def write(self, sample: Sample) -> None:
         figures = self.figures()
         sample.layers |= {field.series: Layers.of(values) for field, values in figures.items() if values}
+        if any(figures.values()):
+            self.status.available()
+        else:
+            _say_absent(self.status, *_HIDDEN)
+
+
+def _say_absent(status: Status, reason: str, why: str) -> None:
+    status.unavailable(reason, f"attention and router figures are absent, since {why}.", logging.INFO)
 
 
 class AttentionAndRouters(Signal):
-    """It leaves a process that compiles alone, since a probed pass would make new graphs."""
+    """It follows the functions that an eager model calls. That would make compiled code compile again, so there it
+    reads what was saved for backward."""
 
     name = "attention"
 
@@ -75,7 +90,8 @@ class AttentionAndRouters(Signal):
         self._last: AttentionSample | None = None
         self._logits: deque[tuple[int, float]] = deque(maxlen=_CLIMB_STEPS // 2)
         self._round_due = self._own_due = math.inf
-        self._opaque = False
+        self._why_not: tuple[str, str] | None = None  # a reason and its words, if something was not read
+        self._followed = False  # what the readers hold is from the watch
 
     def start(self, round: Round, events: Events) -> None:
         """A round is followed a step later, so that no one step makes all the launches."""
@@ -94,12 +110,11 @@ class AttentionAndRouters(Signal):
             return
         if self._empty >= _SEARCHES and self._empty % _SEARCH_EVERY:
             self._empty += 1
-        elif self._hook.is_compiled() or compiler_has_run():
-            message = "attention and router figures are absent, since looking would compile the code again."
-            self._guard.status.unavailable("compiled", message, logging.INFO)
         else:
-            self._steps, events.wanted = round.steps, True
-            self._watch.attach()
+            self._steps, events.saved = round.steps, self._read_saved
+            self._followed = not (self._hook.is_compiled() or self._watch.gave_up)
+            if self._followed:
+                self._watch.attach()
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
         self._watch.detach()
@@ -108,15 +123,18 @@ class AttentionAndRouters(Signal):
         attention = [self._copier.fetch(one.flatten()) for _, one in self._attention.figures]
         counted = self._routers.loads.items()
         loads = {layer: (k, self._copier.fetch(counts.float())) for layer, (k, counts) in counted}
-        seen = AttentionSample(self._copier.sent, layers, attention, loads)
+        status, why_not = self._guard.status, self._why_not
+        seen = AttentionSample(self._copier.sent, layers, attention, loads, status)
         self.discard()
         if not (attention or loads):
             self._empty += 1
-            if self._opaque:
-                message = "attention figures are absent, since the model's kernel hides its logits."
-                self._guard.status.unavailable("hidden", message, logging.INFO)
+            if why_not:
+                _say_absent(status, *why_not)
             return []
-        self._guard.status.available()
+        if why_not and why_not is not _HIDDEN:
+            status.say_once(
+                "some", f"some layers may lack attention figures, since {why_not[1]}.", logging.INFO
+            )
         self._empty, self._last = 0, None if self._fixed else seen
         return [seen]
 
@@ -124,9 +142,36 @@ class AttentionAndRouters(Signal):
         self._watch.detach()
         self._attention.reset()
         self._routers.reset()
+        self._why_not = None
+
+    def _read_saved(self, saved: SavedLayers) -> None:
+        if self._followed and (self._watch.gave_up or not self._watch.saw_pass):
+            self._followed = False
+            self.discard()  # what it saw of the pass is in the graph too
+        if not self._followed:
+            named = [one for _, one in saved.layout.modules.values() if "Attention" in type(one).__name__]
+            self._why_not = saved.graph.unread or self._why_not or (_HIDDEN if named else None)
+        for operation in saved.graph.operations(*(KERNELS if self._followed else (*ATTENTIONS, CHOICE))):
+            try:
+                self._read(saved, operation)
+            except Unreadable as error:
+                self._why_not = (error.reason, str(error))
+
+    def _read(self, saved: SavedLayers, operation: Operation) -> None:
+        if operation.kind == CHOICE:
+            if (found := saved.choice(operation)) and may_route(found.k, found.experts):
+                self._routers.count(*found, operation.value("index"))
+            return
+        scores = scores_of(operation) if operation.kind == SOFTMAX else None
+        if operation.kind == SOFTMAX and scores is None:
+            return
+        layer = saved.attender(*(scores[:2] if scores else [operation]))
+        if layer is not None and self._attention.wants(layer):
+            read_attention(self._attention, layer, operation, scores)
 
     def _on_module(self, module: nn.Module | None) -> None:
-        self._opaque = self._opaque or "Attention" in type(module).__name__
+        if "Attention" in type(module).__name__:
+            self._why_not = self._why_not or _HIDDEN
         self._guard(self._routers.on_module, module)
 
     def _gap(self, seen: AttentionSample) -> int:

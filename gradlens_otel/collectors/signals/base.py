@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gradlens_otel.catalog import Field
 from gradlens_otel.collectors.requests import Requests
+from gradlens_otel.collectors.signals.saved_layers import SavedLayers
 from gradlens_otel.config import Settings
 from gradlens_otel.guard import Health
 from gradlens_otel.loop.engines.base import Engine
@@ -51,11 +52,19 @@ class Events:
     calls: Callable[[str, nn.Module, Any], None] | None = None  # any call of a module, with its output
     # A call that is part of training.
     forward: Callable[[str, nn.Module, tuple[Any, ...], Any], None] | None = None
+    # The input of a linear or convolutional layer, from such a call or from what compiled code has saved. It comes
+    # with the axis of its units, and with whether it gets a gradient.
+    inputs: Callable[[str, Tensor, int, bool], None] | None = None
+    saved: Callable[[SavedLayers], None] | None = None  # before each backward; nothing of it may be kept
     gradients: Callable[[Layout, GradientOf], None] | None = None  # after each backward
     # At the same moment, with the number of such moments so far.
     engine: Callable[[Layout, Engine, Sharding, int], None] | None = None
     # After a step, with the parameters it trains.
     optimizer: Callable[[NDArray[np.bool_]], None] | None = None
+
+    @property
+    def need_hook(self) -> bool:
+        return bool(self.calls or self.forward or self.inputs)
 
 
 class Pending(Protocol):

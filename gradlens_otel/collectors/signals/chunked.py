@@ -20,8 +20,12 @@ def unit_axis(module: nn.Module, fed: Tensor) -> int | None:
     """The axis of a layer's input along which its units lie; None for other kinds of module."""
     if isinstance(module, CONVOLUTIONS):
         return fed.ndim - len(module.kernel_size) - 1
-    # Transformers' Conv1D is a linear layer with its weight transposed.
-    return fed.ndim - 1 if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D" else None
+    return fed.ndim - 1 if is_linear(module) else None
+
+
+def is_linear(module: object) -> bool:
+    """Transformers' Conv1D is a linear layer with its weight transposed."""
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
 
 
 def measurable(value: Any) -> Tensor | None:

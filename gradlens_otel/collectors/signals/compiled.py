@@ -87,8 +87,7 @@ class CompiledActivations(Activations):
             ]
         elif self._may_run_again and self._is_alone(hook.layout):
             self._taps = [_Tap(one, self._rerun_of(one), None) for one in wholes]
-        hook.tapped = bool(self._taps)
-        events.optimizer = (lambda trained: None) if self._taps else None  # so that the step is ended
+        hook.tapped = events.wanted = bool(self._taps)
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
         if self._entries and self._guard.status.reason == "compiled":

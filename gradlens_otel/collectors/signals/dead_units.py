@@ -1,8 +1,8 @@
 """Units that never fired over a window.
 
 They are found at the input of each linear or convolutional layer, so it does not matter how the activation
-was written. Where no hook sees that input (compiled and scripted code), the same units show as empty columns
-of the layer's weight gradient.
+was written. Where no hook sees that input and it is not saved, as in scripted code, the same units show as
+empty columns of the layer's weight gradient.
 """
 
 import math
@@ -24,7 +24,7 @@ from gradlens_otel.collectors.signals.base import (
     Round,
     Signal,
 )
-from gradlens_otel.collectors.signals.chunked import CONVOLUTIONS, measurable, unit_axis
+from gradlens_otel.collectors.signals.chunked import CONVOLUTIONS, measurable
 from gradlens_otel.torch_access import copier as copiers
 from gradlens_otel.torch_access.copier import Gathered
 from gradlens_otel.torch_access.model.layout import Layout, is_a
@@ -67,7 +67,7 @@ class FiringWindows(Signal):
             self._done.clear()
         if round.full or self.due == 0:
             self._fed_now, self._rows = False, max(round.rows or 0, 0) or ROWS / _COLUMN_STEPS
-            events.forward, events.gradients = self._observe, self._observe_gradients
+            events.inputs, events.gradients = self._observe, self._observe_gradients
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
         """Gives the share of each layer whose window is full. Windows of one form share their arithmetic."""
@@ -80,19 +80,18 @@ class FiringWindows(Signal):
         shares = [(list(some), self._copier.fetch(_shares(list(some.values())))) for some in alike.values()]
         return [LayerValues(catalog.LAYER_DEAD_UNITS, full, Gathered(len(full), shares))] if full else []
 
-    def _observe(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        fed = None if layer in self._done else measurable(inputs)
-        if fed is None or (axis := unit_axis(module, fed)) is None:
+    def _observe(self, layer: str, fed: Tensor, axis: int, trains: bool) -> None:
+        if layer in self._done:
             return
         if layer not in self._hooked:
             self._hooked.add(layer)
             self._windows.pop(layer, None)  # of gradient columns, from before the hook came
-        if fed.requires_grad:  # otherwise it is data, whose constant features are nobody's fault
+        if trains:  # otherwise it is data, whose constant features are nobody's fault
             rows = fed.numel() // fed.shape[axis]
             self._merge(layer, *_ranges(fed, axis, rows), rows)
 
     def _observe_gradients(self, layout: Layout, gradient_of: GradientOf) -> None:
-        """Cover the layers that the hook did not see."""
+        """Cover the layers whose input was not seen."""
         rows, self._rows = self._rows, None
         first = layout.names.layers[0]  # which takes the data
         for layer, module in layout.modules.values() if rows else ():

@@ -13,11 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
+from gradlens_otel.collectors.signals.compiled_flops import compiled_macs
 from gradlens_otel.collectors.signals.node_flops import Formula, formula_of
+from gradlens_otel.collectors.signals.saved_layers import SavedLayers
 from gradlens_otel.records import FlopCount, Sample
 from gradlens_otel.tensors import tensors_in
-from gradlens_otel.torch_access.hooks.internals import allows_tf32, current_backward, never_compiled_alone
+from gradlens_otel.torch_access.hooks.internals import (
+    allows_tf32,
+    compiler_has_run,
+    current_backward,
+    never_compiled_alone,
+    no_grad_no_modes,
+    uses_compiled_autograd,
+)
 from gradlens_otel.torch_access.model.layout import Layout
+from gradlens_otel.torch_access.saved.insides import Unreadable, is_compiled
 
 FIRST_COUNTS = 3
 BUDGET = 0.0005  # share of the training time
@@ -28,6 +38,12 @@ class _Counted(NamedTuple):
 
     def write(self, sample: Sample) -> None:
         sample.flops = self.counted
+
+
+class _Cost(NamedTuple):
+    precision: str
+    macs: int
+    hidden: tuple[str, str] | None = None  # the reason why they are not known, and its words
 
 
 class FlopCounter(Signal):
@@ -50,10 +66,12 @@ class FlopCounter(Signal):
         if round.full and self._wanted and (self._counts < FIRST_COUNTS or paid_for):
             self._began, self._cost_before = time.monotonic(), self._guard.seconds
             events.calls = self._observe
+            # Before the first step, it is not known whether a compiled function holds the model.
+            events.saved = self._observe_saved if not round.steps or compiler_has_run() else None
             self._start()
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
-        count = self._count(layout, self._hook.compiled) if self._hook.unbroken else None
+        count = self._count(layout) if self._hook.unbroken else None
         return [] if count is None else [_Counted(count)]
 
     def _observe(self, layer: str, module: nn.Module, output: Any) -> None:
@@ -67,34 +85,49 @@ class FlopCounter(Signal):
             if recording:
                 self._missed.update(self._unrecorded)
             self._unrecorded.clear()  # a whole pass without gradients is evaluation
+        self._follow(nodes)
+
+    def _observe_saved(self, saved: SavedLayers) -> None:
+        """No hook shows where a compiled model ends, so all that lies behind the loss is counted."""
+        if self._hook.compiled and not uses_compiled_autograd():
+            self._follow(list(saved.graph.nodes))
+            self._untrained.append(saved.untrained())
+
+    def _follow(self, nodes: list[Any]) -> None:
         while nodes:
             node = nodes.pop()
             if (edges := node.next_functions) and (number := node._sequence_nr()) not in self._seen:
                 self._seen.add(number)
                 nodes += [earlier for earlier, _ in edges if earlier is not None]
-                if (formula := formula_of(type(node))) is not None:
+                if is_compiled(node):
+                    self._await_compiled(node)
+                elif (formula := formula_of(node.__class__)) is not None:
                     self._await(node, formula)
 
-    def _count(self, layout: Layout, compiled: bool) -> FlopCount | None:
+    def _count(self, layout: Layout) -> FlopCount | None:
         """None if no backward pass came through the model in this step."""
-        reached = list(self._reached.values())
+        reached = [one for some in self._reached.values() for one in some]
+        unseen = self._hook.compiled and uses_compiled_autograd()
         if self._guard.errors > self._errors_before:
             return FlopCount(None, None, "not_counted", "counting failed")
         if self._shapeless:
             self._wanted, stored = False, _stored_precision(layout.parameters)
             return FlopCount(None, stored, "old_torch", "this torch's autograd graph shows no shapes")
-        if not reached and not compiled:
+        if not reached and not unseen:
             return None
         self._counts += 1
         shares: Counter[str] = Counter()
-        for _, precision, macs in reached:
-            shares[precision] += macs or 0
+        for one in reached:
+            shares[one.precision] += one.macs
         most = shares.most_common(1)[0][0] if shares.total() else _stored_precision(layout.parameters)
         missed = [*self._missed, *(layer for layer, training in self._unrecorded.items() if training)]
-        if compiled:
-            return FlopCount(None, most, "compiled", "hooks cannot see into compiled code")
-        if hidden := [name for name, _, macs in reached if macs is None]:
-            return FlopCount(None, most, "unknown_operation", f"the cost of {hidden[0]} cannot be read")
+        if unseen:
+            return FlopCount(None, most, "compiled", "compiled autograd hides the backward pass")
+        if hidden := [one.hidden for one in reached if one.hidden]:
+            return FlopCount(None, most, *hidden[0])
+        if self._untrained and all(self._untrained):
+            why = f"{self._untrained[0]} gets no gradient, and compiled code does not show whether it runs"
+            return FlopCount(None, most, "outside_autograd", why)
         if missed:
             return FlopCount(None, most, "outside_autograd", f"{missed[0]} runs without gradients")
         return FlopCount(2 * shares.total(), most)
@@ -102,7 +135,8 @@ class FlopCounter(Signal):
     def _start(self) -> None:
         self._errors_before = self._guard.errors
         self._seen: set[int] = set()
-        self._reached: dict[int, tuple[str, str, int | None]] = {}
+        self._reached: dict[int, list[_Cost]] = {}
+        self._untrained: list[str | None] = []  # for each backward pass of a compiled model
         self._unrecorded: dict[str, bool] = {}  # layers that left no node, and whether they were training
         self._missed: dict[str, bool] = {}
 
@@ -112,8 +146,20 @@ class FlopCounter(Signal):
             return
         shapes = [earlier and earlier._input_metadata[place].shape for earlier, place in node.next_functions]
         result, name = node._input_metadata[0], type(node).__name__
-        entry = (name, _precision(result.dtype, name), formula(node, shapes, result.shape))
-        node.register_prehook(_Arrival(self._reached, node._sequence_nr(), entry).note)
+        macs = formula(node, shapes, result.shape)
+        hidden = ("unknown_operation", f"the cost of {name} cannot be read") if macs is None else None
+        self._on_arrival(node, [_Cost(_precision(result.dtype, name), macs or 0, hidden)])
+
+    @no_grad_no_modes
+    def _await_compiled(self, node: Any) -> None:
+        try:
+            costs = [_Cost(_precision(*what), macs) for what, macs in compiled_macs(node).items()]
+        except Unreadable as error:
+            costs = [_Cost("", 0, (error.reason, str(error)))]
+        self._on_arrival(node, costs)
+
+    def _on_arrival(self, node: Any, costs: list[_Cost]) -> None:
+        node.register_prehook(_Arrival(self._reached, node._sequence_nr(), costs).note)
 
 
 class _Arrival(NamedTuple):

@@ -17,6 +17,10 @@ class Load(NamedTuple):
     counts: Tensor  # for each expert
 
 
+def may_route(k: int, experts: int) -> bool:
+    return 0 < k < experts <= _MOST_EXPERTS
+
+
 class RouterReader:
     """A router takes the highest of a linear map's outputs, and more weights are used afterwards.
 
@@ -40,7 +44,7 @@ class RouterReader:
         if self._unconfirmed and (module is None or module._parameters):
             found, self._unconfirmed = self._unconfirmed, []
             for one in found if module is not None else ():
-                self._count(*one)
+                self.count(*one)
 
     def _linear(self, layer: str, result: Tensor, *_: object, **__: object) -> None:
         plain = type(result) is Tensor and not result.is_nested and result.ndim > 1 and result.requires_grad
@@ -71,12 +75,12 @@ class RouterReader:
             return
         experts, by_last = scores.shape[-1], dim in (-1, scores.ndim - 1)
         of_the_map = (scores.shape[:-1].numel(), experts) == self._scores
-        if by_last and of_the_map and 0 < k < experts <= _MOST_EXPERTS:
+        if by_last and of_the_map and may_route(k, experts):
             self._unconfirmed.append((layer, k, experts, chosen))
             self._scores = None  # a second choice from the same scores is no second router
 
     @no_grad_no_modes
-    def _count(self, layer: str, k: int, experts: int, chosen: Tensor) -> None:
+    def count(self, layer: str, k: int, experts: int, chosen: Tensor) -> None:
         """Not with bincount, which waits for the device. The model may have changed `chosen` since."""
         places = chosen.flatten().clamp(0, experts - 1)
         known = self.loads.get(layer)

@@ -18,11 +18,13 @@ from gradlens_otel.collectors.signals.adam import AdamState
 from gradlens_otel.collectors.signals.attention_routers import AttentionAndRouters
 from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
 from gradlens_otel.collectors.signals.blame import Blame
+from gradlens_otel.collectors.signals.chunked import measurable, unit_axis
 from gradlens_otel.collectors.signals.compiled import CompiledActivations
 from gradlens_otel.collectors.signals.dead_units import FiringWindows
 from gradlens_otel.collectors.signals.deep import Deep
 from gradlens_otel.collectors.signals.fingerprints import Fingerprints
 from gradlens_otel.collectors.signals.flops import FlopCounter
+from gradlens_otel.collectors.signals.saved_layers import SavedLayers
 from gradlens_otel.collectors.signals.schedule import Schedule
 from gradlens_otel.collectors.signals.weights import Weights
 from gradlens_otel.config import SettingError, known
@@ -39,6 +41,8 @@ from gradlens_otel.torch_access.hooks.internals import (
 )
 from gradlens_otel.torch_access.model.layout import Layout, is_whole
 from gradlens_otel.torch_access.model.optimizers import OptimizerMask
+from gradlens_otel.torch_access.saved.insides import Unreadable
+from gradlens_otel.torch_access.saved.operations import Graph
 
 S = TypeVar("S", bound=Signal)
 
@@ -77,6 +81,7 @@ class Sampler(Subscriber):
         self._subscribed: dict[Signal, Events] = {}
         self._calls: Counter[int] = Counter()
         self._seen_forward: set[int] = set()
+        self._saved_uses: Counter[str] = Counter()
         self._full = self._saw_training = self._saw_backward = self._blind = False
         self._absences = 0  # of the hook, before this step
         self._again = False  # this step stands in for one that the hook missed
@@ -93,6 +98,7 @@ class Sampler(Subscriber):
         if not self.listening:
             self._calls.clear()
             self._seen_forward.clear()
+            self._saved_uses.clear()
             self._full, self._saw_backward, self._absences = full, False, FORWARD.absences
         coming = Round(self.schedule.steps, full, self.rows)
         for signal, guard in self._guards.items():
@@ -102,7 +108,7 @@ class Sampler(Subscriber):
                     self._subscribed[signal] = events
         self.listening = bool(self._subscribed)
         self.next_due = min((signal.due for signal in self._guards), default=math.inf)
-        if any([events.calls or events.forward for events in self._subscribed.values()]):
+        if any([events.need_hook for events in self._subscribed.values()]):
             self._hook.attach()
             self._hook.listener = self._on_call
         else:
@@ -114,6 +120,11 @@ class Sampler(Subscriber):
         for signal, guard in self._guards.items():
             guard(signal.discard)
 
+    def backward_begins(self, outputs: Sequence[Any]) -> None:
+        events = self._subscribed.values()
+        if any([one.saved or (one.inputs and compiler_has_run()) for one in events]) and not is_capturing():
+            self.guard(self._read_saved, outputs)
+
     def gradients_ready(self, gradients: LocalGradients | Unavailable | None, order: list[int]) -> None:
         if self.listening and isinstance(gradients, LocalGradients) and not is_capturing():
             self.guard(self._after_backward, self._tracker.layout, gradients)
@@ -121,6 +132,38 @@ class Sampler(Subscriber):
     def after_update(self, optimizer: object, trained: OptimizerMask | None) -> None:
         if self.listening and trained is not None:
             self.guard(self._tell_without_grad, "optimizer", trained.mask)
+
+    @no_grad_no_modes
+    def _read_saved(self, outputs: Sequence[Any]) -> None:
+        graph = Graph(outputs)
+        try:
+            saved = SavedLayers(graph, self._tracker.layout)
+            if not (self._hook.compiled or self._calls) and saved.are_all_compiled():
+                self._hook.compiled = True  # inside a function, which shows nowhere else
+            if compiler_has_run() and any([events.inputs for events in self._subscribed.values()]):
+                self._tell_saved_inputs(saved)
+            self._tell("saved", saved)
+        finally:
+            graph.close()
+
+    def _tell_saved_inputs(self, saved: SavedLayers) -> None:
+        why = saved.graph.unread and saved.graph.unread[1]
+        for layer, module, operation in saved.takers(eager_too=self._hook.compiled):
+            if id(module) in self._calls or self._saved_uses[layer] >= _MOST_CALLS:
+                continue
+            try:
+                if (found := saved.input_of(layer, module, operation)) is not None:
+                    self._saved_uses[layer] += 1
+                    self._tell_input(layer, module, *found)
+            except Unreadable as error:
+                why = str(error)
+        if why:
+            message = f"some compiled layers have no sparsity, and dead units only from gradients: {why}."
+            self.guard.status.say_once("inputs", message, logging.INFO)
+
+    def _tell_input(self, layer: str, module: nn.Module, fed: Tensor, trains: bool) -> None:
+        if (axis := unit_axis(module, fed)) is not None:
+            self._tell_without_grad("inputs", layer, fed, axis, trains)
 
     def _after_backward(self, layout: Layout, gradients: LocalGradients) -> None:
         def gradient_of(parameter: Tensor) -> Tensor | None:
@@ -144,7 +187,7 @@ class Sampler(Subscriber):
         self._hook.unbroken = self._absences == FORWARD.absences or self._hook.compiled
         found = [one for signal in listening for one in self._guards[signal](signal.finish, layout) or ()]
         self._again = full and not (self._hook.unbroken or self._calls or self._again)
-        listened = any([events.calls or events.forward for events in listening.values()])
+        listened = any([events.need_hook for events in listening.values()])
         if full and listened and self._saw_backward and self._hook.unbroken:
             self._say_if_blind(layout)
         apart = {guard for signal, guard in self._guards.items() if not signal.budgeted}
@@ -169,7 +212,7 @@ class Sampler(Subscriber):
         wanted = any([isinstance(signal, Activations) for signal in self._guards])
         if wanted and (scripted or (self._hook.compiled and not self._hook.tapped)):
             reason = "scripted" if scripted else "compiled"
-            message = f"activation figures are absent, since hooks cannot see into {reason} code."
+            message = f"the figures of layers' outputs are absent, since hooks cannot see into {reason} code."
             self._health.guard("activations").status.unavailable(reason, message, logging.INFO)
 
     def _on_call(self, layer: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
@@ -180,6 +223,8 @@ class Sampler(Subscriber):
             return
         self._tell("calls", layer, module, output)
         if torch.is_grad_enabled() and self._counts(module):
+            if (fed := measurable(inputs)) is not None:
+                self._tell_input(layer, module, fed, fed.requires_grad)
             self._tell_without_grad("forward", layer, module, inputs, output)
 
     _tell_without_grad = no_grad_no_modes(_tell)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from gradlens_otel.guard import Guard
+from gradlens_otel.torch_access.hooks import entries
 from gradlens_otel.torch_access.hooks.forward import ForwardHook
 from gradlens_otel.torch_access.hooks.global_hooks import BEFORE_FORWARD, FORWARD
 from gradlens_otel.torch_access.hooks.internals import (
@@ -18,6 +19,8 @@ from gradlens_otel.torch_access.hooks.internals import (
     is_transformed,
     no_compile,
 )
+from gradlens_otel.torch_access.hooks.patches import Patches
+from gradlens_otel.torch_access.stacks import stack_of
 
 Handler = Callable[..., None]  # of the layer's name, the result, and the function's own arguments
 
@@ -26,7 +29,7 @@ _ALWAYS_CALLED: dict[int, bool] = torch.nn.modules.module._global_forward_hooks_
 
 class FunctionWatch(TorchFunctionMode):
     """The mode is on only within the outermost watched module. So evaluation keeps torch's fast paths, and neither
-    backward nor the optimizer meets it."""
+    backward nor the optimizer meets it. Nor does compiled code, which would be compiled again."""
 
     def __init__(
         self,
@@ -41,14 +44,21 @@ class FunctionWatch(TorchFunctionMode):
         self._running: list[tuple[str, nn.Module]] = []
         self._key: int | None = None
         self._thread = 0
+        self._patches = Patches()
+        self.saw_pass = False  # since it was attached
+        self.gave_up = False  # for good, since the model's passes hold compiled code or run inside some
 
     def attach(self) -> None:
+        self.saw_pass = False
+        if hasattr(*(place := entries.compiled_call())):
+            self._patches.function(*place, self._compiled_called)
         BEFORE_FORWARD.add(self._before)
         FORWARD.add(self._after)
         (self._key,) = [key for key, listener in FORWARD.listeners.items() if listener == self._after]
         _ALWAYS_CALLED[self._key] = True  # also when the module raises
 
     def detach(self) -> None:
+        self._patches.undo()
         if self._key is not None:
             _ALWAYS_CALLED.pop(self._key, None)
             BEFORE_FORWARD.remove(self._before)
@@ -74,7 +84,10 @@ class FunctionWatch(TorchFunctionMode):
             training = current_backward() == -1 and torch.is_grad_enabled()  # and not recomputing
             if not training or self._hook.compiled or is_transformed() or is_capturing():
                 return
-            self._thread = threading.get_ident()
+            self.gave_up = self.gave_up or _inside_compiled_call()
+            if self.gave_up:
+                return
+            self._thread, self.saw_pass = threading.get_ident(), True
         self._running.append(known)
         if len(self._running) == 1:
             torch._C._push_on_torch_function_stack(self)
@@ -88,14 +101,32 @@ class FunctionWatch(TorchFunctionMode):
             else:
                 self._leave()
 
+    def _compiled_called(self, original: Callable[[], bool]) -> bool:
+        """The mode is off within a function that it has passed on, such as a custom operator."""
+        if self._running and self in _modes():
+            self.gave_up = True
+            self._leave()
+        return original()
+
     def _leave(self) -> None:
         if self._running and threading.get_ident() == self._thread:
             # The user's modes under ours are not lifted, since an interrupt would lose them.
-            stack = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-            ours_and_above = list(dropwhile(lambda mode: mode is not self, stack))
+            ours_and_above = list(dropwhile(lambda mode: mode is not self, _modes()))
             for _ in ours_and_above:
                 torch._C._pop_torch_function_stack()
             for mode in ours_and_above[1:]:
                 torch._C._push_on_torch_function_stack(mode)
             self._on_module(None)
         self._running.clear()
+
+
+def _modes() -> list[Any]:
+    return list(map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())))
+
+
+def _inside_compiled_call() -> bool:
+    """After a graph break, compiled code calls modules as any other code does."""
+    home = getattr(entries.compiled_call()[0], "__dict__", None)
+    return home is not None and bool(
+        [one for one in stack_of(threading.get_ident()) if one.f_globals is home]
+    )

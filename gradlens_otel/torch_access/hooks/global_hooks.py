@@ -188,6 +188,7 @@ def has_other_hooks() -> bool:
 def _before_compiling(*_: object) -> None:
     if is_first_compilation():  # a later one may be due to the hook, and would then come again and again
         FORWARD.settle(allowed=False)
+        BEFORE_FORWARD.settle(allowed=False)
 
 
 @no_compile
@@ -195,6 +196,7 @@ def _after_compiling(*_: object) -> None:
     for listener in FORWARD.listeners.values():  # one may now see that its model is compiled, and leave
         getattr(getattr(listener, "__self__", None), "after_compiling", bool)()
     FORWARD.settle(allowed=True)
+    BEFORE_FORWARD.settle(allowed=True)
 
 
 # The thread that held the lock is not in the child.

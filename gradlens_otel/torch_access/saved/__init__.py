@@ -1,0 +1,1 @@
+"""What a forward pass has saved for backward, read before backward begins."""
