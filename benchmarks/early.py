@@ -1,8 +1,9 @@
 """Trains small transformers into trouble: how early the monitor warns, and whether protection saves the run.
 
-python -m benchmarks.early [attention] [healthy] [routers] [protection] [--first-seed N]
+python -m benchmarks.early [attention] [healthy] [routers] [protection] [--first-seed N] [--compile BACKEND]
 
 Seeds below 100 were tuned on. `attention` and `healthy` need trainscope, which `make bench` installs.
+With `--compile`, the first three parts compile each model whole, and the same model in eager mode takes trainscope's place.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import contextlib
 import logging
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -81,11 +83,14 @@ def train(
     batch: Callable = lambda generator: draw(generator, 8),
     until: Callable[[list[float]], object] = lambda losses: False,
     rival: bool = False,
+    backend: str | None = None,
     **settings,
 ) -> Result:
     torch.manual_seed(seed)
     model, generator, losses, spikes = build().train(), torch.Generator().manual_seed(seed), [], []
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0, fused=True)
+    torch.compiler.reset()
+    forward = torch.compile(model, backend=backend) if backend else model
     with contextlib.ExitStack() as stack:
         if rival:
             import trainscope
@@ -99,7 +104,7 @@ def train(
         monitor = stack.enter_context(gl.watch(model, serve=False, store=False, detectors=quiet, **settings))
         for step in range(1, steps + 1):
             optimizer.param_groups[0]["lr"], rows = rate(step), batch(generator)
-            output = model(rows[:, :-1])
+            output = forward(rows[:, :-1])
             plain = F.cross_entropy(getattr(output, "logits", output).flatten(0, 1), rows[:, 1:].flatten())
             (loss := loss_of(step, plain, output)).backward()
             if rival and scope.step(loss.item()):
@@ -120,19 +125,21 @@ def degraded_at(losses) -> int | None:
     return int(over[0]) + 20 if len(over) else None
 
 
-def attention(seeds):
-    print(
-        "| Model | Seed | The loss degrades at | Our lead | trainscope's alarms until then |\n|---|---|---|---|---|"
-    )
+def attention(seeds, backend):
+    def lead_of(run):
+        broken, warned = degraded_at(run.losses), run.first("attention_growth")
+        return broken - warned if broken and warned else None
+
+    beside = "In eager mode: degrades at, lead" if backend else "trainscope's alarms until then"
+    print(f"| Model | Seed | The loss degrades at | Our lead | {beside} |\n|---|---|---|---|---|")
     leads = []
     for name, build in MODELS.items():
         for seed in seeds[:3]:
-            run = train(build, seed, 2500, lambda step: 3e-4 * step, until=degraded_at, rival=True)
-            broken, warned = degraded_at(run.losses), run.first("attention_growth")
-            leads += [broken - warned if warned else None] if broken else []
-            print(
-                f"| {name} | {seed} | {broken} | {leads[-1] if broken else ''} | {run.spikes} |", flush=True
-            )
+            rising = partial(train, build, seed, 2500, lambda step: 3e-4 * step, until=degraded_at)
+            run = rising(rival=not backend, backend=backend)
+            other = (degraded_at((eager := rising()).losses), lead_of(eager)) if backend else run.spikes
+            leads += [lead_of(run)] if (broken := degraded_at(run.losses)) else []
+            print(f"| {name} | {seed} | {broken} | {leads[-1] if broken else ''} | {other} |", flush=True)
     early = sum((lead or 0) >= LEAD for lead in leads)
     print(f"{early} of {len(leads)} failures were warned of {LEAD} steps ahead or more.")
     return early >= 0.8 * len(leads) > 0
@@ -142,14 +149,15 @@ def balanced(step, loss, output):
     return loss + 0.01 * output.aux_loss
 
 
-def healthy(seeds):
+def healthy(seeds, backend):
     def cosine(peak, steps):
         return lambda step: peak * min(step / 50, 0.55 + 0.45 * np.cos(np.pi * step / steps))
 
     runs = {
-        name: train(build, seeds[0], 800, cosine(5e-3, 800), rival=True) for name, build in MODELS.items()
+        name: train(build, seeds[0], 800, cosine(5e-3, 800), rival=not backend, backend=backend)
+        for name, build in MODELS.items()
     }
-    runs["Mixtral"] = train(mixtral, seeds[0], 500, cosine(5e-3, 500), loss_of=balanced)
+    runs["Mixtral"] = train(mixtral, seeds[0], 500, cosine(5e-3, 500), loss_of=balanced, backend=backend)
     name = "distilbert/distilgpt2"
     words = transformers.AutoTokenizer.from_pretrained(name)(
         bytes(text()[:40_000].tolist()).decode(errors="ignore")
@@ -161,16 +169,16 @@ def healthy(seeds):
         60,
         lambda step: 5e-5,
         batch=lambda generator: windows[torch.randint(len(windows), (2,), generator=generator)],
+        backend=backend,
         activations_every=5,
     )
     for name, run in runs.items():
-        print(
-            f"{name}: our incidents {[one.message for one in run.incidents]}; trainscope's alarms {len(run.spikes)}"
-        )
+        alarms = "" if backend else f"; trainscope's alarms {len(run.spikes)}"
+        print(f"{name}: our incidents {[one.message for one in run.incidents]}{alarms}")
     return not any(run.incidents for run in runs.values())
 
 
-def routers(seeds):
+def routers(seeds, backend):
     """From step 150 the balancing loss has the wrong sign. A hook of our own counts the choices of every step."""
     delays = []
     for seed in seeds[:3]:
@@ -181,7 +189,7 @@ def routers(seeds):
             crowding.append(max(float(one.topk(2).values.sum() / one.sum()) for one in counts))
             return loss + (0.01 if step < 150 else -0.01) * output.aux_loss
 
-        run = train(mixtral, seed, 300, lambda step: 3e-3, loss_of=loss_of)
+        run = train(mixtral, seed, 300, lambda step: 3e-3, loss_of=loss_of, backend=backend)
         collapsed = next((step for step in range(150, 296) if min(crowding[step - 1 : step + 4]) > 0.9), None)
         warned = run.first("router_collapse")
         delays += [warned - collapsed if warned and warned >= 150 else np.inf] if collapsed else []
@@ -221,7 +229,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--first-seed", type=int, default=100)
+    parser.add_argument("--compile", metavar="BACKEND", help="of torch.compile, such as inductor")
     options = parser.parse_args()
+    parts |= {one.__name__: partial(one, backend=options.compile) for one in (attention, healthy, routers)}
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
     seeds = range(options.first_seed, options.first_seed + 4)
