@@ -3,7 +3,7 @@
 python -m benchmarks.early [attention] [healthy] [routers] [protection] [--first-seed N] [--compile BACKEND]
 
 Seeds below 100 were tuned on. `attention` and `healthy` need trainscope, which `make bench` installs.
-With `--compile`, the first three parts compile each model whole, and the same model in eager mode takes trainscope's place.
+With `--compile`, the first three parts compile each model whole, and eager mode takes the place of trainscope.
 """
 
 import argparse
