@@ -97,7 +97,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _nothing_stays_compiled():
-    """Attention is not read in a process that has compiled."""
+    """A monitor takes other paths in a process that has compiled."""
     yield
     if getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0):
         sys.modules["torch"].compiler.reset()

@@ -110,9 +110,9 @@ def test_a_compiled_function_inside_an_eager_model():
 def test_a_compiled_function_beside_a_model_that_saves_nothing():
     def beside(model):
         prepare = torch.compile(lambda x: x.clamp(min=0), backend="eager")
-        return lambda x: model(prepare(x))
+        return lambda x: checkpoint(model, prepare(x), use_reentrant=False)
 
-    assert assert_as_eager(lambda: recomputed(Model()), beside).only(*ATTENTION)
+    assert assert_as_eager(Model, beside).only(*ATTENTION)
 
 
 @extended
@@ -123,7 +123,8 @@ def test_what_checkpointing_does_not_save_is_absent(where):
         return lambda x: model.head(checkpoint(model.blocks, model.tokens(x), use_reentrant=False).relu())
 
     way = (lambda model: whole(recomputed(model))) if where == "inside" else outside
-    eager, seen, bare = see(Model()), see(Model(), way), see(Model(), way, enabled=False)
+    longer = partial(see, batches=[tokens()] * 16)  # which dead units need, to be found in gradients
+    eager, seen, bare = longer(Model()), longer(Model(), way), longer(Model(), way, enabled=False)
     assert (seen.graphs, seen.weights) == (bare.graphs, bare.weights)
     assert (seen.only(*ATTENTION), seen.reasons["attention"]) == ({}, "not_saved")
     assert seen.only(catalog.LAYER_SPARSITY) == {

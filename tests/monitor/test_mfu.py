@@ -114,7 +114,7 @@ def inside(function):
         (inside(lambda m, x: m.body(torch.no_grad()(m.stem)(x))), "outside_autograd"),
         (inside(lambda m, x: checkpoint(m.body, m.stem(x), use_reentrant=True)), "unknown_operation"),
         (inside(lambda m, x: m.body(torch.fft.fft(m.stem(x)).real)), "unknown_operation"),
-        (lambda: torch.compile(mlp(), backend="eager"), "compiled"),
+        (lambda: torch.compile(frozen_stem(), backend="eager"), "outside_autograd"),
     ],
 )
 def test_what_cannot_be_counted_is_absent_until_a_profile_gives_it(make, why):
@@ -216,7 +216,8 @@ def test_the_peak_follows_the_precision(gpu):
     compiled = torch.compile(mlp(), backend="eager")
     assert peak(mlp()) == 19.5e12
     assert peak(mlp(), step=torch.autocast("cpu")(backward), flops_per_step=1) == 312e12
-    assert peak(compiled, flops_per_step=1) == "unknown_precision"
+    assert peak(compiled, step=torch.autocast("cpu")(backward), flops_per_step=1) == 312e12
+    assert peak(compiled, step=lambda model, x: 1.0, flops_per_step=1) == "unknown_precision"
     assert peak(compiled, flops_per_step=1, precision="tf32") == 156e12
 
 

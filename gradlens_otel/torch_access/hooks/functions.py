@@ -14,6 +14,7 @@ from gradlens_otel.torch_access.hooks import entries
 from gradlens_otel.torch_access.hooks.forward import ForwardHook
 from gradlens_otel.torch_access.hooks.global_hooks import BEFORE_FORWARD, FORWARD
 from gradlens_otel.torch_access.hooks.internals import (
+    compiler_has_run,
     current_backward,
     is_capturing,
     is_transformed,
@@ -52,6 +53,10 @@ class FunctionWatch(TorchFunctionMode):
         self.saw_pass = False
         if hasattr(*(place := entries.compiled_call())):
             self._patches.function(*place, self._compiled_called)
+        else:
+            self.gave_up = (
+                self.gave_up or compiler_has_run()
+            )  # an older torch, which does not show such calls
         BEFORE_FORWARD.add(self._before)
         FORWARD.add(self._after)
         (self._key,) = [key for key, listener in FORWARD.listeners.items() if listener == self._after]
@@ -125,8 +130,7 @@ def _modes() -> list[Any]:
 
 
 def _inside_compiled_call() -> bool:
-    """After a graph break, compiled code calls modules as any other code does."""
+    """After a graph break, compiled code calls modules as any other does. A wrapper that disables has no callback."""
     home = getattr(entries.compiled_call()[0], "__dict__", None)
-    return home is not None and bool(
-        [one for one in stack_of(threading.get_ident()) if one.f_globals is home]
-    )
+    frames = stack_of(threading.get_ident())
+    return True in [one.f_globals is home and "callback" in one.f_code.co_freevars for one in frames]
