@@ -1,5 +1,6 @@
 """Marks where a step's forward pass, backward pass and update begin and end, and finds evaluation."""
 
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
