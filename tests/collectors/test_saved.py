@@ -1,6 +1,7 @@
 """What compiled code saves for backward gives the figures of eager mode, or none and the reason."""
 
 import gc
+import re
 import weakref
 from functools import partial
 
@@ -105,6 +106,27 @@ def test_a_compiled_function_inside_an_eager_model():
     seen = see(Model(whole(fused)))
     assert (seen.graphs, seen.weights) == (bare.graphs, bare.weights)
     assert (seen.figures, seen.flops) == (pytest.approx(eager.figures, rel=1e-4), pytest.approx(eager.flops))
+
+
+@extended
+@pytest.mark.parametrize("where", ["inside", "around"])
+def test_a_search_for_what_was_not_saved_compiles_nothing_again(where):
+    def way(model):
+        if where == "around":
+            return torch.compile(lambda x: model(x), backend="eager")
+        model.tokens.register_forward_hook(lambda _, __, output: doubled(output))
+
+    def attend(*given):
+        for _ in range(1):
+            torch._dynamo.graph_break()  # in a loop, so that its callers run as they are written
+        return written_out(*given, bias=torch.arange(40.0))
+
+    doubled = whole(lambda x: 2 * x)
+    models = [Model(attend, [1]) for _ in range(2)]
+    for model in models:
+        model.blocks[0].mixture = nn.Identity()
+    seen, bare = (see(one, way, [tokens()] * 8, enabled=one is models[0]) for one in models)
+    assert (seen.graphs, seen.weights, seen.reasons["attention"]) == (bare.graphs, bare.weights, "hidden")
 
 
 def test_a_compiled_function_beside_a_model_that_saves_nothing():
@@ -218,7 +240,7 @@ def test_only_a_sample_of_a_softmax_that_inductor_works_out_again_is_made():
         patch.setattr(sampler.Sampler, "_read_saved", read_saved)
         seen = see(Model(written_out, [1]), torch.compile, [tokens(512)] * 3, signals={"mfu": False})
     assert seen.only(*ATTENTION)
-    assert 0 < max(largest) <= 8 * 2 * 512 * 512 * 4 / 10
+    assert 0 < largest[-1] <= 8 * 2 * 512 * 512 * 4 / 10  # at first, tensors on the meta device count too
 
 
 @slow
@@ -244,9 +266,12 @@ import os
 from functools import partial
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from gradlens_otel.torch_access.saved import insides
 from tests.support.saved import Model, assert_as_eager, see
 from tests.support.sharding import fully_shard, init_device_mesh
 
+programs, code_of = [], insides.code_of
+insides.code_of = lambda node: programs.append(1) or code_of(node)
 torch.distributed.init_process_group("gloo")
 compiled = partial(torch.compile, backend=os.environ["BACKEND"])
 
@@ -258,10 +283,12 @@ def sharded(model, compile=False):
         fully_shard(block, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
+torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 1000  # so that this small model's graph is split
 ddp = partial(DistributedDataParallel, bucket_cap_mb=0.004)
 for eagerly, way in [(ddp, lambda model: compiled(ddp(model))), (sharded, partial(sharded, compile=True))]:
     if torch.distributed.get_rank() == 0:
-        print("graphs", assert_as_eager(Model, way, eagerly=eagerly).graphs, flush=True)
+        assert_as_eager(Model, way, eagerly=eagerly)
+        print("programs", len(programs), flush=True)
     else:
         for one, enabled in [(eagerly, True), (way, True), (way, False)]:
             see(Model(), one, enabled=enabled)
@@ -275,4 +302,5 @@ def test_ddp_with_split_graphs_and_fsdp2_by_block(tmp_path, backend):
     (tmp_path / "rank.py").write_text(RANK)
     result, _ = run_program([*torchrun(2), "rank.py"], tmp_path, BACKEND=backend)
     assert result.returncode == 0, result.stderr[-4000:]
-    assert result.stdout.count("graphs") == 2
+    under_ddp, in_all = map(int, re.findall(r"programs (\d+)", result.stdout))
+    assert 1 < under_ddp < in_all

@@ -18,9 +18,11 @@ from gradlens_otel.collectors.signals.saved_layers import SavedLayers
 from gradlens_otel.guard import Status
 from gradlens_otel.records import Floats, Layers, Sample
 from gradlens_otel.torch_access.hooks.functions import FunctionWatch
+from gradlens_otel.torch_access.hooks.internals import compiler_has_run
 from gradlens_otel.torch_access.model.layout import Layout
 from gradlens_otel.torch_access.saved.insides import Unreadable
-from gradlens_otel.torch_access.saved.operations import CHOICE, SOFTMAX, Operation
+from gradlens_otel.torch_access.saved.kinds import CHOICE, SOFTMAX
+from gradlens_otel.torch_access.saved.operations import Operation
 
 # Steps between two samples.
 ATTENTION_GAP, CLIMBING_GAP, SOARING_GAP = 100, 10, 3
@@ -63,14 +65,16 @@ class AttentionSample(NamedTuple):
     def write(self, sample: Sample) -> None:
         figures = self.figures()
         sample.layers |= {field.series: Layers.of(values) for field, values in figures.items() if values}
-        if any(figures.values()):
-            self.status.available()
-        else:
-            _say_absent(self.status, *_HIDDEN)
+        self.status.available()
+        if any(np.isposinf(one).any() for one in self.attention):
+            _say_absent(self.status, *_HIDDEN, some=any(figures.values()))
 
 
-def _say_absent(status: Status, reason: str, why: str) -> None:
-    status.unavailable(reason, f"attention and router figures are absent, since {why}.", logging.INFO)
+def _say_absent(status: Status, reason: str, why: str, some: bool) -> None:
+    if some:
+        status.say_once("some", f"some layers have no attention figures, since {why}.", logging.INFO)
+    else:
+        status.unavailable(reason, f"attention and router figures are absent, since {why}.", logging.INFO)
 
 
 class AttentionAndRouters(Signal):
@@ -92,6 +96,7 @@ class AttentionAndRouters(Signal):
         self._round_due = self._own_due = math.inf
         self._why_not: tuple[str, str] | None = None  # a reason and its words, if something was not read
         self._followed = False  # what the readers hold is from the watch
+        self._graph_failed = False  # what was saved has not been enough
 
     def start(self, round: Round, events: Events) -> None:
         """A round is followed a step later, so that no one step makes all the launches."""
@@ -112,7 +117,10 @@ class AttentionAndRouters(Signal):
             self._empty += 1
         else:
             self._steps, events.saved = round.steps, self._read_saved
-            self._followed = not (self._hook.is_compiled() or self._watch.gave_up)
+            # Some compiled code is guarded on the watch's hooks, so beside any they are the second choice.
+            self._graph_failed = self._graph_failed or bool(self._guard.status.reason)
+            possible = not (self._hook.is_compiled() or self._watch.gave_up)
+            self._followed = possible and (self._graph_failed or not compiler_has_run())
             if self._followed:
                 self._watch.attach()
 
@@ -129,12 +137,11 @@ class AttentionAndRouters(Signal):
         if not (attention or loads):
             self._empty += 1
             if why_not:
-                _say_absent(status, *why_not)
+                _say_absent(status, *why_not, some=False)
             return []
         if why_not and why_not is not _HIDDEN:
-            status.say_once(
-                "some", f"some layers may lack attention figures, since {why_not[1]}.", logging.INFO
-            )
+            self._graph_failed = True
+            _say_absent(status, *why_not, some=True)
         self._empty, self._last = 0, None if self._fixed else seen
         return [seen]
 

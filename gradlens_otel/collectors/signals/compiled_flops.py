@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from gradlens_otel.torch_access.saved.insides import Unreadable
-from gradlens_otel.torch_access.saved.operations import CONVOLUTION, FUSED, PRODUCT, kinds_of, products_of
+from gradlens_otel.torch_access.saved.kinds import CONVOLUTION, FUSED, PRODUCT, kinds_of, products_of
 from gradlens_otel.torch_access.saved.program import Run, arguments_of, is_torchs_own, name_of
 
 _OTHER_PRODUCTS = re.compile(

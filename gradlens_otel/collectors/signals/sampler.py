@@ -82,6 +82,7 @@ class Sampler(Subscriber):
         self._calls: Counter[int] = Counter()
         self._seen_forward: set[int] = set()
         self._saved_uses: Counter[str] = Counter()
+        self._passed: set[int] = set()  # autograd's nodes, since a kept graph may have several passes
         self._full = self._saw_training = self._saw_backward = self._blind = False
         self._absences = 0  # of the hook, before this step
         self._again = False  # this step stands in for one that the hook missed
@@ -99,6 +100,7 @@ class Sampler(Subscriber):
             self._calls.clear()
             self._seen_forward.clear()
             self._saved_uses.clear()
+            self._passed.clear()
             self._full, self._saw_backward, self._absences = full, False, FORWARD.absences
         coming = Round(self.schedule.steps, full, self.rows)
         for signal, guard in self._guards.items():
@@ -135,7 +137,7 @@ class Sampler(Subscriber):
 
     @no_grad_no_modes
     def _read_saved(self, outputs: Sequence[Any]) -> None:
-        graph = Graph(outputs)
+        graph = Graph(outputs, self._passed)
         try:
             saved = SavedLayers(graph, self._tracker.layout)
             if not (self._hook.compiled or self._calls) and saved.are_all_compiled():

@@ -1,7 +1,7 @@
 """A sample of attention's logits, worked out from the queries and keys that were saved for backward.
 
 A kernel may add to its logits or cap them. So they are held against the log-sum-exp or the softmax that it saved
-too, and become NaN if they do not give that. The device decides this, and nobody waits for it.
+too, and become infinite if they do not give that. The device decides this, and nobody waits for it.
 """
 
 import math
@@ -12,16 +12,8 @@ from torch import Tensor
 
 from gradlens_otel.collectors.signals.attention import HIDDEN, AttentionReader, products
 from gradlens_otel.torch_access.saved.insides import Unreadable
-from gradlens_otel.torch_access.saved.operations import (
-    FLASH,
-    FLEX,
-    FUSED,
-    OVER,
-    PRODUCT,
-    SOFTMAX,
-    Operation,
-    reach,
-)
+from gradlens_otel.torch_access.saved.kinds import FLASH, FLEX, FUSED, OVER, PRODUCT, SOFTMAX
+from gradlens_otel.torch_access.saved.operations import Operation, reach
 
 KERNELS = (FLEX, FLASH)  # which no hook sees into
 ATTENTIONS = (FUSED, SOFTMAX, *KERNELS)
@@ -143,6 +135,5 @@ def _gap(logits: Tensor, sums: Tensor) -> Tensor:
 
 def _if_close(logits: Tensor, gap: Tensor, dtype: torch.dtype) -> Tensor:
     rounding = 4 * max(torch.finfo(dtype).eps, 1e-3)  # float32 may be multiplied as TF32
-    return logits.where(
-        gap <= _CLOSE + rounding * logits.amax(-1).nan_to_num(neginf=0).abs().amax(), math.nan
-    )
+    size = logits.amax(-1).nan_to_num(neginf=0).abs().amax()
+    return logits.masked_fill(gap > _CLOSE + rounding * size, math.inf)

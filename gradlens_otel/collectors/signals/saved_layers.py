@@ -10,16 +10,8 @@ from torch import Tensor, nn
 from gradlens_otel.collectors.signals.chunked import CONVOLUTIONS, is_linear, measurable
 from gradlens_otel.torch_access.model.layout import ROOT, Layout
 from gradlens_otel.torch_access.saved.insides import is_compiled
-from gradlens_otel.torch_access.saved.operations import (
-    CONVOLUTION,
-    LEAF,
-    PASSING,
-    PRODUCT,
-    Compiled,
-    Graph,
-    Operation,
-    reach,
-)
+from gradlens_otel.torch_access.saved.kinds import CONVOLUTION, LEAF, PASSING, PRODUCT
+from gradlens_otel.torch_access.saved.operations import Compiled, Graph, Operation, reach
 
 _NEARBY = 200  # operations that are searched for a weight
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)

@@ -1,6 +1,5 @@
 """The operations that a backward pass will meet, in one form whether they are compiled or not."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,41 +8,24 @@ from torch import Tensor, fx
 
 from gradlens_otel.torch_access.saved import insides
 from gradlens_otel.torch_access.saved.insides import Unreadable, checked
+from gradlens_otel.torch_access.saved.kinds import (
+    CONVOLUTION,
+    FLASH,
+    FLEX,
+    OTHER,
+    OVER,
+    PASSING,
+    PRODUCT,
+    TIMES,
+    chances_of,
+    kind_of,
+    kinds_of,
+    products_of,
+)
 from gradlens_otel.torch_access.saved.program import Part, Run, arguments_of, name_of
 
-# Kinds of operation. A PRODUCT gives the gradient of one factor, from the other factor, which was saved.
-PRODUCT, CONVOLUTION, CHOICE, SOFTMAX = "product", "convolution", "choice", "softmax"
-FUSED, FLEX, FLASH = "fused", "flex", "flash"  # kernels of attention
-TIMES, OVER, PASSING, LEAF, OTHER = "times", "over", "passing", "leaf", "other"
-
-# Each kind's autograd nodes, and its operations in a compiled backward pass.
-_NAMES = {
-    PRODUCT: ("Mm|Addmm|Bmm|Baddbmm", "mm|bmm"),
-    CONVOLUTION: ("Convolution", "convolution_backward"),
-    CHOICE: ("Topk|Gather|Max", "scatter|scatter_add"),
-    SOFTMAX: ("(Safe)?Softmax", "_softmax_backward_data"),
-    FUSED: (r"ScaledDotProduct\w+", r"_scaled_dot_product_\w+_backward"),
-    FLEX: ("FlexAttentionAutogradOp", "flex_attention_backward"),
-    FLASH: (r"FlashAttn\w*Func", r"_flash_attn\w*_backward"),
-    TIMES: ("Mul", "mul"),
-    OVER: ("Div", "div"),
-    PASSING: (
-        "(Unsafe)?View|Reshape(Alias)?|T|Transpose|Permute|Clone|ToCopy|Alias|Split(WithSizes)?|Slice|Cat"
-        "|RegisterPostBackwardFunction",
-        "(_unsafe_)?view|t|transpose|permute|clone|_to_copy|convert_element_type|alias|detach|getitem|add|cat"
-        "|slice(_scatter|_backward)?",
-    ),
-    LEAF: ("AccumulateGrad", "(?!)"),
-}
-_EAGER = re.compile("|".join(rf"(?P<{kind}>{one})(Backward\d*)?" for kind, (one, _) in _NAMES.items()))
-_COMPILED = re.compile("|".join(f"(?P<{kind}>{one})" for kind, (_, one) in _NAMES.items()))
-_EAGER_NAMES = {"chances": ("result",), "index": ("indices", "index"), "by": ("other",)}
+_EAGER_NAMES = {"chances": ("result",), "index": ("indices", "index"), "by": ("other", "self")}
 _MOST_NODES = 100_000
-
-
-def _kind(names: re.Pattern[str], name: str) -> str:
-    found = names.fullmatch(name)
-    return OTHER if found is None else next(kind for kind, text in found.groupdict().items() if text)
 
 
 class Eager(NamedTuple):
@@ -103,7 +85,7 @@ class Compiled(NamedTuple):
 
     @property
     def of_left(self) -> bool:
-        return side_of(self.run, self.node)[1]
+        return products_of(self.run)[self.node][1]
 
     def earlier(self) -> list["Operation"]:
         users = [one for one in self.node.users if one in self.run.program.gradients]
@@ -136,12 +118,12 @@ class Compiled(NamedTuple):
     def has_partner(self) -> bool:
         if self.kind == CONVOLUTION:
             return bool(self.value("output_mask")[0])
-        source, of_left = side_of(self.run, self.node)
+        source, of_left = products_of(self.run)[self.node]
         return (source, not of_left) in products_of(self.run).values()
 
     def _argument(self, name: str) -> Any:
         if name == "chances":
-            return _chances(self.node, self.run.program.gradients)
+            return chances_of(self.node, self.run.program.gradients)
         if name == "by":
             return self.node.args[self.node.args[0] in self.run.program.gradients]
         arguments = arguments_of(self.node)
@@ -151,64 +133,11 @@ class Compiled(NamedTuple):
 Operation = Eager | Compiled
 
 
-def kinds_of(run: Run) -> dict[fx.Node, str]:
-    """Of the nodes that a gradient passes through."""
-    notes, gradients = run.program.notes, run.program.gradients
-    if "kinds" not in notes:
-        notes["kinds"] = {
-            node: SOFTMAX if _chances(node, gradients) else _kind(_COMPILED, name_of(node))
-            for node in gradients
-        }
-    return notes["kinds"]  # type: ignore[no-any-return]
-
-
-def products_of(run: Run) -> dict[fx.Node, tuple[fx.Node, bool]]:
-    """For each product, the gradient that it takes, and whether it gives that of the left factor."""
-    notes, gradients = run.program.notes, run.program.gradients
-    if "products" not in notes:
-        products = [node for node, kind in kinds_of(run).items() if kind == PRODUCT]
-        notes["products"] = {node: _side(node, node.args[0] in gradients) for node in products}
-    return notes["products"]  # type: ignore[no-any-return]
-
-
-def side_of(run: Run, product: fx.Node) -> tuple[fx.Node, bool]:
-    return products_of(run)[product]
-
-
-def _side(product: Any, on_left: bool) -> tuple[fx.Node, bool]:
-    """Past transposes, and past the zeros with which Inductor pads a matrix for a GPU."""
-    source = product.args[not on_left]
-    while True:
-        name, args = name_of(source), source.args
-        if name == "cat" and len(args[0]) == 2 and name_of(args[0][1]) in ("full", "new_zeros"):
-            source = args[0][0]
-        elif name == "constant_pad_nd":
-            source = args[0]
-        elif name in ("t", "transpose") or (name == "permute" and list(args[1]) in ([1, 0], [0, 2, 1])):
-            source, on_left = args[0], not on_left
-        else:
-            return source, on_left
-
-
-def _chances(node: Any, gradients: dict[fx.Node, None]) -> Any:
-    """The softmax's result, if this ends its backward. Inductor writes that as `g p - p sum(g p)`."""
-    name, args = name_of(node), node.args
-    if name == "_softmax_backward_data":
-        return args[1]
-    if name == "fma":
-        total, weighted = args[1:]
-    elif name == "sub" and name_of(args[1]) == "mul":
-        total, weighted = args[1].args[1], args[0]
-    else:
-        return None
-    summed = name_of(total) == "sum" and total.args[0] is weighted and name_of(weighted) == "mul"
-    return weighted.args[1] if summed and weighted.args[1] not in gradients else None
-
-
 class Graph:
     """All that lies behind the outputs of one backward pass. Close it before that begins, which reuses memory."""
 
-    def __init__(self, outputs: Iterable[object]) -> None:
+    def __init__(self, outputs: Iterable[object], passed: set[int]) -> None:
+        """`passed` has the numbers of nodes whose operations were given for an earlier pass, and gets the others."""
         starts = (getattr(one, "grad_fn", None) or getattr(one, "node", None) for one in outputs)
         self.nodes: list[Any] = list(dict.fromkeys(filter(None, starts)))
         self.unread: tuple[str, str] | None = None  # why some compiled code is closed to us
@@ -221,7 +150,10 @@ class Graph:
                     seen.add(earlier)
                     self.nodes.append(earlier)
         for node in self.nodes:
-            self._add(node)
+            found = self._operations_of(node)
+            if (number := node._sequence_nr()) not in passed:
+                passed.add(number)
+                self._operations += found
 
     def close(self) -> None:
         self.nodes, self._runs, self._operations = [], {}, []
@@ -242,7 +174,7 @@ class Graph:
             run = self._runs.get(node)
             tangent = run and run.program.code.tangents.get(place)
             return [self.within(run, tangent)] if run and tangent else []
-        if (kind := _kind(_EAGER, type(node).__name__)) != PRODUCT:
+        if (kind := kind_of(node)) != PRODUCT:
             return [Eager(self, node, kind)]
         sides = [one for one in (True, False) if node.next_functions[-1 - one][0] is not None]
         return [Eager(self, node, kind, one) for one in sides]
@@ -250,17 +182,15 @@ class Graph:
     def within(self, run: Run, node: fx.Node) -> Compiled:
         return Compiled(self, run, node, kinds_of(run)[node])
 
-    def _add(self, node: Any) -> None:
+    def _operations_of(self, node: Any) -> list[Operation]:
         if not insides.is_compiled(node):
-            self._operations += self.entering(node, 0)
-            return
+            return self.entering(node, 0)
         try:
             run = self._runs[node] = Run(node)
         except Unreadable as error:
             self.unread = (error.reason, str(error))
-        else:
-            kinds = kinds_of(run).items()
-            self._operations += [Compiled(self, run, *one) for one in kinds if one[1] not in (PASSING, OTHER)]
+            return []
+        return [Compiled(self, run, *one) for one in kinds_of(run).items() if one[1] not in (PASSING, OTHER)]
 
 
 def reach(

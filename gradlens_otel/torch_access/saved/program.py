@@ -67,7 +67,17 @@ def _is_cheap(node: fx.Node) -> bool:
         return _operation(node)[0] is target and is_torchs_own(node)
     if schema.is_mutable or torch.Tag.nondeterministic_seeded in target.tags or not is_torchs_own(node):
         return False
-    return target.is_view or _is_pointwise(node) or name_of(node) in {*_CHEAP, "sym_size"}
+    return (
+        (target.is_view and name_of(node) != "as_strided")
+        or _is_pointwise(node)
+        or name_of(node) in {*_CHEAP, "sym_size"}
+    )
+
+
+def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    if name_of(node) in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
+        return torch.reshape(*args)  # Inductor chooses strides of its own, so a view may not be possible
+    return _operation(node)[0](*args, **kwargs)
 
 
 class Program:
@@ -105,6 +115,7 @@ class Run:
         self.program, self.exits = program, insides.exits_of(node, program.code)
         self._inputs, self._sized = insides.inputs_of(node, program.code), False
 
+    @failing_as("not_saved")
     def value(self, argument: Any, part: Part | None = None) -> Any:
         """What the compiler did not save is worked out again, if that is cheap: of a `part`, only that part."""
 
@@ -146,7 +157,7 @@ class Run:
             args, kwargs = given
             if name_of(node) == "index" and torch.bool in [getattr(one, "dtype", None) for one in args[1]]:
                 raise Unreadable("not_saved")  # that waits for the device
-            found = node.target(*args, **kwargs)  # type: ignore[operator]
+            found = _call(node, args, kwargs)
             part = None if inner else part
         return part(found) if part and isinstance(found, Tensor) and found.ndim else found
 
@@ -157,11 +168,9 @@ class Run:
             return given
         if not is_torchs_own(node):
             raise Unreadable("unknown_operation", f"the cost of {name_of(node)} cannot be read")
-        (target, args), kwargs = _operation(node), {k: v for k, v in node.kwargs.items() if k != "rng_state"}
+        args, kwargs = _operation(node)[1], {k: v for k, v in node.kwargs.items() if k != "rng_state"}
         args, kwargs = map_aggregate(
             map_arg((args, kwargs), forms.__getitem__),
             lambda one: _META if isinstance(one, torch.device) else one,
         )
-        if name_of(node) in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
-            return torch.reshape(*args)  # strides differ between devices, so a view may not be possible here
-        return target(*args, **kwargs)
+        return _call(node, args, kwargs)
