@@ -1,5 +1,6 @@
 """What compiled code saves for backward gives the figures of eager mode, or none and the reason."""
 
+import contextlib
 import gc
 import re
 import weakref
@@ -8,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -184,6 +186,31 @@ def test_the_chance_of_a_label_is_no_router():
 def test_flops_that_the_backward_graph_does_not_show_are_absent(function, why):
     seen = see(Calls(function, stem=nn.Linear(8, 8), head=nn.Linear(8, 2)), whole, [torch.randn(4, 8)] * 3)
     assert (seen.flops, seen.reasons["mfu"]) == (None, why)
+
+
+def test_a_frozen_layer_in_a_compiled_forward_is_not_left_out_of_the_flops():
+    model = Calls(
+        lambda m, x: m.head(m.stem(x)), stem=nn.Linear(8, 8).requires_grad_(False), head=nn.Linear(8, 2)
+    )
+    model.forward = whole(model.forward)
+    seen = see(model, batches=[torch.randn(4, 8)] * 3)
+    assert (seen.flops, seen.reasons["mfu"]) == (None, "outside_autograd")
+
+
+@extended
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_compiled_autograd_compiles_nothing_more():
+    def graphs(enabled):
+        with contextlib.ExitStack() as stack:
+            switch = torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"))
+            seen = see(
+                Model(gains=[1]), lambda one: stack.enter_context(switch) or whole(one), enabled=enabled
+            )
+        return seen, counters["compiled_autograd"]["captures"]
+
+    (seen, captures), (bare, bare_captures) = graphs(True), graphs(False)
+    assert (seen.graphs, seen.weights, captures) == (bare.graphs, bare.weights, bare_captures)
+    assert (captures > 0, seen.flops, seen.reasons["mfu"]) == (True, None, "compiled")
 
 
 def test_a_torch_whose_insides_differ_gives_the_reason():

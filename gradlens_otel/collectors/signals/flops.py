@@ -91,6 +91,7 @@ class FlopCounter(Signal):
         """No hook shows where a compiled model ends, so all that lies behind the loss is counted."""
         if self._hook.compiled and not uses_compiled_autograd():
             self._follow(list(saved.graph.nodes))
+        if self._hook.compiled or True in saved.compiled_uses():
             self._untrained.append(saved.untrained())
 
     def _follow(self, nodes: list[Any]) -> None:

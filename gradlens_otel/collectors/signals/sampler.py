@@ -140,7 +140,7 @@ class Sampler(Subscriber):
         graph = Graph(outputs, self._passed)
         try:
             saved = SavedLayers(graph, self._tracker.layout)
-            if not (self._hook.compiled or self._calls) and saved.are_all_compiled():
+            if self._hook.attached and not self._calls and saved.compiled_uses() == {True}:
                 self._hook.compiled = True  # inside a function, which shows nowhere else
             if compiler_has_run() and any([events.inputs for events in self._subscribed.values()]):
                 self._tell_saved_inputs(saved)

@@ -34,11 +34,11 @@ class SavedLayers:
     def position_of(self, parameter: object) -> int | None:
         return self.layout.positions.get(id(self._shards.get(id(parameter), parameter)))
 
-    def are_all_compiled(self) -> bool:
-        """Whether the pass reaches the model's parameters, and only from compiled code."""
+    def compiled_uses(self) -> set[bool]:
+        """Of each use of the model's parameters, whether it is in compiled code."""
         edges = [(node, earlier) for node in self.graph.nodes for earlier, _ in node.next_functions]
         users = [node for node, one in edges if self.position_of(getattr(one, "variable", None)) is not None]
-        return bool(users) and all(map(is_compiled, users))
+        return set(map(is_compiled, users))
 
     def takers(self, eager_too: bool) -> Iterator[tuple[str, nn.Module, Operation]]:
         """Each use of a linear or convolutional layer, with the operation that makes its weight's gradient."""

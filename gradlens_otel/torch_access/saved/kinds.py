@@ -32,7 +32,7 @@ _NAMES = {
     ),
     LEAF: ("AccumulateGrad", "(?!)"),
 }
-_EAGER = re.compile("|".join(rf"(?P<{kind}>{one})(Backward\d*)?" for kind, (one, _) in _NAMES.items()))
+_EAGER = re.compile("|".join(rf"(?P<{kind}>({one})(Backward\d*)?)" for kind, (one, _) in _NAMES.items()))
 _COMPILED = re.compile("|".join(f"(?P<{kind}>{one})" for kind, (_, one) in _NAMES.items()))
 
 
@@ -43,7 +43,7 @@ def kind_of(node: object) -> str:
 @cache
 def _kind(names: re.Pattern[str], name: str) -> str:
     found = names.fullmatch(name)
-    return OTHER if found is None else next(kind for kind, text in found.groupdict().items() if text)
+    return OTHER if found is None else str(found.lastgroup)
 
 
 def kinds_of(run: Run) -> dict[fx.Node, str]:
