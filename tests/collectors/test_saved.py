@@ -86,8 +86,9 @@ def test_autocast_and_sizes_that_change():
 
 
 @extended
-def test_attention_so_sharp_that_chances_underflow_has_the_same_entropy():
-    seen = assert_as_eager(partial(Model, written_out, [20]), whole, rel=0.01)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_attention_so_sharp_that_chances_underflow_has_the_same_entropy(autocast):
+    seen = assert_as_eager(partial(Model, written_out, [20]), whole, rel=0.01, autocast=autocast)
     assert seen.figures["attention_logit_max", "blocks.0.attention"] > 300
 
 

@@ -121,7 +121,7 @@ def test_copies_and_files_hold_nothing_of_ours():
     ("owner", "name", "component"),
     [
         (norms.Norms, "__call__", "gradients"),
-        (activations.Activations, "_observe", "activations"),
+        (activations.Activations, "_observe_output", "activations"),
         (dead_units.FiringWindows, "_observe", "dead_units"),
         (weights.Weights, "_after_backward", "weights"),
         (optimizers.Optimizers, "stepped", "gradients"),

@@ -14,7 +14,7 @@ from torch import fx
 
 from gradlens_otel.torch_access.saved.insides import Unreadable
 from gradlens_otel.torch_access.saved.kinds import CONVOLUTION, FUSED, PRODUCT, kinds_of, products_of
-from gradlens_otel.torch_access.saved.program import Run, arguments_of, is_torchs_own, name_of
+from gradlens_otel.torch_access.saved.program import ProgramPass, arguments_of, is_torchs_own, name_of
 
 _OTHER_PRODUCTS = re.compile(
     r"mm$|mv$|dot$|^convolution|attention|rnn|lstm(?!_cell)|linear$|linalg_(?!vector)|fft|dist"
@@ -25,7 +25,7 @@ Macs = Counter[tuple[torch.dtype, str]]  # by type and kind of operation
 
 def compiled_macs(node: Any) -> Macs:
     """Of forward and backward."""
-    run = Run(node)
+    run = ProgramPass(node)
     if (hidden := run.program.notes.get("hidden")) is None:
         hidden = run.program.notes["hidden"] = _hidden(run)
     if hidden:
@@ -50,7 +50,7 @@ def compiled_macs(node: Any) -> Macs:
     return macs
 
 
-def _hidden(run: Run) -> str:
+def _hidden(run: ProgramPass) -> str:
     """The name of an operation that may hold products, and has no formula."""
     for node, kind in kinds_of(run).items():
         known = kind in (PRODUCT, CONVOLUTION, FUSED)

@@ -17,7 +17,7 @@ _NEARBY = 200  # operations that are searched for a weight
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-class Choice(NamedTuple):
+class RouterChoice(NamedTuple):
     layer: str
     k: int
     experts: int
@@ -98,7 +98,7 @@ class SavedLayers:
                 return min(found, key=found.__getitem__)
         return None
 
-    def choice(self, operation: Operation) -> Choice | None:
+    def choice(self, operation: Operation) -> RouterChoice | None:
         """A router takes some of a linear map's outputs, and more weights are used afterwards."""
         positions = self._nearest_weights(operation)
         weights = [self.layout.parameters[one].shape for one in positions]
@@ -112,7 +112,7 @@ class SavedLayers:
         ):
             return None
         k, rest = divmod(chosen.numel(), max(1, scores[:-1].numel()))
-        return None if rest else Choice(self._holder(positions), k, scores[-1])
+        return None if rest else RouterChoice(self._holder(positions), k, scores[-1])
 
     @cached_property
     def _before_products(self) -> set[Operation]:

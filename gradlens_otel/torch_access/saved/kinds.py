@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from gradlens_otel.torch_access.saved.program import Run, name_of
+from gradlens_otel.torch_access.saved.program import ProgramPass, name_of
 
 # A PRODUCT gives the gradient of one factor, from the other factor, which was saved.
 PRODUCT, CONVOLUTION, CHOICE, SOFTMAX = "product", "convolution", "choice", "softmax"
@@ -46,7 +46,7 @@ def _kind(names: re.Pattern[str], name: str) -> str:
     return OTHER if found is None else str(found.lastgroup)
 
 
-def kinds_of(run: Run) -> dict[fx.Node, str]:
+def kinds_of(run: ProgramPass) -> dict[fx.Node, str]:
     """Of the nodes that a gradient passes through."""
     notes, gradients = run.program.notes, run.program.gradients
     if "kinds" not in notes:
@@ -59,7 +59,7 @@ def _compiled_kind(node: fx.Node, gradients: dict[fx.Node, None]) -> str:
     return OTHER if kind == CHOICE and node.args[0] in gradients else kind  # a choice scatters into zeros
 
 
-def products_of(run: Run) -> dict[fx.Node, tuple[fx.Node, bool]]:
+def products_of(run: ProgramPass) -> dict[fx.Node, tuple[fx.Node, bool]]:
     """For each product, the gradient that it takes, and whether it gives that of the left factor."""
     notes, gradients = run.program.notes, run.program.gradients
     if "products" not in notes:

@@ -22,7 +22,7 @@ from gradlens_otel.torch_access.saved.kinds import (
     kinds_of,
     products_of,
 )
-from gradlens_otel.torch_access.saved.program import Part, Run, arguments_of, name_of
+from gradlens_otel.torch_access.saved.program import Part, ProgramPass, arguments_of, name_of
 
 _EAGER_NAMES = {"chances": ("result",), "index": ("indices", "index"), "by": ("other", "self")}
 _MOST_NODES = 100_000
@@ -79,7 +79,7 @@ class Compiled(NamedTuple):
     """A node of a compiled backward graph. Its methods are those of `Eager`."""
 
     graph: "Graph"
-    run: Run
+    run: ProgramPass
     node: fx.Node
     kind: str
 
@@ -141,7 +141,7 @@ class Graph:
         starts = (getattr(one, "grad_fn", None) or getattr(one, "node", None) for one in outputs)
         self.nodes: list[Any] = list(dict.fromkeys(filter(None, starts)))
         self.unread: tuple[str, str] | None = None  # why some compiled code is closed to us
-        self._runs: dict[Any, Run] = {}
+        self._runs: dict[Any, ProgramPass] = {}
         self._operations: list[Operation] = []
         seen = set(self.nodes)
         for node in self.nodes:
@@ -179,14 +179,14 @@ class Graph:
         sides = [one for one in (True, False) if node.next_functions[-1 - one][0] is not None]
         return [Eager(self, node, kind, one) for one in sides]
 
-    def within(self, run: Run, node: fx.Node) -> Compiled:
+    def within(self, run: ProgramPass, node: fx.Node) -> Compiled:
         return Compiled(self, run, node, kinds_of(run)[node])
 
     def _operations_of(self, node: Any) -> list[Operation]:
         if not insides.is_compiled(node):
             return self.entering(node, 0)
         try:
-            run = self._runs[node] = Run(node)
+            run = self._runs[node] = ProgramPass(node)
         except Unreadable as error:
             self.unread = (error.reason, str(error))
             return []

@@ -101,7 +101,7 @@ class Program:
 _programs: WeakKeyDictionary[type, Program | str] = WeakKeyDictionary()  # or the reason for none
 
 
-class Run:
+class ProgramPass:
     """One pass through a program, with what its forward has saved."""
 
     def __init__(self, node: Any) -> None:
