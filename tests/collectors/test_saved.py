@@ -313,7 +313,8 @@ def sharded(model, compile=False):
 
 torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 1000  # so that this small model's graph is split
 ddp = partial(DistributedDataParallel, bucket_cap_mb=0.004)
-for eagerly, way in [(ddp, lambda model: compiled(ddp(model))), (sharded, partial(sharded, compile=True))]:
+ways = [(ddp, lambda model: compiled(ddp(model))), (sharded, partial(sharded, compile=True))]
+for eagerly, way in [*ways, (sharded, lambda model: compiled(sharded(model)))]:
     if torch.distributed.get_rank() == 0:
         assert_as_eager(Model, way, eagerly=eagerly)
         print("programs", len(programs), flush=True)
@@ -326,9 +327,9 @@ torch.distributed.destroy_process_group()
 
 @slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_ddp_with_split_graphs_and_fsdp2_by_block(tmp_path, backend):
+def test_ddp_with_split_graphs_and_fsdp2(tmp_path, backend):
     (tmp_path / "rank.py").write_text(RANK)
     result, _ = run_program([*torchrun(2), "rank.py"], tmp_path, BACKEND=backend)
     assert result.returncode == 0, result.stderr[-4000:]
-    under_ddp, in_all = map(int, re.findall(r"programs (\d+)", result.stdout))
+    under_ddp, _, in_all = map(int, re.findall(r"programs (\d+)", result.stdout))
     assert 1 < under_ddp < in_all
