@@ -71,6 +71,14 @@ def test_gradients_that_explode_behind_a_calm_loss_are_found():
     assert (found.kind, found.step, found.layer) == ("exploding_gradients", 310, "2")
 
 
+def test_a_layer_without_a_gradient_is_found_after_as_many_steps():
+    model = mlp()
+    model[0].register_forward_hook(lambda module, inputs, output: output.detach())
+    with watch(model, **SPARSE) as monitor:
+        train(model, monitor, 220)
+    assert [(one.kind, one.layer) for one in monitor.incidents()] == [("not_learning", "0")]
+
+
 def test_a_save_between_an_unread_update_and_its_log_has_that_step(tmp_path):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)

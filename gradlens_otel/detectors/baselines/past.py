@@ -36,6 +36,10 @@ class Baselines:
         self.loss: float | None = None
         self.gradient: float | None = None
         self.row: Floats | None = None  # the layers' gradient norms, by column of `layers`
+        self.span = (
+            1  # the steps that this gradient stands for: its own, and those before it that were not read
+        )
+        self._unread = 0
 
         self.aligned = 0  # gradients in a row that were added to the one before, and point the same way
         self.aligned_since = 0
@@ -95,6 +99,7 @@ class Baselines:
         self.loss = loss if loss is not None and math.isfinite(loss) else None
         self.gradient = gradient if gradient is not None and 0 <= gradient < math.inf else None
         self.row = None
+        self.span, self._unread = self._unread + 1, self._unread + 1 if sample.unread else 0
         if sample.gradients is not None and self.gradient is not None:
             self.row = self.layers.row(sample.gradients)
         if (updates := sample.layers.get("update_ratio")) is not None and updates.values.any():

@@ -44,7 +44,7 @@ class NotLearning(Detector):
             self._unheld, self._copies = sample.setup.unheld, sample.setup.copies
         if past.gradient is None:
             return self._finding
-        self._count += 1
+        self._count += past.span
         now = (self._count, sample.step)
         if past.gradient:
             self._no_signal, self._had_signal = None, True
@@ -73,7 +73,7 @@ class NotLearning(Detector):
             still = (layer for layer in unmoved if layer not in self._absent and layer not in self._copies)
             self._still = {one: self._still.get(one, now) for one in still if not done or one in self._still}
             self._still_count = self._count
-        if self._count % _JUDGED_EVERY == 0:
+        if self._count % _JUDGED_EVERY < past.span:
             self._judge(sample, past)
         return self._finding
 

@@ -29,11 +29,12 @@ class Vanishing(Detector):
     def __post_init__(self) -> None:
         self._whole: Finding | None = None
         self._partial: Finding | None = None
-        self._length = self._whole_onset = self._version = 0
+        self._count = self._length = self._whole_onset = self._version = 0
         self._since: tuple[int, int] | None = None  # count and step
         self._best_shares: Floats = np.empty(0)
 
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
+        self._count += 0 if past.row is None else past.span
         if past.layers.version != self._version:
             self._version = past.layers.version
             self._judge_layers(sample.step, past)
@@ -49,7 +50,7 @@ class Vanishing(Detector):
     def _judge_whole(self, norm: float, step: int, past: Baselines) -> None:
         if not self._length:
             self._whole_onset = step
-        self._length += 1
+        self._length += past.span
         if self._length >= self.steps and self._whole is None:
             loss = "" if past.loss is None else f", with the loss at {past.loss:.4g}"
             fell = f"The gradient norm fell from {past.gradient_highest:.3g} to {norm:.3g}"
@@ -75,8 +76,8 @@ class Vanishing(Detector):
         if not len(faded) or past.fitted:
             self._since = self._partial = None
             return
-        self._since = self._since or (layers.count, step)
-        if self._partial is None and layers.count - self._since[0] >= self.steps:
+        self._since = self._since or (self._count, step)
+        if self._partial is None and self._count - self._since[0] >= self.steps:
             faded = faded[np.argsort(shares[faded])] if with_depth else faded[::-1]
             names, least = [layers.names[column] for column in faded], float(shares[faded].min())
             little = f"as little as {least:.0e} of the largest layer's"
