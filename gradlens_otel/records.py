@@ -96,7 +96,7 @@ class Pipelined(NamedTuple):
 class Action(NamedTuple):
     """What protection did in a step."""
 
-    kind: Literal["skip", "rollback"]
+    kind: Literal["skip", "rollback", "give_way", "give_up"]  # the last two end skipping, and rolling back
     told: str
     saves: bool = True  # so the step's figures are no sign of trouble
     onset: int | None = None  # of a rollback: the first step whose weights may have been harmed
@@ -209,6 +209,7 @@ class Sample:
     actions: Sequence[Action] = ()
 
     gradients: Layers | None = None  # norms of the layers that have a gradient
+    unread: bool = False  # by `gradients_every`, so the last gradient that was read is still the latest
     without_gradient: tuple[str, ...] = ()  # trainable layers that have none
     gradient_cosine: float | None = None  # with the previous gradient, on a fixed sample of coordinates
     gradients_kept: bool = False  # the last update's gradients were still in `.grad` when backward began
