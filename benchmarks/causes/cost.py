@@ -40,12 +40,12 @@ def cost(workload, loaded, turns=150):
             monitor.get_stats()
             return 1e6 * (time.process_time() - began) / steps
 
-        turn(500)
+        turn(1200)
         added = []
         for _ in range(turns):
             with_it = turn()
             loaders.drawing.undo()
-            loaders.on_batch, timer.batches, witness.end_step = None, None, lambda step: ()
+            loaders.on_batch, witness.end_step = None, lambda step: ()
             timer.subscribers = tuple(one for one in subscribers if one is not witness)
             added.append(with_it - turn())
             del witness.end_step
@@ -58,7 +58,9 @@ def cost(workload, loaded, turns=150):
 def table(options):
     print("| model | batches from | microseconds added | 95% interval |\n|---|---|---|---|")
     figures = []
-    for workload, loaded in itertools.product(["tiny"] if options.development else ["tiny", "mlp"], (False, True)):
+    for workload, loaded in itertools.product(
+        ["tiny"] if options.development else ["tiny", "mlp"], (False, True)
+    ):
         middle, low, high = cost(workload, loaded)
         figures.append(middle)
         source = "a DataLoader" if loaded else "the loop"

@@ -20,7 +20,9 @@ class Convolutional(nn.Module):
     def __init__(self, site):
         super().__init__()
         self.stem = nn.Conv1d(8, 24, 3, padding=1)
-        self.stage = nn.Sequential(nn.Conv1d(24, 24, 3, padding=1, bias=False), nn.GroupNorm(4, 24), nn.SiLU())
+        self.stage = nn.Sequential(
+            nn.Conv1d(24, 24, 3, padding=1, bias=False), nn.GroupNorm(4, 24), nn.SiLU()
+        )
         self.neck = nn.Sequential(nn.Dropout(0.1), site(), nn.Mish())
         self.head = nn.Linear(24, 5)
 
@@ -35,7 +37,9 @@ class Encoder(nn.Module):
     def __init__(self, site):
         super().__init__()
         self.embed, self.head, self.norm = nn.Linear(8, 16), nn.Linear(16, 5), nn.LayerNorm(16)
-        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(16, 2, 32, 0.05, batch_first=True) for _ in range(2))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(16, 2, 32, 0.05, batch_first=True) for _ in range(2)
+        )
         self.adapter = site(nn.Linear(16, 12, bias=False), nn.Linear(12, 16, bias=False))
 
     def forward(self, x):

@@ -72,7 +72,9 @@ def table(options):
         total.update(counts)
         print(_row(name, counts), flush=True)
     print(_row("all", total))
-    return not total["innocent"] and all(total[one, True] >= 9 * total[one, False] for one in ("module", "index"))
+    return not total["innocent"] and all(
+        total[one, True] >= 9 * total[one, False] for one in ("module", "index")
+    )
 
 
 def _row(name, counts):

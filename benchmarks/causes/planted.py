@@ -88,7 +88,9 @@ class Planted(NamedTuple):
 
 
 PLANTED = {
-    "nan_input": Planted(module="first", data=_spoil(0, lambda x: x.index_fill(1, torch.tensor([2]), math.nan))),
+    "nan_input": Planted(
+        module="first", data=_spoil(0, lambda x: x.index_fill(1, torch.tensor([2]), math.nan))
+    ),
     "infinite_target": Planted(module=None, data=_spoil(2, lambda y: y + math.inf)),
     "masked_labels": Planted(module=None, data=_mask_labels),
     "huge_input": Planted(module="", data=_spoil(0, lambda x: x * 1e3)),

@@ -25,6 +25,7 @@ class Clues(TypedDict, total=False):
 
     symptom: str  # which of its detector's signs showed
     origin: Origin
+    sighting: str  # sentences on where it began. Those of the step's batch and operation take their place
     phase: str
     best_step: int  # of the objective; its own checkpoint is the one to go back to
     parts: dict[str, list[float]]  # each one's seconds in a step, before and since

@@ -72,7 +72,7 @@ class IncidentTracker:
         return [
             self._write(one, {**self.facts[one.number], **facts})
             for one in waiting
-            if self.facts[one.number].keys().isdisjoint(facts)
+            if self.facts[one.number].keys().isdisjoint(facts.keys() - {"sighting"})
         ]
 
     def advise_again(self) -> list[Incident]:

@@ -18,10 +18,18 @@ def is_worth_telling(incident: Incident, facts: Facts) -> bool:
 
 def of_ranks(facts: Sequence[Facts]) -> Facts:
     """Those of the rank that saw the most."""
-    best = max(
-        facts, key=lambda one: (bool(one.get("batch", {}).get("rows")), "operation" in one, "batch" in one)
-    )
-    return {name: best[name] for name in ("batch", "operation") if name in best}
+
+    def seen(one: Facts) -> tuple[bool, ...]:
+        return (
+            bool(one.get("batch", {}).get("rows")),
+            bool(one.get("own_loss")),
+            "operation" in one,
+            "batch" in one,
+        )
+
+    best = max(facts, key=seen)
+    names = ("batch", "operation", "own_loss") if "operation" in best else ("batch",)
+    return {name: best[name] for name in names if name in best}
 
 
 class Sighted(NamedTuple):

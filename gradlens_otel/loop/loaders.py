@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import is_grad_enabled
 
@@ -27,7 +26,7 @@ class Loaders:
         self.epochs = False  # one of training has come to its end
         # It gets the batch, its places in the dataset, its iterator's id, and whether it is that one's first.
         self.on_batch: Callable[[Any, Any, int, bool], None] | None = None
-        self._draws: WeakKeyDictionary[Any, Draws] = WeakKeyDictionary()
+        self._draws: dict[int, Draws] = {}
         self.drawing, self._first = Patches(), False
         self._waiting = 0  # the id of what is being waited for. A dataset may read a loader of its own
         self._timer, self._phases, self._hook, self._patches = timer, timer.phases, hook, Patches()
@@ -87,13 +86,18 @@ class Loaders:
             self._phases.end_wait()
             if self._timer.hidden:
                 self._timer.after_batch()
-            if batch is not _NONE and self.on_batch is not None:
-                self.epochs |= batch is _ENDED
-                draws = self._draws.get(source) or self._draws.setdefault(source, Draws())
-                if self._first:
-                    draws.next = None
-                if found := draws.delivered(source, batch, batch is _ENDED):
-                    self.on_batch(*found, id(source), self._first and not draws.lags)
+            if batch is _NONE or self.on_batch is None:
+                return
+            draws = self._draws.get(id(source)) or Draws(source, self._draws)
+            places, draws.last = draws.answered(source) if draws.has_workers else draws.last, None
+            found = None if batch is _ENDED else (batch, places)
+            if found is None:
+                self.epochs = True
+            if draws.lags:
+                found, draws.next = None if self._first else draws.next, found
+            if found is not None:
+                self._timer.has_batch = True
+                self.on_batch(found[0], found[1], id(source), self._first)
         except Exception as error:
             self._timer.guard.count(error)
 

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any
 
 from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
@@ -32,14 +32,6 @@ from gradlens_otel.torch_access.waits import Waits
 _HABIT = 3  # steps in a row that seem to hold an evaluation, after which that is part of the step
 
 
-class Inputs(Protocol):
-    """What takes the arguments of the model's first call in each pass."""
-
-    fetched: list[Any]  # batches that a loader has given, and that make the keywords needless
-
-    def fed(self, arguments: Any) -> None: ...
-
-
 class PartTimer:
     """Forward lasts from the model's first call with gradients to the start of backward, and so holds the loss.
 
@@ -57,7 +49,9 @@ class PartTimer:
         self.rolls_out = False  # so a pass without gradients is acting, and not evaluating
         self.subscribers: tuple[Subscriber, ...] = ()  # to `backward_begins`
         self.on_input: Callable[[tuple[Any, ...], dict[str, Any]], None] | None = None
-        self.batches: Inputs | None = None
+        # Of the model's first call in this pass, until backward begins. Keywords cost more, and a batch makes up for them.
+        self.inputs: tuple[Any, ...] | dict[Any, Any] | None = None
+        self.has_batch = False  # from a loader, in this step
         self._hook, self.guard, self._patches = hook, guard, Patches()
         self._updating: list[int] = []  # the optimizers that are in a step, the outermost first
         self._in_train_mode = False  # when it last trained
@@ -133,10 +127,12 @@ class PartTimer:
         """Gives its times, or None for the first."""
         self._evaluated_in_row = self._evaluated_in_row + 1 if self._evaluated else 0
         self._evaluated, self._idle_mode, self._updating = False, None, []
+        self.inputs, self.has_batch = None, False
         if self.active:
             if not self.pauses.follows_compiler:
                 self.guard(self.pauses.follow_compiler)
-            self._next_call.set()
+            if not self._next_call.is_set():
+                self._next_call.set()
         return self.phases.step()
 
     def after_batch(self) -> None:
@@ -182,17 +178,20 @@ class PartTimer:
             return
         left = not training and self.has_left_training()
         if is_grad_enabled() and not left:
-            self._next_call.lift()
+            self._next_call.wanted = False
+            self._next_call.hide()
             self._hooked, self._in_train_mode = surely, training or self._is_any_training()
             if self.phases.evaluating:
                 self.phases.evaluate(False)
             self.stopwatch.mark(FORWARD)
             if self.on_input is not None:
                 self.guard(self.on_input, *entries.call_arguments())
-            if (batches := self.batches) is not None and (args or not batches.fetched):
-                args, named = (args, {}) if args else entries.call_arguments()
-                if surely or not args or not isinstance(args[0], Optimizer):
-                    batches.fed(dict(enumerate(args)) | named if named else args)
+            if args:
+                self.inputs = args
+            elif not self.has_batch:
+                args, named = entries.call_arguments()
+                if not (args and isinstance(args[0], Optimizer)):
+                    self.inputs = dict(enumerate(args)) | named
         elif not is_grad_enabled():
             self._idle_mode = training
             if left and self.finds_evaluation and not self.rolls_out and self.may_be_evaluation():

@@ -1,5 +1,6 @@
 """Finds the operation that first gave NaN or infinity, from what a loss's graph has saved. Nothing runs again."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ _FAILS: dict[str, Callable[[dict[str, Any]], Any]] = {
 _STEEP = ("Sqrt", "Acos", "Asin", "Acosh", "Pow", "Std", "Atan2", "Log", "Rsqrt", "Div", "Exp")
 
 
-class _Saved(NamedTuple):
+class _Operands(NamedTuple):
     values: dict[str, Any]
     hidden: bool  # some lie behind hooks, and unpacking those would run the user's code
 
@@ -140,7 +141,7 @@ def _culprit(suspects: list[Any], is_last: Callable[[Any], bool]) -> tuple[Any, 
     return possible[-1] if possible else (suspects[-1], False)
 
 
-def _saved_by(node: Any) -> _Saved:
+def _saved_by(node: Any) -> _Operands:
     values, hidden = {}, False
     for name in _saved_names(node):
         raw = getattr(node, f"_raw_saved_{name}", None)
@@ -155,7 +156,7 @@ def _saved_by(node: Any) -> _Saved:
                 values[name] = value
         except RuntimeError:  # it was freed or overwritten, which backward is about to tell the user
             hidden = True
-    return _Saved(values, hidden)
+    return _Operands(values, hidden)
 
 
 def _saved_names(node: Any) -> Iterator[str]:
@@ -196,4 +197,6 @@ def _is_finite(tensor: Tensor) -> bool:
         return True
     if not tensor.numel() or not tensor.untyped_storage().nbytes():  # FSDP frees a parameter's memory
         return True
+    if not tensor.ndim:  # amax() gives rubbish for a tensor that stands for a Python number
+        return math.isfinite(tensor.item())
     return bool(tensor.amax().isfinite() & tensor.amin().isfinite())

@@ -1,7 +1,8 @@
 """Which places of its dataset a DataLoader's batch came from. The sampler is only listened to."""
 
+import weakref
+from types import CodeType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -14,46 +15,39 @@ _MOST_OWED = 4096
 class Draws:
     """Of one iterator. Workers are given their places some batches ahead, and may answer out of order."""
 
-    def __init__(self) -> None:
-        self.owed: dict[int, Any] = {}  # by the task's number
+    def __init__(self, source: Any, known: dict[int, "Draws"]) -> None:
+        self.has_workers = bool(getattr(source, "_num_workers", 0))
+        self.last: Any = None  # without workers
+        self.owed: dict[int, Any] = {}  # with them, by the task's number
         # Accelerate's loader hands a batch on only once it has fetched the next.
-        self.lags: bool | None = None
+        self.lags = callers_variable("self", _is_accelerates) is not None
         self.next: tuple[Any, Any] | None = None
+        key = id(source)
+        self._watcher, known[key] = weakref.ref(source, lambda _: known.pop(key, None)), self
 
-    def delivered(self, source: Any, batch: Any, ended: bool) -> tuple[Any, Any] | None:
-        """The batch that the loop gets now, with its places if they are known."""
-        places = None
-        if (tasks := getattr(source, "_task_info", None)) is None:
-            places = self.owed.pop(0, None)
-        else:
-            done = sorted(self.owed.keys() - tasks.keys())  # those that raised are among them
-            for task in done:
-                places = self.owed.pop(task)
-            if len(done) > 1 and not getattr(source, "_in_order", True):
-                places = None
-        if self.lags is None:
-            self.lags = callers_variable("self", _is_accelerates) is not None
-        found = None if ended else (batch, places)
-        if self.lags:
-            found, self.next = self.next, found
-        return found
+    def answered(self, source: Any) -> Any:
+        """The places of the batch that a worker has just delivered, if they are known."""
+        done = sorted(self.owed.keys() - source._task_info.keys())  # those that raised are among them
+        places = list(map(self.owed.pop, done))
+        return places[-1] if len(done) == 1 or (done and getattr(source, "_in_order", True)) else None
 
 
-def follow_draws(patches: Patches, draws: "WeakKeyDictionary[Any, Draws]") -> None:
-    """Notes the draws of every iterator, since one that is made for training looks like any other."""
+def follow_draws(patches: Patches, known: dict[int, Draws]) -> None:
+    """Notes the draws of every iterator, by its id, since one that is made for training looks like any other."""
 
     def draw(source: Any, /) -> Any:
         places = patch.__wrapped__(source)
-        if (own := draws.get(source)) is None:
-            own = draws[source] = Draws()
-        task = getattr(source, "_send_idx", 0)
-        if not task or len(own.owed) > _MOST_OWED:  # persistent workers count each epoch from 0
-            own.owed.clear()
-        own.owed[task] = places[:] if type(places) is list else places
+        draws = known.get(id(source)) or Draws(source, known)
+        draws.last = places[:] if type(places) is list else places  # a sampler may fill its list again
+        if draws.has_workers:
+            task = getattr(source, "_send_idx", 0)
+            if not task or len(draws.owed) > _MOST_OWED:  # persistent workers count each epoch from 0
+                draws.owed.clear()
+            draws.owed[task] = draws.last
         return places
 
     patch = patches.wrap(_BaseDataLoaderIter, "_next_index", draw)
 
 
-def _is_accelerates(code: Any) -> bool:
-    return bool(code.co_qualname in ("DataLoaderShard.__iter__", "DataLoaderDispatcher.__iter__"))
+def _is_accelerates(code: CodeType) -> bool:
+    return code.co_qualname in ("DataLoaderShard.__iter__", "DataLoaderDispatcher.__iter__")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradlens_otel.collectors.origin.looks import Rows, Seen
+from gradlens_otel.collectors.origin.looks import Glimpse, Rows
 from gradlens_otel.records import ODDITIES
 
 _HUGE = 5.0  # times the largest value of any sound batch
@@ -34,7 +34,7 @@ class OddRows:
     def __init__(self) -> None:
         self._usual: defaultdict[str, _Usual] = defaultdict(_Usual)
 
-    def learn(self, batch: Seen) -> None:
+    def learn(self, batch: Glimpse) -> None:
         if len(self._usual) > _MOST_NAMES:
             self._usual.clear()
         for tensor in batch.tensors:
@@ -43,7 +43,7 @@ class OddRows:
             usual.largest = sizes.max(initial=usual.largest, where=np.isfinite(sizes))
             usual.signs.update(sign for sign, _, rows in _signs(tensor) if rows.any())
 
-    def find(self, batch: Seen) -> Odd | None:
+    def find(self, batch: Glimpse) -> Odd | None:
         """The gravest oddity alone, with the rows that have it in any tensor."""
         found = sorted(odd for tensor in batch.tensors for odd in self._oddities(tensor) if odd.rows)
         if not found:

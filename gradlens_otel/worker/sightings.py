@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradlens_otel.collectors.origin.looks import Look, Seen
+from gradlens_otel.collectors.origin.looks import Glimpse, Look
 from gradlens_otel.detectors.detection import Detection
 from gradlens_otel.records import ODDITIES, BadBatch, Identity, Incident
 from gradlens_otel.worker.odd_rows import OddRows
@@ -15,7 +15,7 @@ from gradlens_otel.worker.storing.feeder import StoreFeeder
 from gradlens_otel.worker.storing.retracing import digest_of
 
 _MOST_LISTED = 1024  # rows or indices
-_MOST_UNSAVED = 4  # batches that wait for an incident
+_MOST_UNSAVED = 4  # earlier batches that wait for an incident, since a spike opens only once it is over
 
 
 class Sightings:
@@ -27,6 +27,8 @@ class Sightings:
     def add(self, looks: Sequence[Look]) -> list[Incident]:
         """Gives the incidents that had opened before their step's look came, and now say more."""
         changed = []
+        for old in list(self._unsaved)[:-_MOST_UNSAVED]:
+            del self._unsaved[old]
         for look in looks:
             self._feeder.retracing.add(look)
             facts = self._facts(look) if look.unusual else {}
@@ -55,8 +57,6 @@ class Sightings:
             if content:
                 name = f"batches/rank-{batch.rank}-step-{look.step}-{digest_of(look)}.pt"
                 batch, self._unsaved[name] = replace(batch, path=name), content
-                for old in list(self._unsaved)[:-_MOST_UNSAVED]:
-                    del self._unsaved[old]
             facts["batch"] = asdict(batch)
             told += [batch.told(self._identity.world_size > 1)] * bool(batch.rows)
         if look.operation is not None and not (found and found[0].how == ODDITIES[0]):
@@ -92,5 +92,5 @@ class Sightings:
         return BadBatch(look.step, rank, (), indices), content
 
 
-def _count(batch: Seen) -> int:
+def _count(batch: Glimpse) -> int:
     return len(batch.tensors[0].values) // 3

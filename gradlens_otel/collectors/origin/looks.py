@@ -39,7 +39,7 @@ class Rows(NamedTuple):
     values: Floats  # each row's least value, then each one's greatest, then a mark of each one's content
 
 
-class Seen(NamedTuple):
+class Glimpse(NamedTuple):
     tensors: list[Rows]
     indices: tuple[int, ...] | None
     loaded: bool
@@ -48,7 +48,7 @@ class Seen(NamedTuple):
 
 class Look(NamedTuple):
     step: int
-    batches: list[Seen]
+    batches: list[Glimpse]
     unusual: bool = False  # the step's loss or gradient
     nonfinite: bool = False
     own: bool = False  # this rank's own pass went bad
@@ -74,7 +74,7 @@ def named_tensors(batch: object) -> dict[Any, Tensor]:
 
 
 @no_grad_no_modes
-def look_at(held: Held, copier: HostCopier, whole: bool, keep: bool) -> Seen:
+def look_at(held: Held, copier: HostCopier, whole: bool, keep: bool) -> Glimpse:
     indices, noun = _indices(held.places), "item" if held.source else "argument"
     tensors = {key: one for key, one in list(held.tensors.items())[:_MOST_TENSORS] if _is_plain(one)}
     count = next((one.size(0) for one in tensors.values()), 0)
@@ -89,7 +89,7 @@ def look_at(held: Held, copier: HostCopier, whole: bool, keep: bool) -> Seen:
                 Rows(name, tensor.is_floating_point(), rows[0].numel(), copier.fetch(_figures(rows, whole)))
             )
     content = {str(key): one.detach().cpu().clone() for key, one in held.tensors.items()} if keep else None
-    return Seen(found, indices, bool(held.source), content)
+    return Glimpse(found, indices, bool(held.source), content)
 
 
 def _figures(rows: Tensor, whole: bool) -> Tensor:

@@ -146,6 +146,8 @@ class NonFinite(Detector):
         finding.severity, finding.fatal, finding.step = severity, fatal, self._onset
         finding.summary = f"{what} {'from' if severity == 'critical' else 'at'} step {self._onset:,}{where}."
         finding.layer, finding.clues = (origin.layer, Clues(origin=origin)) if origin else (None, Clues())
+        if origin is None and live:
+            finding.clues["sighting"] = "The evidence of where it began is gone."
 
     causes: ClassVar = {
         "other_rank": Cause(
@@ -170,6 +172,8 @@ class NonFinite(Detector):
         losses = evidence.during("loss")
         bad_loss = len(losses) > 0 and not np.isfinite(losses[0])
         operation = evidence.facts.get("operation") or {}
+        if evidence.facts.get("own_loss") is False and not operation.get("backward"):
+            operation = {}  # the loss that was logged is finite
         if source == "statistics" and not evidence.rose_before and not operation:
             yield "bad_batch", f"One forward pass is enough to ruin the running statistics of {name}."
             return

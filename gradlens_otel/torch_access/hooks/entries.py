@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -62,6 +63,9 @@ class NextCall:
         self.wanted = False
         self.barred = False  # for good, since compiled code may meet it all the same
         self._compiling = False
+        # These two are asked in every step, and so make no call in Python.
+        self.hide = partial(self._table.pop, self._key, None)
+        self.is_set = partial(self._table.__contains__, self._key)
 
     def open(self) -> None:
         global_hooks.add_guest(self._key)
@@ -79,9 +83,6 @@ class NextCall:
 
     def lift(self) -> None:
         self.wanted = False
-        self._table.pop(self._key, None)
-
-    def hide(self) -> None:
         self._table.pop(self._key, None)
 
     def on_compile(self, begins: bool, reason: str = "") -> None:

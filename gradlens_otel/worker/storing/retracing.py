@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gradlens_otel.collectors.origin.looks import Look, Seen
+from gradlens_otel.collectors.origin.looks import Glimpse, Look
 from gradlens_otel.guard import Guard
 from gradlens_otel.history.store.batch import Past
 from gradlens_otel.records import REPEATS, Facts
@@ -100,13 +100,13 @@ class Retracing:
         self._guard.status.say_once(topic, note)
 
 
-def _own(look: Look) -> list[Seen]:
+def _own(look: Look) -> list[Glimpse]:
     """A loader's batches, if there are any: what the model is fed may have random changes."""
     batches = [one for one in look.batches if one.tensors]
     return [one for one in batches if one.loaded] or batches
 
 
-def _marks(batch: Seen) -> np.ndarray:
+def _marks(batch: Glimpse) -> np.ndarray:
     columns: Iterable[np.ndarray] = (one.values.reshape(3, -1)[2] for one in batch.tensors)
     known = [column[~np.isnan(column)] for column in columns]
     count = min(map(len, known))
