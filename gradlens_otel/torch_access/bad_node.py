@@ -44,6 +44,7 @@ _HARMLESS = {
     *("Add", "Sub", "Rsub", "Neg", "Abs", "Sum", "Mean", "Max", "Amax", "Where", "MaskedFill", "Clamp"),
     *("Relu", "LeakyRelu", "Gelu", "Silu", "Tanh", "Sigmoid", "NativeDropout", "AccumulateGrad", "Embedding"),
 }
+_MASKS = ("MaskedFill", "Where", "IndexPut", "CopySlices", "Scatter")
 _LARGE = 100.0  # a factor that can make a product overflow
 # Whether an operation that does not save its result fails on its operands.
 _FAILS: dict[str, Callable[[dict[str, Any]], Any]] = {
@@ -89,8 +90,7 @@ def in_forward(loss: Tensor, layout: Layout) -> Operation | None:
     suspects = [node for node in nodes if node in unseen]
     node, outside = _culprit(suspects, lambda one: place_of(one, nodes, layout).is_last)
     place = place_of(node, nodes, layout)
-    half = any(getattr(one, "dtype", None) is torch.float16 for one in getattr(node, "_input_metadata", ()))
-    return Operation(node.name(), place.layer, place.after, outside=outside, half=half)
+    return Operation(node.name(), place.layer, place.after, outside=outside, half=_is_half(node))
 
 
 @no_grad_no_modes
@@ -138,7 +138,18 @@ def _culprit(suspects: list[Any], is_last: Callable[[Any], bool]) -> tuple[Any, 
             possible.append((node, True))
         elif fails or (fails is None and name not in _HARMLESS):
             possible.append((node, False))
+    if not any(map(_may_mask, suspects)):  # then a softmax only hands on what has overflowed
+        possible = [one for one in possible if not short_name(one[0]).endswith("Softmax")] or possible
     return possible[-1] if possible else (suspects[-1], False)
+
+
+def _may_mask(node: Any) -> bool:
+    name, constant = short_name(node), len(inputs_of(node)) < len(node.next_functions)
+    return name in _MASKS or (constant and name in ("Add", "Baddbmm"))
+
+
+def _is_half(node: Any) -> bool:
+    return any(getattr(one, "dtype", None) is torch.float16 for one in getattr(node, "_input_metadata", ()))
 
 
 def _saved_by(node: Any) -> _Operands:

@@ -55,7 +55,8 @@ def place_of(node: Any, nodes: list[Any], layout: Layout) -> Place:
     at = nodes.index(node)
     before = next(filter(None, (_layer_of(one, layout) for one in reversed(nodes[:at]))), None)
     after = next(filter(None, (_layer_of(one, layout) for one in nodes[at + 1 :])), None)
-    return Place(_layer_of(node, layout) or _between(node, before, after, layout), before, after is None)
+    layer = _layer_of(node, layout) or _between(node, before, after, layout)
+    return Place(layer, None if before == ROOT else before, after is None)
 
 
 def _layer_of(node: Any, layout: Layout) -> str | None:

@@ -18,10 +18,14 @@ _MOST_LISTED = 1024  # rows or indices
 _MOST_UNSAVED = 4  # earlier batches that wait for an incident, since a spike opens only once it is over
 
 
+_Found = tuple[BadBatch, dict[str, torch.Tensor] | None]  # with its content, for `save_batches`
+
+
 class Sightings:
     def __init__(self, detection: Detection, feeder: StoreFeeder, identity: Identity) -> None:
         self._detection, self._feeder, self._identity = detection, feeder, identity
         self._rows = OddRows()
+        self._huge: tuple[int, _Found] | None = None  # the last of the unusual steps since such a batch
         self._unsaved: dict[str, dict[str, torch.Tensor]] = {}  # by the file's name
 
     def add(self, looks: Sequence[Look]) -> list[Incident]:
@@ -52,10 +56,10 @@ class Sightings:
         told = []
         if look.operation is not None:
             facts["operation"] = look.operation._asdict()
-        if (found := self._batch(look)) is not None:
+        if (found := self._following(look, self._batch(look))) is not None:
             batch, content = found
             if content:
-                name = f"batches/rank-{batch.rank}-step-{look.step}-{digest_of(look)}.pt"
+                name = f"batches/rank-{batch.rank}-step-{batch.step}-{digest_of(look)}.pt"
                 batch, self._unsaved[name] = replace(batch, path=name), content
             facts["batch"] = asdict(batch)
             told += [batch.told(self._identity.world_size > 1)] * bool(batch.rows)
@@ -63,7 +67,16 @@ class Sightings:
             told.insert(0, str(look.operation))
         return facts | {"sighting": " ".join(told)} if told else facts
 
-    def _batch(self, look: Look) -> tuple[BadBatch, dict[str, torch.Tensor] | None] | None:
+    def _following(self, look: Look, found: _Found | None) -> _Found | None:
+        """A huge row may set off a blow-up that takes some steps to overflow, none of which is calm."""
+        last, huge = self._huge if self._huge and self._huge[0] == look.step - 1 else (0, None)
+        if found and found[0].rows:
+            self._huge = (look.step, found) if found[0].how == "huge" else None
+            return found
+        self._huge = (last + 1, huge) if huge and not look.nonfinite else None
+        return huge if huge and look.nonfinite else found
+
+    def _batch(self, look: Look) -> _Found | None:
         """A loader's batch comes before what the model was fed, since it has the places in the dataset."""
         rank = self._identity.rank
         odd = [(found, batch) for batch in look.batches if (found := self._rows.find(batch))]

@@ -88,6 +88,14 @@ def test_a_spike_names_its_huge_row():
     assert (told.incident.kind, told.batch.indices, told.batch.how) == ("spike", (1403,), "huge")
 
 
+def test_a_huge_row_is_named_when_it_takes_some_steps_to_overflow():
+    with watch(model := net()) as monitor:
+        fit(model, monitor, DataLoader(dataset(1e5), 8))
+    [told] = [one for one in monitor.explain() if one.incident.kind == "nonfinite"]
+    assert (told.cause, told.batch.indices) == ("bad_batch", (CULPRIT,))
+    assert told.batch.step == CULPRIT // 8 + 1 < told.incident.step
+
+
 def test_each_skipped_update_names_its_row():
     data = dataset()
     data.tensors[1][CULPRIT + 8] = math.inf
