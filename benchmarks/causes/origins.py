@@ -1,4 +1,4 @@
-"""Counts how often the stored explanation names the module, and the places in a shuffled dataset, of a planted fault."""
+"""Counts how often the stored explanation names a planted fault's module, and its places in a shuffled dataset."""
 
 import sys
 import tempfile

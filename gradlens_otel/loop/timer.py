@@ -49,7 +49,7 @@ class PartTimer:
         self.rolls_out = False  # so a pass without gradients is acting, and not evaluating
         self.subscribers: tuple[Subscriber, ...] = ()  # to `backward_begins`
         self.on_input: Callable[[tuple[Any, ...], dict[str, Any]], None] | None = None
-        # Of the model's first call in this pass, until backward begins. Keywords cost more, and a batch makes up for them.
+        # Of the model's first call, until backward begins. Keywords cost more, so a loader's batch stands for them.
         self.inputs: tuple[Any, ...] | dict[Any, Any] | None = None
         self.has_batch = False  # from a loader, in this step
         self._hook, self.guard, self._patches = hook, guard, Patches()

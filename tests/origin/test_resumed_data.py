@@ -100,3 +100,10 @@ def test_the_step_that_went_bad_is_looked_at_closely(
     assert note in told[0].evidence
     if again:
         assert (told[-1].operation, told[-1].first_layer) == ("DivBackward0", "1")
+
+
+def test_a_new_run_of_the_same_name_waits_at_no_step(tmp_path, monkeypatch):
+    device = fake_device(monkeypatch)
+    for _ in range(2):
+        told = attempt(tmp_path, net(), DataLoader(dataset(), 8))
+    assert (told[0].incident.kind, told[0].operation, told.notes, device.waits) == ("nonfinite", None, [], [])

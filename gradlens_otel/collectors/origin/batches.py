@@ -106,7 +106,12 @@ class Batches:
             else {0: batch}
         )
         for tensor in tensors.values():
-            if type(tensor) is not Tensor or tensor.requires_grad or tensor.layout is not strided:
+            if (
+                type(tensor) is not Tensor
+                or tensor.requires_grad
+                or tensor.layout is not strided
+                or tensor.is_nested
+            ):
                 tensors = named_tensors(batch)
                 break
         size = 0

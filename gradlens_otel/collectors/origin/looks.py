@@ -68,7 +68,12 @@ def named_tensors(batch: object) -> dict[Any, Tensor]:
     for key, item in items:
         inner = tensors_in(item)[:_MOST_TENSORS]
         for place, tensor in enumerate(inner):
-            if type(tensor) is Tensor and tensor.grad_fn is None and tensor.layout is torch.strided:
+            if (
+                type(tensor) is Tensor
+                and tensor.grad_fn is None
+                and tensor.layout is torch.strided
+                and not tensor.is_nested
+            ):
                 found[key if len(inner) == 1 else f"{key}.{place}"] = tensor
     return found
 

@@ -49,7 +49,9 @@ class Witness(Subscriber):
     ) -> None:
         self.guard = context.health.guard("origin")
         self.may_wait: Callable[[], bool] = bool
-        self.ask_bad_steps: Callable[[], Collection[int] | None] | None = None  # None while the store opens
+        # Given the attempt's first step, if that is known. It gives None while the store opens.
+        self.ask_bad_steps: Callable[[int | None], Collection[int] | None] | None = None
+        self._first: int | None = None
         self._copier, self._tracker, self._gradients = context.copier, context.tracker, gradients
         self._keep, self._wait = context.settings.save_batches and context.settings.store, wait
         self._bad_steps: Collection[int] = ()  # of the attempt before
@@ -102,6 +104,7 @@ class Witness(Subscriber):
         """Gives the looks at this step. On a device it gives those at earlier ones, whose figures have `landed`."""
         try:
             if self.ask_bad_steps is not None:
+                self._first = step.number if self._first is None else self._first
                 self._learn_bad_steps()
             if landed is None and self._copier.sent:
                 return self._put_off(step)
@@ -203,9 +206,7 @@ class Witness(Subscriber):
     def _read_closely(self, loss: Tensor) -> float | None:
         """Before the first log(), the step's number is not known."""
         self._learn_bad_steps()
-        again = self._tracker.step + 1 in self._bad_steps or (
-            self._bad_steps and not self._tracker.phases.started
-        )
+        again = self._tracker.step + 1 in self._bad_steps or (self._bad_steps and self._first is None)
         if not (again or self.may_wait()) or is_capturing() or not copiers.is_readable(loss):
             return None
         number = self._copier.number(loss)
@@ -214,8 +215,10 @@ class Witness(Subscriber):
         return copiers.settle(number) if self._copier.landed >= self._copier.sent else None
 
     def _learn_bad_steps(self) -> None:
-        if self.ask_bad_steps is not None and (steps := self.ask_bad_steps()) is not None:
-            self._bad_steps, self.ask_bad_steps, self._due = steps, None, 0
+        if self.ask_bad_steps is not None and (steps := self.ask_bad_steps(self._first)) is not None:
+            self._bad_steps, self._due = steps, 0
+            if self._first is not None:
+                self.ask_bad_steps = None
 
 
 def _settled(step: Step) -> float | None:

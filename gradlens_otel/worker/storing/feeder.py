@@ -103,8 +103,10 @@ class StoreFeeder(Consumer):
         finished = past.attempt.state == "finished" and not past.attempt.restart_cause
         return [one for one in past.checkpoints if not (finished and one.holds == "weights")]
 
-    def bad_steps(self) -> Collection[int] | None:
-        """Those of the stored run that were not finite. None while it is being read. Any thread may ask."""
+    def bad_steps(self, first: int | None) -> Collection[int] | None:
+        """Those that were not finite in the run that this one resumes. None until that is read. For any thread."""
+        if not (self._restarted or RESUME_FROM in os.environ or (first or 0) > 1):
+            return ()
         if self.store_thread is not None and not self.store_thread.opened.is_set():
             return None
         return () if (past := self._past(0)) is None else set(bad_steps(past))
