@@ -186,7 +186,9 @@ class PartTimer:
             self.stopwatch.mark(FORWARD)
             if self.on_input is not None:
                 self.guard(self.on_input, *entries.call_arguments())
-            if args:
+            if entries.is_mapped():
+                self.inputs = None
+            elif args:
                 self.inputs = args
             elif not self.has_batch:
                 args, named = entries.call_arguments()

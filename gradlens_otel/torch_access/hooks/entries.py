@@ -20,6 +20,9 @@ BACKWARD_PASS: Place = (torch.autograd, "_engine_run_backward")  # of backward()
 LOADER_START: Place = (DataLoader, "__iter__")
 LOADER_BATCH: Place = (_BaseDataLoaderIter, "__next__")
 
+# Whether vmap or the like is running, whose tensors must not outlive it.
+is_mapped: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
 _keys = count(-1_000_000, -1)
 
 
