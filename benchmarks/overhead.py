@@ -130,9 +130,11 @@ def main():
     options = parser.parse_args()
     os.environ |= STEADY_MALLOC
     chosen = options.contender or USUAL_CONTENDERS
-    names = list(dict.fromkeys(["bare", *(CONTENDERS[name].against for name in chosen), *chosen]))
-    names += [f"ours@{checkout}" for checkout in options.beside]
+    everyone = list(dict.fromkeys(["bare", *(CONTENDERS[name].against for name in chosen), *chosen]))
+    everyone += [f"ours@{checkout}" for checkout in options.beside]
     for workload in options.workload or USUAL:
+        hooks = ("gradlens", "wandb", "trainscope") if "compiled" in workload else ()  # which break the graph
+        names = [name for name in everyone if name not in hooks]
         repeats = [measure(workload, names, options.seconds, options.warm_up) for _ in range(options.repeats)]
         rounds = min(len(repeat["bare"]) for repeat in repeats)
         results = {name: np.array([repeat[name][:rounds] for repeat in repeats]) for name in names}

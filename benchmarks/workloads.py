@@ -36,12 +36,21 @@ def transformer(blocks, width, heads, batch):
     return lambda: (Transformer(blocks, width, heads, batch[1]), *torch.randint(256, (2, *batch)))
 
 
+def compiled(workload):
+    def make():
+        model, *batch = WORKLOADS[workload]()
+        return torch.compile(model, dynamic=False), *batch
+
+    return make
+
+
 WORKLOADS = {
     "mlp": mlp,
     "deep": transformer(48, 32, 2, (2, 16)),
     "gpt": transformer(4, 256, 4, (4, 128)),
     "cnn": cnn,
+    "gpt-compiled": compiled("gpt"),
     "deep-x10": transformer(480, 32, 2, (2, 16)),
     "gpt-x10": transformer(10, 512, 8, (4, 128)),
 }
-USUAL = ("mlp", "deep", "gpt", "cnn")
+USUAL = ("mlp", "deep", "gpt", "cnn", "gpt-compiled")

@@ -9,7 +9,8 @@ from torch import nn
 
 import gradlens_otel as gl
 from tests.support.device import Operations, fake_device
-from tests.support.training import loss_of, mlp, watch
+from tests.support.training import loss_of, mlp, serve, watch
+from tests.support.web import scrape
 
 OURS = os.path.dirname(gl.__file__)
 
@@ -70,6 +71,7 @@ def test_an_unsampled_step_makes_at_most_50_calls(make, callback):
 
 @pytest.mark.extended
 def test_gpt2_takes_few_operations_on_a_device(monkeypatch):
+    """Views launch nothing, and so are counted apart."""
     import transformers
 
     torch.manual_seed(0)
@@ -77,16 +79,20 @@ def test_gpt2_takes_few_operations_on_a_device(monkeypatch):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
     optimizer, counts = torch.optim.AdamW(model.parameters()), []
     fake_device(monkeypatch)
-    with watch(model, activations_every=3) as monitor:
-        for _ in range(8):
+    figures = []
+    with serve(model, activations_every=7) as monitor:
+        for _ in range(14):
             tokens = torch.randint(256, (4, 64))
             with Operations() as operations:
                 (loss := model(tokens, labels=tokens).loss).backward()
                 optimizer.step()
                 optimizer.zero_grad()
                 monitor.log(loss)
-            counts.append(len(operations.names))
+            counts.append(len(operations.names) - operations.views)
+            monitor.get_stats()
+            served = scrape(monitor.url)
+            names = ("activation_max", "activation_rms", "sparsity_ratio", "dead_units_ratio", "weight_norm")
+            figures.append([len(served.find(f"gradlens_layer_{name}")) for name in names])
         assert len(monitor.get_stats()["dead_units"]) == 49
-    ordinary, _, sampled = sorted(counts[-3:])  # a round, and the step after it with attention and Adam
-    assert 0 < ordinary <= 18
-    assert 100 < sampled <= 400
+    assert (0 < min(counts) <= 12, max(counts[7:]) <= 110, sum(counts[7:]) > 400) == (True,) * 3, counts
+    assert figures[6:] == [[76, 76, 49, 49, 75]] * 8

@@ -110,7 +110,7 @@ class Operations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.names, self.most_bytes = [], 0
+        self.names, self.views, self.most_bytes = [], 0, 0
         self._patch = pytest.MonkeyPatch()
 
     def __enter__(self):
@@ -133,6 +133,7 @@ class Operations(TorchDispatchMode):
         passed_on = frame.f_code.co_name == "__torch_function__"  # the model's own call
         if frame.f_globals["__name__"].startswith("gradlens_otel") and not passed_on:
             self.names.append(operation.overloadpacket.__name__)
+            self.views += operation.is_view
             self.most_bytes = max(self.most_bytes, _bytes_needed(operation, args, kwargs or {}, result))
         return result
 

@@ -12,7 +12,16 @@ from torch.linalg import vector_norm
 
 from gradlens_otel import catalog
 from gradlens_otel.collectors.gradients.norms import ROW
-from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
+from gradlens_otel.collectors.signals.base import (
+    EXTREMES,
+    NORMS,
+    ZEROS,
+    CollectorContext,
+    Events,
+    Pending,
+    Round,
+    Signal,
+)
 from gradlens_otel.collectors.signals.chunked import count, extremes, measurable
 from gradlens_otel.records import Layers, Origin, Sample
 from gradlens_otel.torch_access import copier as copiers
@@ -51,7 +60,8 @@ class ActivationSample(NamedTuple):
             catalog.LAYER_SPARSITY: {layer: 1 - mean for layer, mean in means["nonzero_input"].items()},
         }
         sample.layers |= {field.series: Layers.of(values) for field, values in figures.items() if values}
-        sample.relu_zeros = {layer: 1 - mean for layer, mean in means["nonzero_output"].items()}
+        if sample.new_round:
+            sample.relu_zeros = {layer: 1 - mean for layer, mean in means["nonzero_output"].items()}
 
 
 class Activations(Signal):
@@ -61,11 +71,14 @@ class Activations(Signal):
 
     def __init__(self, context: CollectorContext) -> None:
         self._copier, self._hook = context.copier, context.tracker.hook
+        self._extremes = self._norms = self._zeros = True  # which are due in this step
         self.discard()
 
     def start(self, round: Round, events: Events) -> None:
-        if round.full:
+        self._extremes, self._norms, self._zeros = map(round.has, (EXTREMES, NORMS, ZEROS))
+        if self._extremes or self._zeros:
             events.inputs = self._observe_input
+        if self._extremes or self._norms:
             events.forward = lambda layer, module, _, outputs: self._observe_output(layer, module, outputs)
 
     def finish(self, layout: Layout) -> Sequence[Pending]:
@@ -78,13 +91,15 @@ class Activations(Signal):
         self._entries: list[tuple[tuple[str, str, int], Tensor]] = []
 
     def _observe_input(self, layer: str, fed: Tensor, axis: int, trains: bool) -> None:
-        if trains:
+        if trains and self._zeros:
             self._add("nonzero_input", layer, fed, _nonzero(fed))
-        else:
+        elif not trains and self._extremes:
             self._add("raw_input", layer, fed, *extremes(fed))
 
     def _observe_output(self, layer: str, module: nn.Module, outputs: Any) -> None:
         if (output := measurable(outputs)) is None:
+            return
+        if not self._extremes and isinstance(module, nn.ReLU | nn.Tanh | nn.Sigmoid):
             return
         if isinstance(module, nn.ReLU):
             self._add("nonzero_output", layer, output, _nonzero(output))
@@ -97,8 +112,10 @@ class Activations(Signal):
             self._add_output(layer, output)
 
     def _add_output(self, layer: str, output: Tensor) -> None:
-        self._add("extreme", layer, output, *extremes(output))
-        self._add("norm", layer, output, _norm(output))
+        if self._extremes:
+            self._add("extreme", layer, output, *extremes(output))
+        if self._norms:
+            self._add("norm", layer, output, _norm(output))
 
     def _add(self, what: str, layer: str, tensor: Tensor, *scalars: Tensor) -> None:
         self._entries += zip(repeat((what, layer, tensor.numel())), scalars)

@@ -36,12 +36,21 @@ class CollectorContext(NamedTuple):
     requests: Requests
 
 
+# On a device, each launch costs. So the layers' figures take turns, each whole for a step of its own.
+TURNS = EXTREMES, FOLLOWERS, NORMS, ZEROS, UNITS = range(5)
+
+
 class Round(NamedTuple):
     """A step that is about to be sampled."""
 
     steps: int  # logged before it
     full: bool  # a round begins with it; otherwise some signal has asked for it
     rows: float | None  # the samples in the last step, if they are known
+    turn: int | None = None  # steps since the round began, if it is spread over `TURNS` of them
+
+    def has(self, turn: int) -> bool:
+        """Whether the work of that turn is due."""
+        return self.full if self.turn is None else self.turn == turn
 
 
 @dataclass

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from gradlens_otel import catalog
 from gradlens_otel.collectors.signals.base import (
+    UNITS,
     CollectorContext,
     Events,
     GradientOf,
@@ -63,9 +64,9 @@ class FiringWindows(Signal):
         self._rows: float | None = None  # for the gradient columns of this step, until they are taken
 
     def start(self, round: Round, events: Events) -> None:
-        if round.full:
+        if round.has(UNITS):
             self._done.clear()
-        if round.full or self.due == 0:
+        if round.has(UNITS) or self.due == 0:
             self._fed_now, self._rows = False, max(round.rows or 0, 0) or ROWS / _COLUMN_STEPS
             events.inputs, events.gradients = self._observe, self._observe_gradients
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from gradlens_otel.collectors.signals.activations import Activations
 from gradlens_otel.collectors.signals.adam import AdamState
 from gradlens_otel.collectors.signals.attention_routers import AttentionAndRouters
-from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
+from gradlens_otel.collectors.signals.base import TURNS, CollectorContext, Events, Pending, Round, Signal
 from gradlens_otel.collectors.signals.blame import Blame
 from gradlens_otel.collectors.signals.chunked import measurable, unit_axis
 from gradlens_otel.collectors.signals.compiled import CompiledActivations
@@ -86,6 +86,7 @@ class Sampler(Subscriber):
         self._full = self._saw_training = self._saw_backward = self._blind = False
         self._absences = 0  # of the hook, before this step
         self._again = False  # this step stands in for one that the hook missed
+        self._spread_from = -len(TURNS)  # the count of steps at which the last round began, if it is spread
 
     def signal(self, kind: type[S], asker: str) -> S:
         for one in self._guards:
@@ -94,7 +95,7 @@ class Sampler(Subscriber):
         why = "which the setting signals has turned off"
         raise SettingError(f"{asker} needs the signal {kind.name!r}, {why}.")
 
-    def begin(self, layout: Layout, full: bool = False) -> None:
+    def begin(self, layout: Layout, full: bool = False, at_once: bool = False) -> None:
         """Sample the coming step, for each signal that wants it and is not listening yet."""
         if not self.listening:
             self._calls.clear()
@@ -102,7 +103,11 @@ class Sampler(Subscriber):
             self._saved_uses.clear()
             self._passed.clear()
             self._full, self._saw_backward, self._absences = full, False, FORWARD.absences
-        coming = Round(self.schedule.steps, full, self.rows)
+        steps, may_spread = self.schedule.steps, self._copier.sent and not at_once
+        if full:
+            self._spread_from = steps if may_spread and self.schedule.leaves(len(TURNS)) else -len(TURNS)
+        turn = steps - self._spread_from
+        coming = Round(steps, full, self.rows, turn if turn in TURNS else None)
         for signal, guard in self._guards.items():
             if signal not in self._subscribed:
                 guard(signal.start, coming, events := Events())
@@ -110,6 +115,8 @@ class Sampler(Subscriber):
                     self._subscribed[signal] = events
         self.listening = bool(self._subscribed)
         self.next_due = min((signal.due for signal in self._guards), default=math.inf)
+        if turn + 1 in TURNS:
+            self.next_due = 0
         if any([events.need_hook for events in self._subscribed.values()]):
             self._hook.attach()
             self._hook.listener = self._on_call
@@ -195,7 +202,7 @@ class Sampler(Subscriber):
         apart = {guard for signal, guard in self._guards.items() if not signal.budgeted}
         self.cost = self.guard.seconds + time.perf_counter() - began - sum(guard.seconds for guard in apart)
         due = self.schedule.is_due(seconds, self.cost, on_device=self._copier.sent > 0)
-        self.begin(layout, due or urgent or self._again)
+        self.begin(layout, due or urgent or self._again, at_once=urgent)
         return found, full
 
     def _tell(self, event: str, *arguments: Any) -> None:

@@ -27,6 +27,10 @@ class Schedule:
         self._cost_before = 0.0
         self._seconds = 0.0  # of training, since the round began
 
+    def leaves(self, steps: int) -> bool:
+        """Whether a round that begins now has that many steps to itself."""
+        return (self.every or (self.steps // 2 if self.steps >= FIRST_STEPS else 1)) >= steps
+
     def is_due(self, step_seconds: float | None, cost: float, on_device: bool) -> bool:
         """Call once after each step. `cost` is all the time that sampling has taken so far."""
         self.steps += 1

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from gradlens_otel import catalog
 from gradlens_otel.collectors.finite_check import FiniteCheck, check_weights, is_plain
 from gradlens_otel.collectors.gradients.norms import Norms, flat
-from gradlens_otel.collectors.signals.base import CollectorContext, Events, Pending, Round, Signal
+from gradlens_otel.collectors.signals.base import ZEROS, CollectorContext, Events, Pending, Round, Signal
 from gradlens_otel.collectors.signals.schedule import next_agreed
 from gradlens_otel.collectors.signals.statistics import coprime_stride
 from gradlens_otel.loop.engines.base import Engine
@@ -116,8 +116,8 @@ class Weights(Signal):
         self.discard()
 
     def start(self, round: Round, events: Events) -> None:
-        self._measure, self._steps = round.full, round.steps
-        if round.full or self._change is not None or (has_peers() and round.steps >= self._agreed):
+        self._measure, self._steps = round.has(ZEROS), round.steps  # that turn has the most room
+        if self._measure or self._change is not None or (has_peers() and round.steps >= self._agreed):
             events.engine, events.optimizer = self._after_backward, self._compare
 
     def finish(self, layout: Layout) -> Sequence[Pending]:

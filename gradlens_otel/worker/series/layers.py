@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from gradlens_otel import catalog
 from gradlens_otel.catalog import FIELDS, Field, Metric
 from gradlens_otel.collectors.requests import LoopState
+from gradlens_otel.collectors.signals.base import TURNS
 from gradlens_otel.collectors.signals.schedule import AGREED_GAP
 from gradlens_otel.groups import group_layers
 from gradlens_otel.guard import Guard
@@ -37,6 +38,7 @@ class LayerFigures(Consumer):
         self._measured: tuple[str, ...] = ()
         self._groups: dict[str, str] = {}
         self._pipelined: Pipelined | None = None
+        self._expiry = math.inf  # the count of steps at which what the latest round has not renewed goes
 
     def add(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
@@ -46,7 +48,11 @@ class LayerFigures(Consumer):
             if not sample.unread:
                 self._gradients = sample.gradients if sample.parameters else None
             if sample.new_round:
-                self._start_round()
+                self._round += 1
+                turns = len(TURNS) - 1 if self._loop().devices else 0  # in which its figures may come
+                self._expiry = min(self._expiry, self._steps + turns)
+            if self._steps >= self._expiry:
+                self._expire()
             if sample.layers:
                 self._add_sampled(sample.layers, sample.summed_over_ranks)
             self._pipelined = sample.pipelined or self._pipelined
@@ -86,8 +92,8 @@ class LayerFigures(Consumer):
         deep = {series: one for series, one in found.items() if series not in FIELDS}
         self.statistics = deep or self.statistics
 
-    def _start_round(self) -> None:
-        self._round += 1
+    def _expire(self) -> None:
+        self._expiry = math.inf
         for field, values in self._sampled.items():
             step, round = self._steps - field.steps * self._every, self._round - field.rounds
             kept = {layer: one for layer, one in values.items() if one[1] > step or one[2] > round}
