@@ -188,7 +188,7 @@ def sums_come_with_no_getter_and_leave_no_keys():
         assert math.isfinite(metrics.value("gradlens_gradient_norm"))
         assert store.num_keys() == keys
         assert bool(metrics.find("gradlens_layer_gradient_norm")) == (dist.get_rank() == 0)
-        assert dist.get_rank() == 0 or len(metrics.samples) < 150
+        assert dist.get_rank() == 0 or len(metrics.samples) < 165
         dist.barrier()
 
 

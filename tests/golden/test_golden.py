@@ -47,6 +47,7 @@ def seeded_run(directory):
     for name, column in run.steps().items():
         found[f"stored {name}"] = 0 if any(word in name for word in BY_THE_CLOCK) else float(column[-1])
     found.pop("stored worker_memory_bytes", None)  # it is there if another test has left a child process
+    found.pop("stored gc_seconds", None)  # and this if a collection fell into a step
     for figure in run.figures:
         steps, layers, values = run.layers(figure)
         row = steps.tolist().index(31)

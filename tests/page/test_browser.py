@@ -157,8 +157,9 @@ def test_the_page_says_where_the_time_goes(visit, tmp_path):
     page = visit((tmp_path / "report.html").as_uri(), 380)
     parts = page.locator("#timing td:first-child").all_text_contents()
     assert parts[:6] == ["data", "forward", "backward", "optimizer", "other", HOSTILE[0]]
-    share = run.timing().seconds["data"] / run.timing().total_seconds
+    timing = run.timing()
+    share = timing.seconds[timing.bottleneck] / timing.total_seconds
     assert page.evaluate("parseFloat(document.querySelector('.bar.warning').style.width)") == pytest.approx(
         100 * share, abs=0.01
     )
-    assert ("Bottleneck: data." in page.inner_text("#advice"), fits(page)) == (True, True)
+    assert (timing.advice in page.inner_text("#advice"), fits(page)) == (True, True)

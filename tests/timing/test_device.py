@@ -62,7 +62,7 @@ def test_a_pause_of_the_host_counts_only_if_the_device_ran_dry(job, hidden):
             with monitor.phase("data"):
                 gc.collect()
         device.synchronize()
-    assert ("gc" in monitor.timing().seconds) != hidden
+    assert (monitor.timing().seconds["gc"] > 0) != hidden
 
 
 def test_nothing_enters_a_captured_graph(job):

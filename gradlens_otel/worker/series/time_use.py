@@ -7,7 +7,7 @@ from statistics import median
 
 from gradlens_otel import catalog
 from gradlens_otel.catalog import Metric
-from gradlens_otel.catalog.parts import EPOCH_START, INNER_PARTS, STEP_PARTS
+from gradlens_otel.catalog.parts import EPOCH_START, GC, INNER_PARTS, STEP_PARTS
 from gradlens_otel.collectors.requests import LoopState
 from gradlens_otel.collectors.system.cores import usable_cores
 from gradlens_otel.guard import Guard
@@ -55,6 +55,8 @@ class TimeUse(Consumer):
 
     def seconds(self, now: float) -> dict[str, float]:
         found = {part: self._parts[part] for part in (*STEP_PARTS, *INNER_PARTS) if part in self._parts}
+        if found:
+            found.setdefault(GC, 0.0)  # it is measured also where there is none
         for phase, total in self._apart(now).items():
             if phase not in (STARTUP, PAUSED):
                 found[f"{phase} phase" if phase in (*STEP_PARTS, *INNER_PARTS) else phase] = total
