@@ -160,7 +160,8 @@ class Witness(Subscriber):
             self._due = min(self._due, self._count + min(later) - step.number)
         if not (unusual or again or (routine and not nonfinite)):
             return ()
-        if self._count <= _WARM_UP and not (nonfinite or again):
+        busy = self._count <= _WARM_UP or (not unusual and bool(step.sampled))
+        if busy and not (nonfinite or again):  # a device has enough to do in such a step
             batches = [one for one in batches if all(map(copiers.on_host, one.tensors.values()))]
         seen = bad.batches if bad else self.guard(self._look, batches, unusual) or []
         own, sure = bad is not None or not math.isfinite(value), not self._batches.reads_ahead

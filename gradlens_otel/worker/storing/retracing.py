@@ -33,7 +33,7 @@ class Retracing:
         self.digests: dict[str, int] = {}  # of the attempts' first batches, with their steps
         self.epochs = False  # the data has come round without a restart
         self.notes: dict[str, str] = {}  # by topic
-        self._guard = guard
+        self._guard, self._room = guard, _KEPT
         self._earlier: dict[str, int] = {}
         self._bad: dict[int, Facts] = {}
         self._again: dict[int, int] = {}  # for a step of this attempt, the earlier one with its batch
@@ -44,7 +44,7 @@ class Retracing:
         self._first, self.epochs = step, past.attempt.epochs
         self._earlier = {digest: at for digest, at in past.attempt.batch_digests.items() if at < step}
         self.digests = dict(list(self._earlier.items())[: 3 * _KEPT])
-        self._bad = bad_steps(past)
+        self._bad, self._room = bad_steps(past), len(self.digests) + _KEPT
 
     def add(self, look: Look) -> None:
         self._looks += 1
@@ -59,7 +59,7 @@ class Retracing:
             return
         if len(self._marks) < _MOST_MARKS:
             self._marks |= marks
-        if self._looks <= _KEPT:
+        if len(self.digests) < self._room:
             self.digests.setdefault(digest, look.step)
         if (earlier := self._earlier.pop(digest, None)) is not None:
             self._again[look.step] = earlier
