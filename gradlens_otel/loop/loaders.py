@@ -69,7 +69,9 @@ class Loaders:
                 return
             if phases.apart and phases.position.declared:
                 return
-            if (not is_grad_enabled() or timer.has_left_training()) and timer.may_be_evaluation():
+            # A framework declares its evaluations, and may fetch the next batch before it sets train mode again.
+            left = timer.finds_evaluation and timer.has_left_training()
+            if (left or not is_grad_enabled()) and timer.may_be_evaluation():
                 return phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
             self._waiting, first = id(source), starts or entries.is_first_batch(source)
             self._first = first
