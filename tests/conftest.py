@@ -118,6 +118,12 @@ def _no_outside_settings(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("GRADLENS_DIRECTORY", str(tmp_path_factory.mktemp("runs")))
 
 
+@pytest.fixture(autouse=True)
+def _no_word_of_the_cost(monkeypatch):
+    """It goes by the clock, and would come now and then in the tests that count warnings."""
+    monkeypatch.setattr("gradlens_otel.worker.cost.MUCH", float("inf"))
+
+
 @pytest.fixture
 def receiver():
     with contextlib.closing(Receiver()) as started:

@@ -53,6 +53,9 @@ def regressions(count):
                 done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
                 assert "B's steps" in done.stdout, done.stderr
                 failed[name] += done.returncode
+                if done.returncode != (name == "slower"):
+                    lines = [one for one in done.stdout.splitlines() if one.startswith(("median", "B's"))]
+                    print(f"Misjudged, {name}:", *lines, sep="\n  ", flush=True)
     return failed
 
 

@@ -188,6 +188,8 @@ def test_an_interrupt_during_a_collection_is_not_swallowed():
         raise TimeoutError
 
     previous, garbage = signal.signal(signal.SIGVTALRM, interrupt), [[one] for one in range(300_000)]
+    others = gc.callbacks[:]  # such as Hypothesis's, which does swallow it
+    gc.callbacks.clear()
     try:
         with watch(mlp()), pytest.raises(TimeoutError):  # noqa: PT012
             signal.setitimer(signal.ITIMER_VIRTUAL, 0.005)
@@ -195,6 +197,7 @@ def test_an_interrupt_during_a_collection_is_not_swallowed():
                 gc.collect()
     finally:
         signal.signal(signal.SIGVTALRM, previous)
+        gc.callbacks.extend(others)
         del garbage
 
 
