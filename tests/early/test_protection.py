@@ -167,6 +167,10 @@ def test_ranks_decide_alike_or_the_setting_is_refused(tmp_path):
     finally:
         end(ranks)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+    for name in ("ddp", "fsdp2", "ddp, flagged", "fsdp2, flagged"):  # only rank 1 has the bad batch
+        told = second[name]["told"]
+        told[0], _, rows = told[0].partition(" In the batch of step 100 on rank 1, ")
+        assert "not finite in argument 0" in rows
     assert first == second
     assert "under fsdp1" in first["fsdp1"]
     assert first["joins"]
