@@ -2,13 +2,11 @@
 
 import itertools
 import tempfile
-import time
 
-import numpy as np
 import torch
-from torch.nn import functional as F
 
 import gradlens_otel as gl
+from benchmarks.turns import median_and_interval, train
 from benchmarks.workloads import WORKLOADS
 
 _MOST = 15.0  # microseconds
@@ -30,15 +28,7 @@ def cost(workload, loaded, turns=150):
         timer, loaders, subscribers = tracker.timer, tracker.loaders, tracker.timer.subscribers
 
         def turn(steps=128):
-            began = time.process_time()
-            for _ in range(steps):
-                x, y = next(batches)
-                (loss := F.cross_entropy(model(x), y)).backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                monitor.log(loss)
-            monitor.get_stats()
-            return 1e6 * (time.process_time() - began) / steps
+            return train(model, optimizer, batches, monitor, steps)
 
         turn(1200)
         added = []
@@ -51,8 +41,7 @@ def cost(workload, loaded, turns=150):
             del witness.end_step
             timer.subscribers = subscribers
             witness.clear(), loaders.detach(), loaders.attach()
-    medians = np.median(np.random.default_rng(0).choice(added, (1000, turns)), axis=1)
-    return np.median(added), *np.percentile(medians, (2.5, 97.5))
+    return median_and_interval(added)
 
 
 def table(options):

@@ -6,11 +6,11 @@ import sys
 import tempfile
 import time
 
-import numpy as np
 import torch
 from torch.nn import functional as F
 
 import gradlens_otel as gl
+from benchmarks.turns import median_and_interval, train
 from benchmarks.workloads import WORKLOADS
 
 
@@ -76,15 +76,7 @@ def cost(workload, turns=300):
         tracker = monitor._session.tracker
 
         def turn(steps=100):
-            began = time.process_time()
-            for _ in range(steps):
-                x, y = next(batches)
-                (loss := F.cross_entropy(model(x), y)).backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                monitor.log(loss)
-            monitor.get_stats()
-            return 1e6 * (time.process_time() - began) / steps
+            return train(model, optimizer, batches, monitor, steps)
 
         turn(500)
         added = []
@@ -95,5 +87,4 @@ def cost(workload, turns=300):
             added.append(timed - turn())
             del tracker.timer.end_step
             tracker.timer.attach(), tracker.loaders.attach()
-    medians = np.median(np.random.default_rng(0).choice(added, (1000, turns)), axis=1)
-    return np.median(added), *np.percentile(medians, (2.5, 97.5))
+    return median_and_interval(added)

@@ -1,0 +1,24 @@
+"""What one piece of a monitor adds to a step, from turns with and without it."""
+
+import time
+
+import numpy as np
+from torch.nn import functional as F
+
+
+def train(model, optimizer, batches, monitor, steps):
+    """Microseconds of all threads' CPU time in a step."""
+    began = time.process_time()
+    for _ in range(steps):
+        x, y = next(batches)
+        (loss := F.cross_entropy(model(x), y)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        monitor.log(loss)
+    monitor.get_stats()
+    return 1e6 * (time.process_time() - began) / steps
+
+
+def median_and_interval(added):
+    medians = np.median(np.random.default_rng(0).choice(added, (1000, len(added))), axis=1)
+    return np.median(added), *np.percentile(medians, (2.5, 97.5))
