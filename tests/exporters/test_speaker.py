@@ -108,13 +108,18 @@ def test_without_an_answer_from_the_store_each_rank_posts(job, receiver, monkeyp
 
 @pytest.mark.extended
 def test_real_ranks_post_once(receiver, tmp_path):
+    """A rank 0 that is later than its head start posts too, so the ranks are kept in step, and the head start is long."""
     script = f"""if True:
         import torch
+        from gradlens_otel_exporters.outputs import speaker
+        speaker.HEAD_START_SECONDS = 5
         from tests.support.training import mlp, train, watch
         torch.distributed.init_process_group("gloo")
         with watch(model := mlp(), webhook={receiver.url!r}) as monitor:
             model[0].weight.data[0] = torch.nan
+            torch.distributed.barrier()
             train(model, monitor, 3)
+            assert monitor.incidents()
             torch.distributed.barrier()"""
     ranks = start_ranks(3, ["-c", script], tmp_path)
     try:
