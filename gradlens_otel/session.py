@@ -3,7 +3,7 @@
 import errno
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -96,9 +96,8 @@ class Session:
             tracker.subscribe(subscriber)
         protect = None if self._protector is None else self._protector.end_step
         counters = Counters() if link is None else link.counters
-        witness = Witness(context, gradients, partial(wait_for_device, copier))
-        if self._protector is not None:
-            witness.may_wait = self._protector.waits
+        may_wait = bool if self._protector is None else self._protector.waits
+        witness = Witness(context, gradients, partial(wait_for_device, copier), may_wait, self._bad_steps)
         self.recorder = StepRecorder(
             context, gradients, sampler, inspector, witness, protect, inbox.put, counters
         )
@@ -125,7 +124,6 @@ class Session:
             health,
             lambda: tracker.loaders.epochs,
         )
-        witness.ask_bad_steps = feeder.bad_steps
         self.live_detection = LiveDetection(
             detection, feeder, inbox, liveness, loop, requests, identity, health
         )
@@ -186,6 +184,9 @@ class Session:
         except BaseException as error:  # an interrupt, after which nobody holds a monitor to close
             self.close(error)
             raise
+
+    def _bad_steps(self, first: int | None) -> Collection[int] | None:
+        return self._feeder.bad_steps(first)
 
     def _publish(self, update: Update) -> None:
         self.exporters.publish(update if self._parent is None else self._parent.held.passed(update))

@@ -6,7 +6,7 @@ import tempfile
 import torch
 
 import gradlens_otel as gl
-from benchmarks.turns import median_and_interval, train
+from benchmarks.turns import hold_no_batches, median_and_interval, train
 from benchmarks.workloads import WORKLOADS
 
 _MOST = 15.0  # microseconds
@@ -34,9 +34,7 @@ def cost(workload, loaded, turns=150):
         added = []
         for _ in range(turns):
             with_it = turn()
-            loaders.drawing.undo()
-            loaders.on_batch, witness.end_step = None, lambda step: ()
-            timer.subscribers = tuple(one for one in subscribers if one is not witness)
+            hold_no_batches(monitor)
             added.append(with_it - turn())
             del witness.end_step
             timer.subscribers = subscribers

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 
 import gradlens_otel as gl
-from benchmarks.turns import median_and_interval, train
+from benchmarks.turns import hold_no_batches, median_and_interval, train
 from benchmarks.workloads import WORKLOADS
 
 
@@ -63,6 +63,7 @@ def cost(workload, turns=300):
     """Microseconds of all threads' CPU time that timing adds to a step, with a 95% interval.
 
     One monitor takes turns with and without its timer. Without, it does not even know how long a step took.
+    Holding the batch shares the timer's hooks. It is off in all turns, and `benchmarks.causes cost` measures it.
     """
     torch.set_flush_denormal(True)
     tiny = torch.nn.Linear(8, 2), torch.randn(4, 8), torch.zeros(4, dtype=torch.long)
@@ -78,6 +79,7 @@ def cost(workload, turns=300):
         def turn(steps=100):
             return train(model, optimizer, batches, monitor, steps)
 
+        hold_no_batches(monitor)
         turn(500)
         added = []
         for _ in range(turns):
@@ -86,5 +88,5 @@ def cost(workload, turns=300):
             tracker.timer.end_step = type(None)
             added.append(timed - turn())
             del tracker.timer.end_step
-            tracker.timer.attach(), tracker.loaders.attach()
+            tracker.timer.attach(), tracker.loaders.attach(), hold_no_batches(monitor)
     return median_and_interval(added)

@@ -25,7 +25,7 @@ def _percent(text: str) -> float:
     "--max-slowdown",
     metavar="PERCENT",
     type=_percent,
-    help="Exit with 1 if B's steps take that much longer than A's, beyond their noise.",
+    help="Exit with 1 if B's steps take that much longer than A's, at least half of it beyond their noise.",
 )
 def compare(a: Path, b: Path, as_json: bool, max_slowdown: float | None) -> None:
     """How the stored run B differs from A: each part's time, memory, settings, and where the losses part."""

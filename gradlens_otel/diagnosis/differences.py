@@ -29,6 +29,10 @@ class Pace(NamedTuple):
     least: float
     most: float
 
+    def exceeds(self, limit: float) -> bool:
+        """To ask that all of the limit lie beyond the noise would let slower runs pass on a busy machine."""
+        return self.percent > limit and self.least > limit / 2
+
 
 @dataclass(frozen=True)
 class Differences:
@@ -44,7 +48,7 @@ class Differences:
             raise ValueError(
                 f"The speeds cannot be compared, since a run has fewer than {LEAST_STEPS} timed steps."
             )
-        return self.slowdown.least > percent
+        return self.slowdown.exceeds(percent)
 
     def as_json(self) -> dict[str, Any]:
         course, content = self.course, asdict(self)

@@ -273,4 +273,4 @@ class AutoInstrumenter(Subscriber):
 
 
 def _is_training(run: "AutoRun") -> bool:
-    return torch.is_grad_enabled() and not (run.loop.tracker and run.loop.tracker.timer.has_left_training())
+    return run.loop.tracker is not None and run.loop.tracker.loaders.is_for_training()

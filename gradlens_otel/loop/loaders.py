@@ -44,6 +44,16 @@ class Loaders:
     def end_epoch(self) -> None:
         self.epochs |= is_grad_enabled() and not self._phases.evaluating
 
+    def is_for_training(self) -> bool:
+        """Whether a batch that is read now is one to train on.
+
+        A framework declares its evaluations, and may fetch the next batch before it sets train mode again.
+        """
+        timer, phases = self._timer, self._phases
+        if (phases.apart and phases.position.declared) or not is_grad_enabled():
+            return False
+        return not (timer.finds_evaluation and timer.has_left_training())
+
     def _follow(self, owner: Any, name: str, starts: bool) -> None:
         def wait(source: Any, /) -> Any:
             batch = _NONE
@@ -67,12 +77,11 @@ class Loaders:
             timer, phases = self._timer, self._phases
             if self._waiting or not timer.active or get_ident() != self._hook.thread:
                 return
-            if phases.apart and phases.position.declared:
-                return
-            # A framework declares its evaluations, and may fetch the next batch before it sets train mode again.
-            left = timer.finds_evaluation and timer.has_left_training()
-            if (left or not is_grad_enabled()) and timer.may_be_evaluation():
-                return phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
+            if not self.is_for_training():
+                if phases.apart and phases.position.declared:
+                    return
+                if timer.may_be_evaluation():
+                    return phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
             self._waiting, first = id(source), starts or entries.is_first_batch(source)
             self._first = first
             if not starts and (first or self.latest is None):

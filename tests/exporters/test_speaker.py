@@ -108,7 +108,7 @@ def test_without_an_answer_from_the_store_each_rank_posts(job, receiver, monkeyp
 
 @pytest.mark.extended
 def test_real_ranks_post_once(receiver, tmp_path):
-    """A rank 0 that is later than its head start posts too, so the ranks are kept in step, and the head start is long."""
+    """If rank 0 is later than its head start, two ranks post. So they keep in step, and that start is long."""
     script = f"""if True:
         import torch
         from gradlens_otel_exporters.outputs import speaker

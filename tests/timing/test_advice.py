@@ -235,12 +235,26 @@ def test_compare_says_what_changed_and_is_a_check(job, tmp_path):
     assert (missing.exit_code, "there is no such run" in missing.output) == (2, True)
 
 
+def test_a_busy_spell_of_the_host_seldom_fails_the_check():
+    a, busy = np.random.default_rng(0).lognormal(0, 0.3, (2, 200, 400))
+    busy[:, 100:160] *= 2  # so these runs do take 15% longer
+    assert sum(pace_of(*pair).exceeds(10) for pair in zip(a, busy, strict=True)) <= 200 / 20
+
+
+def test_a_slower_run_fails_the_check_though_the_host_was_busy_in_the_other():
+    a, b = np.random.default_rng(0).lognormal(0, 0.05, (2, 400))
+    a[100:200] *= 1.35
+    pace = pace_of(a, 1.25 * b)
+    assert pace.least < 10
+    assert pace.exceeds(10)
+
+
 def test_noise_and_one_pause_fail_no_check_and_a_loaders_bursts_do():
     rng = np.random.default_rng(0)
     for _ in range(20):
-        a, repeat, busy, *bursts = rng.lognormal(0, 0.3, (6, 400))
-        repeat[200], busy[100:160] = 1000, 2 * busy[100:160]
-        assert max(pace_of(a, one).least for one in (repeat, busy)) < 10
+        a, repeat, *bursts = rng.lognormal(0, 0.3, (5, 400))
+        repeat[200] = 1000
+        assert not pace_of(a, repeat).exceeds(10)
         for steps, apart in zip(bursts, (8, 40, 80), strict=True):
             steps[apart - 1 :: apart] += 0.4 * apart
-            assert pace_of(a, steps).least > 10
+            assert pace_of(a, steps).exceeds(10)

@@ -28,6 +28,8 @@ _MEMORY, _DEVIATIONS, _LEAST_RISE, _NORM_FACTOR = 0.05, 4.0, 0.03, 2.5  # all lo
 # Unusual steps get a look in 256 steps, and 8 in a burst. Those that are far beyond the margin get 8 more.
 _LOOK_COST, _BURST, _FAR = 256, 8, 3.0
 
+_AskBadSteps = Callable[[int | None], Collection[int] | None]
+
 
 class _BadPass(NamedTuple):
     batches: list[Glimpse]
@@ -42,15 +44,22 @@ class _Waiting(NamedTuple):
 
 
 class Witness(Subscriber):
-    """`wait` waits for the device. It is used only at a step that went bad before, or if `may_wait` says so."""
+    """`wait` waits for the device. It is used only at a step that went bad before, or if `may_wait` says so.
+
+    `ask_bad_steps` is given the attempt's first step, if that is known. It gives None while the store opens.
+    """
 
     def __init__(
-        self, context: CollectorContext, gradients: GradientCollector, wait: Callable[[], None]
+        self,
+        context: CollectorContext,
+        gradients: GradientCollector,
+        wait: Callable[[], None],
+        may_wait: Callable[[], bool],
+        ask_bad_steps: _AskBadSteps,
     ) -> None:
         self.guard = context.health.guard("origin")
-        self.may_wait: Callable[[], bool] = bool
-        # Given the attempt's first step, if that is known. It gives None while the store opens.
-        self.ask_bad_steps: Callable[[int | None], Collection[int] | None] | None = None
+        self._may_wait = may_wait
+        self._ask_bad_steps: _AskBadSteps | None = ask_bad_steps
         self._first: int | None = None
         self._copier, self._tracker, self._gradients = context.copier, context.tracker, gradients
         self._keep, self._wait = context.settings.save_batches and context.settings.store, wait
@@ -103,7 +112,7 @@ class Witness(Subscriber):
     def end_step(self, step: Step, landed: _Waiting | None = None) -> Sequence[Look]:
         """Gives the looks at this step. On a device it gives those at earlier ones, whose figures have `landed`."""
         try:
-            if self.ask_bad_steps is not None:
+            if self._ask_bad_steps is not None:
                 self._first = step.number if self._first is None else self._first
                 self._learn_bad_steps()
             if landed is None and self._copier.sent:
@@ -208,7 +217,7 @@ class Witness(Subscriber):
         """Before the first log(), the step's number is not known."""
         self._learn_bad_steps()
         again = self._tracker.step + 1 in self._bad_steps or (self._bad_steps and self._first is None)
-        if not (again or self.may_wait()) or is_capturing() or not copiers.is_readable(loss):
+        if not (again or self._may_wait()) or is_capturing() or not copiers.is_readable(loss):
             return None
         number = self._copier.number(loss)
         self._wait()
@@ -216,10 +225,10 @@ class Witness(Subscriber):
         return copiers.settle(number) if self._copier.landed >= self._copier.sent else None
 
     def _learn_bad_steps(self) -> None:
-        if self.ask_bad_steps is not None and (steps := self.ask_bad_steps(self._first)) is not None:
+        if self._ask_bad_steps is not None and (steps := self._ask_bad_steps(self._first)) is not None:
             self._bad_steps, self._due = steps, 0
             if self._first is not None:
-                self.ask_bad_steps = None
+                self._ask_bad_steps = None
 
 
 def _settled(step: Step) -> float | None:
