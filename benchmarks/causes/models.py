@@ -1,6 +1,6 @@
 """Models with a place for a planted fault. Each takes rows of 6 positions by 8 features, and gives 5 numbers for each.
 
-The rules were written against `DEVELOPMENT`, with seeds below 100. `HELD_OUT` gets seeds from 100 on.
+The rules were written against `DEVELOPMENT`. A held-out model that a rule is changed for moves there.
 """
 
 import torch
@@ -59,13 +59,61 @@ class Recurrent(nn.Module):
         return self.link(self.out(self.cell(x)[0]) + self.skip * x[..., :5])
 
 
+class Gated(nn.Module):
+    """Blocks as in Llama's MLP, with one that mixes the positions."""
+
+    def __init__(self, site):
+        super().__init__()
+        self.embed, self.mix = nn.Linear(8, 16, bias=False), nn.Linear(6, 6)
+        self.norm, self.gate, self.up = nn.RMSNorm(16), nn.Linear(16, 32), nn.Linear(16, 32)
+        self.inner, self.down, self.head = site(), nn.Linear(32, 16), nn.Linear(16, 5)
+
+    def forward(self, x):
+        x = self.embed(x)
+        y = self.norm(x + self.mix(x.mT).mT)
+        return self.head(x + self.down(self.inner(nn.functional.silu(self.gate(y)) * self.up(y))))
+
+
+class Hourglass(nn.Module):
+    """A small U-Net with batch statistics."""
+
+    def __init__(self, site):
+        super().__init__()
+        self.enter = nn.Sequential(nn.Conv2d(1, 6, 3, padding=1), nn.LeakyReLU())
+        self.low = nn.Sequential(nn.Conv2d(6, 12, 2, 2, bias=False), nn.BatchNorm2d(12), nn.ReLU())
+        self.rise = nn.ConvTranspose2d(12, 6, 2, 2)
+        self.leave = site(nn.Linear(96, 16), nn.Linear(16, 5))
+
+    def forward(self, x):
+        x = self.enter(x[:, None])
+        return self.leave(torch.cat([x, self.rise(self.low(x))], 1).transpose(1, 2).flatten(2))
+
+
+class TwoTowers(nn.Module):
+    """The fault is in one of two branches, of which the other is a bidirectional LSTM."""
+
+    def __init__(self, site):
+        super().__init__()
+        self.stem = nn.Linear(8, 12)
+        self.memory = nn.LSTM(12, 8, batch_first=True, bidirectional=True)
+        self.tower = nn.Sequential(nn.Linear(12, 16), nn.ELU(), site(nn.Linear(16, 16)), nn.Linear(16, 16))
+        self.head = nn.Linear(16, 5)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(self.tower(x) + self.memory(x)[0])
+
+
 # The model, and its optimizer.
 DEVELOPMENT = {
     "perceptron": (perceptron, lambda parameters: torch.optim.AdamW(parameters, 3e-3)),
     "blocks": (blocks, lambda parameters: torch.optim.SGD(parameters, 0.02)),
-}
-HELD_OUT = {
     "convolutional": (Convolutional, lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.9)),
     "encoder": (Encoder, lambda parameters: torch.optim.Adam(parameters, 2e-3)),
     "recurrent": (Recurrent, lambda parameters: torch.optim.RMSprop(parameters, 2e-3)),
+}
+HELD_OUT = {
+    "gated": (Gated, lambda parameters: torch.optim.AdamW(parameters, 2e-3, betas=(0.9, 0.95))),
+    "hourglass": (Hourglass, lambda parameters: torch.optim.SGD(parameters, 0.01, 0.9, nesterov=True)),
+    "towers": (TwoTowers, lambda parameters: torch.optim.Adagrad(parameters, 0.03)),
 }
