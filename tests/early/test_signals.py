@@ -141,3 +141,8 @@ def test_a_router_warns_when_it_stays_crowded():
         ("router_collapse", "block", 320)
     ]
     assert warnings(expert_concentration=lambda step: 0.95 if step in (300, 310) else 0.5) == []
+
+
+def test_a_young_router_may_crowd_and_must_then_even_out():
+    assert warnings(expert_concentration=lambda step: 0.95 if 20 <= step <= 80 else 0.5) == []
+    assert warnings(expert_concentration=lambda step: 0.95) == [("router_collapse", "block", 120)]

@@ -7,7 +7,9 @@ from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.finding import Cause, Detector, Finding, listed
 from gradlens_otel.records import Sample
 
-_YOUNG = 30  # steps in which the tokens of an untrained model may still look all alike
+_YOUNG = (
+    100  # steps in which the tokens of an untrained model may still look all alike, so that its routers crowd
+)
 _STAYS_OPEN = 0.8  # times `share`
 
 
