@@ -9,7 +9,7 @@ DEMO_ARGS ?=
 # The tests start hundreds of processes, and each would compile the same sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-slow lint docs bench setup tools engines
+.PHONY: demo test test-all test-slow lint site docs bench setup tools engines
 
 demo: $(VENV)/.package
 	$(BIN)/gradlens-otel demo $(DEMO_ARGS)
@@ -24,11 +24,14 @@ test-slow: setup engines
 	$(BIN)/python scripts/fetch_tools.py --slow
 	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
 
-lint: setup
+lint: setup site
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+site: setup
+	$(BIN)/mkdocs build --strict
 
 docs: setup
 	$(BIN)/python -m scripts.generate

@@ -9,16 +9,13 @@ from gradlens_otel.rules.alerts import render
 from gradlens_otel.rules.options import RuleOptions
 from grafana import runbook
 from grafana.boards import BOARDS
+from scripts.commands_page import commands_page
 
 ROOT = Path(__file__).resolve().parent.parent
 _CHART = "deploy/helm/gradlens-otel/files"
 
-_METRICS_PAGE = """<!-- Generated from gradlens_otel/catalog/ by `make docs`. -->
-# Metrics
-
-Every series also carries `run` and `rank`. Units are base units, and ratios run from 0 to 1. A figure that is
-unknown or not finite is absent, never zero or its last good value.
-
+_GENERATED_BELOW = "<!-- The rest is generated from gradlens_otel/catalog/ by `make docs`. -->\n"
+_METRICS_HEAD = """
 | Prometheus name | Type | Labels | Meaning | OpenTelemetry name and unit |
 |---|---|---|---|---|
 """
@@ -31,10 +28,12 @@ def metrics_page() -> str:
         otel = ", ".join(f"`{part}`" for part in (metric.name, metric.unit) if part)
         kind = next(one.__name__.lower() for one in (Counter, Histogram, Gauge) if isinstance(metric, one))
         rows.append(f"| `{metric}` | {kind} | {labels} | {metric.description} | {otel} |\n")
-    return _METRICS_PAGE + "".join(rows)
+    written = (ROOT / "docs/metrics.md").read_text(encoding="utf-8").partition(_GENERATED_BELOW)[0]
+    return written + _GENERATED_BELOW + _METRICS_HEAD + "".join(rows)
 
 
 GENERATED: dict[str, Callable[[], str]] = {
+    "docs/commands.md": commands_page,
     "docs/metrics.md": metrics_page,
     "deploy/prometheus/alerts.yml": lambda: render(RuleOptions()),
     **{f"grafana/dashboards/{board.uid}.json": partial(board.to_json, indent=1) for board in BOARDS},

@@ -15,9 +15,12 @@ from tests.support.tools import ROOT
 from tests.support.training import mlp
 
 PAGES = {
-    str(page.relative_to(ROOT)): page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))
+    str(page.relative_to(ROOT)): page.read_text()
+    for pattern in ("*.md", "docs/*.md", "benchmarks/*.md", "examples/*.md")
+    for page in sorted(ROOT.glob(pattern))
 }
 SNIPPETS = {name: re.findall(r"^```python\n(.*?)^```", text, re.M | re.S) for name, text in PAGES.items()}
+del SNIPPETS["docs/tutorial.md"]  # whole programs, which test_tutorial.py runs
 
 
 @pytest.mark.parametrize("name", [name for name in SNIPPETS if SNIPPETS[name]])
@@ -27,7 +30,7 @@ def test_snippets_run(name, tmp_path, monkeypatch, caplog):
     model = mlp()
     given = {"torch": torch, "gl": gl, "model": model, "optimizer": torch.optim.SGD(model.parameters())}
     given |= {"loader": [(torch.randn(32, 8), torch.randint(4, (32,)))] * 10, "provider": MeterProvider()}
-    given |= {"graph": graph, "of": this_run, "catalog": catalog}
+    given |= {"graph": graph, "of": this_run, "catalog": catalog, "Field": catalog.Field}
     for snippet in SNIPPETS[name]:
         exec(snippet, given)
     lifecycle.close_abandoned()

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/detectors.md and docs/replay.md. Exits with 1 if a run was judged wrongly."""
+"""Prints the detectors' tables of benchmarks/README.md. Exits with 1 if a run was judged wrongly."""
 
 import logging
 from pathlib import Path

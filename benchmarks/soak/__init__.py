@@ -1,1 +1,1 @@
-"""A long run in bad surroundings. docs/endurance.md gives the method."""
+"""A long run in bad surroundings. benchmarks/README.md gives the method."""

@@ -66,7 +66,7 @@ def _with_engine(detail: str, metrics: str) -> Result:
     down = rf'^{catalog.COLLECTOR_UP}{{collector="(?:gradients|ranks)",.*\breason="(\w+)"'
     if (reason := re.search(down, metrics, re.MULTILINE)) is None:
         return Result("endpoint", "ok", detail)
-    fix = "The job's log says why, and docs/setups.md what each engine needs."
+    fix = "The job's log says why, and docs/distributed.md what each engine needs."
     return Result("endpoint", "warning", f"{detail}, and lacks gradient figures ({reason[1]})", fix)
 
 

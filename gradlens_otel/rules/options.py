@@ -20,7 +20,7 @@ def seconds(duration: str) -> int | None:
 
 @dataclass(frozen=True)
 class RuleOptions:
-    """docs/alerts.md says what each means."""
+    """docs/commands.md says what each means."""
 
     selector: str = ""
     targets: tuple[str, ...] = ('job=~".*gradlens.*"', f'instance=~".+:{Settings.port}"')

@@ -118,7 +118,7 @@ def test_a_wrong_setting_is_refused_by_name(overrides, words):
 
 
 def test_the_manual_gives_every_threshold_with_its_default():
-    manual = (Path(__file__).parents[2] / "docs" / "detectors.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text(encoding="utf-8")
     listed = re.findall(r"^\| `(\w+)\.(\w+)` \| ([\d.,e-]+) \|", manual, re.MULTILINE)
     assert {(kind, name): float(value.replace(",", "")) for kind, name, value in listed} == {
         (kind, field.name): field.default

@@ -224,7 +224,7 @@ class NOBODY:
 
 
 def check(train, engine, by_itself=False, renamed=lambda name: name, plain_head=True, **changes):
-    """Every figure that docs/setups.md promises."""
+    """Every figure that docs/distributed.md promises."""
     job, close = Job(**changes), lambda value, rel=1e-5: pytest.approx(value, rel=rel, abs=0)
     named = lambda figures: {renamed(name): value for name, value in figures.items()}  # noqa: E731
     with watched(train, job, by_itself) as (monitor, turns):

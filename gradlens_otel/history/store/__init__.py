@@ -1,1 +1,1 @@
-"""The run store: a SQLite file for each rank. docs/store.md gives the format."""
+"""The run store: a SQLite file for each rank. docs/architecture.md gives the format."""
