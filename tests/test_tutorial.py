@@ -24,9 +24,12 @@ def scripts(page):
 
 
 def shows(output, promised):
-    """Whether the output is what was promised, however its lines wrap. Three dots stand for any text."""
+    """Whether the output begins as promised, however its lines wrap. Three dots stand for any text.
+
+    More may follow, since the monitor's own thread and its advice on speed go by the clock.
+    """
     pieces = (re.escape("".join(piece.split())) for piece in promised.split("..."))
-    return re.fullmatch(".*".join(pieces), "".join(output.split()))
+    return re.match(".*".join(pieces), "".join(output.split()))
 
 
 def listens(port):
