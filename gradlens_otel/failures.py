@@ -11,6 +11,7 @@ _LONGEST_MESSAGE = 300
 _CUT_OFF = re.compile(
     r"(gloo|NCCL|^Dist\w+Error).*(by peer|remote|timed? ?out|broken pipe|abort)", re.I | re.S
 )
+ENDED_BY_RUN = "gradlens-otel run ended it"  # how such a failure's message begins
 UNSEEN_EXIT = "The program left by a SystemExit whose status cannot be seen, and may have failed."
 
 

@@ -417,6 +417,15 @@ class Change(NamedTuple):
     news: bool  # it has not merely ended
     verdict: Verdict  # the run's, after it
     cause: tuple[str, str] | None = None  # the likely one's name and summary
+    inherited: bool = False  # an earlier attempt opened it, so its `resolved_step` is that one's last
+
+    @property
+    def ending(self) -> str:
+        return (
+            "is over since the restart"
+            if self.inherited
+            else f"ended at step {self.incident.resolved_step:,}"
+        )
 
 
 class Update(NamedTuple):

@@ -148,4 +148,4 @@ class Servers(ExitStack):
     def _check(self) -> None:
         for name, process in self._processes.items():
             if process.poll() is not None:
-                raise PagingError(f"{name} has ended, so nobody is paged. See {self._directory / name}.log.")
+                raise PagingError(f"{name} has ended, so no alert is sent. See {self._directory / name}.log.")

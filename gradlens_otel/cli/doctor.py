@@ -30,7 +30,7 @@ def _address(_context: click.Context, _option: click.Parameter, text: str | None
 @click.option("--prometheus", metavar="URL", callback=_address, help="Prometheus's address.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 def doctor(endpoint: str | None, prometheus: str | None, as_json: bool) -> None:
-    """Check this environment and, given addresses, the way from a run to a page.
+    """Check this environment and, given addresses, the way from a run to an alert.
 
     Contacts only the addresses that you give, and the Alertmanager that Prometheus names.
     Exits with 1 if a check failed.

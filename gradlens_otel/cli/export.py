@@ -15,6 +15,7 @@ from gradlens_otel.cli.stored import output_option, refusing, run_arguments
     type=click.Choice(["steps", "layers", "incidents", "checkpoints"]),
     default="steps",
     show_default=True,
+    help="Which of the run's tables.",
 )
 @click.option("--tag", "tags", metavar="NAME=VALUE", multiple=True, help="Only the steps that are marked so.")
 @click.option("--redone", is_flag=True, help="Include the steps that a restart did again.")

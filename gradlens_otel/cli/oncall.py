@@ -29,8 +29,12 @@ _VARIABLES = {"--slack": "SLACK_WEBHOOK_URL", "--webhook": "ONCALL_WEBHOOK_URL"}
     show_default=True,
     help="For the servers' data and logs.",
 )
-@click.option("--prometheus-port", default=9090, type=click.IntRange(1, 65535), show_default=True)
-@click.option("--alertmanager-port", default=9093, type=click.IntRange(1, 65535), show_default=True)
+@click.option(
+    "--prometheus-port", default=9090, type=click.IntRange(1, 65535), show_default=True, help="On loopback."
+)
+@click.option(
+    "--alertmanager-port", default=9093, type=click.IntRange(1, 65535), show_default=True, help="On loopback."
+)
 def oncall(
     slack: str | None,
     webhook: str | None,
@@ -39,7 +43,7 @@ def oncall(
     prometheus_port: int,
     alertmanager_port: int,
 ) -> None:
-    """Watch your runs on this host, and be paged: here, and in Slack or by a webhook.
+    """Watch your runs on this host, and get alerts: here, and in Slack or by a webhook.
 
     It runs the Prometheus and the Alertmanager that are installed, on loopback, until Ctrl-C.
     """
@@ -70,7 +74,7 @@ def oncall(
     except (PagingError, SettingError, OSError) as error:
         raise click.ClickException(str(error)) from None
     except KeyboardInterrupt:
-        click.echo("Stopped. Nobody is paged any more.")
+        click.echo("Stopped. No more alerts are sent.")
 
 
 def _leave_the_command_line(addresses: dict[str, str | None]) -> None:

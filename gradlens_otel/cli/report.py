@@ -9,7 +9,7 @@ from gradlens_otel.cli.stored import BadInput, output_option, refusing, run_argu
 
 @click.command()
 @run_arguments
-@output_option(default="report.html", show_default=True)
+@output_option(default="report.html", show_default=True, help="The HTML file to write.")
 @click.option(
     "--compare", metavar="RUN_DIR", type=click.Path(path_type=Path), help="A second run to overlay."
 )

@@ -11,7 +11,7 @@ from gradlens_otel.cli.stored import BadInput, refusing
 
 @click.command()
 @click.argument("directory", required=False, type=click.Path(path_type=Path))
-@click.option("--host", default="127.0.0.1", show_default=True)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=19639, show_default=True, help="0 takes a free one."
 )

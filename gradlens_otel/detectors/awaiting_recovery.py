@@ -26,15 +26,17 @@ class IncidentsAwaitingRecovery:
         self._steps += sample.loss is not None or sample.step_seconds is not None
         if self._recovery is not None:
             self._recovery.observe(sample.loss)
-        over = [one for one in self.waiting if self._is_over(one, found)]
+        over = [one for one in self.waiting if self._is_over(one, sample.step, found)]
         self.waiting = [one for one in self.waiting if one not in over]
         return over
 
-    def _is_over(self, incident: Incident, found: Collection[Kind]) -> bool:
+    def _is_over(self, incident: Incident, step: int, found: Collection[Kind]) -> bool:
         if incident.kind in OF_THE_PROCESS:
             return self._steps >= KINDS[incident.kind].shows_after and incident.kind not in found
         # What was slow to show takes as long to show again.
         if self._steps < min(max(LOSSES, 2 * (incident.detected_step - incident.step)), _LONGEST):
             return False
+        if incident.kind in BLOW_UPS and step <= incident.detected_step and self._steps < _LONGEST:
+            return False  # the batch or the learning rate that caused it may be still to come
         worse = incident.kind in BLOW_UPS and self._recovery is not None and self._recovery.as_good is False
         return not worse and not any(kind == incident.kind or kind in HARMFUL for kind in found)

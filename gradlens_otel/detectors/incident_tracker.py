@@ -65,9 +65,7 @@ class IncidentTracker:
         self._sightings[step] = facts
         if len(self._sightings) > KEPT:
             del self._sightings[next(iter(self._sightings))]
-        recent = [
-            one for one in islice(reversed(self._incidents.values()), 20) if one.number > self._restored
-        ]
+        recent = [one for one in islice(reversed(self._incidents.values()), 20) if not self.inherited(one)]
         waiting = [one for one in recent if one.kind in _OF_A_STEP and one.step == step]
         return [
             self._write(one, {**self.facts[one.number], **facts})
@@ -83,6 +81,10 @@ class IncidentTracker:
             if one.severity != "info" and stale and (new := self._write(one, self.facts[one.number])) != one:
                 changed.append(new)
         return changed
+
+    def inherited(self, incident: Incident) -> bool:
+        """Whether an earlier attempt opened it."""
+        return incident.number <= self._restored
 
     def facts_of(self, incident: Incident) -> Facts:
         """Its detector's clues, and the `redacted` message. They belong with the other facts that are stored."""

@@ -96,9 +96,11 @@ def explain(evidence: Evidence, folder: Path | None = None) -> Explanation:
         return _briefly(evidence, sighted)
     with np.errstate(all="ignore"):
         reasons = list(DETECTORS[incident.kind].reasons(evidence)) if incident.kind in DETECTORS else []
-        observed = [] if incident.kind in OF_THE_PROCESS else [*_observations(evidence), *_of_adam(evidence)]
+        # Behind a known operation, which gradients go bad says only how far its NaN has flowed back.
+        moved = None if sighted.operation else evidence.first_to_move
+        of_figures = incident.kind not in OF_THE_PROCESS
+        observed = [*_observations(evidence, moved), *_of_adam(evidence)] if of_figures else []
         outlook, outlook_summary = outlook_of(evidence)
-        moved = evidence.first_to_move
     cause, *others = sighted.causes([cause for cause, _ in reasons])
     sighted = sighted.given(cause)
     lines = [
@@ -166,7 +168,7 @@ def blame_line(blame: Mapping[str, Any]) -> str:
     return f"{where} was near zero. The blame goes {split}."
 
 
-def _observations(evidence: Evidence) -> Iterator[str]:
+def _observations(evidence: Evidence, moved: tuple[int, list[str], int] | None) -> Iterator[str]:
     if change := evidence.rate_jump:
         whose = "" if change.group is None else f" of group {change.group}"
         yield f"The learning rate{whose} jumped from {change.before:.3g} to {change.after:.3g} at step {change.step:,}."
@@ -179,7 +181,7 @@ def _observations(evidence: Evidence) -> Iterator[str]:
         yield f"At the onset, the loss was off on {ranks} only."
     if change := evidence.loss_leap:
         yield f"The loss leapt from {change.before:.4g} to {change.after:.4g} in one step."
-    if moved := evidence.first_to_move:
+    if moved:
         step, layers, count = moved
         if len(layers) == 1:
             yield f"The gradient of {named(layers[0])} moved first, at step {step:,}."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gradlens_otel.catalog import KINDS, SEVERITIES, Kind
 from gradlens_otel.checkpoints.advice import place_of, to_resume, way_back
-from gradlens_otel.failures import is_cut_off
+from gradlens_otel.failures import ENDED_BY_RUN, is_cut_off
 from gradlens_otel.records import Checkpoint, Failure, Incident, Verdict, named
 
 _AT_ONCE = 4.0  # seconds between a rank's writes, within which it is not known which went silent first
@@ -90,7 +90,10 @@ def _bad_ending(ranks: Sequence[RankStatus]) -> Verdict | None:
             return Verdict("critical", f"The run lost a rank {_when(failed)}", why, failure=failed.failure)
         what = failed.failure.type if failed.failure else "an exception"
         if what.startswith("SIG") and what.isupper():
-            headline = f"The run was killed by {what} {_when(failed)}"
+            ours = failed.failure and failed.failure.message.startswith(ENDED_BY_RUN)
+            headline = (
+                f"The run was {'ended by the monitor' if ours else f'killed by {what}'} {_when(failed)}"
+            )
             return Verdict("critical", headline, f"That was on {where}.", failure=failed.failure)
         why = f"It was raised on {where}." + " Another rank probably went first." * _was_cut_off(failed)
         return Verdict("critical", f"The run failed with {what} {_when(failed)}", why, failure=failed.failure)

@@ -211,7 +211,7 @@ def _target_unreachable(options: RuleOptions) -> Rule:
         f"{recordings.targets(options)} == 0 unless {recordings.REACHED}",
         "warning",
         "Prometheus has never reached a training target.",
-        "No scrape of {{ $labels.instance }} in job {{ $labels.job }} has worked, so a run there cannot page.",
+        "No scrape of {{ $labels.instance }} in job {{ $labels.job }} has worked, so a run there cannot alert.",
         options.unreachable_after,
         dashboard="fleet",
     )

@@ -54,4 +54,4 @@ class RuleOptions:
                 raise ValueError(f"{name} must be a duration such as 90s, 5m or 1h30m, not {text!r}.")
             lengths[name] = length
         if lengths["died_window"] <= lengths["died_after"]:
-            raise ValueError("died_window must be longer than died_after, or a dead run never pages.")
+            raise ValueError("died_window must be longer than died_after, or a dead run raises no alert.")

@@ -56,8 +56,8 @@ class StalledStart:
         verdict = verdict_of(RankStatus("running", None, who.rank, who.host), [incident])
         redacted = {incident.message: self._facts["redacted"], verdict.detail: verdict.detail}
         self._outputs.show("running", verdict, redacted, [incident])
-        self._outputs.publish(Change(incident, news, verdict))
-        log_incident(incident, news, who.rank)
+        self._outputs.publish(change := Change(incident, news, verdict))
+        log_incident(change, who.rank)
         if self._store is not None:
             attempt = replace(self._attempt, updated=time.time())
             self._store.submit(Batch(attempt, incidents={incident.number: (incident, self._facts)}))

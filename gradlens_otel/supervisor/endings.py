@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gradlens_otel.config import Settings
 from gradlens_otel.distributed.allocation import fresh_name
-from gradlens_otel.failures import is_cut_off
+from gradlens_otel.failures import ENDED_BY_RUN, is_cut_off
 from gradlens_otel.notes import Note
 from gradlens_otel.records import Failure, Identity
 from gradlens_otel.supervisor.options import Options
@@ -89,7 +89,7 @@ def _ending(note: Note, ended: Exit, options: Options, name: str) -> Ending:
     )
     one.known = status is not None
     if ended.trouble is not None and note.state == "running":
-        why = f"gradlens-otel run ended it, {_ENDED_FOR[ended.trouble[0]]}."
+        why = f"{ENDED_BY_RUN}, {_ENDED_FOR[ended.trouble[0]]}."
         one.state, one.failure = "failed", Failure("SIGKILL", why)
     elif note.pid in ended.alive:
         one.state = "stopped" if note.state == "running" and "crash" in options.restart_on else note.state

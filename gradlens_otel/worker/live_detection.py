@@ -145,7 +145,9 @@ class LiveDetection(Consumer):
             if news and grave:
                 self._guard(self.explainer.investigate, incident)
                 cause = self._find_cause(incident)
-            self.changes.append(Change(incident, news, self.verdict() if grave else NO_VERDICT, cause))
+            verdict = self.verdict() if grave else NO_VERDICT
+            inherited = self.detection.incident_tracker.inherited(incident)
+            self.changes.append(Change(incident, news, verdict, cause, inherited))
             if news and self._requests.incidents is not None:
                 self._requests.incidents.append(incident)
 

@@ -300,5 +300,5 @@ class Worker:
     def _send(self, with_changes: bool = True) -> None:
         changes = list(emptied(self._live_detection.changes)) if with_changes else []
         self._guard(self._publish, Update(list(emptied(self._analysis.samples)), changes))
-        for incident, news, *_ in changes:
-            self._guard(log_incident, incident, news, self._identity.rank)
+        for change in changes:
+            self._guard(log_incident, change, self._identity.rank)

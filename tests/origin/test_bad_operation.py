@@ -31,6 +31,7 @@ def test_a_planted_operation_is_named_with_its_module(name, operation, cause):
     assert (told[0].operation, told[0].cause) == (operation, cause)
     assert scored(told, module, culprits) == (True, True if culprits else None, 0)
     assert len(told[0].batch.indices) == (1 if culprits else 8)
+    assert not [line for line in told[0].evidence if " moved " in line]
 
 
 def broken(model, site, monitor, loss_of=lambda out: out.square().mean(), **options):

@@ -156,7 +156,7 @@ def test_only_a_target_of_ours_that_never_answered_is_unreachable(check, job, in
         series("up", "0 1 0x198", job="gradlens", instance="n2:19640"),
         series("up", "0x200", job="node", instance="n1:9100"),
     ]
-    text = f"No scrape of {instance} in job {job} has worked, so a run there cannot page."
+    text = f"No scrape of {instance} in job {job} has worked, so a run there cannot alert."
     alert = firing(16, "GradlensTargetUnreachable", text, job=job, instance=instance, severity="warning")
     check(inputs, [*silent(14), alert, count(200, 1)])
 

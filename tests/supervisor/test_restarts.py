@@ -70,6 +70,7 @@ def test_a_script_that_begins_from_scratch_is_ended_before_it_saves(options, nig
     assert (night.folder / "a save 10.pt").stat().st_mtime_ns == before
     assert "did not resume" in night.stored().verdict.detail
     assert night.stored().verdict.checkpoint.endswith("a save 20.pt")
+    assert night.stored().verdict.headline.startswith("The run was ended by the monitor")
 
 
 @slow

@@ -1,9 +1,11 @@
 """Getting used to trouble is not recovery."""
 
+import copy
 import math
 
 import numpy as np
 import pytest
+import torch
 
 import gradlens_otel as gl
 from gradlens_otel.detectors.baselines.freeze import SETTLE
@@ -110,3 +112,22 @@ def test_a_bad_resume_is_not_over_when_most_of_the_loss_is_made_up():
     assign(during(run, 601, 800), loss=2.7)
     [incident] = judged(run[500:], after)
     assert (incident.kind, incident.resolved_step) == ("bad_resume", 803)
+
+
+def test_a_nan_is_not_over_until_the_resumed_run_has_passed_its_step(tmp_path, caplog):
+    job = Classifier()
+    with stored(job.model, tmp_path) as monitor:
+        job.train(monitor, 100)
+        job.save(monitor, tmp_path / "good.pt")
+        adam = copy.deepcopy(job.optimizer.state_dict())
+        job.train(monitor, 80)
+        job.train(monitor, 5, factor=math.nan)
+    job.model.load_state_dict(torch.load(tmp_path / "good.pt")["model"])
+    job.optimizer.load_state_dict(adam)
+    job.step = 100
+    with stored(job.model, tmp_path) as monitor:
+        job.train(monitor, 80)
+        assert monitor.explain().verdict.level == "unknown"
+        job.train(monitor, 5)
+        assert monitor.explain().verdict.level == "recovered"
+    assert "gradlens-otel: nonfinite is over since the restart." in caplog.messages

@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict
 
 from gradlens_otel import catalog
-from gradlens_otel.records import Identity, Incident, Update, Verdict
+from gradlens_otel.records import Change, Identity, Incident, Update, Verdict
 from gradlens_otel_exporters.encoding import to_json
 from gradlens_otel_exporters.outputs.base import Context, Output
 from gradlens_otel_exporters.outputs.posting import post_json
@@ -22,10 +22,9 @@ class DeliveryError(Exception):
     """An incident was not delivered. The text never holds the address, which is a secret."""
 
 
-def payload(
-    incident: Incident, verdict: Verdict, identity: Identity, cause: tuple[str, str] | None = None
-) -> Post:
+def payload(change: Change, identity: Identity) -> Post:
     """Slack shows `text` and ignores the rest, which is for programs."""
+    incident, verdict, cause = change.incident, change.verdict, change.cause
     if incident.resolved_step is None:
         layer = f", layer {incident.layer}" if incident.layer else ""
         text = (
@@ -33,7 +32,7 @@ def payload(
         )
         text += f" {incident.message}" + (f" Likely cause: {cause[1]}" if cause else "")
         return _post_of(text, "firing", verdict, identity) | asdict(incident) | {"cause": cause and cause[0]}
-    text = f"[resolved] {incident.kind} in {_where(identity)} ended at step {incident.resolved_step}."
+    text = f"[resolved] {incident.kind} in {_where(identity)} {change.ending}."
     rest = "" if verdict.level == "recovered" else f" The run's verdict is {verdict.level}: {verdict}"
     return _post_of(f"{text} {incident.message}{rest}", "resolved", verdict, identity) | asdict(incident)
 
@@ -94,7 +93,7 @@ class Webhook(Output):
 
     def publish(self, update: Update) -> None:
         for change in (one for one in update.changes if one.incident.severity != "info"):
-            self._offer(payload(change.incident, change.verdict, self._context.identity, change.cause))
+            self._offer(payload(change, self._context.identity))
 
     def end(self) -> None:
         snapshot = self._context.snapshot()

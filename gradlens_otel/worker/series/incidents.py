@@ -7,7 +7,7 @@ from collections import Counter
 from gradlens_otel import catalog
 from gradlens_otel.catalog import KINDS, SEVERITIES, Metric
 from gradlens_otel.guard import logger
-from gradlens_otel.records import Incident, Series
+from gradlens_otel.records import Change, Incident, Series
 from gradlens_otel.worker.series.suspects import Suspects
 
 HOLD_SECONDS = 120  # twice the slowest scrape that people use
@@ -86,9 +86,10 @@ class IncidentSeries:
         }
 
 
-def log_incident(incident: Incident, news: bool, rank: int) -> None:
+def log_incident(change: Change, rank: int) -> None:
+    incident = change.incident
     who = f"gradlens-otel, rank {rank}" if rank else "gradlens-otel"
-    if news:
+    if change.news:
         logger.log(
             _LEVELS[incident.severity],
             "%s: %s %s: %s",
@@ -99,4 +100,4 @@ def log_incident(incident: Incident, news: bool, rank: int) -> None:
         )
     else:
         level = min(_LEVELS[incident.severity], logging.WARNING)
-        logger.log(level, "%s: %s ended at step %s.", who, incident.kind, f"{incident.resolved_step:,}")
+        logger.log(level, "%s: %s %s.", who, incident.kind, change.ending)

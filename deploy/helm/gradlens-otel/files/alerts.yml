@@ -547,7 +547,7 @@ groups:
       severity: warning
     annotations:
       summary: Prometheus has never reached a training target.
-      description: No scrape of {{ $labels.instance }} in job {{ $labels.job }} has worked, so a run there cannot page.
+      description: No scrape of {{ $labels.instance }} in job {{ $labels.job }} has worked, so a run there cannot alert.
       runbook_url: http://localhost:3000/d/gradlens-runbook?viewPanel=651819
       dashboard_url: http://localhost:3000/d/gradlens-fleet
 - name: gradlens-targets
