@@ -31,7 +31,8 @@ class FiniteCheck(NamedTuple):
 def check_weights(layout: Layout, copier: HostCopier, pieces: Sequence[Tensor | None]) -> FiniteCheck | None:
     """Of this rank's `pieces` of the parameters, of which there may be none, and of running statistics.
 
-    Frozen parameters and most buffers are left out: some hold infinity on purpose.
+    Frozen parameters and most buffers are left out: some hold infinity on purpose. Running statistics count,
+    since NaN in them leaves training looking fine and ruins evaluation.
     """
     if is_capturing():
         return None

@@ -24,10 +24,10 @@ from gradlens_otel.torch_access.saved.insides import Unreadable
 from gradlens_otel.torch_access.saved.kinds import CHOICE, SOFTMAX
 from gradlens_otel.torch_access.saved.operations import Operation
 
-# Steps between two samples.
+# Steps between two samples: as a rule, while the logits climb, and while they soar.
 ATTENTION_GAP, CLIMBING_GAP, SOARING_GAP = 100, 10, 3
 _CLIMB_STEPS = 300  # over which a climb is measured, since logits pause and scatter on their way up
-ROUTER_GAP, CROWDED_GAP = 35, 5
+ROUTER_GAP, CROWDED_GAP = 35, 5  # the same for routers: as a rule, and once they are crowded
 _SEARCHES, _SEARCH_EVERY = 2, 16  # rounds, for a model in which nothing was found
 _HIDDEN = ("hidden", "the model's kernel hides its logits, or changes them in a way that cannot be followed")
 _LEAST_TOKENS = 4  # for each expert; with fewer, chance alone looks like a collapse
@@ -53,6 +53,7 @@ class AttentionSample(NamedTuple):
             shares, even = np.sort(counts)[::-1] / counts.sum(), k / len(counts)
             busiest[layer] = float(shares[0])
             if counts.sum() >= _LEAST_TOKENS * len(counts):
+                # Where each token takes k experts, one cannot pass 1/k. So the k busiest count together.
                 concentration[layer] = max(0.0, float(shares[:k].sum() - even) / (1 - even))
         means = {layer: sum(some) / len(some) for layer, some in entropies.items()}
         return {

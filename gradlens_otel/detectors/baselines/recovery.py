@@ -9,6 +9,7 @@ from gradlens_otel.detectors.baselines.past import Baselines
 
 LOSSES = 30
 # The margin is the largest of these. It can be narrow, since a loss that is back soon dips below it by chance.
+# They are shares of the way from the median loss to its 90th percentile, of that median, and of the fall so far.
 _OF_NOISE, _OF_LOSS, _OF_FALL = 0.25, 0.02, 1e-4
 _OF_FIRST_LOSS = 0.1  # the margin without a baseline
 _LEAST_BUCKETS = 3

@@ -7,9 +7,8 @@ from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.finding import Cause, Detector, Finding, listed
 from gradlens_otel.records import Sample
 
-_YOUNG = (
-    100  # steps in which the tokens of an untrained model may still look all alike, so that its routers crowd
-)
+# Steps in which the tokens of an untrained model may still look all alike, so that its routers crowd.
+_YOUNG = 100
 _STAYS_OPEN = 0.8  # times `share`
 
 
