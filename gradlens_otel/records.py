@@ -97,7 +97,8 @@ class BadBatch:
 
     def told(self, with_rank: bool) -> str:
         batch = f"the batch of step {self.step:,}{f' on rank {self.rank}' * with_rank}"
-        places = f" (dataset {_numbers('index', 'indices', self.indices)})" if self.indices else ""
+        among = "among " * (0 < len(self.rows) < len(self.indices or ()))
+        places = f" ({among}dataset {_numbers('index', 'indices', self.indices)})" if self.indices else ""
         if not self.rows:
             return f"No row stands out in {batch}{places}."
         rows = f"{_numbers('row', 'rows', self.rows)}{places} stand{'s' * (len(self.rows) == 1)} out"

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -82,10 +83,22 @@ class Explanations(list[Explanation]):
         rows = [("", verdict.detail), ("Exception", str(verdict.failure or ""))]
         rows += [("Resumed", note) for note in self.notes]
         lines = [f"Verdict: {verdict.level}. {verdict.headline}.", *(_row(*row) for row in rows if row[1])]
-        told = ["\n".join(lines), *map(str, self.restarts), *map(str, self)]
+        told = ["\n".join(lines), *map(str, self.restarts), *_without_repeats(self)]
         if (timing := self.timing) is not None and timing.is_worth_telling:
             told.append(f"{timing.headline()}\n{_row('', timing.advice)}")
         return "\n\n".join(told)
+
+
+def _without_repeats(explanations: Iterable[Explanation]) -> Iterator[str]:
+    """Ruined weights make the same operation fail in step after step."""
+
+    def subject(one: Explanation) -> object:
+        minor = one.incident and one.incident.severity == "info" and not (one.batch and one.batch.rows)
+        return (one.cause, one.operation, one.first_layer, one.rank) if minor else id(one)
+
+    for _, (first, *more) in groupby(explanations, subject):
+        steps = ", ".join(f"{one.incident.step:,}" for one in more if one.incident)
+        yield f"{first}\n{_row('Also at step', steps)}" if more else str(first)
 
 
 def explain(evidence: Evidence, folder: Path | None = None) -> Explanation:

@@ -24,6 +24,7 @@ class Loaders:
     def __init__(self, timer: PartTimer, hook: ForwardHook) -> None:
         self.latest: Loader | None = None  # of training
         self.epochs = False  # one of training has come to its end
+        self.places: Any = None  # in the dataset, of the last batch
         # It gets the batch, its places in the dataset, its iterator's id, and whether it is that one's first.
         self.on_batch: Callable[[Any, Any, int, bool], None] | None = None
         self._draws: dict[int, Draws] = {}
@@ -107,7 +108,7 @@ class Loaders:
             if draws.lags:
                 found, draws.next = None if self._first else draws.next, found
             if found is not None:
-                self._timer.has_batch = True
+                self._timer.has_batch, self.places = True, found[1]
                 self.on_batch(found[0], found[1], id(source), self._first)
         except Exception as error:
             self._timer.guard.count(error)

@@ -29,6 +29,8 @@ class Ruling(NamedTuple):
     unknown: Any  # above 0 if some rank does not know its gradient
     planned: Any  # above 0 if some rank has begun anew
     scaled: Any  # above 0 if a scaler has the optimizer skip an overflow by itself
+    rewritten: Any = 0.0  # above 0 if the program has written to the weights since the last update
+    leeway: Any = 1.0  # the factor that the limit holds for a short batch
 
     @property
     def not_finite(self) -> Any:
@@ -79,11 +81,25 @@ class Outliers:
     def __init__(self) -> None:
         self.streak = 0
         self._norms: deque[float] = deque(maxlen=_WINDOW)
+        self.in_doubt = False  # the weights were written to, and no gradient of the new ones is known yet
+        self._rows: deque[int] = deque(maxlen=_WINDOW)
         self._highest = 0.0  # that was ever usual
+
+    def leeway(self, rows: int) -> float:
+        """In a short batch, such as an epoch's last, each row weighs that much more in the mean."""
+        if not rows:
+            return 1.0
+        self._rows.append(rows)
+        return max(1.0, median(self._rows) / rows)
+
+    def still_hold(self, ruling: Ruling) -> bool:
+        """For rewritten weights. They do after a swap for an evaluation, and hardly for a new fold."""
+        most = _OVER_THE_HIGHEST * max(self._norms, default=0.0) * ruling.leeway
+        return bool(not ruling.unknown and ruling.square <= most * most)
 
     def bounds(self, loose: bool) -> tuple[float, float]:
         """The limit and the usual norm. `loose` is for gradients that may rightly leap, as a policy's do."""
-        if len(self._norms) < _LEAST:
+        if len(self._norms) < _LEAST or self.in_doubt:
             return math.inf, 0.0
         usual, top = median(self._norms), max(self._norms)
         self._highest = max(self._highest, usual)
@@ -100,4 +116,4 @@ class Outliers:
             if ruling.is_high:
                 self._norms.clear()
             self.streak = 0
-            self._norms.append(math.sqrt(ruling.square))
+            self._norms.append(math.sqrt(ruling.square) / ruling.leeway)

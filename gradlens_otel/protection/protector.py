@@ -24,6 +24,7 @@ from gradlens_otel.protection.rollback import Rollback, Vote
 from gradlens_otel.protection.skipper import Skipper
 from gradlens_otel.protection.snapshots import Contents, TrainingSnapshot
 from gradlens_otel.records import Action, LoopEvidence, Sample, total_of
+from gradlens_otel.tensors import tensors_in
 from gradlens_otel.torch_access.copier import settle
 from gradlens_otel.torch_access.hooks.internals import is_capturing, is_transformed
 from gradlens_otel.torch_access.model.optimizers import parameters_of
@@ -43,13 +44,14 @@ class Protector(Subscriber):
         megabytes = settings.protect_megabytes
         self._cap = free / 2 if megabytes is None else min(free, megabytes * 1e6)
         self._reach = Reach(self._tracker)
-        self._skipper = Skipper(context, gradients, self._cap, self._forget_snapshots)
+        self._skipper = Skipper(context, gradients, self._cap, self._begin_anew)
         self._skipper.loose = settings.training not in (None, "supervised")
         self._rollback: Rollback | None = None  # made at the first step that it can judge
         self._stepping: list[Optimizer] = []  # a step may call its parent's, or an inner optimizer's
         self._snapshot_seconds = 0.0
         self._idle: int | None = 0  # logged steps, until an optimizer of the model has stepped
         self._active = self._off = self._failed = False
+        self._updated = False  # since the last backward pass
 
     def check(self) -> None:
         """Raises if what was asked for cannot be promised. Call it once the engine is known."""
@@ -83,6 +85,10 @@ class Protector(Subscriber):
     def rebaseline(self) -> None:
         """It takes effect at the next update, when the other ranks hear of it."""
         self._skipper.planned = True
+
+    def backward_begins(self, outputs: Sequence[Any]) -> None:
+        self._skipper.rows = self._skipper.rows * (not self._updated) + (self._guard(self._rows_of_pass) or 0)
+        self._updated = False
 
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         tracker = self._tracker
@@ -141,7 +147,14 @@ class Protector(Subscriber):
     def _end_update(self) -> None:
         if self._stepping:
             self._skipper.finish(self._stepping[0])
-            self._stepping = []
+            self._stepping, self._updated = [], True
+
+    def _rows_of_pass(self) -> int:
+        """As a loader drew them, or else of the model's first tensor."""
+        timer, places = self._tracker.timer, self._tracker.loaders.places
+        if timer.has_batch and isinstance(places, list):
+            return len(places)
+        return next((one.size(0) for one in tensors_in(timer.inputs) if one.ndim and not one.is_nested), 0)
 
     def _stays_out(self, why: str | None) -> bool:
         """An update that is being left out is still seen through."""
@@ -159,6 +172,14 @@ class Protector(Subscriber):
                 "protect does nothing so far, since no optimizer that holds the model's own parameters has stepped. "
                 "It cannot protect master weights, or updates made by hand.",
             )
+
+    def _begin_anew(self) -> None:
+        if self._rollback is not None and self._rollback.is_young:
+            self._guard.status.say_once(
+                "rewritten",
+                "protect cannot roll back while the program keeps replacing the weights or the optimizer.",
+            )
+        self._forget_snapshots()
 
     def _forget_snapshots(self) -> None:
         self._rollback, self._failed = None, False

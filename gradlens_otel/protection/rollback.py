@@ -51,11 +51,16 @@ class Rollback:
         self._taken: int | None = None  # the step of the last snapshot, even if that is gone
         self._streak = range(0)  # the last steps in a row that had a skip
         self._skipping = False  # no update has gone through since
-        self._tries = self._calm = 0
+        self._tries = self._calm = self._judged = 0
+
+    @property
+    def is_young(self) -> bool:
+        """It has judged too few steps to know a blow-up."""
+        return self._judged < SHORTEST_GAP
 
     def judge(self, sample: Sample, skipped: bool, lasting: bool) -> Vote:
         """A streak of skips that ends by itself was of bad batches. One that is `lasting` is of bad weights."""
-        detection, step = self._detection, sample.step
+        detection, step, self._judged = self._detection, sample.step, self._judged + 1
         if skipped:
             self._streak, self._skipping = (
                 range(self._streak.start if self._skipping else step, step + 1),

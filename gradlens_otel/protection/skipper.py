@@ -53,6 +53,7 @@ class Skipper:
         self.buffers = Buffers()
         self.rulings: list[Floats] = []  # of this step
         self.loose = self.planned = False
+        self.rows = 0  # of the passes since the last update, if they are known
         self.lasting = False  # a streak has reached its limit
         self.apart = False  # the ranks do not share one gradient, so they may not share their steps either
         self._gradients, self._cap, self._anew = gradients, cap, anew
@@ -69,15 +70,19 @@ class Skipper:
         if self.apart:
             self._say_unknown()
             return None
-        self._guard(self._notice_changes, optimizer)
+        rewritten = bool(self._guard(self._notice_changes, optimizer))
         past = self.optimizers.get(optimizer) or self.optimizers.setdefault(optimizer, _Past())
         square = self._guard(self._own_square, optimizer, reading, past)
         self.hear()
         planned, self.planned = self.planned, False
         if planned:
             self._start_again()
+        elif rewritten:
+            past.outliers.in_doubt = True
+            self._anew()
         flags = (past.outliers.streak >= STREAK, square is None, planned, hasattr(optimizer, "found_inf"))
-        own = [*past.outliers.bounds(self.loose), *map(float, flags)]
+        (limit, usual), leeway = past.outliers.bounds(self.loose), past.outliers.leeway(self.rows)
+        own = [limit * leeway, usual, *map(float, (*flags, rewritten)), leeway]
         if isinstance(square, Tensor):
             return self._guard(self._rule_on_device, optimizer, square, own, past)
         ruling = Ruling(*ranks.mean([square or 0.0, *own], self._tracker.layout))
@@ -129,11 +134,15 @@ class Skipper:
         for past in self.optimizers.values():
             past.square = None
 
-    def _notice_changes(self, optimizer: Optimizer) -> None:
+    def _notice_changes(self, optimizer: Optimizer) -> bool:
+        """True if the program has written to what the optimizer holds."""
         past = self.optimizers.get(optimizer)
         written = past is not None and past.writes.are_news(optimizer, updating=True)
-        if self._names is not None and (written or not past or self._names is not self._tracker.layout.names):
-            self.planned, self.buffers = True, Buffers()
+        if self._names is None:
+            return False
+        if (built := not past or self._names is not self._tracker.layout.names) or written:
+            self.planned, self.buffers = self.planned or built, Buffers()
+        return written
 
     def _start_again(self) -> None:
         for past in self.optimizers.values():
@@ -143,6 +152,10 @@ class Skipper:
     def _note(self, ruling: Ruling, past: _Past) -> None:
         if ruling.planned:
             self._start_again()
+        elif ruling.rewritten:
+            self._anew()
+            past.outliers = past.outliers if past.outliers.still_hold(ruling) else Outliers()
+            past.outliers.in_doubt = False
         if ruling.unknown:
             return self._say_unknown()
         past.outliers.note(ruling)

@@ -1,6 +1,8 @@
 """Which places of its dataset a DataLoader's batch came from. The sampler is only listened to."""
 
 import weakref
+from functools import partial
+from inspect import isfunction, isroutine
 from types import CodeType
 from typing import Any
 
@@ -10,6 +12,11 @@ from gradlens_otel.torch_access.hooks.patches import Patches
 from gradlens_otel.torch_access.stacks import callers_variable
 
 _MOST_OWED = 4096
+_REORDERING = {"sort", "sorted", "argsort", "shuffle", "permutation", "randperm", "reverse", "reversed"}
+
+
+class Unordered(list[Any]):
+    """Places whose rows may come in another order."""
 
 
 class Draws:
@@ -17,6 +24,7 @@ class Draws:
 
     def __init__(self, source: Any, known: dict[int, "Draws"]) -> None:
         self.has_workers = bool(getattr(source, "_num_workers", 0))
+        self.kind = Unordered if _may_reorder(getattr(source, "_collate_fn", None)) else list
         self.last: Any = None  # without workers
         self.owed: dict[int, Any] = {}  # with them, by the task's number
         # Accelerate's loader hands a batch on only once it has fetched the next.
@@ -38,7 +46,8 @@ def follow_draws(patches: Patches, known: dict[int, Draws]) -> None:
     def draw(source: Any, /) -> Any:
         places = patch.__wrapped__(source)
         draws = known.get(id(source)) or Draws(source, known)
-        draws.last = places[:] if type(places) is list else places  # a sampler may fill its list again
+        # A sampler may fill its list again.
+        draws.last = draws.kind(places) if type(places) is list else places
         if draws.has_workers:
             task = getattr(source, "_send_idx", 0)
             if not task or len(draws.owed) > _MOST_OWED:  # persistent workers count each epoch from 0
@@ -47,6 +56,23 @@ def follow_draws(patches: Patches, known: dict[int, Draws]) -> None:
         return places
 
     patch = patches.wrap(_BaseDataLoaderIter, "_next_index", draw)
+
+
+def _may_reorder(collate: Any, depth: int = 2) -> bool:
+    """A worker's collate_fn cannot be watched, so this goes by the names in its code, and in what that calls."""
+    while isinstance(collate, partial):
+        collate = collate.func
+    function = collate if isroutine(collate) else getattr(type(collate), "__call__", None)  # noqa: B004
+    codes = [code] if (code := getattr(function, "__code__", None)) else []
+    for code in codes:
+        codes += (one for one in code.co_consts if isinstance(one, CodeType))
+    names = {name for code in codes for name in code.co_names}
+    if not _REORDERING.isdisjoint(names):
+        return True
+    scope = {**getattr(function, "__globals__", {}), **vars(type(getattr(collate, "__self__", collate)))}
+    return depth > 0 and any(
+        _may_reorder(scope[one], depth - 1) for one in names if isfunction(scope.get(one))
+    )
 
 
 def _is_accelerates(code: CodeType) -> bool:

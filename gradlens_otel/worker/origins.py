@@ -5,7 +5,7 @@ import math
 from gradlens_otel.collectors.finite_check import FiniteCheck
 from gradlens_otel.collectors.signals.weights import WeightNorms
 from gradlens_otel.collectors.step import Step
-from gradlens_otel.records import Origin, Sample
+from gradlens_otel.records import Operation, Origin, Sample
 from gradlens_otel.torch_access.hooks.internals import has_peers
 from gradlens_otel.worker.gradient import Gradient
 
@@ -28,7 +28,8 @@ class NanOriginFinder:
         if (sample.nonfinite and not self._was_bad) or sample.skipped:
             sample.sound_weights, sample.origin = sound, ruined or _of_operation(step) or suggested
             finite_loss = sample.loss is not None and "loss" not in sample.nonfinite
-            if sample.origin is None and gradient and finite_loss:
+            # An operation that lies in no layer, as in the loss, makes the first layer behind it go bad.
+            if sample.origin is None and gradient and finite_loss and not _operation_in(step):
                 sample.origin = _backward_origin(gradient)
         elif sample.nonfinite and sound:
             sample.origin = suggested
@@ -50,8 +51,12 @@ class NanOriginFinder:
         return before is not None and not ruined, ruined or None
 
 
+def _operation_in(step: Step) -> Operation | None:
+    return next((look.operation for look in step.looks if look.step == step.number), None)
+
+
 def _of_operation(step: Step) -> Origin | None:
-    found = next((look.operation for look in step.looks if look.step == step.number), None)
+    found = _operation_in(step)
     if found is None or found.layer is None:
         return None
     return Origin("backward" if found.backward else "input" if found.outside else "forward", found.layer)

@@ -83,7 +83,7 @@ class Sightings:
         if odd:
             found, batch = min(odd, key=lambda pair: (not pair[1].loaded, pair[0].gravity))
             rows, indices = found.rows[:_MOST_LISTED], batch.indices
-            if indices is not None and len(indices) == _count(batch):
+            if indices is not None and len(indices) == _count(batch) and batch.ordered:
                 indices = tuple(indices[row] for row in rows)
             how = ODDITIES[found.gravity]
             return BadBatch(

@@ -180,3 +180,47 @@ def test_a_rise_that_would_not_page_is_not_rolled_back(excuse):
             job.step(number)
             monitor.log(1 + 4 * 0.9**number + 0.01 * (number % 3) + (number >= 150))
     assert bool(rollbacks(monitor)) == (excuse is None)
+
+
+def regression(protect, rows=lambda step: 64, spoil=None, after=lambda step, model: None, loader=False):
+    torch.manual_seed(0)
+    model, teacher = torch.nn.Linear(16, 1), torch.randn(16, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    sizes = [rows(step) for step in range(1, 151)]
+    x = torch.randn(sum(sizes), 16)
+    y = x @ teacher + 0.1 * torch.randn(len(x), 1)
+    places = [one.tolist() for one in torch.arange(len(x)).split(sizes)]
+    y[[one[0] for one in places]] += 1  # a hard sample in each batch
+    if spoil:
+        y[places[spoil - 1][0]] = 1e5
+    batches = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), batch_sampler=places)
+    with watch(model, protect=protect) as monitor:
+        for step, (x, y) in enumerate(batches if loader else list(batches), 1):
+            (loss := (model(input=x) - y).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.log(loss)
+            after(step, model)
+    return [one.step for one in monitor.incidents() if one.kind == "protection"]
+
+
+def swap_and_back(step, model, every=50):
+    if step % every == 0:
+        model.load_state_dict({name: one.clone() for name, one in model.state_dict().items()})
+
+
+def test_outliers_are_skipped_soon_after_the_weights_were_swapped_for_an_evaluation():
+    assert regression("skip", spoil=103, after=swap_and_back) == [103]
+
+
+@pytest.mark.parametrize(("every", "said"), [(5, 1), (50, 0)])
+def test_it_says_once_that_frequent_writes_leave_no_room_for_a_rollback(every, said, caplog):
+    assert regression("rollback", after=lambda *both: swap_and_back(*both, every)) == []
+    assert sum("keeps replacing the weights" in line for line in caplog.messages) == said
+
+
+@pytest.mark.parametrize("loader", [False, True])
+def test_a_short_batch_is_no_outlier_unless_it_is_bad(loader):
+    options = {"rows": lambda step: 4096 if step < 100 or step % 20 else 1, "loader": loader}
+    assert regression("skip", **options) == []
+    assert regression("skip", spoil=140, **options) == [140]

@@ -3,6 +3,7 @@
 import json
 import math
 import weakref
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from click.testing import CliRunner
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 import gradlens_otel as gl
 from gradlens_otel.cli import main
@@ -211,3 +212,29 @@ def test_old_batches_make_room_for_new_ones(tmp_path):
     names = [one.name for one in (tmp_path / "batches").iterdir()]
     assert len(names) == 2
     assert "rank-0-step-4.pt" in names
+
+
+def _by_label(rows):
+    return sorted(rows, key=lambda row: -row[1])
+
+
+class Sorting:
+    def __call__(self, rows):
+        return default_collate(_by_label(rows))
+
+
+@pytest.mark.parametrize(
+    ("collate", "exact"),
+    [
+        (lambda rows: default_collate(rows), True),
+        (lambda rows: default_collate(sorted(rows, key=lambda row: -row[1])), False),
+        (Sorting(), False),
+        (partial(Sorting().__call__), False),
+    ],
+)
+def test_a_collate_that_sorts_gives_the_places_of_the_whole_batch(collate, exact):
+    with watch(model := net()) as monitor:
+        fit(model, monitor, DataLoader(dataset(), 8, collate_fn=collate))
+    first = CULPRIT // 8 * 8
+    assert blamed(monitor)[0].indices == ((CULPRIT,) if exact else tuple(range(first, first + 8)))
+    assert ("among dataset indices" in monitor.incidents()[0].message) != exact

@@ -99,3 +99,25 @@ def test_the_search_changes_no_bit():
         return torch.cat([one.grad.flatten() for one in model.parameters()] + [torch.rand(1)])
 
     torch.testing.assert_close(weights(True), weights(False), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_nan_that_is_born_in_the_backward_pass_of_the_loss_blames_no_layer():
+    model, site = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Linear(4, 2)), Division()
+    with watch(model) as monitor:
+        broken(model, site, monitor, lambda out: (out.square().sum() * site.margin).sqrt())
+    told = monitor.explain()[0]
+    assert (told.operation, told.incident.layer, told.first_layer) == ("SqrtBackward0", None, None)
+
+
+def test_an_operation_that_fails_in_step_after_step_is_printed_once():
+    model, site = torch.nn.Linear(8, 2), Division()
+    with watch(model, protect="skip") as monitor:
+        broken(
+            model,
+            site,
+            monitor,
+            lambda out: (out * 0).log().sum() if monitor.get_stats()["step"] in (4, 5, 6) else out.sum(),
+        )
+    text = str(monitor.explain())
+    assert (len(monitor.explain()), text.count("Likely cause")) == (3, 1)
+    assert "Also at step  6, 7" in text

@@ -13,6 +13,7 @@ from gradlens_otel.records import Floats, Operation
 from gradlens_otel.tensors import tensors_in
 from gradlens_otel.torch_access import copier as copiers
 from gradlens_otel.torch_access.copier import HostCopier
+from gradlens_otel.torch_access.draws import Unordered
 from gradlens_otel.torch_access.hooks.internals import no_grad_no_modes
 
 _MOST_TENSORS, _MOST_ROWS = 16, 1 << 16
@@ -44,6 +45,7 @@ class Glimpse(NamedTuple):
     indices: tuple[int, ...] | None
     loaded: bool
     content: dict[str, Tensor] | None  # only for `save_batches`
+    ordered: bool = True  # the rows are in the order of the indices
 
 
 class Look(NamedTuple):
@@ -94,7 +96,7 @@ def look_at(held: Held, copier: HostCopier, whole: bool, keep: bool) -> Glimpse:
                 Rows(name, tensor.is_floating_point(), rows[0].numel(), copier.fetch(_figures(rows, whole)))
             )
     content = {str(key): one.detach().cpu().clone() for key, one in held.tensors.items()} if keep else None
-    return Glimpse(found, indices, bool(held.source), content)
+    return Glimpse(found, indices, bool(held.source), content, type(held.places) is not Unordered)
 
 
 def _figures(rows: Tensor, whole: bool) -> Tensor:

@@ -160,7 +160,8 @@ class NonFinite(Detector):
         ),
         "unsafe_operation": Cause(
             "An operation gives NaN or infinity for finite input, as log, sqrt or a division does at zero.",
-            "Add an epsilon or a clamp at that operation. If none is named, run that step under gl.diagnose().",
+            "Add an epsilon or a clamp at that operation. If it is a matrix product, look for what made its inputs "
+            "or weights huge. If none is named, run that step under gl.diagnose().",
         ),
     }
 
