@@ -79,6 +79,7 @@ class Note:
     settings: dict[str, Any] = field(default_factory=dict)  # those of its outputs
     info: list[str] = field(default_factory=list)  # the version of torch, and the kind of training
     scrape_gap: float = 0.0  # seconds within which its scrapers come again
+    has_page: bool = False  # somebody has its page open
     file: str | None = None  # of its store
     attempt: int | None = None  # in that file
 

@@ -37,8 +37,9 @@ class StandIn:
     def open(self, settings: Settings, connect: Callable[[], Any] = lambda: None) -> None:
         note = self._note
         place = (Path(note.file), note.attempt) if note.file and note.attempt else None
+        awaited = (note.scrape_gap, note.has_page)
         self._exporters = Exporters(
-            settings, self._identity, self.snapshot, Health(), lambda: place, connect, note.scrape_gap
+            settings, self._identity, self.snapshot, Health(), lambda: place, connect, *awaited
         )
 
     def publish(self, change: Change) -> None:

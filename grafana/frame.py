@@ -25,6 +25,13 @@ _ANNOTATIONS = {
         "textFormat": "From step {{step}} {{layer}}",
         "useValueForTime": True,
     },
+    "Ends of attempts": {
+        "iconColor": "orange",
+        "expr": f"max by (number, ending, steps) ({this_run.peak(catalog.EARLIER_ATTEMPT)}) * 1000",
+        "titleFormat": "Attempt {{number}}: {{ending}}",
+        "textFormat": "Steps {{steps}}",
+        "useValueForTime": True,
+    },
     "Starts and restarts": {
         "iconColor": "blue",
         "expr": f"max({this_run.peak(catalog.RUN_START)}) * 1000",

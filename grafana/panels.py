@@ -43,6 +43,9 @@ _LABELS: dict[str, dict[str, object]] = {
     "alertname": {"custom.minWidth": 230},
     "cause": {"custom.width": 150},
     "rank": {"custom.width": 60},
+    "number": {"custom.width": 75},
+    "checkpoint": {"custom.width": 95},
+    "ending": {"custom.minWidth": 170},
     # Grafana 11 reads the first wrapText, and later ones the second.
     "message": {
         "custom.minWidth": 420,

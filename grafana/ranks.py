@@ -5,7 +5,7 @@ from gradlens_otel.rules.promql import lag
 from grafana.frame import Board
 from grafana.panels import Column, graph, picture, table
 from grafana.queries import this_run as of
-from grafana.run import MEAN_STEP_TIME
+from grafana.run import MEAN_STEP_TIME, TIME_BY_PART
 
 _PROCESS = ("rank", "host", "local_rank", "world_size", "attempt", "version", "torch_version")
 _HEARTBEAT = of(catalog.HEARTBEAT)
@@ -80,13 +80,7 @@ RANKS = Board(
                 "percentunit",
                 {"{{phase}}": f"avg by (phase) ({of.rate(catalog.PHASE_TIME)})"},
             ),
-            graph(
-                "Where the time goes",
-                "Share of time by part, as the mean over ranks. compile, gc and ranks lie inside the others. "
-                "Bad: much in anything but forward, backward and optimizer.",
-                "percentunit",
-                {"{{part}}": f"avg by (part) ({of.rate(catalog.STEP_PART_TIME)})"},
-            ),
+            graph(*TIME_BY_PART),
             graph(
                 "Step time by rank",
                 "Ranks that wait for each other have equal step times. Bad: all rise together.",

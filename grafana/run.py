@@ -12,6 +12,15 @@ MEAN_STEP_TIME = (
     f"{of.rate(f'{catalog.STEP_DURATION}_sum')} / ({of.rate(f'{catalog.STEP_DURATION}_count')} > 0)"
 )
 
+_ATTEMPT = "number, ending, steps, checkpoint"
+TIME_BY_PART = (
+    "Where the time goes",
+    "Share of time by part, as the mean over ranks. compile, gc and ranks lie inside the others. "
+    "Bad: much in anything but forward, backward and optimizer.",
+    "percentunit",
+    {"{{part}}": f"avg by (part) ({of.rate(catalog.STEP_PART_TIME)})"},
+)
+
 RUN_BOARD = Board(
     "Run",
     "Whether one run is healthy, and its main figures.",
@@ -116,7 +125,7 @@ RUN_BOARD = Board(
         "Throughput and memory": [
             graph(
                 "Throughput",
-                "A second, over all ranks. Bad: a fall that stays; the Ranks dashboard shows where the time goes.",
+                "A second, over all ranks. Bad: a fall that stays.",
                 "short",
                 {
                     "steps": _STEPS,
@@ -124,8 +133,8 @@ RUN_BOARD = Board(
                     "tokens": f"sum({of.rate(catalog.TOKENS)})",
                 },
                 log=True,
-                width=8,
             ),
+            graph(*TIME_BY_PART),
             graph(
                 "Step time",
                 "The percentile is estimated from coarse buckets. Bad: a rising mean, or a tail far above it.",
@@ -134,7 +143,6 @@ RUN_BOARD = Board(
                     "mean": f"avg({MEAN_STEP_TIME})",
                     "99th percentile": f"histogram_quantile(0.99, {_BUCKETS})",
                 },
-                width=8,
             ),
             graph(
                 "Memory",
@@ -144,10 +152,35 @@ RUN_BOARD = Board(
                     "host": f"max({of.peak(catalog.HOST_MEMORY)})",
                     "GPU": f"max({of.peak(catalog.GPU_MEMORY_ALLOCATED)})",
                 },
-                width=8,
             ),
         ],
         "Checkpoints and restarts": [
+            graph(
+                "Progress",
+                "Bad: the step falls back again and again to a first step that does not rise, which is a crash loop.",
+                "locale",
+                {
+                    "step": f"max({of.peak(catalog.STEP)})",
+                    "first step of the attempt": f"max({of.peak(catalog.FIRST_STEP)})",
+                    "last healthy checkpoint": f"max({of(catalog.CHECKPOINT_STEP)})",
+                },
+            ),
+            table(
+                "Earlier attempts",
+                "How each ended, and the step of the checkpoint that the next went on from. Bad: the same "
+                "checkpoint again and again.",
+                tuple(_ATTEMPT.split(", ")),
+                {
+                    "Ended": Column(
+                        f"max by ({_ATTEMPT}) ({of.last(catalog.EARLIER_ATTEMPT)}) * 1000",
+                        "dateTimeAsIso",
+                        sorts=True,
+                    )
+                },
+                empty="None",
+                height=8,
+                width=12,
+            ),
             graph(
                 "Work at risk",
                 "In steps. A sawtooth is healthy. Bad: it keeps climbing, or many steps were done twice.",
@@ -156,7 +189,6 @@ RUN_BOARD = Board(
                     "since a healthy checkpoint": f"max({of(catalog.STEP)}) - max({of(catalog.CHECKPOINT_STEP)})",
                     "done twice": f"max({of(catalog.REDONE_STEPS)})",
                 },
-                width=8,
             ),
             graph(
                 "Time since a checkpoint",
@@ -166,29 +198,18 @@ RUN_BOARD = Board(
                     "now": f"min({of(catalog.CHECKPOINT_AGE)})",
                     "longest recent wait": f"max({of(catalog.CHECKPOINT_INTERVAL)})",
                 },
-                width=8,
             ),
             graph(
                 "Goodput",
                 "The share of time since the first start that went into lasting steps. Bad: a fall at each restart.",
                 "percentunit",
                 {"goodput": f"min({of(catalog.GOODPUT)})"},
-                width=8,
             ),
             graph(
                 "Accelerator-hours lost",
                 "Since the run first started, with one accelerator for each rank. Bad: a rise.",
                 "short",
                 {"{{reason}}": f"sum by (reason) ({of(catalog.LOST_TIME)}) / 3600"},
-            ),
-            graph(
-                "Progress",
-                "Bad: the step falls back again and again to a first step that does not rise, which is a crash loop.",
-                "short",
-                {
-                    "step": f"max({of.peak(catalog.STEP)})",
-                    "first step of the attempt": f"max({of.peak(catalog.FIRST_STEP)})",
-                },
             ),
         ],
         "Efficiency": [
@@ -213,6 +234,14 @@ RUN_BOARD = Board(
                 {"Detected": Column(of.history("severity, kind, layer, step"), "dateTimeAsIso", sorts=True)},
                 empty="None",
                 height=6,
+            ),
+            table(
+                "What the incidents said",
+                "Those of this time range, also of a run that has ended. For a NaN or a spike, the message names "
+                "the operation and the batch. Bad: any row.",
+                ("kind", "layer", "message"),
+                {"Ranks": Column(f"count by (kind, layer, message) ({of.last(catalog.INCIDENT_INFO)})")},
+                empty="None",
             ),
             graph(
                 "Incidents opened",

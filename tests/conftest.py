@@ -48,6 +48,7 @@ _EXTENDED = (  # starts of ids, under tests/
     "page/test_browser.py",
     "page/test_contact.py",
     "page/test_sharing.py",
+    "page/test_story.py",
     "profiler/test_counts.py::test_a_7b_model",
     "profiler/test_counts.py::test_a_model_that_looks_at_its_mask",
     "profiler/test_counts.py::test_gpt2",

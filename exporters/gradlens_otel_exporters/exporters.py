@@ -54,6 +54,7 @@ class Exporters:
         place: Callable[[], tuple[Path, int] | None] = lambda: None,
         connect: Callable[[], Any] = lambda: None,
         awaited: float = 0.0,
+        page_awaited: bool = False,
     ) -> None:
         self._pid: int | None = os.getpid()  # None once closed
         self._outputs: dict[Guard, Output] = {}
@@ -65,7 +66,16 @@ class Exporters:
             try:
                 make = pkgutil.resolve_name(f"gradlens_otel_exporters.outputs.{where}")
                 context = Context(
-                    settings, identity, snapshot, place, health, guard, started, connect, awaited
+                    settings,
+                    identity,
+                    snapshot,
+                    place,
+                    health,
+                    guard,
+                    started,
+                    connect,
+                    awaited,
+                    page_awaited,
                 )
                 self._outputs[guard] = started[name] = make(context)
             except SettingError:
@@ -79,6 +89,7 @@ class Exporters:
                 )
         self.url: str | None = getattr(started.get("server"), "url", None)
         self.scrape_gap: Callable[[], float] = getattr(started.get("server"), "scrape_gap", float)
+        self.has_page: Callable[[], bool] = getattr(started.get("server"), "has_page", bool)
 
     def publish(self, update: Update) -> None:
         """Never blocks."""

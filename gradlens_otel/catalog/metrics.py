@@ -214,6 +214,13 @@ LOST_TIME = Gauge(
 FIRST_STEP = Gauge(
     "gradlens.first_step", "The first step of this process. It shows whether a restart got further."
 )
+EARLIER_ATTEMPT = Gauge(
+    "gradlens.attempt.end.timestamp",
+    "When each of the last ten attempts before this one ended, how, and the step of the checkpoint that the "
+    "next went on from. Only rank 0 has it, from its store.",
+    "s",
+    labels=("number", "ending", "steps", "checkpoint"),
+)
 REDONE_STEPS = Gauge("gradlens.redone_steps", "Steps whose work was lost to restarts and rollbacks.")
 
 INCIDENTS = Counter("gradlens.incidents", "Incidents opened so far.", labels=("kind", "severity"))

@@ -40,7 +40,7 @@ def runs(directory: Path | None, as_json: bool) -> None:
 def _cells(row: dict[str, Any]) -> dict[str, str]:
     incident, seen, value = row["incident"], row["last_seen"], row["objective_value"]
     return {
-        "run": row["run"],
+        "run": row["shown_as"],
         "verdict": row["verdict"],
         "state": row["state"],
         "step": "-" if row["step"] is None else f"{row['step']:,}",

@@ -1,7 +1,7 @@
 """Faults that really happen. Each does the damage; none touches the monitor or its figures."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,10 @@ class Fault:
     def training(self, model: str, seed: int) -> Training:
         return Training(model, seed, sigmoid=self.sigmoid, fp16=self.fp16)
 
-    def batches(self, training: Training, steps: int, at: int) -> Iterator[DemoBatch]:
+    def onset(self, steps: int) -> int:
+        return 1 if self.from_the_start else steps // 2 + 1
+
+    def batches(self, training: Training, steps: int, at: int) -> Iterable[DemoBatch]:
         for step in range(1, steps + 1):
             batch = training.batch()
             if step == at or (self.repeats and step > at):

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 BYTES = 256
 CONTEXT = 32
+PADDING = 0
 
 
 class Attention(nn.Module):
@@ -16,10 +17,16 @@ class Attention(nn.Module):
         self.heads = heads
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
+        self.padding: Tensor | None = None  # of this pass, if the model masks it
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        if self.padding is None:
+            mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        else:
+            future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+            logits = query @ key.mT / query.shape[-1] ** 0.5
+            mixed = logits.masked_fill(future | self.padding[:, None, None], -torch.inf).softmax(-1) @ value
         return self.out(mixed.transpose(1, 2).flatten(2))  # type: ignore[no-any-return]
 
 
@@ -50,6 +57,16 @@ class Transformer(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
         return self.head(self.norm(self.blocks(x)))  # type: ignore[no-any-return]
+
+
+class PaddedTransformer(Transformer):
+    """It masks padding by hand, as much real code does."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        for module in self.modules():
+            if isinstance(module, Attention):
+                module.padding = tokens == PADDING
+        return super().forward(tokens)
 
 
 class Stack(nn.Module):

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from gradlens_otel.demo.empty_sample import EMPTY_SAMPLE
 from gradlens_otel.demo.faults import FAULTS, STALL_AFTER
 from gradlens_otel.demo.training import Training
 from gradlens_otel.guard import logger
@@ -17,6 +18,7 @@ from gradlens_otel.history.store.schema import StoreError
 from gradlens_otel.monitor import Monitor, watch
 from gradlens_otel.runs import open_run
 
+SHOWN = {"empty_sample": EMPTY_SAMPLE, **FAULTS}
 _COLOURS = {logging.WARNING: "yellow", logging.ERROR: "bold red"}
 
 
@@ -29,10 +31,10 @@ class _AboveTheBar(logging.Handler):
         self._console.print(record.getMessage(), style=_COLOURS.get(record.levelno), markup=False)
 
 
-def show(name: str, steps: int) -> None:
+def show(name: str, steps: int) -> Monitor:
     torch.set_num_threads(1)  # the model is too small to gain from more
-    fault, console = FAULTS[name], Console(highlight=False, soft_wrap=True)
-    training, at = fault.training("transformer", seed=0), 1 if fault.from_the_start else steps // 2 + 1
+    fault, console = SHOWN[name], Console(highlight=False, soft_wrap=True)
+    training, at = fault.training("transformer", seed=0), fault.onset(steps)
     size = sum(parameter.numel() for parameter in training.model.parameters())
     console.print(f"Training a model of {size:,} parameters on the text of Python's language reference.")
     columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
@@ -83,6 +85,7 @@ def show(name: str, steps: int) -> None:
         console.print(f"[bold]Likely cause:[/] {escape(explanation.summary)} {escape(explanation.remedy)}")
     if (folder := monitor.directory) is not None:
         _leave_report(folder, console)
+    return monitor
 
 
 def _save(training: Training, monitor: Monitor, step: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gradlens_otel.demo.models import BYTES, CONTEXT, Stack, Transformer
+from gradlens_otel.demo.models import BYTES, CONTEXT, PaddedTransformer, Stack, Transformer
 
 MODELS = ("transformer", "mlp", "cnn")
 BATCH = 16
@@ -41,6 +41,8 @@ class Training:
         self.model: nn.Module
         if sigmoid:
             self.model = Stack(model == "cnn", depth=12, activation=nn.Sigmoid)
+        elif model == "padded":
+            self.model = PaddedTransformer()
         else:
             self.model = Transformer() if model == "transformer" else Stack(model == "cnn")
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=2e-3)

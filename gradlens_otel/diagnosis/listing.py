@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,11 @@ class Listing:
                         row if stands else {"name": name, "alone": folder == self._path} | _row(files[0]),
                     )
         self._known = known
-        return sorted((row for _, row in known.values()), key=_urgency, reverse=True)
+        counts = Counter(row["run"] for _, row in known.values())  # runs of one name go by their folders
+        rows = (
+            row | {"shown_as": row["name" if counts[row["run"]] > 1 else "run"]} for _, row in known.values()
+        )
+        return sorted(rows, key=_urgency, reverse=True)
 
 
 def _urgency(row: Row) -> tuple[int, bool, float]:

@@ -10,6 +10,8 @@ from gradlens_otel.history.store.tables import measured, middle, nonfinite
 
 Outlook = Literal["recovered", "recovering", "ongoing", "rollback", "restarted", "ended", "unknown"]
 
+_SETTLING = 60  # steps; an incident ends only once 30 in a row have been sound
+
 
 def outlook_of(evidence: Evidence) -> tuple[Outlook, str]:
     incident = evidence.incident
@@ -56,15 +58,21 @@ def _while_open(evidence: Evidence, usual: float | None) -> tuple[Outlook, str]:
     state = f"the loss is {now:.4g}, where it was {usual:.4g}"
     norm, usual_norm = middle(latest.column("grad_norm")[-10:]), evidence.usual("grad_norm")
     recovering = "It was recovering when the run ended," if evidence.ended else "It is recovering"
+    earlier = middle(losses[: len(losses) // 2]) or np.inf
+    with np.errstate(all="ignore"):
+        falling = earlier - now > 2 * (middle(np.abs(np.diff(losses[-10:]))) or 0)
     if not _high(now, usual):
-        if norm is None or not usual_norm or norm < 3 * usual_norm:
+        if norm is not None and usual_norm and norm >= 3 * usual_norm:
+            return _lasting(evidence, f", but {state}, so the weights may be unharmed")
+        # A run that was really back would have ended its incident by now. Its `usual` may be of earlier trouble.
+        young = latest.steps[-1] - incident.detected_step <= _SETTLING
+        if (falling or young) and not nonfinite(latest.column("grad_norm")[-3:]).any():
             return "recovering", f"{recovering} at step {int(latest.steps[-1]):,}: {state}."
-        return _lasting(evidence, f", but {state}, so the weights may be unharmed")
+        return _lasting(evidence, f": the loss is {now:.4g}, and the last steps show no recovery")
     jump, rate = evidence.rate_jump, middle(latest.column("learning_rate")[-3:]) or 0
     if jump and jump.group is None and rate > jump.after / 2:
         return "rollback", f"{back}: {state}, and the learning rate is still as high."
-    earlier = middle(losses[: len(losses) // 2]) or np.inf
-    if now < usual + 0.5 * abs(usual) and now - usual < 0.7 * (earlier - usual):
+    if falling and now < usual + 0.5 * abs(usual) and now - usual < 0.7 * (earlier - usual):
         if norm is not None and usual_norm and norm >= 10 * usual_norm:
             return _lasting(evidence, f": the gradients stay high, though {state}, and falling")
         return "recovering", f"{recovering} at step {int(latest.steps[-1]):,}: {state}, and falling."

@@ -50,7 +50,12 @@ class MonitorLink:
             identity, replace(settings, port=port - identity.local_rank) if port else settings
         )
         self._update(0.0)
-        self._link.start(lambda: self._update(exporters.scrape_gap()))
+
+        def update() -> None:
+            self._link.note.has_page = exporters.has_page()
+            self._update(exporters.scrape_gap())
+
+        self._link.start(update)
 
     def snapshot(self) -> Snapshot:
         return replace(self.held.shown(self._worker.snapshot()), left_to_parent=self._leaves_end)

@@ -87,7 +87,7 @@ def _post(ending: Ending, post: dict[str, object]) -> None:
 
 
 def _serve(ending: Ending, verdict: Verdict, redacted: str) -> None:
-    """On the dead process's port, until those who scraped it have seen its end."""
+    """On the dead process's port, until its scrapers and its open pages have seen its end."""
     from gradlens_otel.stand_in import StandIn
     from gradlens_otel_exporters.exporters import otlp_wanted
 
@@ -95,7 +95,7 @@ def _serve(ending: Ending, verdict: Verdict, redacted: str) -> None:
     if ending.state == "failed" and (settings.file_sd or "KUBERNETES_SERVICE_HOST" in os.environ):
         note.scrape_gap = note.scrape_gap or _FIRST_SCRAPE
     note.scrape_gap = note.scrape_gap or settings.linger or 0.0
-    serve = bool(settings.serve and note.scrape_gap)
+    serve = bool(settings.serve and (note.scrape_gap or note.has_page))
     if serve or settings.textfile or otlp_wanted():
         stand_in = StandIn(note, ending.identity, ending.step, ending.first_step)
         stand_in.show(cast(State, ending.state), verdict, {verdict.detail: redacted})

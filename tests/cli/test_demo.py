@@ -9,12 +9,12 @@ import venv
 import pytest
 
 from gradlens_otel.cli.demo import FAULT_NAMES
-from gradlens_otel.demo.faults import FAULTS
+from gradlens_otel.demo.show import SHOWN
 from tests.support.tools import ROOT, output_of
 
 
 def test_the_command_offers_every_fault():
-    assert set(FAULT_NAMES) == set(FAULTS)
+    assert set(FAULT_NAMES) == set(SHOWN)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

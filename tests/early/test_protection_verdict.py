@@ -85,3 +85,13 @@ def test_a_rollback_that_cannot_be_whole_is_not_made():
             monitor.log(job.spiked_step(number))
     assert "could not be put back" in " ".join(one.message for one in monitor.incidents())
     assert (rollbacks(monitor), monitor.explain().verdict.level) == (0, "critical")
+
+
+def test_a_run_that_stays_flat_after_protection_gave_up_is_not_recovering():
+    job = Job()
+    with watch(job.model, protect="rollback") as monitor:
+        for step in range(1, 701):
+            job.optimizer.param_groups[0]["lr"] = 5e-3 if step < 200 else 5.0
+            monitor.log(job.step(step))
+    [blow_up] = [one for one in monitor.explain() if one.incident.severity == "critical"]
+    assert (blow_up.outlook, "show no recovery" in blow_up.outlook_summary) == ("ended", True)

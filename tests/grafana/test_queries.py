@@ -42,6 +42,7 @@ def stores(tmp_path_factory):
         started.enter_context(contextlib.closing(StagedRun("gpu", series=gpu, file_sd=folder / "targets")))
         failed = {
             RUN_FAILURE: {("KeyError", "'lr'"): 1},
+            catalog.EARLIER_ATTEMPT: {("1", "stall", "1 to 60", "50"): time.time()},
             catalog.COLLECTOR_UP: {("mfu", "unknown_device"): 0},
             catalog.INCIDENT_INFO: {("replica_drift", "head", "They differ."): 1},
         }

@@ -3,6 +3,7 @@
 from urllib.parse import urlencode
 
 import gradlens_otel as gl
+from tests.support.tools import ROOT
 
 
 def address(served, runs, tmp_path, form, run):
@@ -26,6 +27,10 @@ def until(page, condition):
             return
         page.wait_for_timeout(100)
     raise AssertionError(condition)
+
+
+def picture(page, name):
+    page.screenshot(path=ROOT / f".tools/pictures/page-{name}.png", full_page=True)
 
 
 def fits(page):

@@ -14,7 +14,19 @@ from tests.page.names import HOSTILE
 from tests.support.stored import stored
 
 
-def train(directory, run, steps, first=1, seed=0, fault=None, fails=False, decay=0.01, rate=1e-3, **settings):
+def train(
+    directory,
+    run,
+    steps,
+    first=1,
+    seed=0,
+    fault=None,
+    fails=False,
+    decay=0.01,
+    rate=1e-3,
+    saves=(),
+    **settings,
+):
     """From step 120 on, the fault `hook` multiplies one layer's gradient."""
     torch.manual_seed(seed)
     blocks = [
@@ -36,6 +48,8 @@ def train(directory, run, steps, first=1, seed=0, fault=None, fails=False, decay
             optimizer.step()
             optimizer.zero_grad()
             monitor.log(loss, {"eval_loss": loss} if run == "other-seed" else None, step=step)
+            if step in saves:
+                torch.save(model.state_dict(), directory / run / f"{step}.pt")
         if fails:
             raise KeyError("lr")
 

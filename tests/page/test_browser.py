@@ -102,6 +102,10 @@ def test_the_live_page_follows_the_run_and_takes_the_token_as_a_password(visit, 
         until(page, "$('overview').data[0].x.length === 50")
         assert page.inner_text("#verdict h2") == "Healthy"
         assert list(drawn(page, "#overview").values()) == job.losses
+        job.train(monitor, 30)
+        until(page, "$('overview').data[0].x.length === 80")
+        page.evaluate("progress = () => drawn")  # no later round may bring what this one has left behind
+        until(page, "$('heat').firstChild.data[0].x.at(-1) === 80")
         page.close()
 
 

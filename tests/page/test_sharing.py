@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import gradlens_otel as gl
-from tests.page.looking import fits, until
+from tests.page.looking import fits, picture, until
 from tests.page.names import HOSTILE
 from tests.support.browser import serving
 from tests.support.stored import Job, stored
@@ -16,10 +16,6 @@ from tests.support.tools import ROOT
 def url(many):
     with serving(many) as address:
         yield address
-
-
-def picture(page, name):
-    page.screenshot(path=ROOT / f".tools/pictures/page-{name}.png", full_page=True)
 
 
 def names(page):
@@ -98,7 +94,7 @@ def test_a_link_shows_the_same_comparison_zoom_and_block_and_back_undoes_the_las
     steps, layers, values = gl.open_run(many / "hooked").layers()
     within = values[list(steps).index(10), [name.startswith("blocks.1.") for name in layers]]
     assert page.evaluate(
-        "source.layer('blocks.1').then((all) => all.get('gradient_norm')[0].y[9])"
+        "source().layer('blocks.1').then((all) => all.get('gradient_norm')[0].y[9])"
     ) == pytest.approx((within**2).sum() ** 0.5, rel=1e-5)
     page.click("#whole")
     until(page, "$('overview').layout.xaxis.range[0] < 1")
@@ -130,11 +126,22 @@ def test_on_a_phone_labels_are_whole_and_apart_and_a_swipe_scrolls(visit, url):
     assert page.evaluate("view.range") is None
 
 
-def test_a_printed_report_has_all_its_charts(visit, url, many, tmp_path):
-    page = opened("report", visit, url, many, tmp_path, "hooked", color_scheme="dark")
-    charts = "[...document.querySelectorAll('.grid > div')]"
-    blank = f"{charts}.filter((one) => !one.querySelector('.scatterlayer path')).length"
-    assert page.evaluate(blank) > 0
-    page.evaluate(f"() => addEventListener('afterprint', () => {{ window.blank = {blank} }})")
-    page.pdf(path=ROOT / ".tools/pictures/page-printed.pdf")
-    assert page.evaluate("window.blank") == 0
+PRINTED = """() => matchMedia("print").addEventListener("change", () => {
+  const right = (one) => one.getBoundingClientRect().right - document.body.getBoundingClientRect().left;
+  window.printed ??= {
+    blank: [...document.querySelectorAll(".grid > div")].filter((one) => !one.querySelector(".scatterlayer path")).length,
+    width: Math.max(...[...document.querySelectorAll("main :is(.main-svg, table, p, .incident)")].map(right)),
+    label: getComputedStyle([...document.querySelectorAll("#overview .annotation .bg")][0]).fill,
+  };
+})"""
+
+
+def test_a_report_is_printed_with_all_its_charts_within_a4_and_in_light_colours(visit, url, many, tmp_path):
+    page = opened("report", visit, url, many, tmp_path, "hooked", 1900, color_scheme="dark")
+    assert page.locator(".grid > div:not(:has(.scatterlayer))").count() > 0
+    page.evaluate(PRINTED)
+    page.pdf(path=ROOT / ".tools/pictures/page-printed.pdf", format="A4")
+    printed = page.evaluate("printed")
+    assert (printed["blank"], printed["label"]) == (0, "rgb(255, 255, 255)")
+    assert 600 < printed["width"] < 96 * 190 / 25.4  # within margins of a centimetre
+    until(page, "$('overview').querySelector('.main-svg').clientWidth > 1200")

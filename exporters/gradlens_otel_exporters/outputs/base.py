@@ -37,3 +37,4 @@ class Context(NamedTuple):
     outputs: Mapping[str, Output]  # those that have started, by name
     connect: Callable[[], Any] = lambda: None  # to the key-value store that the ranks share, if there is one
     awaited: float = 0.0  # seconds within which a scraper is due that knew a process which is now dead
+    page_awaited: bool = False  # that process had a page open

@@ -18,7 +18,6 @@ from gradlens_otel_exporters.otel.prometheus import Exposition
 from gradlens_otel_exporters.outputs.base import Context, Output
 from gradlens_otel_exporters.outputs.local_targets import announce
 from gradlens_otel_exporters.page.live import Live
-from gradlens_otel_exporters.page.routes import page_routes
 from gradlens_otel_exporters.privacy import without_paths
 
 
@@ -28,7 +27,8 @@ class Endpoint(Output):
         snapshot, guard = context.snapshot, context.guard
         token, tls = read_token(settings), tls_context(settings)
         self._exposition, self._scrapers = Exposition(context), Scrapers(context.health)
-        paced = PacedSelector()
+        self._paced = paced = PacedSelector()
+        self._page_awaited = context.page_awaited
         self._caches = own_cache, others_cache = BodyCache(paced.is_overspent), BodyCache(paced.is_overspent)
         self._linger, self._looping, self._awaited = settings.linger, False, context.awaited
         self.scrape_gap = self._scrapers.longest_gap
@@ -39,14 +39,13 @@ class Endpoint(Output):
             # By the listener and not by the client, since a proxy beside the job makes everyone local.
             public = not token and not on_loopback(listener)
             shown = (lambda: without_paths(snapshot())) if public else snapshot
-            page = page_routes(
-                identity.run, Live(identity, snapshot, context.place, public), guard, live=True
-            )
+            self._live = Live(identity, snapshot, context.place, public, guard)
+            self.has_page = self._live.visitors.any_open
             source = Source(identity, shown, self._exposition, own_cache, self._scrapers, guard)
             others = replace(
                 source, snapshot=lambda: without_paths(snapshot(), exception_text=False), cache=others_cache
             )
-            app = create_app(source, page, token, None if token or public else others)
+            app = create_app(source, self._live.routes(), token, None if token or public else others)
             self._server = BackgroundServer(app, listener, tls, guard, paced)
         except BaseException:
             listener.close()
@@ -69,8 +68,12 @@ class Endpoint(Output):
 
     def end(self) -> None:
         self._expire()
+        if self.has_page():
+            self._paced.released.set()
+        self._live.end()
 
     def linger(self, ended: float) -> None:
+        self._live.visitors.wait(ended, self._linger, self._page_awaited)
         if self._awaited:
             self._scrapers.wait_for_first_scrape(
                 self._awaited if self._linger is None else self._linger, ended

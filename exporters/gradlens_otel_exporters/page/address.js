@@ -3,17 +3,17 @@
 const WORDS = ["run", "attempt", "other", "mark", "layer", "figure", "rows", "relative", "incident", "search", "sort"];
 
 function readAddress() {
-  const found = new URLSearchParams(held ? location.hash.slice(1) : location.search);
+  const found = new URLSearchParams(isFile ? location.hash.slice(1) : location.search);
   const range = ["from", "to"].map((end) => parseFloat(found.get(end)));
   const said = Object.fromEntries(WORDS.map((word) => [word, found.get(word) ?? ""]));
-  if (held && !found.has("other")) said.other = held.other?.run ?? "";
+  if (isFile && !found.has("other")) said.other = held.other?.run ?? "";
   return { ...said, range: range[0] < range[1] ? range : null };
 }
 
 function addressOf(shown) {
   const words = WORDS.filter((word) => shown[word] || (word === "other" && held?.other)).map((word) => [word, shown[word] ?? ""]);
   const ends = shown.range ? [["from", shown.range[0]], ["to", shown.range[1]]] : [];
-  return `${held ? "#" : "?"}${new URLSearchParams([...words, ...ends])}`;
+  return `${isFile ? "#" : "?"}${new URLSearchParams([...words, ...ends])}`;
 }
 
 /** Changes the view. With `replace`, Back passes over this change. */

@@ -1,25 +1,27 @@
-// Line charts and heat maps.
+// Line charts, and what all charts share.
 let loading;
+const afterPaint = (work) => (document.hidden ? work() : setTimeout(work, 60)); // timers sleep in a hidden tab
 
 /** Plotly blocks the page for a second or more as it starts, so what is there by now is painted first. */
 function library() {
-  return (loading ??= new Promise((resolve, reject) => setTimeout(() => {
+  return (loading ??= new Promise((resolve, reject) => afterPaint(() => {
     const onerror = () => {
       loading = null;
       reject(new Error("Plotly did not load, so there are no charts."));
     };
-    document.head.append(element("script", held ? { text: $("library").text } : { src: "plotly.js", onload: resolve, onerror }));
-    if (held) resolve();
-  }, 60)));
+    document.head.append(element("script", isFile ? { text: $("library").text } : { src: "plotly.js", onload: resolve, onerror }));
+    if (isFile) resolve();
+  })));
 }
 
 const CONFIG = { displayModeBar: false, responsive: true, doubleClick: "autosize", showTips: false };
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-const narrow = () => innerWidth < 760;
+const onPaper = () => document.documentElement.classList.contains("paper");
+const narrow = () => !onPaper() && innerWidth < 760;
 const byTouch = () => narrow() || matchMedia("(pointer: coarse)").matches; // there a swipe must scroll
 const LETTER = 6.6; // pixels
-const leftMargin = (labels = []) => Math.min((narrow() ? 0.52 : 0.3) * innerWidth, Math.max(56, 12 + LETTER * Math.max(0, ...labels.map((one) => named(one).length))));
+const leftMargin = (labels = []) => Math.min((narrow() ? 0.52 : 0.3) * (onPaper() ? 760 : innerWidth), Math.max(56, 12 + LETTER * Math.max(0, ...labels.map((one) => named(one).length))));
 // Plotly reads some HTML in labels.
 const inert = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
@@ -58,7 +60,7 @@ function linesOf(pieces = [], others = [], more = {}, keep = undefined, legend =
   const dotted = { line: { color: colour("other"), width: 1.5, dash: "dot" }, marker: { size: 4, color: colour("other"), symbol: "diamond-open" } };
   return [
     ...others.filter((piece) => !piece.redone).map((piece, at) => line(piece, colour("other"), { ...more, ...dotted, ...name(otherName(), !at) })),
-    ...pieces.map((piece, at) => line(piece, colour("line"), { ...more, ...name(view.summary.run, !at) }, keep)),
+    ...pieces.map((piece, at) => line(piece, colour("line"), { ...more, ...name(ownName(), !at) }, keep)),
   ];
 }
 
@@ -95,28 +97,33 @@ function incidentShapes(incidents, lastStep) {
   ]);
 }
 
-/** Charts above each other on one axis of steps. Each panel has a name, its pieces, and another run's. */
+/** Crosses at the steps whose value is not finite. */
+function crosses(pieces, tone, name, keep = () => true) {
+  const x = pieces.flatMap(({ x, y }) => [...x].filter((step, at) => !Number.isFinite(y[at]) && keep(step)));
+  return { x, name, marker: { symbol: "x-thin", size: 6, line: { color: colour(tone), width: 1.2 } }, hovertemplate: "%{fullData.name}<extra></extra>" };
+}
+
+/** Charts above each other on one axis of steps. Each panel has a name, its pieces, another run's, and marks. */
 function stacked(target, panels, { height, range, shapes = [], notes = [], keep, margin }) {
   const traces = [], annotations = [...notes], share = 1 / panels.length, gap = 30 / height;
   const layout = layoutOf(height, { xaxis: stepAxis(range), shapes, annotations, hoversubplots: "axis", margin, showlegend: panels.some(({ others }) => others?.length) });
-  panels.forEach(({ name, pieces = [], others = [] }, place) => {
+  panels.forEach(({ name, pieces = [], others = [], marks = [], objective }, place) => {
     const suffix = place ? place + 1 : "", yaxis = `y${suffix}`, top = 1 - place * share - gap;
     const lines = linesOf(pieces, others, { yaxis }, keep, !place);
-    const bad = pieces.flatMap(({ x, y }) => [...x].filter((step, at) => !Number.isFinite(y[at]) && (keep?.(step) ?? true)));
+    const rows = [
+      [crosses(pieces, "critical", "NaN or infinite", keep)],
+      [crosses(others.filter(({ redone }) => !redone), "other", `NaN or infinite in ${inert(otherName() ?? "")}`)],
+      marks,
+    ].filter((row) => row[0]?.x.length);
     traces.push(...(lines.length ? lines : [{ type: "scatter", x: [], y: [], yaxis, showlegend: false }]));
     const domain = [Math.max(0, 1 - (place + 1) * share), top];
     layout[`yaxis${suffix}`] = axis({ domain, fixedrange: true, nticks: 5, ...scaleFor(lines) });
     layout.xaxis.anchor = yaxis;
-    if (bad.length) { // along the top, on an axis of their own
-      layout[`yaxis${place + 11}`] = { overlaying: yaxis, range: [0, 1.05], visible: false, fixedrange: true };
-      traces.push({
-        type: "scatter", mode: "markers", x: bad, y: bad.map(() => 1), yaxis: `y${place + 11}`, name: "not finite", showlegend: false,
-        marker: { symbol: "x-thin", size: 6, line: { color: colour("critical"), width: 1.2 } },
-        hovertemplate: "NaN or infinite<extra></extra>",
-      });
-    }
+    if (rows.length) layout[`yaxis${place + 11}`] = { overlaying: yaxis, range: [0, 1.05], visible: false, fixedrange: true };
+    rows.forEach((row, below) => traces.push(...row.map((one) => ( // along the top, on an axis of their own
+      { type: "scatter", mode: "markers", y: one.x.map(() => 1 - 0.08 * below), yaxis: `y${place + 11}`, showlegend: false, ...one }))));
     annotations.push({
-      text: `<b>${inert(titled(name))}</b>${lines.length ? "" : " was not measured"}`, showarrow: false, x: 0, y: top,
+      text: `<b>${inert(titled(name))}</b>${!lines.length ? " was not measured" : objective ? ", the objective" : ""}`, showarrow: false, x: 0, y: top,
       xref: "paper", yref: "paper", xanchor: "left", yanchor: "bottom", font: { color: colour("text"), size: 12 },
     });
   });
@@ -169,78 +176,26 @@ function smallCharts(grid, charts) {
   });
 }
 
-addEventListener("beforeprint", () => {
-  document.body.style.setProperty("--drawn-width", `${document.body.offsetWidth}px`);
-  for (const grid of document.querySelectorAll(".grid")) [...grid.children].forEach((target) => grid.draw?.(target));
-});
-
-function median(values) {
-  const known = values.filter((value) => Number.isFinite(value) && value > 0).sort((a, b) => a - b);
-  return known.length ? known[known.length >> 1] : NaN;
+function purge(box) {
+  for (const chart of [box, ...box.querySelectorAll(".js-plotly-plot")]) if (chart.data) Plotly.purge(chart);
 }
 
-/** Layers down, steps across. With `usualUntil`, each layer is relative to its median before that step. */
-async function heatMap(box, { layers, steps, rows }, { range, usualUntil, shapes = [], keep = () => true, onLayer }) {
-  if (!box.firstChild) box.append(element("div"), element("p", { className: "note" }));
-  const [target, caption] = box.children, kept = Array.from(steps, keep);
-  let low = Infinity, least = Infinity, high = -Infinity, anyBad = false;
-  for (const row of rows) {
-    for (const value of row) {
-      if (value === Infinity) anyBad = true;
-      else if (value === value) [low, high] = [Math.min(low, value), Math.max(high, value)];
-      if (value > 0 && value < least) least = value;
-    }
-  }
-  const relative = usualUntil != null && low >= 0, logarithmic = relative || (low >= 0 && high > 300 * least);
-  const z = rows.map((row) => {
-    const usual = relative ? median([...row].filter((_, place) => steps[place] < usualUntil)) || median([...row]) : 1;
-    return Array.from(row, (value, place) => {
-      if (!Number.isFinite(value) || !kept[place]) return null;
-      const scaled = logarithmic ? Math.log10(Math.max(value, least / 10) / usual) : value;
-      return Number.isFinite(scaled) ? scaled : null;
-    });
+/** Draws all again at its present width and in the present colours. It awaits no event, so a print waits for it. */
+async function repaint() {
+  if (!window.Plotly || !view.summary) return;
+  purge(document.body);
+  for (const draw of drawings.values()) await draw?.();
+  if (onPaper()) for (const grid of document.querySelectorAll(".grid")) [...grid.children].forEach((target) => grid.draw?.(target));
+}
+
+for (const event of ["beforeprint", "afterprint"]) {
+  addEventListener(event, () => {
+    document.documentElement.classList.toggle("paper", event === "beforeprint");
+    repaint().catch(complain);
   });
-  // With more layers than fit, a row shows the most extreme of several, so that no single one is lost.
-  const group = Math.ceil(layers.length / 160), firsts = layers.map((_, place) => place).filter((place) => place % group === 0);
-  const weight = (row, column) => (rows[row][column] === Infinity ? Infinity : z[row][column] == null ? -Infinity
-    : logarithmic && !relative ? z[row][column] : Math.abs(z[row][column]));
-  const shown = firsts.map((first) => Array.from(steps, (_, column) => {
-    let best = first;
-    for (let row = first + 1; row < Math.min(first + group, layers.length); row++) {
-      if (weight(row, column) > weight(best, column)) best = row;
-    }
-    return best;
-  }));
-  const cells = (value) => shown.map((chosen) => chosen.map(value));
-  const shared = { type: "heatmap", x: [...steps], y: firsts.map((_, place) => place), hoverinfo: "none" };
-  const decades = { tickprefix: "1e", dtick: Math.ceil(Math.log10(high / least) / 6) || 1 };
-  const bar = { thickness: 10, outlinewidth: 0, xpad: 4, ...(logarithmic && !relative ? decades : {}) };
-  const colours = relative
-    ? { zmin: -3, zmax: 3, colorscale: [[0, "#2563eb"], [0.5, colour("page")], [0.75, "#f59e0b"], [1, "#b91c1c"]] }
-    : { colorscale: "Viridis" };
-  if (relative) Object.assign(bar, { tickvals: [-3, -1, 0, 1, 3], ticktext: ["÷1000", "÷10", "1", "×10", "×1000"] });
-  const traces = [{ ...shared, z: cells((row, column) => z[row][column]), colorbar: bar, showscale: !narrow(), ...colours }];
-  if (anyBad) {
-    const bad = cells((row, column) => (rows[row][column] === Infinity && kept[column] ? 1 : null));
-    traces.push({ ...shared, z: bad, showscale: false, colorscale: [[0, "#d946ef"], [1, "#d946ef"]] });
-  }
-  const height = Math.min(520, 60 + 15 * layers.length), every = Math.ceil((13 * firsts.length) / (height - 34));
-  const ticks = shared.y.filter((place) => place % every === 0), room = Math.floor((leftMargin(layers) - 11) / LETTER);
-  const short = (name) => inert(name.length > room ? `…${name.slice(1 - room)}` : name);
-  await Plotly.react(target, traces, layoutOf(height, {
-    xaxis: { ...stepAxis(range), showgrid: false }, shapes, hovermode: "closest",
-    margin: { l: leftMargin(layers), r: narrow() ? 12 : 84, t: 8, b: 26, autoexpand: false },
-    yaxis: axis({
-      autorange: "reversed", fixedrange: true, showgrid: false, tickvals: ticks, ticktext: ticks.map((at) => short(named(layers[firsts[at]]))),
-    }),
-  }), CONFIG);
-  caption.textContent = `${byTouch() ? "Tap" : "Point at"} a cell for its value.${anyBad ? " Magenta is NaN or infinity." : ""}`;
-  listen(target, "plotly_hover", ({ points: [{ pointIndex: [row, column] }] }) => {
-    const layer = shown[row][column];
-    caption.textContent = `${named(layers[layer])}, step ${whole(steps[column])}: ${figure(rows[layer][column])}`;
-  });
-  listen(target, "plotly_click", ({ points: [{ pointIndex: [row, column] }] }) => onLayer?.(layers[shown[row][column]]));
-  return target;
+}
+for (const query of ["(prefers-color-scheme: dark)", "(max-width: 760px)"]) {
+  matchMedia(query).addEventListener("change", () => onPaper() || repaint().catch(complain));
 }
 
 function listen(target, event, listener) {

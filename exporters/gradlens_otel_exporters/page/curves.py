@@ -1,6 +1,7 @@
 """Cuts a run of any length down to what a screen can show, without losing a spike."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ def curves(
 ) -> dict[str, list[Curve]]:
     """The whole-model figures, each in a piece for every attempt. `mark` is like `epoch=3`."""
     metrics = [name for name in reader.columns(STEPS) if name.startswith(METRIC)]
-    metrics = sorted(metrics, key=lambda name: name != f"{METRIC}{reader.attempt.objective}")
+    metrics.sort(key=str(objective_of(reader, metrics)).__ne__)
     drawn = (*_CURVES, *metrics[:most_metrics])
     marks = [one for one in reader.marks() if mark in labels(one.tags)] if mark else None
     parts = reader.parts(STEPS, (*drawn, *_UNITS), span, MOST_ROWS, marks=marks)
@@ -64,6 +65,12 @@ def curves(
                     sparse = outlined or len(steps) < int(measured(values).sum())
                     found.setdefault(name, []).append(Curve(steps, kept, redone, sparse))
     return found
+
+
+def objective_of(reader: Reader, columns: Collection[str]) -> str | None:
+    """The column of the metric by which the run is judged, which may be one of its named losses."""
+    name = reader.stepped.objective
+    return name and next((one for one in (METRIC + name, f"{METRIC}loss/{name}") if one in columns), None)
 
 
 def throughput_of(found: dict[str, list[Curve]]) -> str:

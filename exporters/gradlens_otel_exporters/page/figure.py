@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from gradlens_otel.history.store.reader import Reader
+from gradlens_otel.history.store.schema import METRIC
 from gradlens_otel_exporters.encoding import encodable
-from gradlens_otel_exporters.page.curves import MOST_SAMPLES, curves, heat, throughput_of
+from gradlens_otel_exporters.page.curves import MOST_SAMPLES, curves, heat, objective_of, throughput_of
 from gradlens_otel_exporters.page.views import in_model_order
 
 _COLOURS = {"critical": "#d1242f", "warning": "#bf8700"}
@@ -18,10 +19,12 @@ _HEAT_MAPS = (*_LOGARITHMIC, "dead_units")
 def overview(reader: Reader) -> Any:
     from plotly.subplots import make_subplots
 
-    found, figures = curves(reader, most_metrics=0), reader.figures()
-    lines = ["loss", "grad_norm", throughput_of(found), "learning_rate"]
+    found, figures = curves(reader, most_metrics=1), reader.figures()
+    lines = [*filter(None, [objective_of(reader, found)]), "loss", "grad_norm", throughput_of(found)]
+    lines.append("learning_rate")
     maps = [name for name in _HEAT_MAPS if name in figures]
-    titles = [*lines, *(f"{name} by layer{', log10' * (name in _LOGARITHMIC)}" for name in maps)]
+    titles = [_text(name.removeprefix(METRIC)) for name in lines]
+    titles += [f"{name} by layer{', log10' * (name in _LOGARITHMIC)}" for name in maps]
     heights = [1.0] * len(lines) + [1.6] * len(maps)
     figure = make_subplots(
         len(titles), 1, shared_xaxes=True, subplot_titles=titles, row_heights=heights, vertical_spacing=0.035
@@ -30,7 +33,8 @@ def overview(reader: Reader) -> Any:
         for curve in found.get(name, []):
             line = {"color": "#9aa4b0" if curve.redone else "#2563eb", "width": 1.2}
             values = np.where(np.isfinite(curve.values), curve.values, np.nan)
-            figure.add_scatter(x=curve.steps, y=values, name=name, mode="lines", line=line, row=row, col=1)
+            shown = {"name": titles[row - 1], "mode": "lines", "line": line}
+            figure.add_scatter(x=curve.steps, y=values, **shown, row=row, col=1)
         if name in ("loss", "grad_norm") and not any((one.values <= 0).any() for one in found.get(name, [])):
             figure.update_yaxes(type="log", tickformat="~g", nticks=4, row=row, col=1)
         else:

@@ -17,7 +17,7 @@ const showHeat = latestOnly(async (after) => {
   if (!figures.length) return;
   const chosen = [view.figure, "gradient_norm", figures[0]].find((name) => figures.includes(name));
   offer($("figure"), figures.map((name) => [name, titled(name)]), chosen);
-  const [answer] = await Promise.all([source.layers(chosen), library(), after]);
+  const [answer] = await Promise.all([source().layers(chosen), library(), after]);
   return async () => {
     const shapes = incidents.filter((one) => one.severity !== "info").map((one) => upright(one.step, colour(one.severity)));
     const matrix = matrixOf(answer), blocks = [...new Set(matrix.layers.map(blockOf))].filter((block) => !matrix.layers.includes(block));
@@ -71,8 +71,9 @@ const showLayer = latestOnly(async () => {
   const { modules, incidents } = view.summary, known = (name) => modules.some(([other]) => other === name);
   const name = [view.layer, ...incidents.map((one) => one.layer), modules.find((one) => one[2])?.[0]].find(known);
   if (name == null || !view.summary.figures.length) return;
-  const [curves] = await Promise.all([source.layer(name), library()]);
+  const [found] = await Promise.all([source().layer(name), library()]);
   return () => {
+    const curves = new Map(found);
     for (const button of $("tree").querySelectorAll("button")) {
       button.ariaCurrent = button.value === name ? "true" : null;
       if (button.value !== name || $("tree").shown === name) continue;
@@ -109,7 +110,7 @@ const showLayer = latestOnly(async () => {
 });
 
 const showMovers = latestOnly(async () => {
-  const { layers } = await source.movers();
+  const { layers } = await source().movers();
   return () => {
     const change = ({ first, last }) => (last == null ? Infinity : first ? last / first - 1 : 0);
     const most = layers.sort((a, b) => Math.abs(change(b)) - Math.abs(change(a)) || 0).slice(0, 10);

@@ -1,14 +1,13 @@
-// The overview with its shared zoom, the ranks, and the order in which things load.
+// The header, the ranks, the checkpoints, and the order in which things load.
 const REFRESH_SECONDS = given.live ? 5 : 2;
 let drawing = 0; // calls that are busy with the charts
-let extent = null; // of the steps, when not zoomed
+let drawn = ""; // how far the run had come when they were last drawn
 
 const isListing = () => !held && !given.live && !view.run;
-const fullRange = () => extent ?? undefined;
 
-function showHeader({ run, attempt, restarts = [], marks = [] }, state) {
-  document.title = `${run} - gradlens-otel`;
-  $("name").textContent = run;
+function showHeader({ attempt, restarts = [], marks = [] }, state) {
+  document.title = `${ownName()} - gradlens-otel`;
+  $("name").textContent = ownName();
   $("about").textContent = [
     state,
     attempt.last_step != null && `step ${whole(attempt.last_step)}`,
@@ -23,79 +22,10 @@ function showHeader({ run, attempt, restarts = [], marks = [] }, state) {
   offer($("mark"), [["", "all steps"], ...marks.map(([label]) => [label, label])], view.mark);
 }
 
-/** Lanes for the incidents' labels, so that none covers another. One that finds no room keeps its line only. */
-function placed(incidents, range = [0, 1]) {
-  const width = ($("overview").clientWidth || document.body.clientWidth - 74) - 68, lanes = [[], [], []];
-  return incidents.slice(0, 100).flatMap((one) => {
-    const at = (width * (one.step - range[0])) / (range[1] - range[0]), size = 10 + 7.6 * titled(one.kind).length;
-    const xanchor = at + size > width ? "right" : "left", [left, right] = xanchor === "left" ? [at, at + size] : [at - size, at];
-    const lane = lanes.findIndex((taken) => taken.every(([from, to]) => to < left || right < from));
-    lanes[lane]?.push([left, right]);
-    return lane < 0 ? [] : [{ one, lane, xanchor }];
-  });
-}
-
-const showOverview = latestOnly(async () => {
-  const [answer, other] = await Promise.all([source.steps(), view.other ? source.otherSteps() : null]);
-  return async () => {
-    const { incidents, restarts, checkpoints, thinned_until } = view.summary;
-    const curves = curvesOf(answer), others = other ? curvesOf(other) : new Map(), keep = markFilter();
-    const main = ["loss", "grad_norm", answer.throughput];
-    const steps = [...curves.values(), ...others.values()].flat().flatMap(({ x }) => [x[0], x.at(-1), x.reduce((a, b) => Math.max(a, b))]);
-    [$("first"), $("last")].forEach((end, at) => end === document.activeElement || (end.value = view.range?.[at] ?? ""));
-    if ((!extent || (!view.range && !view.mark)) && steps.length) extent = [Math.min(...steps) - 0.5, Math.max(...steps) + 0.5];
-    const range = view.range ?? fullRange(), inView = (step) => !range || (range[0] <= step && step <= range[1]);
-    const serious = placed(incidents.filter((one) => one.severity !== "info" && inView(one.step)), range);
-    const note = (x, text, tone, more) =>
-      ({ x, y: 1, yref: "paper", text, showarrow: false, yanchor: "top", yshift: 6, font: { color: colour(tone) }, ...more });
-    const notes = [
-      ...serious.map(({ one, lane, xanchor }) => note(one.step, `<b>${inert(titled(one.kind))}</b>`, one.severity,
-        { xanchor, captureevents: true, yshift: -30 - 15 * lane, bgcolor: colour("card") })),
-      ...checkpoints.filter((one) => inView(one.step)).slice(-40).map((one) => note(one.step, one.healthy ? "▲" : "▽", one.healthy ? "healthy" : "critical",
-        { y: 0, yanchor: "bottom", yshift: -4, hovertext: `${one.healthy ? "Healthy" : "Unusable"} checkpoint, step ${whole(one.step)}` })),
-    ];
-    const shapes = [
-      ...incidentShapes(incidents, Math.max(view.summary.last_step, extent?.[1] ?? 0)),
-      ...restarts.filter((one) => one.step != null).map((one) => upright(one.step, colour("faint"), { dash: "dash" })),
-    ];
-    // Only what is in view sets a panel's scale.
-    const visible = (pieces = []) => (!held || !view.range ? pieces : pieces.map(({ x, y, ...more }) => {
-      const near = (_, at) => inView(x[at]) || inView(x[at - 1]) || inView(x[at + 1]);
-      return { x: x.filter(near), y: y.filter(near), ...more };
-    }));
-    const panels = main.map((name) => ({ name, pieces: visible(curves.get(name)), others: visible(others.get(name)) }));
-    $("overview-section").hidden = false;
-    if (!window.Plotly) sketch($("overview"), panels, 480);
-    await library();
-    await stacked($("overview"), panels, { height: 480, range, shapes, notes, keep, margin: { l: 56, r: 12, t: 8, b: 26 } });
-    listen($("overview"), "plotly_relayout", onZoom);
-    listen($("overview"), "plotly_clickannotation", ({ index }) => serious[index] && go({ incident: keyOf(serious[index].one) }));
-    $("overview-note").replaceChildren(...[
-      !byTouch() && "Drag to zoom, and double-click to zoom out. ",
-      checkpoints.length && "▲ is a healthy checkpoint, and ▽ an unusable one. ",
-      restarts.length && "A dashed line is a restart, and grey steps were done again. ",
-      thinned_until != null && `Up to step ${whole(thinned_until)}, only the extremes are kept. `,
-      other && element("b", { style: "color:var(--other)" }, `Orange dots are ${otherName()}.`),
-    ].filter(Boolean));
-    const rest = [...curves.keys()].filter((name) => !main.includes(name) && !name.endsWith("_per_second"));
-    $("more-section").hidden = !rest.length;
-    smallCharts($("more"), rest.map((name) => ({
-      title: titled(name),
-      traces: linesOf(visible(curves.get(name)), visible(others.get(name)), {}, keep), legend: !!other,
-    })));
-  };
-});
-
-function onZoom(change) {
-  const [first, last] = view.range ?? extent ?? [], rounded = (step) => Math.round(10 * step) / 10;
-  if (change["xaxis.autorange"]) go({ range: null });
-  else if ("xaxis.range[0]" in change || "xaxis.range[1]" in change) go({ range: [change["xaxis.range[0]"] ?? first, change["xaxis.range[1]"] ?? last].map(rounded) });
-}
-
 const showRanks = latestOnly(async () => {
   $("ranks-section").hidden = view.summary.attempt.world_size < 2 || (!!held && heldAttempt() !== held);
   if ($("ranks-section").hidden) return;
-  const [{ ranks }] = await Promise.all([source.ranks(), library()]);
+  const [{ ranks }] = await Promise.all([source().ranks(), library()]);
   return () => {
     const drawn = ranks.filter((one) => one.curves).map((one) => [one.rank, curvesOf(one)]);
     smallCharts($("rank-charts"), ["loss", "step_seconds"].map((name) => ({
@@ -128,16 +58,16 @@ async function showCharts() {
 
 /** The verdict and the lists. False if there is nothing to draw. */
 async function showSummary() {
-  const { run, attempt } = view;
+  const { run, attempt } = view, from = held;
   let summary;
   try {
-    summary = await (held || given.live ? source.summary() : inContact(source.summary()));
+    summary = await (held || given.live ? source().summary() : inContact(source().summary()));
   } catch (error) {
     if ((given.live && !attempt) || !error.refused) throw error;
     if (run === view.run) showNothing("This run cannot be shown", error.message);
     return false;
   }
-  if (run !== view.run || attempt !== view.attempt || (given.live && summary.run !== given.run)) return false;
+  if (run !== view.run || attempt !== view.attempt || from !== held || (given.live && summary.run !== given.run)) return false;
   view.summary = summary;
   $("trouble").hidden = !summary.unstored;
   $("trouble").textContent = "This run is not being stored, so it has no charts. See the setting `store`, and the run's log.";
@@ -153,22 +83,25 @@ async function showSummary() {
   return stepped;
 }
 
-async function draw(everything) {
+const progress = () => ["number", "state", "last_step"].map((name) => view.summary.attempt[name]).join(" ");
+
+async function draw() {
+  const now = progress();
   drawing++;
   try {
-    if (everything) for (const part of [showCharts, showParting, showMovers, showRanks]) view.summary && await part();
-    else if (!view.range) await showOverview();
+    for (const part of [showCharts, showParting, showMovers, showRanks]) view.summary && await part();
+    drawn = now;
   } finally {
     drawing--;
   }
 }
 
 async function refresh() {
-  if (await showSummary()) await draw(true);
+  if (await showSummary()) await draw();
 }
 
 function offerRuns() {
-  const names = held ? [held.other?.run].filter(Boolean).map((run) => [run, run]) : listed.map((one) => [one.name, one.run]);
+  const names = held ? [held.other?.run].filter(Boolean).map((run) => [run, run]) : listed.map((one) => [one.name, one.shown_as]);
   const others = names.filter(([name]) => name !== view.run);
   $("home").hidden = $("run-control").hidden = !!held || !view.run || !others.length;
   $("other-control").hidden = isListing() || !others.length;
@@ -184,7 +117,7 @@ async function show(next) {
   Object.assign(view, next, { summary: view.summary });
   offerRuns();
   if (run) {
-    extent = null;
+    extent = drawn = null;
     $("recording").close();
     showNothing(isListing() ? "Reading the runs" : "Reading the run");
   }
@@ -209,26 +142,24 @@ async function start() {
   }
   if (given.live) keepInContact();
   const shown = show(first);
-  if (!held) setInterval(showVerdict, 500);
+  if (!isFile) setInterval(showVerdict, 500);
   keepFresh();
   await Promise.all([shown, listing]);
 }
 
+/** All parts are drawn again together, so that none falls behind, and less often if that takes long. */
 async function keepFresh() {
-  for (let poll = 1, drawn = ""; !held; poll++) {
+  for (let due = 0; !isFile; ) {
     await pause(REFRESH_SECONDS);
-    if (document.hidden && given.live) continue; // its contact is kept by a lighter question
+    if (held || (document.hidden && given.live)) continue; // its contact is kept by a lighter question
     try {
       if (isListing()) {
         await listRuns();
         continue;
       }
-      const before = view.summary?.attempt.state;
-      if (!(await showSummary()) || drawing || document.hidden) continue;
-      const { state, number, last_step } = view.summary.attempt, now = `${view.run} ${number} ${last_step}`;
-      const everything = $("overview-section").hidden || state !== before || (state === "running" && poll % 8 === 0);
-      if (everything || (state === "running" && now !== drawn)) draw(everything).catch(complain);
-      drawn = now;
+      if (!(await showSummary()) || drawing || document.hidden || onPaper() || drawn === progress()) continue;
+      const began = Date.now();
+      if (began > due || view.summary.attempt.state !== "running") draw().catch(complain).finally(() => (due = 4 * Date.now() - 3 * began));
     } catch (error) {
       complain(error);
     }
@@ -249,9 +180,6 @@ $("zoom").onchange = () => {
 };
 $("recording").onclose = () => view.summary && view.incident && !$("recording").open && go({ incident: "" });
 addEventListener("popstate", () => show(readAddress()).catch(complain));
-for (const query of ["(prefers-color-scheme: dark)", "(max-width: 760px)"]) {
-  matchMedia(query).addEventListener("change", () => isListing() || matchMedia("print").matches || refresh().catch(complain));
-}
 start().catch(complain).finally(() => {
   document.body.dataset.ready = "yes";
 });

@@ -18,7 +18,8 @@ from gradlens_otel.history.store.schema import StoreError
 from gradlens_otel_exporters.encoding import to_json
 from gradlens_otel_exporters.http.budget import Budget
 from gradlens_otel_exporters.page.document import chart_library, served
-from gradlens_otel_exporters.page.views import VIEWS, Json, Query, attempt_in, parting
+from gradlens_otel_exporters.page.summary import Json
+from gradlens_otel_exporters.page.views import VIEWS, Query, attempt_in, parting
 
 Route = Callable[[Request], Awaitable[Response]]
 
@@ -60,8 +61,8 @@ class Directory:
 class Errands:
     """Does one read at a time, on a thread of its own, so that a hung disk never silences /metrics."""
 
-    def __init__(self, guard: Guard, rationed: bool) -> None:
-        self._guard, self._rationed = guard, rationed
+    def __init__(self, guard: Guard, live: bool) -> None:
+        self._guard, self.live, self.rationed = guard, live, live
         self._one_at_a_time = asyncio.Lock()
         self._thread: threading.Thread | None = None
         self._budget = Budget(CPU_SHARE, BURST_SECONDS)
@@ -69,16 +70,16 @@ class Errands:
     async def __call__(self, work: Callable[[], bytes], media_type: str, cache: str = "no-store") -> Response:
         async with self._one_at_a_time:
             wait = self._budget.wait()
-            if self._rationed and wait > _LONGEST_WAIT:
+            if self.rationed and wait > _LONGEST_WAIT:
                 return PlainTextResponse("The page is resting, to leave the time to training.\n", 429)
             if self._thread is not None:
                 return PlainTextResponse("The disk does not answer.\n", 503)
-            await asyncio.sleep(wait if self._rationed else 0)
+            await asyncio.sleep(wait if self.rationed else 0)
             done: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
             errand = (work, media_type, cache, done)
             self._thread = threading.Thread(target=self._do, args=errand, name="gradlens-page", daemon=True)
             self._thread.start()
-            await asyncio.wait([done], timeout=READ_SECONDS if self._rationed else None)
+            await asyncio.wait([done], timeout=READ_SECONDS if self.live else None)
             return done.result() if done.done() else PlainTextResponse("The disk does not answer.\n", 503)
 
     def _do(
@@ -88,7 +89,7 @@ class Errands:
             response = Response(work(), media_type=media_type, headers={"Cache-Control": cache})
         except (StoreError, OSError) as error:
             # A live endpoint may be open to anyone, and the message holds a path.
-            response = _refusal(503, "The run store cannot be read." if self._rationed else error)
+            response = _refusal(503, "The run store cannot be read." if self.live else error)
         except LookupError as error:
             response = _refusal(404, error)
         except ValueError as error:
@@ -104,9 +105,8 @@ class Errands:
             done.get_loop().call_soon_threadsafe(done.set_result, response)
 
 
-def page_routes(title: str, shelf: Shelf, guard: Guard, live: bool) -> dict[str, Route]:
-    errands = Errands(guard, rationed=live)
-    page = served(title, live).encode()
+def page_routes(title: str, shelf: Shelf, errands: Errands) -> dict[str, Route]:
+    page = served(title, live := errands.live).encode()
 
     async def index(request: Request) -> Response:
         return Response(page, media_type="text/html")

@@ -1,4 +1,4 @@
-// The table of runs, and of one run's attempts.
+// The table of runs.
 let listed = []; // with trouble first
 let listedAt = 0;
 
@@ -15,7 +15,7 @@ function ago(seconds) {
 
 // For each column: what it sorts by, and its cell.
 const COLUMNS = new Map([
-  ["Run", [(one) => one.run, (one) => linkTo(one.name, one.run)]],
+  ["Run", [(one) => one.shown_as, (one) => linkTo(one.name, one.shown_as)]],
   ["Verdict", [(one) => -LEVELS.indexOf(one.verdict), (one) => Object.assign(badge(one.verdict), { title: one.headline })]],
   ["State", [(one) => one.state, (one) => one.state + (one.attempts > 1 ? `, attempt ${one.attempts}` : "")]],
   ["Step", [(one) => one.step, (one) => whole(one.step)]],
@@ -31,17 +31,17 @@ async function listRuns() {
 }
 
 function showRuns() {
-  const stale = contact.askedAt != null && Date.now() - contact.askedAt > 1000 * CONTACT_SECONDS;
+  const stale = isSilent();
   $("verdict").hidden = listed.length > 0 && !stale;
   $("runs-section").hidden = !listed.length || stale;
-  if (stale) return paintVerdict("critical", `Contact lost since ${clockTime(contact.last)}`, [["", "The server does not answer. This page keeps trying."]]);
+  if (stale) return paintVerdict("critical", silence()[0], [["", silence()[1]]]);
   if (!listed.length) return paintVerdict("info", "There are no runs here yet");
   const content = `${listedAt} ${view.search} ${view.sort}`, box = $("runs");
   if (box.content === content) return;
   box.content = content;
   const words = view.search.toLowerCase().split(/\s+/), sorted = view.sort.replace(/^-/, ""), sign = view.sort.startsWith("-") ? -1 : 1;
   const rows = listed.filter((one) => {
-    const text = [one.run, one.verdict, one.state, incidentOf(one), one.incident?.kind, labelsOf(one)].join(" ").toLowerCase();
+    const text = [one.run, one.shown_as, one.verdict, one.state, incidentOf(one), one.incident?.kind, labelsOf(one)].join(" ").toLowerCase();
     return words.every((word) => text.includes(word));
   });
   const [key] = COLUMNS.get(sorted) ?? [], order = new Intl.Collator(undefined, { numeric: true }).compare;
@@ -54,24 +54,4 @@ function showRuns() {
   const focused = box.contains(document.activeElement) && document.activeElement.textContent;
   box.replaceChildren(made);
   [...box.querySelectorAll("a, button")].find((one) => one.textContent === focused)?.focus({ preventScroll: true });
-}
-
-function showAttempts({ attempt, attempts = [] }) {
-  const ending = (one) => [one.state, one.error_type && `with ${one.error_type}${one.error_message ? `: ${one.error_message}` : ""}`].filter(Boolean).join(" ");
-  const troubles = { crash: "a crash", stall: "a stall", blowup: "a blow-up" };
-  const restart = (one) => (one.restart_cause ? `After ${troubles[one.restart_cause]}, from ${one.restart_step == null ? "the start" : `step ${whole(one.restart_step)}`}, losing ${counted(one.lost_steps, "step")}` : "");
-  const content = JSON.stringify([attempt.number, attempts.map((one) => [one.state, one.last_step, one.restart_cause])]);
-  const latest = (held?.summary.attempt ?? attempts.at(-1))?.number;
-  const canShow = (one) => !held || one.number === latest || held.attempts.some((other) => other.summary.attempt.number === one.number);
-  const key = (one) => (one.number === latest ? "" : `${one.number}`);
-  $("attempt-control").hidden = $("attempts-section").hidden = attempts.length < 2;
-  offer($("attempt"), attempts.filter(canShow).map((one) => [key(one), `${one.number}: ${one.state}`]), key(attempt));
-  if ($("attempts").content === content || $("attempts").contains(document.activeElement)) return;
-  $("attempts").content = content;
-  $("attempts").replaceChildren(table(["Attempt", "Began", "Host", "Steps", "Resumes", "How it ended", "Restart"], attempts.map((one) => [
-    element("button", { disabled: !canShow(one), onclick: () => go({ attempt: key(one), range: null, incident: "" }).then(() => $("attempt").focus()) },
-      `${one.number}${one.number === attempt.number ? " (shown)" : ""}`),
-    clockTime(1000 * one.started), one.host, one.last_step == null ? "none" : `${whole(one.first_step)} to ${whole(one.last_step)}`,
-    whole(one.continues), ending(one), restart(one),
-  ])));
 }

@@ -6,5 +6,5 @@ function showTiming({ timing }) {
   $("timing").replaceChildren(table(["Part", "In all", "A step", "Share", ""], timing.rows.map(([part, all, each, share]) => [
     part, all, each, `${Math.round(100 * share)}%`, bar(share, part.replace("of which ", "") === timing.bottleneck ? "warning" : ""),
   ])));
-  $("advice").replaceChildren(element("b", {}, timing.headline), ` ${timing.advice}`);
+  $("advice").replaceChildren(element("b", {}, timing.headline || "No part holds this run back."), ` ${timing.advice}`);
 }

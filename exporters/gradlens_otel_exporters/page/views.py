@@ -2,41 +2,35 @@
 
 import base64
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
 from gradlens_otel import catalog
 from gradlens_otel.diagnosis.comparison import compare
-from gradlens_otel.diagnosis.stored import Seen, explain_stored, incidents_of, peers_of, stored_verdict
-from gradlens_otel.diagnosis.timing import stored_timing
+from gradlens_otel.diagnosis.sighted import is_worth_telling
+from gradlens_otel.diagnosis.stored import Seen, incidents_of, peers_of, stored_verdict
 from gradlens_otel.groups import join_values
 from gradlens_otel.history.store.reader import Reader
 from gradlens_otel.history.store.schema import STEPS
 from gradlens_otel.history.store.tables import ABSENT, EMPTY, StepTable, measured, middle
-from gradlens_otel.records import Checkpoint, Floats, Incident, Snapshot
+from gradlens_otel.records import Floats
 from gradlens_otel_exporters.page.curves import (
     EVERYTHING,
+    MOST_ROWS,
     MOST_SAMPLES,
     Curve,
     Span,
     curves,
     cut_down,
     heat,
-    labels,
+    objective_of,
     throughput_of,
 )
+from gradlens_otel_exporters.page.summary import Json, described, summary
 
-Json = dict[str, Any]
 Query = Mapping[str, str]
 
-_MOST_INCIDENTS = 200  # above info, and as many again that are not
-_EXPLAINED = 4  # at each end of the list; the others are when they are opened
-_MOST_LABELS, _MOST_SPANS = 500, 20_000
 _DRAWN_RANKS = 16
-_OF_AN_ATTEMPT = ("number", "continues", "state", "host", "started", "updated", "first_step", "last_step")
-_OF_AN_ATTEMPT += ("error_type", "error_message", "restart_cause", "restart_step", "lost_steps")  # type: ignore[assignment]
 
 
 def attempt_in(query: Query) -> int | None:
@@ -46,60 +40,15 @@ def attempt_in(query: Query) -> int | None:
 
 
 def parting(reader: Reader, other: Reader) -> Json:
+    """With how the other run stands, since the rest of the page speaks of this one only."""
     found = compare(reader, other)
-    return found._asdict() | {"parting": found.parting and found.parting._asdict()}
-
-
-def summary(reader: Reader, query: Query) -> Json:
-    attempt = reader.attempt
-    seen = incidents_of(reader, peers := peers_of(reader))
-    verdict = stored_verdict(reader, peers, seen)
-    serious = [one for one in seen if one.stored.incident.severity != "info"]
-    minor = [one for one in seen if one.stored.incident.severity == "info"]
-    explained = {id(one) for one in serious[:_EXPLAINED] + serious[-_EXPLAINED:]}
-    # Each rank numbers its own, so the number alone does not tell which the verdict means.
-    same = [one for one in serious if one.stored.incident.number == verdict.incident]
-    meant = max(same, key=lambda one: _gravity(one.stored.incident), default=None)
-    if len(serious) > _MOST_INCIDENTS:
-        listed = serious[: _MOST_INCIDENTS // 2] + serious[-_MOST_INCIDENTS // 2 :]
-    else:
-        listed = serious
-    return {
-        "run": attempt.run,
-        "attempt": asdict(attempt)
-        | {"stack": None, "restart_checkpoint": None, "time_facts": None},  # which may hold paths
-        "last_step": reader.stepped.last_step,
-        "attempts": [{name: getattr(one, name) for name in _OF_AN_ATTEMPT} for one in reader.attempts[-200:]],
-        "verdict": asdict(verdict) | {"redacted": stored_verdict(reader, peers, seen, paths=False).detail},
-        "cause": meant and _incident(meant, explained=True),
-        "restarts": [
-            {"step": one.first_step, "number": one.number}
-            for one in reader.chain[1:]
-            if one.first_step is not None
-        ],
-        "timing": _timing(reader, peers),
-        "thinned_until": reader.thinned_until(),
-        "incidents": [_incident(one, id(one) in explained) for one in listed + minor[-_MOST_INCIDENTS:]],
-        "counts": {"serious": len(serious), "info": len(minor)},
-        "checkpoints": [_checkpoint(one) for one in reader.checkpoints()[-200:]],
-        "marks": _marks(reader),
-        "modules": reader.modules(),
-        "figures": reader.figures(),
-    }
-
-
-def without_store(run: str, snapshot: Snapshot) -> Json:
-    """The summary of a live run that has no store to read."""
-    incidents, verdict = snapshot.incidents, snapshot.verdict
-    serious = sum(incident.severity != "info" for incident in incidents)
-    return {
-        "run": run,
-        "attempt": {"state": snapshot.state, "last_step": snapshot.series.get(catalog.STEP, {}).get(())},
-        "verdict": asdict(verdict),
-        "cause": next((asdict(one) for one in incidents if one.number == verdict.incident), None),
-        "incidents": [asdict(incident) for incident in incidents[-2 * _MOST_INCIDENTS :]],
-        "counts": {"serious": serious, "info": len(incidents) - serious},
-        "unstored": True,
+    seen = incidents_of(other, peers := peers_of(other))
+    serious = [one.stored.incident for one in seen if one.stored.incident.severity != "info"]
+    verdict = stored_verdict(other, peers, seen, paths=False)
+    return found._asdict() | {
+        "parting": found.parting and found.parting._asdict(),
+        "verdict": {"level": verdict.level, "headline": verdict.headline},
+        "incidents": [{"kind": one.kind, "step": one.step, "layer": one.layer} for one in serious],
     }
 
 
@@ -108,6 +57,7 @@ def steps(reader: Reader, query: Query, points: int = 2000) -> Json:
     return {
         "curves": [[name, _curves(pieces)] for name, pieces in found.items()],
         "throughput": throughput_of(found),
+        "objective": objective_of(reader, found),
     }
 
 
@@ -163,11 +113,18 @@ def recording(seen: Seen) -> Json:
     tables = reader.recording(one.number)
     drawn, span = ("loss", "grad_norm", "learning_rate"), (one.step - 200, one.detected_step + 50)
     whole = (tables.get(STEPS) or reader.not_redone(STEPS, drawn, span, most_rows=5000)).only(drawn)
-    pieces = [Curve(*cut_down(whole.steps, values, 2000)) for values in whole.values]
+    pieces = {name: Curve(*cut_down(whole.steps, whole.column(name), 2000)) for name in whole.columns}
+    if objective := objective_of(
+        reader, reader.columns(STEPS)
+    ):  # a recording holds none of the user's metrics
+        reach = (min(whole.steps, default=span[0]), max(whole.steps, default=span[1]))
+        logged = reader.not_redone(STEPS, (objective,), (min(span[0], reach[0]), reach[1]), MOST_ROWS)
+        pieces[objective] = Curve(*cut_down(logged.steps, logged.column(objective), 2000))
     norms = in_model_order(reader, tables.get("gradient_norm", EMPTY))
     return {
-        "incident": _incident(seen, explained=one.severity != "info"),
-        "curves": [[name, _curves([piece])] for name, piece in zip(whole.columns, pieces, strict=True)],
+        "incident": described(seen, one.severity != "info" or is_worth_telling(one, seen.stored.facts)),
+        "curves": [[name, _curves([piece])] for name, piece in pieces.items() if len(piece.steps)],
+        "objective": objective,
         "layers": _matrix(heat(norms, max(100, 200_000 // max(1, len(norms.columns))))),
     }
 
@@ -199,52 +156,8 @@ def in_model_order(reader: Reader, table: StepTable) -> StepTable:
     return table.only(sorted(table.columns, key=lambda name: places.get(name, len(places))))
 
 
-def _gravity(incident: Incident) -> tuple[bool, bool]:
-    return incident.resolved_step is None, incident.severity == "critical"
-
-
 def _span(query: Query) -> Span:
     return float(query.get("first", EVERYTHING[0])), float(query.get("last", EVERYTHING[1]))
-
-
-def _incident(seen: Seen, explained: bool) -> Json:
-    content = asdict(seen.stored.incident) | {"rank": seen.reader.attempt.rank, "ranks": len(seen.ranks)}
-    content["redacted"] = seen.stored.facts["redacted"]
-    if explained:
-        explanation = explain_stored(seen)
-        names = ("cause", "summary", "evidence", "remedy", "outlook", "outlook_summary", "first_layer")
-        content["explanation"] = {name: getattr(explanation, name) for name in names}
-    return content
-
-
-def _timing(reader: Reader, peers: list[Reader]) -> Json:
-    found = stored_timing(reader, peers, with_median=False)
-    return {
-        "rows": found.table(),
-        "bottleneck": found.bottleneck,
-        "headline": found.headline(),
-        "advice": found.advice,
-    }
-
-
-def _checkpoint(checkpoint: Checkpoint) -> Json:
-    """Without its stamp, which holds the absolute path."""
-    return {name: value for name, value in asdict(checkpoint).items() if name != "stamp"}
-
-
-def _marks(reader: Reader) -> list[list[Any]]:
-    """Each label with the spans of steps that it covers."""
-    marks, ends = reader.marks()[-_MOST_SPANS:], {one.number: one.last_step or 0 for one in reader.chain}
-    spans: dict[str, list[list[int]]] = {}
-    for mark, following in zip(marks, [*marks[1:], None], strict=False):
-        last = following.step - 1 if following and following.attempt == mark.attempt else ends[mark.attempt]
-        for label in labels(mark.tags):
-            known = spans.setdefault(label, [])
-            if known and known[-1][1] + 1 == mark.step:
-                known[-1][1] = last
-            else:
-                known.append([mark.step, last])
-    return [[label, known] for label, known in spans.items()][:_MOST_LABELS]
 
 
 def _encoded(values: Floats, dtype: str = "<f8") -> str:

@@ -159,8 +159,10 @@ class NonFinite(Detector):
             "Train in bf16, or keep that layer in fp32; normalise or rescale what feeds it.",
         ),
         "unsafe_operation": Cause(
-            "An operation gives NaN or infinity for finite input, as log, sqrt or a division does at zero.",
-            "Add an epsilon or a clamp at that operation. If none is named, run that step under gl.diagnose().",
+            "An operation gives NaN or infinity for finite input, as log, sqrt or a division does at zero, "
+            "or softmax on a row that is all masked.",
+            "Guard that operation with an epsilon or a clamp, or leave such rows out. If none is named, run that "
+            "step under gl.diagnose().",
         ),
     }
 

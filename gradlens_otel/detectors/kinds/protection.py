@@ -19,7 +19,11 @@ class Protection(Detector):
     waits_for = ("actions",)
 
     def on_step(self, sample: Sample, past: Baselines) -> Finding | None:
-        return Finding("info", sample.step, _told(sample.step, sample.actions)) if sample.actions else None
+        if not sample.actions:
+            return None
+        # A step may have a skip and then a graver action.
+        kind = next((one.kind for one in sample.actions if one.kind != "skip"), "skip")
+        return Finding("info", sample.step, _told(sample.step, sample.actions), clues=Clues(symptom=kind))
 
 
 @dataclass

@@ -27,6 +27,7 @@ from gradlens_otel.torch_access.model.layout import Layout
 from gradlens_otel.torch_access.model.outline import modules_of, shape_of
 from gradlens_otel.worker.consumer import Consumer
 from gradlens_otel.worker.inbox import emptied
+from gradlens_otel.worker.series.attempts import attempt_series
 from gradlens_otel.worker.series.time_use import TimeUse
 from gradlens_otel.worker.storing.lost_time import LostTime
 from gradlens_otel.worker.storing.recorder import MOST_METRICS, PendingRows
@@ -258,6 +259,10 @@ class StoreFeeder(Consumer):
         series: dict[Metric, Series] = {
             metric: {(): value} for metric, value in values.items() if value is not None
         }
+        if self.store_thread is not None and self.begun and not self._attempt.rank:
+            series[catalog.EARLIER_ATTEMPT] = attempt_series(
+                [*self.store_thread.earlier[-10:], self._attempt]
+            )
         return series | {catalog.LOST_TIME: {(reason,): lost for reason, lost in self._lost.seconds.items()}}
 
     def _past(self, patience: float) -> Past | None:
