@@ -129,9 +129,9 @@ def test_on_a_phone_labels_are_whole_and_apart_and_a_swipe_scrolls(visit, url):
 PRINTED = """() => matchMedia("print").addEventListener("change", () => {
   const right = (one) => one.getBoundingClientRect().right - document.body.getBoundingClientRect().left;
   window.printed ??= {
-    blank: [...document.querySelectorAll(".grid > div")].filter((one) => !one.querySelector(".scatterlayer path")).length,
+    blank: document.querySelectorAll(".grid > div:not(:has(.scatterlayer path))").length,
     width: Math.max(...[...document.querySelectorAll("main :is(.main-svg, table, p, .incident)")].map(right)),
-    label: getComputedStyle([...document.querySelectorAll("#overview .annotation .bg")][0]).fill,
+    label: getComputedStyle(document.querySelector("#overview .annotation .bg")).fill,
   };
 })"""
 

@@ -4,7 +4,7 @@ const ENDS = { failed: "critical", lost: "critical", finished: "healthy" };
 
 function lasted(seconds) {
   const [size, unit] = [[3600, "hour"], [60, "minute"]].find(([size]) => seconds >= 2 * size) ?? [1, "second"];
-  return counted(Math.round(seconds / size), unit);
+  return seconds < 1 ? "less than a second" : counted(Math.round(seconds / size), unit);
 }
 
 function storyOf(one) {

@@ -34,13 +34,14 @@ function silence() {
 async function keepInContact() {
   for (;;) {
     try {
-      const asking = get(`api/v1/page/contact?page=${visitor}`, { signal: AbortSignal.timeout(7000) }).then((status) => {
+      const name = contact.stranger == null ? visitor : ""; // another run must not wait for this page
+      const asking = get(`api/v1/page/contact?page=${name}`, { signal: AbortSignal.timeout(7000) }).then((status) => {
         contact.stranger = status.run === given.run ? null : status.run;
         if (contact.stranger != null) throw new Error("another run");
         return status;
       });
       const { news, ended } = (contact.status = await inContact(asking));
-      if (news) hold((await Promise.all([get(`api/v1/page/whole?page=${visitor}`), library()]))[0]);
+      if (news) hold(await library().catch(complain).then(() => get(`api/v1/page/whole?page=${visitor}`)));
       else if (held && !ended) hold(null); // it has been started again
       if (ended) await pause(1);
     } catch { // the verdict tells of it

@@ -27,6 +27,8 @@ class Visitors:
     async def hold(self, request: Request) -> bool:
         """Waits a while for the run's end. True if that has come, and is news to this page."""
         self._loop, page = asyncio.get_running_loop(), _name(request)
+        if not page:  # it shows another run, which had this address before
+            return False
         with self._changed:
             self._asked.pop(page, None)
             self._asked[page] = time.monotonic()
