@@ -90,7 +90,7 @@ def test_a_long_run_shows_its_spike_zooms_and_overlays_another(visit, served):
 
     page.select_option("#other", "ruined")
     until(page, "$('overview').data[0].x.length === 360")
-    assert "Orange dots are ruined" in page.inner_text("#overview-note")
+    assert "Orange dots and crosses are ruined" in page.inner_text("#overview-note")
 
 
 def test_the_live_page_follows_the_run_and_takes_the_token_as_a_password(visit, tmp_path):
@@ -104,7 +104,9 @@ def test_the_live_page_follows_the_run_and_takes_the_token_as_a_password(visit, 
         assert list(drawn(page, "#overview").values()) == job.losses
         job.train(monitor, 30)
         until(page, "$('overview').data[0].x.length === 80")
-        page.evaluate("progress = () => drawn")  # no later round may bring what this one has left behind
+        page.evaluate(
+            "() => { showSummary = async () => false }"
+        )  # no later round may bring what this one has left behind
         until(page, "$('heat').firstChild.data[0].x.at(-1) === 80")
         page.close()
 

@@ -60,7 +60,7 @@ def opened(form, visit, url, many, tmp_path, run, width=1280, **options):
 def test_an_earlier_attempt_shows_how_it_ended(visit, url, many, tmp_path, form):
     page = opened(form, visit, url, many, tmp_path, "restarted")
     assert "failed with KeyError: 'lr'" in page.inner_text("#attempts")
-    assert "After a crash, from step 50, losing 10 steps" in page.inner_text("#attempts")
+    assert "After a crash, it was started again from step 50, losing 10 steps" in page.inner_text("#attempts")
     page.select_option("#attempt", "1")
     page.locator("#verdict.critical", has_text="KeyError after step 60").wait_for()
     until(page, "$('overview').data.some((one) => one.x.length === 60)")

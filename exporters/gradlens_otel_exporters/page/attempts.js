@@ -13,7 +13,7 @@ function storyOf(one) {
   const from = one.restart_step == null ? "the start" : `step ${whole(one.restart_step)}`;
   return [
     element("p", {}, element("span", { className: `badge ${ENDS[one.state] ?? "info"}` }, one.state), `${error.replace(/\.$/, "")}${error && "."} `,
-      one.restart_cause && element("b", {}, `After ${TROUBLES[one.restart_cause]}, from ${from}, losing ${counted(one.lost_steps, "step")}: it was started again. `),
+      one.restart_cause && element("b", {}, `After ${TROUBLES[one.restart_cause]}, it was started again from ${from}, losing ${counted(one.lost_steps, "step")}. `),
       [one.not_restarted, ...Object.values(one.notes)].filter(Boolean).join(" ")),
     element("p", { className: "note" }, `Began ${clockTime(1000 * one.started)} on ${one.host}${one.continues ? `, resumed attempt ${one.continues}` : ""}, `
       + `and made ${steps} in ${lasted(one.updated - one.started)}.`),
