@@ -28,7 +28,7 @@ class Job:
         )
         self.model = nn.Sequential(OrderedDict(blocks=blocks, head=nn.Linear(32, 4)))
         self.optimizer, self.step = torch.optim.AdamW(self.model.parameters(), 3e-4), first - 1
-        self.path = Path(f"{port}.pt")
+        self.path, self.bad_step = Path(f"{port}.pt"), None
         settings = {"run": name, "labels": {"team": team}, "port": port, "total_steps": 20_000, "linger": 5}
         self.monitor = gl.watch(
             self.model, directory=folder / "runs", detectors={"slowdown": False}, **settings
@@ -36,6 +36,8 @@ class Job:
 
     def train(self):
         x = torch.randn(128, 32)
+        if self.step + 1 == self.bad_step:
+            x[3, 9] = torch.nan
         loss = nn.functional.cross_entropy(self.model(x), x[:, :4].argmax(1))
         self.optimizer.zero_grad()
         loss.backward()
@@ -72,7 +74,7 @@ def _runs(stack, folder):
     jobs = {name: Job(name, team, stack.take_port(), folder) for name, team in teams.items()}
     train(jobs.values(), 480)
     jobs[EXPLODED].model.blocks[2][0].weight.register_hook(lambda gradient: 1e4 * gradient)
-    jobs[RUINED].model.head.weight.data[0] = torch.nan
+    jobs[RUINED].bad_step = 481
     train(jobs.values(), 10)
     jobs.pop(DEAD).fail()
     for name in (FINISHED, RUINED):

@@ -114,12 +114,13 @@ def test_the_pages_link_opens_on_the_incident_with_its_whole_message(show):
     assert "exploding_gradients" in panel(page, "Incident history").inner_text()
 
 
-def test_a_runs_board_tells_its_attempts_its_time_and_the_operation_behind_a_nan(show):
+def test_a_runs_board_tells_its_attempts_its_time_and_the_batch_behind_a_nan(show):
     looping = show("run", LOOPING, "run-attempts")
     rows = panel(looping, "Earlier attempts").inner_text()
     assert (rows.count("RuntimeError"), rows.count("101 to 135")) == (3, 3)
     assert "backward" in panel(looping, "Where the time goes").inner_text()
-    assert "is AddmmBackward0, in head" in panel(show("run", RUINED), "What the incidents said").inner_text()
+    said = panel(show("run", RUINED), "What the incidents said").inner_text()
+    assert "In the batch of step 481, row 3 stands out" in said
 
 
 def test_the_fleet_fits_a_laptop_with_trouble_first_and_ended_runs_last(show):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,8 @@ from gradlens_otel.history.store.reader import Reader, locate
 from gradlens_otel_exporters.outputs import endpoint
 from gradlens_otel_exporters.page import live, routes
 from gradlens_otel_exporters.page.views import VIEWS
-from tests.support.stored import stored
+from tests.page.sweep import train
+from tests.support.stored import Job, stored
 from tests.support.tools import wait_for
 from tests.support.training import mlp
 from tests.support.web import fetch
@@ -104,3 +106,15 @@ def test_serve_refuses_what_it_cannot_do(served, runs, tmp_path):
     ):
         result = CliRunner().invoke(main, ["serve", *map(str, arguments)])
         assert (result.exit_code, cause in result.output) == (2, True)
+
+
+def test_a_resumed_run_tells_prometheus_how_its_earlier_attempts_ended(tmp_path):
+    train(tmp_path, "a", 20)  # an older run
+    train(tmp_path, "a", 60, fails=True)
+    with stored(Job().model, tmp_path, serve=True, port=0, linger=0) as monitor:
+        monitor.log(1.0, step=51)
+        ended = wait_for(
+            lambda: re.findall(r"\ngradlens_attempt_end\w+(\{.*\})", fetch(monitor.url + "/metrics")[1])
+        )
+    labels = [dict(re.findall(r'(number|ending|steps|checkpoint)="(.*?)"', one)) for one in ended]
+    assert labels == [{"number": "2", "ending": "KeyError", "steps": "1 to 60", "checkpoint": "50"}]
