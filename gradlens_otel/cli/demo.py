@@ -33,9 +33,15 @@ FAULT_NAMES = (
 
 @click.command()
 @click.option(
-    "--fault", type=click.Choice((*FAULT_NAMES, "killed")), default="empty_sample", show_default=True
+    "--fault",
+    type=click.Choice((*FAULT_NAMES, "killed")),
+    default="empty_sample",
+    show_default=True,
+    help="What goes wrong.",
 )
-@click.option("--steps", type=click.IntRange(min=1), default=1200, show_default=True)
+@click.option(
+    "--steps", type=click.IntRange(min=1), default=1200, show_default=True, help="How long it trains."
+)
 def demo(fault: str, steps: int) -> None:
     """Train a small transformer on real text under the monitor, and plant a fault in it.
 

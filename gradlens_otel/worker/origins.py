@@ -28,9 +28,8 @@ class NanOriginFinder:
         if (sample.nonfinite and not self._was_bad) or sample.skipped:
             sample.sound_weights, sample.origin = sound, ruined or _of_operation(step) or suggested
             finite_loss = sample.loss is not None and "loss" not in sample.nonfinite
-            # An operation that lies in no layer, as in the loss, makes the first layer behind it go bad.
-            if sample.origin is None and gradient and finite_loss and not _operation_in(step):
-                sample.origin = _backward_origin(gradient)
+            if sample.origin is None and gradient and finite_loss:
+                sample.origin = _backward_origin(gradient, has_peers() or bool(_operation_in(step)))
         elif sample.nonfinite and sound:
             sample.origin = suggested
         self._was_bad = bool(sample.nonfinite)
@@ -62,8 +61,8 @@ def _of_operation(step: Step) -> Origin | None:
     return Origin("backward" if found.backward else "input" if found.outside else "forward", found.layer)
 
 
-def _backward_origin(gradient: Gradient) -> Origin | None:
+def _backward_origin(gradient: Gradient, may_be_outside: bool) -> Origin | None:
     names, first = gradient.selection.names, gradient.first_bad()
-    if math.isfinite(gradient.squares[first]) or (has_peers() and first == gradient.reading.fired[0]):
-        return None  # NaN in another rank's forward pass looks just the same
+    if math.isfinite(gradient.squares[first]) or (may_be_outside and first == gradient.reading.fired[0]):
+        return None  # NaN from the loss function, or from another rank's forward pass, looks just the same
     return Origin("backward", names.layers[names.owners[first]])

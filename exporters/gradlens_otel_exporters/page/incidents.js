@@ -24,7 +24,8 @@ function some(one, many, numbers) {
 function originOf({ explanation: told, layer }) {
   const { batch, operation, first_layer = layer } = told ?? {}, blamed = batch?.rows.length > 0;
   const where = batch && `step ${whole(batch.step)}${view.summary.attempt.world_size > 1 ? `, rank ${batch.rank}` : ""}`;
-  const indices = batch?.indices?.length > 0 && some("dataset index", "dataset indices", batch.indices);
+  const among = blamed && batch.indices?.length > batch.rows.length ? "among " : "";
+  const indices = batch?.indices?.length > 0 && among + some("dataset index", "dataset indices", batch.indices);
   const rows = blamed && some("row", "rows", batch.rows);
   const tiles = [
     first_layer != null && ["Layer", named(first_layer), "where it began"],
