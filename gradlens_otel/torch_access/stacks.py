@@ -23,6 +23,8 @@ def stack_of(thread: int, most: int | None = None) -> list[FrameType]:
     Python 3.11 may collect garbage inside `sys._current_frames()`, and then deadlocks (CPython's gh-106883).
     So the collector is off meanwhile. Lazy iterators do it all in one call that runs no bytecode, which
     means that no other thread, and no forked child, finds it off.
+
+    Keep a thread's own stack in no variable. That makes a cycle, which holds every frame's tensors.
     """
     top: Iterator[Any] = map(methodcaller("get", thread), map(call, [sys._current_frames]))
     frames = islice(takewhile(bool, accumulate(chain(top, repeat("f_back")), getattr)), most)

@@ -132,5 +132,7 @@ def _modes() -> list[Any]:
 def _inside_compiled_call() -> bool:
     """After a graph break, compiled code calls modules as any other does. A wrapper that disables has no callback."""
     home = getattr(entries.compiled_call()[0], "__dict__", None)
-    frames = stack_of(threading.get_ident())
-    return True in [one.f_globals is home and "callback" in one.f_code.co_freevars for one in frames]
+    return True in [
+        one.f_globals is home and "callback" in one.f_code.co_freevars
+        for one in stack_of(threading.get_ident())
+    ]
