@@ -6,6 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 PYTEST_ARGS ?=
 DEMO_ARGS ?=
+BENCH_ARGS ?=
 # The tests start hundreds of processes, and each would compile the same sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -39,7 +40,7 @@ docs: setup
 # trainscope's own requirements would change the server that the tests use.
 bench: setup
 	$(PIP) --no-deps trainscope==1.8.1 scipy==1.17.1
-	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.overhead $(BENCH_ARGS)
 
 setup: $(VENV)/.dev
 

@@ -75,7 +75,7 @@ def show(name: str, steps: int) -> Monitor:
     incidents = [incident for incident in monitor.incidents() if incident.severity != "info"]
     for incident in incidents:
         found = f"{incident.severity} {incident.kind}, found at step {incident.detected_step:,}"
-        console.print(f"[bold]Incident:[/] {found}. {escape(incident.message)}")
+        console.print(f"[bold]Incident:[/] {found}.")
     if not incidents:
         hint = (
             " Detectors need some 200 steps to learn what is usual: try more --steps." if fault.kinds else ""

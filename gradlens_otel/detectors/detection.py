@@ -209,12 +209,14 @@ class Detection:
         self.detectors.ask(lambda one: one.on_end(self._step, self._past))
         return self._update()
 
-    def resume(self, state: Mapping[str, Any], step: int, known: bool, later: Iterable[Sample] = ()) -> float:
+    def resume(
+        self, state: Mapping[str, Any], step: int, known: bool, later: Iterable[Sample] = (), last: int = 0
+    ) -> float:
         """Carry on from another process's `state()`, after which that one made the steps `later`.
 
         The coming sample is `step`. That is the run's own count if `known`, and else a count that began again.
         Incidents that were open come out of `observe` as resolved, once the steps show that they are over.
-        Gives the seconds that went into steps which no longer count.
+        Gives the seconds that went into steps which no longer count. A killed process may not have stored its `last`.
         """
         self.restore(state)
         for sample in later:
@@ -233,6 +235,7 @@ class Detection:
         blown_up = any(one.kind in BLOW_UPS for one in waiting)
         self.detectors.ask(lambda one: one.on_resume(self.history, step, known, blown_up))
         if known:
+            self.history.redone += max(0, last - max(self.history.step or 0, step - 1))
             self._rewind(step)
         else:
             if self.checkpoints.saved:  # it can have come back to the last one at best

@@ -16,6 +16,10 @@ CAUSES = {
         "A bad batch: NaN, infinity or an outlier in the input data, the labels or the sample weights.",
         "Inspect or skip that step's batch, and validate the data. If it is clean, pass it to gl.diagnose().",
     ),
+    "not_reproduced": Cause(
+        "The same batch and weights were sound after the restart: faulty hardware, a race, or other random numbers.",
+        "If the random state was restored, check that host and its GPU, and any custom kernels.",
+    ),
     "data_change": Cause(
         "The data changed: the loss leapt while the weights and the learning rate stayed as they were.",
         "Check the shard or the mix that began at that step. If it was planned, call monitor.rebaseline().",

@@ -12,6 +12,7 @@ import numpy as np
 from gradlens_otel.catalog import OF_THE_PROCESS
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import listed
+from gradlens_otel.detectors.kinds.nonfinite import arose_after_the_batch
 from gradlens_otel.detectors.settings import DETECTORS
 from gradlens_otel.diagnosis.causes import CAUSES, UNEXPLAINED_STALL
 from gradlens_otel.diagnosis.outlook import Outlook, outlook_of
@@ -144,9 +145,8 @@ def explain(evidence: Evidence, folder: Path | None = None) -> Explanation:
 
 def _briefly(evidence: Evidence, sighted: Sighted) -> Explanation:
     operation = sighted.operation
-    cause, *others = sighted.causes(
-        ["bad_batch" if operation.outside else "unsafe_operation"] if operation else []
-    )
+    given = operation is not None and operation.outside and not arose_after_the_batch(evidence.facts)
+    cause, *others = sighted.causes(["bad_batch" if given else "unsafe_operation"] if operation else [])
     return Explanation(
         evidence.incident,
         cause,

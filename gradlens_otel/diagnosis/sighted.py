@@ -9,7 +9,8 @@ from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.records import BadBatch, Facts, Incident, Operation
 
 MOST_MINOR = 20  # incidents at info that are explained
-_OF_THE_BATCH = ("bad_batch", "unsafe_operation", "overflow", "unknown")
+_OF_THE_BATCH = ("bad_batch", "unsafe_operation", "overflow", "not_reproduced", "unknown")
+NOT_REPRODUCED = "That points to hardware or a race."
 
 
 def is_worth_telling(incident: Incident, facts: Facts) -> bool:
@@ -28,7 +29,7 @@ def of_ranks(facts: Sequence[Facts]) -> Facts:
         )
 
     best = max(facts, key=seen)
-    names = ("batch", "operation", "own_loss") if "operation" in best else ("batch",)
+    names = ("batch", "operation", "own_loss", "finite_batch") if "operation" in best else ("batch",)
     return {name: best[name] for name in names if name in best}
 
 
@@ -52,6 +53,8 @@ class Sighted(NamedTuple):
 
     def causes(self, others: Sequence[str]) -> list[str]:
         """A row of zeros is valid data, which the code should bear. A lasting rise may be a change of the data."""
+        if (self.evidence.facts.get("second_look") or "").endswith(NOT_REPRODUCED):
+            return ["not_reproduced"]
         if self.batch is None or not self.batch.rows:
             return list(dict.fromkeys(others)) or ["unknown"]
         yields = self.batch.how == "all zero" or (

@@ -48,10 +48,10 @@ def _verdict(
         if worst is None:
             return replace(ending, detail=detail)
         return replace(
-            ending, detail=f"{_since(worst)}, which was still open then. {detail}", incident=worst.number
+            ending, detail=f"{detail} An incident was open: {_since(worst)}.", incident=worst.number
         )
     if worst is not None:
-        detail = "" if own.state == "running" else f"The run ended {_when(own)}, and it was still open."
+        detail = "" if own.state == "running" else f"The run ended {_when(own)}, with this incident open."
         return Verdict(
             "critical" if worst.severity == "critical" else "warning", _since(worst), detail, worst.number
         )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradlens_otel.collectors.origin.looks import Glimpse, Look
@@ -53,6 +54,7 @@ class Sightings:
         facts: dict[str, Any] = {}
         if look.nonfinite:
             facts = {"digest": digest_of(look), "loss_before": look.loss_before}
+            facts |= {"finite_batch": kind} if (kind := _finite_batch(look)) else {}
         told = []
         if look.operation is not None:
             facts["operation"] = look.operation._asdict()
@@ -103,6 +105,16 @@ class Sightings:
             for key, tensor in (one.content or {}).items()
         }
         return BadBatch(look.step, rank, (), indices), content
+
+
+def _finite_batch(look: Look) -> str | None:
+    """If all that was seen of the step's data is finite: whether that is a loader's, or what the model was fed."""
+    seen = [rows for batch in look.batches for rows in batch.tensors]
+    if not (look.own and look.sure and seen and all(batch.tensors for batch in look.batches)):
+        return None
+    if not all(np.isfinite(rows.values.reshape(3, -1)[:2]).all() for rows in seen):
+        return None
+    return "loaded" if any(batch.loaded for batch in look.batches) else "fed"
 
 
 def _count(batch: Glimpse) -> int:

@@ -238,3 +238,26 @@ def test_a_collate_that_sorts_gives_the_places_of_the_whole_batch(collate, exact
     first = CULPRIT // 8 * 8
     assert blamed(monitor)[0].indices == ((CULPRIT,) if exact else tuple(range(first, first + 8)))
     assert ("among dataset indices" in monitor.incidents()[0].message) != exact
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_finite_batch_is_not_blamed_for_a_logarithm_of_it_inside_the_model(loaded):
+    class Logarithmic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 1)
+
+        def forward(self, x):
+            return self.layer(x.log())
+
+    model, x = Logarithmic(), torch.rand(400, 4) + 1
+    optimizer, x[333, 0] = torch.optim.SGD(model.parameters(), 0.01), -1
+    with watch(model) as monitor:
+        for batch in DataLoader(x, 8) if loaded else x.split(8):
+            (loss := model(batch).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            monitor.log(loss)
+    told = monitor.explain()[0]
+    assert (told.cause, told.incident.step, told.batch.rows) == ("unsafe_operation", 333 // 8 + 1, ())
+    assert any(line.startswith("The batch was finite") for line in told.evidence)

@@ -98,6 +98,7 @@ def test_the_step_that_went_bad_is_looked_at_closely(
     [note] = told.notes
     assert words in note
     assert note in told[0].evidence
+    assert (told[0].cause == "not_reproduced") == ("hardware" in words)
     if again:
         assert (told[-1].operation, told[-1].first_layer) == ("DivBackward0", "1")
 

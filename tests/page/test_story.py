@@ -126,3 +126,14 @@ def test_attempts_lie_on_one_axis_and_nothing_of_a_run_stays_under_another(visit
         until(page, "$('attempts').textContent.includes('steps 31 to 100') && $('heat').firstChild.data")
         assert page.eval_on_selector_all(".track .bar", spans) == [[0, 30], [30, 30], [30, 70]]
         page.close()
+
+
+def test_a_chart_keeps_its_height_when_the_window_is_resized(visit, url):
+    page = visit(f"{url}?run=saved")
+    heights = "() => [...document.querySelectorAll('main .js-plotly-plot')].map((one) => one.offsetHeight)"
+    before = page.evaluate(heights)
+    page.evaluate("Promise.all([...document.querySelectorAll('.js-plotly-plot')].map(Plotly.Plots.resize))")
+    assert page.evaluate(heights)[:2] == before[:2]
+    assert min(before) > 0
+    assert page.get_attribute("#verdict h2", "data-level") == "healthy"
+    assert "Rollback" in page.locator("#actions .incident").first.text_content()

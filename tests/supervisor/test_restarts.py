@@ -35,6 +35,7 @@ def test_a_torn_save_a_hang_and_a_nan_in_one_night(night, receiver):
     restarts = [(one["restart_cause"], one["restart_step"], one["lost_steps"]) for one in run.attempts]
     assert restarts[:2] == [("crash", 10, 10), ("stall", 20, 4)]
     assert restarts[2][:2] == ("blowup", 40)
+    assert run.attempts[-1]["redone_steps"] == sum(lost for *_, lost in restarts[:3])
     assert kinds_of(receiver) == [("restart", "info")] * 3
     assert [
         (one.body["cause"], one.body["checkpoint_step"], one.body["lost_steps"]) for one in receiver.posts

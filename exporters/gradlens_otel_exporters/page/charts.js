@@ -128,6 +128,12 @@ function stacked(target, panels, { height, range, shapes = [], notes = [], keep,
     });
   });
   target.querySelector(".sketch")?.remove();
+  return plot(target, traces, layout);
+}
+
+/** When the window is resized, Plotly forgets the layout's height and takes the box's. */
+function plot(target, traces, layout) {
+  target.style.height = `${layout.height}px`;
   return Plotly.react(target, traces, layout, CONFIG);
 }
 
@@ -165,7 +171,7 @@ function smallCharts(grid, charts) {
     const { traces, legend } = charts[[...grid.children].indexOf(target)];
     const layout = layoutOf(170, { xaxis: stepAxis(view.range), yaxis: axis({ automargin: true, ...scaleFor(traces) }), showlegend: !!legend });
     grid.watcher.unobserve(target);
-    Plotly.react(target.lastChild, traces, layout, CONFIG);
+    plot(target.lastChild, traces, layout);
   };
   grid.watcher = new IntersectionObserver(
     (entries) => entries.forEach(({ target, isIntersecting }) => isIntersecting && grid.draw(target)), { rootMargin: "200px" });

@@ -52,13 +52,13 @@ async function heatMap(box, { layers, steps, rows }, { range, usualUntil, shapes
   const height = Math.min(520, 60 + 15 * layers.length), every = Math.ceil((13 * firsts.length) / (height - 34));
   const ticks = shared.y.filter((place) => place % every === 0), room = Math.floor((leftMargin(layers) - 11) / LETTER);
   const short = (name) => inert(name.length > room ? `…${name.slice(1 - room)}` : name);
-  await Plotly.react(target, traces, layoutOf(height, {
+  await plot(target, traces, layoutOf(height, {
     xaxis: { ...stepAxis(range), showgrid: false }, shapes, hovermode: "closest",
     margin: { l: leftMargin(layers), r: narrow() ? 12 : 84, t: 8, b: 26, autoexpand: false },
     yaxis: axis({
       autorange: "reversed", fixedrange: true, showgrid: false, tickvals: ticks, ticktext: ticks.map((at) => short(named(layers[firsts[at]]))),
     }),
-  }), CONFIG);
+  }));
   caption.textContent = `${onPaper() ? "" : `${byTouch() ? "Tap" : "Point at"} a cell for its value. `}${anyBad ? "Magenta is NaN or infinity." : ""}`;
   listen(target, "plotly_hover", ({ points: [{ pointIndex: [row, column] }] }) => {
     const layer = shown[row][column];

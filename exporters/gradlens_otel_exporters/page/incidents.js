@@ -29,7 +29,7 @@ function originOf({ explanation: told, layer }) {
   const rows = blamed && some("row", "rows", batch.rows);
   const tiles = [
     first_layer != null && ["Layer", named(first_layer), "where it began"],
-    operation && ["Operation", operation, "where NaN or infinity arose"],
+    operation && ["Operation", operation, "the first with NaN or infinity"],
     blamed && ["Batch", indices || rows, `${where}${indices ? `, ${rows}` : ""}: ${batch.how} in ${batch.tensor}`],
     batch && !blamed && ["Batch", "No row stands out", [where, indices].filter(Boolean).join(": ")],
     batch?.path && ["Saved batch", batch.path, "in the run's folder"],
@@ -53,11 +53,12 @@ function showIncidents({ attempt, incidents, counts, unstored }) {
     element("summary", {}, `${title}${listed.length < count ? `; the last ${listed.length}` : ""}`), ...listed.map(row));
   const minor = incidents.filter((one) => one.severity === "info"), serious = incidents.filter((one) => one.severity !== "info");
   const actions = minor.filter((one) => one.kind === "protection");
+  const gravestFirst = [...actions].sort((one, other) => (one.action === "skip") - (other.action === "skip"));
   box.hidden = !incidents.length;
   fill(box, [attempt.state, counts, incidents.map((one) => [keyOf(one), one.message, one.resolved_step])], () => [
     ...serious.map(row),
     serious.length < counts.serious && element("p", { className: "note" }, `${whole(counts.serious - serious.length)} more are in the store.`),
-    group("actions", `Protection acted in ${counted(counts.actions, "step")}`, counts.actions, actions, actions.length <= 10),
+    group("actions", `Protection acted in ${counted(counts.actions, "step")}`, counts.actions, gravestFirst, actions.length <= 10),
     group("minor", counted(counts.info, "minor incident"), counts.info, minor.filter((one) => !actions.includes(one)), false),
   ]);
 }

@@ -2,13 +2,15 @@
 const LEVELS = ["healthy", "recovered", "unknown", "warning", "critical"];
 const TONES = new Map([["recovered", "warning"], ["unknown", "info"]]);
 
-function paintVerdict(tone, headline, lines = [], origin = null) {
+/** `lines` are pairs of a label and a text, or elements. */
+function paintVerdict(tone, headline, lines = [], level = "") {
+  const parts = lines.filter((one) => one && (!Array.isArray(one) || one[1]));
   $("verdict").className = tone;
-  fill($("verdict"), [headline, lines, origin?.textContent], () => [
-    element("h2", {}, headline),
-    origin,
-    ...lines.filter(([, text]) => text).map(([label, text]) => element("p", {}, element("b", {}, label), ` ${text}`)),
-  ]);
+  fill($("verdict"), [headline, level, parts.map((one) => one.textContent ?? one)], () => {
+    const heading = element("h2", {}, headline);
+    if (level) heading.dataset.level = level;
+    return [heading, ...parts.map((one) => (Array.isArray(one) ? element("p", {}, element("b", {}, one[0]), ` ${one[1]}`) : one))];
+  });
 }
 
 function showVerdict() {
@@ -28,13 +30,17 @@ function showVerdict() {
     ]);
   }
   const { failure } = verdict, cause = !graver && summary.cause;
+  const origin = cause && originOf(cause), apart = cause && ["failed", "lost"].includes(state); // the headline is of the end
   paintVerdict(TONES.get(verdict.level) ?? verdict.level, verdict.headline, [
+    !apart && origin,
     ["", verdict.detail],
-    ["Exception:", failure && [failure.type, failure.message].filter(Boolean).join(": ")],
+    [/^SIG[A-Z\d]+$/.test(failure?.type) ? "Signal:" : "Exception:", failure && [failure.type, failure.message].filter(Boolean).join(": ")],
     ["Last heard of:", state === "lost" && clockTime(1000 * summary.attempt.updated)],
     ["As of:", isFile && state === "running" && `${clockTime(1000 * held.written)}, when this report was written. The run had not ended.`],
+    apart && element("h3", {}, `The open incident: ${titleOf(cause)} at step ${whole(cause.step)}`),
+    apart && origin,
     ...(cause ? advice(cause).slice(0, verdict.level === "recovered" ? 2 : 3) : []),
-  ], cause ? originOf(cause) : null);
+  ], verdict.level);
 }
 
 /** In place of a run that cannot be shown. Nothing of the last one may stay. */

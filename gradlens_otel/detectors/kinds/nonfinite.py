@@ -12,7 +12,7 @@ from gradlens_otel.detectors.baselines.past import Baselines
 from gradlens_otel.detectors.evidence import Evidence
 from gradlens_otel.detectors.finding import Cause, Clues, Detector, Finding, Reasons
 from gradlens_otel.detectors.reasons import blow_up, odd_ranks, rate_jumped
-from gradlens_otel.records import Origin, Sample, named
+from gradlens_otel.records import Facts, Origin, Sample, named
 
 _ORIGINS = {
     "weight": "first in the weights of {}",
@@ -25,6 +25,18 @@ _SEARCH = 64  # skips in which a scaler comes down to 1 from any sensible starti
 _FALL_SKIPS, _FALL_STEPS = 20, 200  # within which `scale_fall` counts
 _FITTED_SHARE, _ROUNDED = 0.02, 0.01  # of the first loss; a loss that a log may round to 0
 _WITHOUT_A_NORM = 3  # times `patience`
+_UNRECORDED = (
+    "The batch was finite. So the bad value arose before that point, in code that needs no gradient and leaves "
+    "no trace, such as a transform of the inputs or the labels."
+)
+
+
+def arose_after_the_batch(facts: Facts) -> bool:
+    """A bad value came from outside the graph, but not from the data. Only a loader's batch shows the labels."""
+    seen, source = facts.get("finite_batch"), (facts.get("origin") or [None])[0]
+    if not seen or facts.get("batch", {}).get("rows"):
+        return False
+    return bool(source == "input" or (seen == "loaded" and (facts.get("operation") or {}).get("outside")))
 
 
 @dataclass
@@ -178,6 +190,10 @@ class NonFinite(Detector):
             operation = {}  # the loss that was logged is finite
         if source == "statistics" and not evidence.rose_before and not operation:
             yield "bad_batch", f"One forward pass is enough to ruin the running statistics of {name}."
+            return
+        if arose_after_the_batch(evidence.facts):
+            yield "unsafe_operation", _UNRECORDED
+            yield "bad_batch", ""
             return
         if source == "input":
             yield "bad_batch", f"The input of {name} was not finite as it came from outside the model."

@@ -279,7 +279,11 @@ class StoreFeeder(Consumer):
             [incident_tracker["count"], *(incident.number for incident in past.incidents)]
         )
         redone = self._detection.resume(
-            past.baselines | {"ledger": incident_tracker}, step, counts_on, samples_of(past.later)
+            past.baselines | {"ledger": incident_tracker},
+            step,
+            counts_on,
+            samples_of(past.later),
+            past.attempt.last_step or 0,
         )
         self.retracing.resume(past, step)
         earlier = {one.number: one for one in (self.store_thread.earlier if self.store_thread else ())}

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from gradlens_otel.collectors.origin.looks import Glimpse, Look
+from gradlens_otel.diagnosis.sighted import NOT_REPRODUCED
 from gradlens_otel.guard import Guard
 from gradlens_otel.history.store.batch import Past
 from gradlens_otel.records import REPEATS, Facts
@@ -91,9 +92,7 @@ class Retracing:
         )
         if not (alike or look.step == self._first):
             return f"{step} was sound this time, on the same batch but other weights. That does not decide the cause."
-        return (
-            f"{step} was sound this time, on the same batch and weights. That points to hardware or a race."
-        )
+        return f"{step} was sound this time, on the same batch and weights. {NOT_REPRODUCED}"
 
     def _tell(self, topic: str, note: str) -> None:
         self.notes[topic] = note
