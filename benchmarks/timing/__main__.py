@@ -1,10 +1,11 @@
-"""python -m benchmarks.timing [parts] [causes] [compare] [cost] [--seed 100] [--count 20] [--traceml]
+"""python -m benchmarks.timing [parts] [causes] [compare] [cost] [--seed 100] [--count 20] [--turns 1] [--traceml]
 
 parts    plants delays of known size in each part, and gives the largest error as a share of a step
 causes   plants slowdowns, and counts those whose right cause comes first
 compare  counts the runs that fail `compare --max-slowdown 10`: those that are 25% slower, and repeats
 cost     the host time that timing adds to a step
 
+With `--turns 60`, the runs of `compare` take short turns, so that a change in the machine's speed hits all alike.
 `--traceml` gives the first two to TraceML as well, which must be installed: pip install traceml-ai
 """
 
@@ -68,7 +69,7 @@ def causes(rng, options):
 
 
 def compare(_, options):
-    failed = speeds.regressions(options.count)
+    failed = speeds.regressions(options.count, options.turns)
     print(
         f"Of {options.count} each, {failed['slower']} slower runs failed the check, and {failed['repeat']} repeats."
     )
@@ -87,6 +88,7 @@ def main():
     parser.add_argument("what", nargs="*", default=list(measures))
     parser.add_argument("--seed", type=int, default=100)
     parser.add_argument("--count", type=int, default=20)
+    parser.add_argument("--turns", type=int, default=1)
     parser.add_argument("--traceml", action="store_true")
     options = parser.parse_args()
     if unknown := set(options.what) - measures.keys():

@@ -13,32 +13,53 @@ import gradlens_otel as gl
 from benchmarks.turns import hold_no_batches, median_and_interval, train
 from benchmarks.workloads import WORKLOADS
 
+SECONDS = 3.0  # of training, for each run
 
-def _train(folder, name, slower, seconds=3.0):
+
+def _train(pipe, folder, name, slower):
     torch.set_flush_denormal(True)
     model, inputs, targets = WORKLOADS["mlp"]()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     with gl.watch(model, run=name, directory=folder, serve=False) as monitor:
-        end = (began := time.perf_counter()) + seconds
-        while began < end:
-            (loss := F.cross_entropy(model(inputs), targets)).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            monitor.log(loss)
-            until = began + (1 + slower) * (time.perf_counter() - began)
-            while (began := time.perf_counter()) < until:
-                pass
+        while True:
+            with monitor.phase("idle"):
+                pipe.send(None)
+                if not (seconds := pipe.recv()):
+                    return
+            end = (began := time.perf_counter()) + seconds
+            while began < end:
+                (loss := F.cross_entropy(model(inputs), targets)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                monitor.log(loss)
+                until = began + (1 + slower) * (time.perf_counter() - began)
+                while (began := time.perf_counter()) < until:
+                    pass
 
 
-def regressions(count):
-    """How many of the runs that are 25% slower fail the check, and how many repeats. Each has a process of its own."""
-    failed, context = {"slower": 0, "repeat": 0}, multiprocessing.get_context("forkserver")
+def _three_runs(folder, turns):
+    """Each has a process of its own. With one turn, they train one after the other."""
+    context, runs = multiprocessing.get_context("forkserver"), {}
     context.set_forkserver_preload(["torch._dynamo", "gradlens_otel.monitor"])
+    for name, slower in (("slower", 0.25), ("first", 0), ("repeat", 0)):
+        ours, theirs = context.Pipe()
+        runs[ours] = context.Process(target=_train, args=(theirs, folder, name, slower))
+        runs[ours].start()
+        ours.recv()
+    for pipe in list(runs) * turns:
+        pipe.send(SECONDS / turns)
+        pipe.recv()
+    for pipe, process in runs.items():
+        pipe.send(0)
+        process.join()
+
+
+def regressions(count, turns):
+    """How many of the runs that are 25% slower fail the check, and how many repeats."""
+    failed = {"slower": 0, "repeat": 0}
     for _ in range(count):
         with tempfile.TemporaryDirectory() as folder:
-            for name, slower in (("slower", 0.25), ("first", 0), ("repeat", 0)):
-                (process := context.Process(target=_train, args=(folder, name, slower))).start()
-                process.join()
+            _three_runs(folder, turns)
             for name in failed:
                 command = [
                     sys.executable,
