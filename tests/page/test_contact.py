@@ -109,6 +109,8 @@ def test_the_parent_tells_an_open_page_of_a_kill(tab, tmp_path):
             job = int(parent.stdout.readline())
             tab.goto(f"http://127.0.0.1:{port}/")
             tab.wait_for_selector("#heat .hm image")
+            for _ in range(2):  # a page that is busy starting Plotly asks nothing, and may count as closed
+                tab.wait_for_function("(last) => contact.last > last", arg=tab.evaluate("contact.last"))
             os.kill(job, signal.SIGKILL)
             says(tab, "The run was killed by SIGKILL after step 30", ".critical")
             assert parent.wait(30) == -signal.SIGKILL
