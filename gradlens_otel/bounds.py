@@ -26,7 +26,7 @@ PIPE_SECONDS = 3.0
 _TOO_DEEP = f"is nested deeper than the limit of {MOST_DEPTH} levels"
 _TOO_MANY = f"holds more than the limit of {MOST_VALUES:,} values"
 # tomllib's time and memory grow with the square of a dotted key's parts.
-_LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
+_LONG_DOTTED_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?>(?:[^"\\\n]|\\.)*)"|'[^'\n]*+')[ \t]*+){64}""")
 
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 80, 80

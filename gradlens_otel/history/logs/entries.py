@@ -12,7 +12,7 @@ from gradlens_otel.history.logs.document import DOCUMENT_LIMIT, entries_of
 from gradlens_otel.history.logs.names import NAME_LIMIT
 from gradlens_otel.history.logs.source import LINE_LIMIT, LogError, Row, is_remark, lines, only_remarks
 
-_REMARKS = r"(?:\s|(?:#|//|```).*\n)*+"
+_REMARKS = r"(?>(?:\s|(?:#|//|```).*\n)*)"
 _START = re.compile(_REMARKS + r"(?:\{\s*[\"}]|(?P<list>\[)\s*(?=[{\]]))")
 _SKIPPED = re.compile(_REMARKS)
 _HISTORY = re.compile(r'"log_history"\s*:\s*\[')

@@ -14,9 +14,10 @@ _NOISE = re.compile(
 _PROSE = re.compile(
     r"\b((?:\w{1,40} ){1,3})(?:at|after|for) ((?:step|epoch|iteration) \d+):|(?<=loss) is(?= )", re.IGNORECASE
 )
-_NAME = r"[^\W\d](?:[\w/@.]|-(?=[^\W\d])){0,80}+"
+# Atomic groups, since Python before 3.11.5 matches a possessive repeat of a group wrongly.
+_NAME = r"[^\W\d](?>(?:[\w/@.]|-(?=[^\W\d])){0,80})"
 _TOKEN = re.compile(
-    rf"""(?<![\w.])(?P<name>{_NAME}(?:\ (?!(?:nan|inf)\b(?!\ iter)){_NAME}){{0,5}}+(?:\ ?\(\w+\))?)['"]?
+    rf"""(?<![\w.])(?P<name>{_NAME}(?>(?:\ (?!(?:nan|inf)\b(?!\ iter)){_NAME}){{0,5}})(?:\ ?\(\w+\))?)['"]?
         (?:(?P<sign>\s{{0,40}}[:=]\s{{0,40}}|\s{{1,40}}|(?=\[))['"\[\#]?\s{{0,9}}
            (?P<value>[-+]?(?:\d{{1,3}}(?:,\d{{3}})+(?![\d.])|\d*\.?\d+(?:e[-+]?\d+)?|(?:nan|inf)\b))
            (?:\s*/\s*\d+)?(?P<ms>\s?ms\b)?)?
