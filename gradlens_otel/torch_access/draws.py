@@ -2,7 +2,7 @@
 
 import weakref
 from functools import partial
-from inspect import isfunction, isroutine
+from inspect import isfunction, ismethod, isroutine
 from types import CodeType
 from typing import Any
 
@@ -69,7 +69,8 @@ def _may_reorder(collate: Any, depth: int = 2) -> bool:
     names = {name for code in codes for name in code.co_names}
     if not _REORDERING.isdisjoint(names):
         return True
-    scope = {**getattr(function, "__globals__", {}), **vars(type(getattr(collate, "__self__", collate)))}
+    owner = collate.__self__ if ismethod(collate) else collate  # its own __getattr__ may raise anything
+    scope = {**getattr(function, "__globals__", {}), **vars(type(owner))}
     return depth > 0 and any(
         _may_reorder(scope[one], depth - 1) for one in names if isfunction(scope.get(one))
     )

@@ -261,3 +261,15 @@ def test_a_finite_batch_is_not_blamed_for_a_logarithm_of_it_inside_the_model(loa
     told = monitor.explain()[0]
     assert (told.cause, told.incident.step, told.batch.rows) == ("unsafe_operation", 333 // 8 + 1, ())
     assert any(line.startswith("The batch was finite") for line in told.evidence)
+
+
+def test_a_collate_whose_attributes_are_its_options_is_asked_for_none():
+    class Options(dict):
+        __getattr__ = dict.__getitem__
+
+        def __call__(self, rows):
+            return default_collate(rows)
+
+    with watch(model := net()) as monitor:
+        fit(model, monitor, DataLoader(dataset(), 8, collate_fn=Options(padding=0)))
+    assert blamed(monitor)[0].indices == (CULPRIT,)
