@@ -78,11 +78,10 @@ class Loaders:
             timer, phases = self._timer, self._phases
             if self._waiting or not timer.active or get_ident() != self._hook.thread:
                 return
-            if not self.is_for_training():
-                if phases.apart and phases.position.declared:
-                    return
-                if timer.may_be_evaluation():
-                    return phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
+            if phases.apart and phases.position.declared:
+                return
+            if not self.is_for_training() and timer.may_be_evaluation():
+                return phases.evaluate(timer.finds_evaluation and phases.position.phase != DATA)
             self._waiting, first = id(source), starts or entries.is_first_batch(source)
             self._first = first
             if not starts and (first or self.latest is None):
